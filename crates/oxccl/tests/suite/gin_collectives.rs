@@ -22,16 +22,18 @@ pub fn jobs() -> Vec<Job> {
             job("long_calls", target, 2, long_calls).with("NCCL_MAX_CTAS", "1"),
             on_hosts("random_calls", target, &[0, 0, 1, 1], random_calls),
             on_hosts("one_rounding", target, &[0, 1, 0], one_rounding),
+            job("calls_differ", target, 3, calls_differ),
+            job("a_graph_among_eager_calls", target, 2, a_graph_among_eager_calls),
+            job("a_needed_rank_has_left", target, 3, failures::a_needed_rank_has_left),
+            job("a_rank_exits_past_the_herald", target, 2, a_rank_exits_past_the_herald)
+                .with("NCCL_GIN_TYPE", "2")
+                .abandoning_a_kernel(),
+            job("kill", target, 3, chaos::kill).killing(),
         ]
     };
     let on_the_test_driver = [
-        job("calls_differ", HOST, 3, calls_differ),
         job("is_predicted", HOST, 2, is_predicted),
         on_hosts("calls_differ", HOST, &[0, 1, 0], calls_differ),
-        job("a_graph_among_eager_calls", HOST, 2, a_graph_among_eager_calls),
-        job("a_needed_rank_has_left", HOST, 3, failures::a_needed_rank_has_left),
-        job("a_rank_exits_past_the_herald", HOST, 2, a_rank_exits_past_the_herald).with("NCCL_GIN_TYPE", "2"),
-        job("kill", HOST, 3, chaos::kill).killing(),
         job("settings_differ", Target::Cpu, 2, settings_differ),
         job("is_ignored", Target::Cpu, 2, |seat| seat.join().sum_ranks().unwrap()),
     ];

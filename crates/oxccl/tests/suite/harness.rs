@@ -61,7 +61,7 @@ pub struct Job {
     is_on_real_hip: bool,
     rocm: Version,
     broken_kernel: Option<&'static str>,
-    kills: bool,
+    upsets_mps: bool,
     is_ignored: bool,
     pub seed: u64,
     /// The host of each rank; empty if all are on one.
@@ -89,7 +89,7 @@ impl Job {
             is_on_real_hip: false,
             rocm: Version(7, 2),
             broken_kernel: None,
-            kills: false,
+            upsets_mps: false,
             is_ignored: false,
             seed,
             hosts: &[],
@@ -146,13 +146,18 @@ impl Job {
         Self { broken_kernel: Some(kernel), ..self }
     }
 
-    /// One process ends by SIGKILL. Under MPS that can take the others down, so there the job is skipped.
+    /// One process ends while its kernel runs. Under MPS that can take the others down, so there the job is skipped.
+    pub fn abandoning_a_kernel(self) -> Self {
+        Self { upsets_mps: true, ..self }
+    }
+
+    /// One process ends by SIGKILL.
     pub fn killing(self) -> Self {
         let verdict = |ending: &Ending| {
             let unsuccessful = ending.statuses.iter().filter(|status| !status.success());
             assert_eq!(unsuccessful.map(ExitStatus::signal).collect::<Vec<_>>(), [Some(libc::SIGKILL)]);
         };
-        Self { kills: true, verdict, ..self }
+        self.abandoning_a_kernel().judged_by(verdict)
     }
 
     /// Each process does this before its ranks start.
@@ -188,7 +193,7 @@ impl Job {
         if self.is_on_real_hip {
             return !*HAS_AMD_GPU;
         }
-        self.target == Target::Cuda && UNDER_MPS.is_none_or(|under_mps| under_mps && self.kills)
+        self.target == Target::Cuda && UNDER_MPS.is_none_or(|under_mps| under_mps && self.upsets_mps)
     }
 
     fn run(&self) -> Result<(), Failed> {

@@ -21,6 +21,9 @@ pub fn jobs() -> Vec<Job> {
             job("while_a_kernel_waits", target, 2, while_a_kernel_waits).in_processes(),
             job("calls_outlast_it", target, 2, calls_outlast_it).in_processes(),
             job("at_an_abort", target, 2, at_an_abort).in_processes(),
+            Job::new("a_window_outlasts_an_exit", target, 2, a_window_outlasts_an_exit)
+                .in_processes()
+                .abandoning_a_kernel(),
             job("is_no_window", target, 2, is_no_window)
                 .in_processes()
                 .with("NCCL_CTA_POLICY", "ZERO")
@@ -35,7 +38,6 @@ pub fn jobs() -> Vec<Job> {
         job("results_through_host", HOST, 2, results).with("NCCL_P2P_DISABLE", "1"),
         Job::on_hosts("registered_results", HOST, &[0, 0, 1], results),
         job("beside_a_waiting_call", HOST, 2, beside_a_waiting_call).in_processes(),
-        Job::new("a_window_outlasts_an_exit", HOST, 2, a_window_outlasts_an_exit).in_processes(),
         job("falls_back", HOST, 2, falls_back)
             .in_processes()
             .with("NCCL_DEBUG", "INFO")
