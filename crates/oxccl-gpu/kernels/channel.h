@@ -140,9 +140,9 @@ class Channel {
     for (u32 peer = 0; peer < team.ranks; peer++) {
       u64 address = first_header + kHeaderBytes * peer;
       Pack packet = {};
-      bool is_known = peer != team.rank && await_packet(team, call, peer, kArrival, address, flag_of(number), packet);
-      if (is_known || peer == team.rank)
-        store_relaxed(team.mailbox + kMailboxCalls + 8 * peer, is_known ? unit_of(packet) : call);
+      // Whatever ends this wait has a report of its own, and a list with gaps could blame the wrong side.
+      if (peer != team.rank && !await_packet(team, call, peer, kArrival, address, flag_of(number), packet)) return;
+      store_relaxed(team.mailbox + kMailboxCalls + 8 * peer, peer == team.rank ? call : unit_of(packet));
     }
     // Claiming only now leaves those waits free to report a rank that has left.
     report_once(team, true, [&] { report(team, kFaultMismatch, call, 0, number); });

@@ -70,12 +70,11 @@ impl Mailbox {
         let kind = self.word(MAILBOX_FAULT).load(Acquire) as usize;
         let read = |offset| self.word(offset).load(Relaxed);
         let (call, peer, number) = (Fingerprint(read(MAILBOX_CALL)), read(MAILBOX_PEER) as usize, read(MAILBOX_NUMBER));
-        let mut calls =
-            (0..self.ranks).map(|rank| Some(Fingerprint(read(MAILBOX_CALLS + 8 * rank))).filter(|call| call.0 != 0));
+        let mut calls = (0..self.ranks).map(|rank| Fingerprint(read(MAILBOX_CALLS + 8 * rank)));
         match kind {
-            FAULT_MISMATCH => Some(Fault::Mismatch { number, calls: calls.collect() }),
+            FAULT_MISMATCH => Some(Fault::Mismatch { number, calls: calls.map(Some).collect() }),
             FAULT_TRANSFER_MISMATCH => {
-                Some(Fault::TransferMismatch { number, sender: peer, sent: calls.next()??, expected: call })
+                Some(Fault::TransferMismatch { number, sender: peer, sent: calls.next()?, expected: call })
             }
             FAULT_PEER_LEFT => Some(Fault::PeerLeft { peer, call }),
             _ => None,

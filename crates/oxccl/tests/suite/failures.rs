@@ -35,6 +35,7 @@ pub fn jobs() -> Vec<Job> {
     }
     jobs.extend([
         Job::new("later_broadcast_differs", Target::Cpu, 3, later_broadcast_differs),
+        Job::new("calls_differ_and_a_rank_is_late", HOST, 8, calls_differ_and_a_rank_is_late),
         Job::new("setup_fails_on_one_rank", HOST, 3, setup_fails_on_one_rank).in_processes(),
         Job::new("timeout_in_a_split", Target::Cpu, 2, timeout_in_a_split).with("OXCCL_TIMEOUT", "0.5"),
         Job::new("devices_differ", HOST, 3, devices_differ),
@@ -83,6 +84,21 @@ fn calls_differ(seat: &Seat) {
         case.verify_failed(&rank);
         assert_fails(rank.finish(later.submit(&rank)), InvalidUsage, &sides);
         later.verify_failed(&rank);
+    }
+}
+
+/// The first kernel to hear from the late rank ends the others' waits for it, and its report is the whole one.
+fn calls_differ_and_a_rank_is_late(seat: &Seat) {
+    let parent = seat.connect();
+    for _ in 0..30 {
+        let rank = Rank::new(parent.split(Some(0), 0, seat.config()).unwrap().unwrap(), 1 << 10);
+        let data = rank.reserve(16, false);
+        parent_barrier(&parent);
+        if rank.rank == 7 {
+            std::thread::sleep(Duration::from_millis(10));
+        }
+        let call = Call::new(Collective::AllReduce, if rank.rank == 0 { 9 } else { 8 }, DataType::U8);
+        assert_fails(rank.run(call, data, data), InvalidUsage, &["ranks 1-7: all_reduce(sum, 8 x u8)"]);
     }
 }
 
