@@ -32,10 +32,10 @@ pub fn jobs() -> Vec<Job> {
             Job::new("lost_call_is_logged", target, 2, lost_call_is_logged).in_processes().judged_by(logged_by_both),
         );
         jobs.push(unread("unread_error_may_be_left").with("OXCCL_ON_ERROR", "return"));
+        jobs.push(Job::new("calls_differ_and_a_rank_is_late", target, 8, calls_differ_and_a_rank_is_late));
     }
     jobs.extend([
         Job::new("later_broadcast_differs", Target::Cpu, 3, later_broadcast_differs),
-        Job::new("calls_differ_and_a_rank_is_late", HOST, 8, calls_differ_and_a_rank_is_late),
         Job::new("setup_fails_on_one_rank", HOST, 3, setup_fails_on_one_rank).in_processes(),
         Job::new("timeout_in_a_split", Target::Cpu, 2, timeout_in_a_split).with("OXCCL_TIMEOUT", "0.5"),
         Job::new("devices_differ", HOST, 3, devices_differ),
