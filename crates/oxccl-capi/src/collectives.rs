@@ -3,9 +3,9 @@
 use std::ffi::c_int;
 use std::ptr::{null, null_mut};
 
-use oxccl::raw::driver::Event;
-use oxccl::raw::{self, Batch, Call, Collective, Op, Request, Scale, Segments, Stream};
-use oxccl::{CallOptions, Communicator};
+use oxccl_core::raw::driver::Event;
+use oxccl_core::raw::{self, Batch, Call, Collective, Op, Request, Scale, Segments, Stream};
+use oxccl_core::{CallOptions, Communicator};
 
 use crate::boundary::guarded;
 use crate::comm::Comm;

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, OnceLock, Weak};
 
-use oxccl::{Communicator, raw};
+use oxccl_core::{Communicator, raw};
 use parking_lot::Mutex;
 
 use crate::error::{Error, Result};

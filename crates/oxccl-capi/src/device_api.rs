@@ -2,8 +2,8 @@
 
 use std::ffi::{c_int, c_uint};
 
-use oxccl::DeviceRequirements;
-use oxccl::raw::{self, DevComm, Granted, Resource, device_abi};
+use oxccl_core::DeviceRequirements;
+use oxccl_core::raw::{self, DevComm, Granted, Resource, device_abi};
 
 use crate::boundary::guarded_or;
 use crate::comm::Comm;
@@ -186,7 +186,8 @@ fn create(
     Ok(())
 }
 
-/// A requirement whose result goes to the first word of `handle`: the start of its signals if it has any, else its buffer.
+/// A requirement whose result goes to the first word of `handle`: the start of its signals if it has any, else its
+/// buffer.
 fn require(
     handle: Out<[u32; 2]>,
     second_word: u32,

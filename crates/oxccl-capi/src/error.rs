@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use std::ffi::{CStr, CString, c_char, c_int};
 use std::fmt::Display;
 
-use oxccl::{ErrorKind, raw};
+use oxccl_core::{ErrorKind, raw};
 use parking_lot::Mutex;
 
 use crate::handle::Handle;
@@ -89,9 +89,9 @@ impl Error {
     }
 }
 
-impl From<oxccl::Error> for Error {
+impl From<oxccl_core::Error> for Error {
     #[cold]
-    fn from(error: oxccl::Error) -> Self {
+    fn from(error: oxccl_core::Error) -> Self {
         let code = match error.kind() {
             ErrorKind::InvalidArgument => Code::InvalidArgument,
             ErrorKind::InvalidUsage | ErrorKind::Aborted => Code::InvalidUsage,

@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::mem::ManuallyDrop;
 use std::sync::Arc;
 
-use oxccl::raw::Batch;
+use oxccl_core::raw::Batch;
 
 use crate::boundary::caught;
 use crate::comm::{COMMS, Comm};

@@ -1,4 +1,4 @@
-//! NCCL's C interface, as an adapter over `oxccl::raw`. The headers in `include/` document the functions.
+//! NCCL's C interface, as an adapter over `oxccl_core::raw`. The headers in `include/` document the functions.
 //!
 //! - **Handles are keys, never addresses**, so a stale or wild one is refused and not followed.
 //! - **A call's path is one thread-local access**: the thread's group and its latest communicator are kept together,

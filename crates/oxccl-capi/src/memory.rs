@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::ffi::c_int;
 use std::sync::{Arc, Weak};
 
-use oxccl::Communicator;
-use oxccl::raw::{self, Memory, WindowAddresses, WindowId};
+use oxccl_core::Communicator;
+use oxccl_core::raw::{self, Memory, WindowAddresses, WindowId};
 use parking_lot::Mutex;
 
 use crate::comm::Comm;
@@ -54,7 +54,10 @@ impl Window {
 }
 
 /// Makes a task of the method that `change` picks.
-fn with_all_ranks(comm: Handle, change: impl FnOnce() -> Result<fn(&Communicator) -> oxccl::Result<()>>) -> Result<()> {
+fn with_all_ranks(
+    comm: Handle,
+    change: impl FnOnce() -> Result<fn(&Communicator) -> oxccl_core::Result<()>>,
+) -> Result<()> {
     group::perform(|tasks| {
         let comm = Comm::find(comm)?;
         let (core, change) = (comm.idle_core()?.clone(), change()?);

@@ -2,7 +2,7 @@
 
 use std::ffi::{c_int, c_uint};
 
-use oxccl::raw::{OneSided, Payload, SIGNALS};
+use oxccl_core::raw::{OneSided, Payload, SIGNALS};
 
 use crate::collectives::{batched, stream_of};
 use crate::error::{Error, Result};

@@ -2,7 +2,7 @@
 
 use std::ffi::c_int;
 
-use oxccl::raw::{DataType, Op, Scale};
+use oxccl_core::raw::{DataType, Op, Scale};
 
 use crate::comm::Comm;
 use crate::error::{Error, Result};

@@ -3,7 +3,7 @@
 use std::ffi::{CString, c_char, c_int};
 use std::sync::LazyLock;
 
-use oxccl::raw::{self, Settings};
+use oxccl_core::raw::{self, Settings};
 
 use crate::boundary::{guarded, guarded_or};
 use crate::error::{Error, Result};

@@ -2,7 +2,7 @@
 
 use std::ffi::c_int;
 
-use oxccl::{Communicator, Device, GinType, raw};
+use oxccl_core::{Communicator, Device, GinType, raw};
 
 use crate::boundary::{guarded, guarded_or};
 use crate::comm::COMMS;

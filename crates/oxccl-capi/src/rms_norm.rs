@@ -2,7 +2,7 @@
 
 use std::ffi::c_int;
 
-use oxccl::raw::RmsNorm;
+use oxccl_core::raw::RmsNorm;
 
 use crate::boundary::guarded;
 use crate::collectives::{batched, stream_of};

@@ -4,8 +4,8 @@ use std::ffi::c_int;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
-use oxccl::raw::{self, MAX_WORLD, Settings};
-use oxccl::{Communicator, Config, Device, UniqueId};
+use oxccl_core::raw::{self, MAX_WORLD, Settings};
+use oxccl_core::{Communicator, Config, Device, UniqueId};
 
 use crate::boundary::caught;
 use crate::comm::{COMMS, Comm};
@@ -83,7 +83,7 @@ impl Nursery<'_> {
         &mut self,
         parent: Option<&Arc<Comm>>,
         options: Options,
-        set_up: impl FnOnce(Config) -> oxccl::Result<Communicator> + Send + 'static,
+        set_up: impl FnOnce(Config) -> oxccl_core::Result<Communicator> + Send + 'static,
     ) -> Result<()> {
         let (comm, cancel) = (Arc::new(Comm::new(options.is_blocking)), Arc::new(AtomicBool::new(false)));
         parent.into_iter().chain([&comm]).for_each(|comm| comm.cancels(&cancel));

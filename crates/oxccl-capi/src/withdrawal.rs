@@ -3,8 +3,8 @@
 use std::sync::mpsc;
 use std::time::Duration;
 
-use oxccl::raw::Settings;
-use oxccl_link::{Failure, FailureKind, UniqueId};
+use oxccl_bootstrap::{Failure, FailureKind, UniqueId};
+use oxccl_core::raw::Settings;
 
 use crate::error::{Code, Error};
 
@@ -20,9 +20,13 @@ pub fn announce(id: &[u8; 128], rank: usize, size: usize, error: &Error) {
     let (running, ended) = mpsc::channel::<()>();
     // The caller has its error already, so a failure here only leaves the others to their timeout.
     let _ = std::thread::Builder::new().name("oxccl-task".into()).spawn(move || {
-        if let Ok((team, _)) = oxccl_link::join(&id, rank, size, options) {
-            let board = team.board();
-            board.fail(Failure::new(kind, vec![rank], format!("{cause}, on {}", board.describe_rank(team.rank()))));
+        if let Ok((team, _)) = oxccl_bootstrap::join(&id, rank, size, options) {
+            let control_block = team.control_block();
+            control_block.fail(Failure::new(
+                kind,
+                vec![rank],
+                format!("{cause}, on {}", control_block.describe_rank(team.rank())),
+            ));
         }
         drop(running);
     });

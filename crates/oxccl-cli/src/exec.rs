@@ -9,7 +9,7 @@ use std::process::{Command, ExitCode};
 use std::{env, fs};
 
 use anyhow::{Context, Result, ensure};
-use oxccl::raw::Settings;
+use oxccl_core::raw::Settings;
 
 /// The soname, and the name that cudarc and linkers look for.
 const NAMES: [&str; 2] = ["libnccl.so.2", "libnccl.so"];

@@ -5,8 +5,8 @@ use std::fmt;
 use std::process::ExitCode;
 
 use anyhow::Result;
-use oxccl_link::status::{RankState, RankStatus, TeamStatus, live_teams};
-use oxccl_link::{Waiting as Seen, name_ranks};
+use oxccl_bootstrap::status::{RankState, RankStatus, TeamStatus, live_teams};
+use oxccl_bootstrap::{Waiting as Seen, name_ranks};
 use oxccl_plan::Fingerprint;
 use serde::Serialize;
 
@@ -123,7 +123,11 @@ impl Rank {
             number: wait.number,
             call: Fingerprint(wait.call).to_string(),
             seconds: age.as_secs_f64(),
-            words: format!("has waited {age:.1?} in {} for {}", oxccl::raw::describe_call(wait), name_ranks(&awaited)),
+            words: format!(
+                "has waited {age:.1?} in {} for {}",
+                oxccl_core::raw::describe_call(wait),
+                name_ranks(&awaited)
+            ),
             for_ranks: awaited,
         });
         let last_calls = last_calls.into_iter().map(|call| Fingerprint(call).to_string()).collect();

@@ -5,7 +5,7 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result};
 use clap::builder::{PossibleValue, PossibleValuesParser};
-use oxccl::raw::Settings;
+use oxccl_core::raw::Settings;
 use oxccl_explorer::{COLLECTIVES, Checked, Question, Report, SWEPT_HOSTS, Sweep};
 use oxccl_plan::Collective;
 use oxccl_plan::cluster::{AlgorithmFilter, GinBackEnd};
@@ -28,7 +28,8 @@ pub struct Args {
     /// Show what is lost without a part: gpu3, nic1, gpu0-gpu1, or two links as gpu0-switch/2
     #[arg(long, value_name = "PART", value_delimiter = ',')]
     without: Vec<String>,
-    /// The algorithms allowed between hosts: ring, tree, halving-doubling, direct, one-shot, gin [default: NCCL_ALGO, or all]
+    /// The algorithms allowed between hosts: ring, tree, halving-doubling, direct, one-shot, gin [default: NCCL_ALGO,
+    /// or all]
     #[arg(long, value_name = "LIST")]
     algorithm: Option<AlgorithmFilter>,
     /// GIN's back end: proxy, copy-engine, sdma or gda

@@ -142,7 +142,7 @@ class Channel {
       Pack packet = {};
       // Whatever ends this wait has a report of its own, and a list with gaps could blame the wrong side.
       if (peer != team.rank && !await_packet(team, call, peer, kArrival, address, flag_of(number), packet)) return;
-      store_relaxed(team.mailbox + kMailboxCalls + 8 * peer, peer == team.rank ? call : unit_of(packet));
+      store_relaxed(team.device_status + kStatusCalls + 8 * peer, peer == team.rank ? call : unit_of(packet));
     }
     // Claiming only now leaves those waits free to report a rank that has left.
     report_once(team, true, [&] { report(team, kFaultMismatch, call, 0, number); });

@@ -1,7 +1,7 @@
 // Waits that can end, and what a kernel does when one fails.
 //
-// Whoever meets a fault describes it in the mailbox and raises its rank's failed flag. A block that gives up raises
-// every rank's flag, and then fills its share of the output with 0xFF, which is NaN in every float format.
+// Whoever meets a fault describes it in the device status and raises its rank's failed flag. A block that gives up
+// raises every rank's flag, and then fills its share of the output with 0xFF, which is NaN in every float format.
 #pragma once
 
 #include "layout.h"
@@ -32,10 +32,10 @@ OXCCL_INLINE u64 conduit_counters(u64 channel_state, u32 peer, bool is_send) {
 OXCCL_INLINE bool claim_report(const Team& team) { return fetch_increment(team.state + kStateReports) == 0; }
 
 OXCCL_COLD void report(const Team& team, u64 fault, u64 call, u32 peer, u64 number) {
-  store_relaxed(team.mailbox + kMailboxCall, call);
-  store_relaxed(team.mailbox + kMailboxPeer, peer);
-  store_relaxed(team.mailbox + kMailboxNumber, number);
-  store_release(team.mailbox + kMailboxFault, fault);
+  store_relaxed(team.device_status + kStatusCall, call);
+  store_relaxed(team.device_status + kStatusPeer, peer);
+  store_relaxed(team.device_status + kStatusNumber, number);
+  store_release(team.device_status + kStatusFault, fault);
   store_release(failed_flag(team, team.rank), 1);
 }
 
@@ -45,7 +45,7 @@ constexpr u32 kKeepWaiting = kMaxRanks, kGiveUp = kMaxRanks + 1;
 // `earlier` says so too, since what the peer sent may have arrived after the last poll.
 OXCCL_COLD u32 review_wait(const Team& team, u64 call, u32 peer, Awaited awaited, u32 earlier) {
   if (has_failed(team)) return kGiveUp;
-  if (load_relaxed(team.mailbox + kMailboxAbort)) {
+  if (load_relaxed(team.device_status + kStatusAbort)) {
     store_relaxed(failed_flag(team, team.rank), 1);
     return kGiveUp;
   }
@@ -57,8 +57,8 @@ OXCCL_COLD u32 review_wait(const Team& team, u64 call, u32 peer, Awaited awaited
   u64 number = awaited == kMessage || awaited == kCredit
                    ? load_relaxed(conduit_counters(team.state + kStateChannels, peer, awaited == kCredit) + 8) + 1
                    : load_relaxed(team.state + kStateCurrentCall);
-  store_halves_relaxed(team.mailbox + kMailboxWaits + 16 * (awaited * kMaxRanks + peer), {number, call});
-  return load_acquire(team.mailbox + kMailboxLeft) >> peer & 1 ? peer : kKeepWaiting;
+  store_halves_relaxed(team.device_status + kStatusWaits + 16 * (awaited * kMaxRanks + peer), {number, call});
+  return load_acquire(team.device_status + kStatusLeft) >> peer & 1 ? peer : kKeepWaiting;
 }
 
 // Paces one wait: poll, and call `again` after each miss.
@@ -76,7 +76,7 @@ class Spin {
 
 // For a thread that has met a fault which another one describes: giving up sooner could cut that report short.
 OXCCL_COLD void await_failure(const Team& team) {
-  while (!has_failed(team) && !load_relaxed(team.mailbox + kMailboxAbort)) relax();
+  while (!has_failed(team) && !load_relaxed(team.device_status + kStatusAbort)) relax();
 }
 
 // Has one thread describe this rank's fault, and the others wait for that.
@@ -96,7 +96,7 @@ OXCCL_INLINE void report_once(const Team& team, bool may_claim, Describe describ
 OXCCL_COLD void announce_failure(const Team& team) {
   if (threadIdx.x < team.ranks) {
     store_relaxed(failed_flag(team, threadIdx.x), 1);
-    store_relaxed(team.mailbox + kMailboxGaveUp, 1);
+    store_relaxed(team.device_status + kStatusGaveUp, 1);
     fence_release();
   }
   __syncthreads();

@@ -63,7 +63,7 @@ struct Block {
       // What a peer has handed to its proxy may arrive after the peer has left.
       const int peer =
           comm.internal.lsaBackEnd == device::kProxy ? device::kAnyPeer : gin.context().lsa_rank_of(threadIdx.x);
-      const u64 report = args.team.mailbox + kMailboxHops + 8 * (blockIdx.x * kMaxRanks + threadIdx.x);
+      const u64 report = args.team.device_status + kStatusHops + 8 * (blockIdx.x * kMaxRanks + threadIdx.x);
       u32 polls = 0;
       device::await(comm, peer, device::NoDeadline(), [&] {
         if (++polls % kSpinsPerCheck == 0) store_relaxed(report, count);

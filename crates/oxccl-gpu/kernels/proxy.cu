@@ -24,7 +24,7 @@ OXCCL_INLINE bool await_or_fail(const Team& team, Ready is_ready, Delayed on_del
   for (u64 misses = 1; !is_ready(); ++misses) {
     relax();
     if (misses % kSpinsPerCheck) continue;
-    if (has_failed(team) || load_relaxed(team.mailbox + kMailboxAbort)) return false;
+    if (has_failed(team) || load_relaxed(team.device_status + kStatusAbort)) return false;
     if (misses == kSpinsPerCheck) on_delay();
   }
   return true;

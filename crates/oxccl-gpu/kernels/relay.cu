@@ -14,7 +14,8 @@ __shared__ ReduceCopy work;
 // By one thread. False if the communicator fails first.
 OXCCL_INLINE bool await_command(const Team& team, u64 address, u64 sequence) {
   for (u32 misses = 1; load_acquire(address) != sequence; misses++) {
-    if (misses % kPollsPerCheck == 0 && (has_failed(team) || load_relaxed(team.mailbox + kMailboxAbort))) return false;
+    if (misses % kPollsPerCheck == 0 && (has_failed(team) || load_relaxed(team.device_status + kStatusAbort)))
+      return false;
     relax();
   }
   return true;

@@ -187,7 +187,7 @@ class Queue {
 
   static OXCCL_COLD void report_mismatch(const Team& team, u64 expected, u64 sent, u64 number) {
     report_once(team, blockIdx.x == 0, [&] {
-      store_relaxed(team.mailbox + kMailboxCalls, sent);
+      store_relaxed(team.device_status + kStatusCalls, sent);
       report(team, kFaultTransferMismatch, expected, peer_of(expected), number);
     });
   }

@@ -2,21 +2,21 @@
 
 use std::sync::Arc;
 
-use oxccl_link::{Failure, FailureKind, Team};
+use oxccl_bootstrap::{Failure, FailureKind, Team};
 use oxccl_plan::{Domain, GpuTeam, RankSet};
 use oxccl_topo::Machine;
 use serde::{Deserialize, Serialize};
 
-use crate::budget::{Budget, MAX_RANKS_ON_GPU};
 use crate::driver::Device;
 use crate::engine::{Engine, Resources};
-use crate::geometry::Geometry;
-use crate::heap::{Heaps, first_complaint};
 use crate::kernels::Kernels;
+use crate::launch::budget::{Budget, MAX_RANKS_ON_GPU};
+use crate::launch::order::{Order, OwnStream};
 use crate::layout::{self, STATE_FINISHED_BLOCKS};
-use crate::mailbox::Mailbox;
-use crate::memory::Allocation;
-use crate::order::{Order, OwnStream};
+use crate::memory::allocation::Allocation;
+use crate::memory::device_status::DeviceStatus;
+use crate::memory::geometry::Geometry;
+use crate::memory::heap::{Heaps, first_complaint};
 
 /// A few blocks fill PCIe, and each costs pinned memory.
 const CHANNELS_THROUGH_HOST: usize = 8;
@@ -88,15 +88,18 @@ impl Engine {
         // SAFETY: the allocation is that long, and the fill ends before it can be dropped.
         unsafe { device.fill(state.address(), 0, geometry.views_offset(0), setup.stream.handle) }?;
         setup.stream.synchronize()?;
-        let mailbox = Arc::new(Mailbox::new(device, team.size())?);
+        let device_status = Arc::new(DeviceStatus::new(device, team.size())?);
         let domain = setup.domain(&geometry, through_host, options)?;
-        let geometry =
-            Geometry(layout::Team { state: state.address(), mailbox: mailbox.address(), ..heaps.describe(geometry.0) });
+        let geometry = Geometry(layout::Team {
+            state: state.address(),
+            device_status: device_status.address(),
+            ..heaps.describe(geometry.0)
+        });
         let mut engine = Self {
             order: Order::new(device, state.address() + STATE_FINISHED_BLOCKS as u64)?,
             device_bytes: [if through_host { 0 } else { heaps.stride }, state.bytes()],
             resources: Arc::new(Resources {
-                mailbox,
+                device_status,
                 heaps: heaps.into(),
                 _state: state,
                 _budget: budget,

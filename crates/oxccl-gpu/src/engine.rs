@@ -4,24 +4,24 @@ use std::sync::mpsc::Sender;
 use std::sync::{Arc, OnceLock};
 
 use bytemuck::Pod;
-use oxccl_link::{Failure, Team};
+use oxccl_bootstrap::{Failure, Team};
 use oxccl_plan::Domain;
 use parking_lot::Mutex;
 
-use crate::budget::Budget;
-use crate::drain::BehindCalls;
 use crate::driver::{Address, Device, Kernel, Launch, Result, Stream};
-use crate::geometry::Geometry;
-use crate::heap::Heaps;
 use crate::kernels::Kernels;
+use crate::launch::budget::Budget;
+use crate::launch::drain::BehindCalls;
+use crate::launch::order::{Order, OwnEvent, OwnStream};
 use crate::layout;
-use crate::mailbox::Mailbox;
-use crate::memory::Allocation;
-use crate::order::{Order, OwnEvent, OwnStream};
+use crate::memory::allocation::Allocation;
+use crate::memory::device_status::DeviceStatus;
+use crate::memory::geometry::Geometry;
+use crate::memory::heap::Heaps;
 
 /// What kernels use. A captured graph keeps it alive after the engine has gone.
 pub(crate) struct Resources {
-    pub mailbox: Arc<Mailbox>,
+    pub device_status: Arc<DeviceStatus>,
     pub heaps: Mutex<Heaps>,
     pub _state: Allocation,
     pub _budget: Budget,
@@ -60,8 +60,8 @@ impl Engine {
 
     /// The line to this rank's kernels.
     #[inline]
-    pub fn mailbox(&self) -> &Arc<Mailbox> {
-        &self.resources.mailbox
+    pub fn device_status(&self) -> &Arc<DeviceStatus> {
+        &self.resources.device_status
     }
 
     /// Whether data is staged in host memory.

@@ -66,32 +66,33 @@ shared_constants! {
     /// For each channel: its call and step counters, then two counters for each peer and direction.
     STATE_CHANNELS = 256;
 
-    /// The host writes the mailbox's first two words, and kernels the rest.
-    MAILBOX_ABORT = 0;
+    /// The host writes the device status's first two words, and kernels the rest.
+    STATUS_ABORT = 0;
     /// A bit for each rank that has left.
-    MAILBOX_LEFT = 8;
+    STATUS_LEFT = 8;
     /// Written last, after the four fields that describe it.
-    MAILBOX_FAULT = 128;
-    MAILBOX_CALL = 136;
-    MAILBOX_PEER = 144;
-    MAILBOX_NUMBER = 152;
-    MAILBOX_CALLS = 256;
-    MAILBOX_GAVE_UP = 160;
+    STATUS_FAULT = 128;
+    STATUS_CALL = 136;
+    STATUS_PEER = 144;
+    STATUS_NUMBER = 152;
+    STATUS_CALLS = 256;
+    STATUS_GAVE_UP = 160;
     /// For each kind of wait and each peer: the number and fingerprint of a call that has waited long.
-    MAILBOX_WAITS = MAILBOX_CALLS + 8 * MAX_RANKS;
+    STATUS_WAITS = STATUS_CALLS + 8 * MAX_RANKS;
     WAIT_KINDS = 4;
     /// For each block of a collective over GIN and each peer: the signal's count, during a long wait for it.
-    MAILBOX_HOPS = MAILBOX_WAITS + 16 * WAIT_KINDS * MAX_RANKS;
+    STATUS_HOPS = STATUS_WAITS + 16 * WAIT_KINDS * MAX_RANKS;
     /// For calls on the copy engines: the last gate that the host has opened, and the one that the stream has come to.
-    MAILBOX_GATE_OPEN = 64;
-    MAILBOX_GATE_REACHED = 192;
+    STATUS_GATE_OPEN = 64;
+    STATUS_GATE_REACHED = 192;
 
     NORM_LANES = Norm::LANES;
     NORM_GROUPS = Norm::GROUPS;
     /// The most ranks for which an allreduce and a norm are one kernel.
     FUSED_RANKS = 8;
 
-    /// The relay's pinned page opens with the job that its kernel has started, and has a ring of commands for each block.
+    /// The relay's pinned page opens with the job that its kernel has started, and has a ring of commands for each
+    /// block.
     RELAY_REQUEST = 0;
     RELAY_RINGS = 128;
     RELAY_RING_BYTES = RELAY_COMMANDS + RELAY_RING_LENGTH * RELAY_COMMAND_BYTES;
@@ -119,7 +120,7 @@ shared_structs! {
         heap: u64,
         heap_stride: u64,
         state: u64,
-        mailbox: u64,
+        device_status: u64,
         rank: u32,
         ranks: u32,
         channels: u32,

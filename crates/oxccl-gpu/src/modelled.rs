@@ -1,11 +1,11 @@
 //! What set-up would arrive at on a machine that is only described.
 
-use oxccl_link::UniqueId;
+use oxccl_bootstrap::UniqueId;
 use oxccl_plan::GpuTeam;
 use oxccl_topo::{GpuId, Machine};
 
-use crate::budget::Budget;
-use crate::geometry::Geometry;
+use crate::launch::budget::Budget;
+use crate::memory::geometry::Geometry;
 
 /// The team of a rank on each of `gpus`, which are distinct, can map one another's memory, and number from 1 to 64.
 pub fn team_on<'a>(machine: &Machine, gpus: &'a [GpuId]) -> GpuTeam<'a> {

@@ -3,15 +3,15 @@
 
 use std::time::{Duration, Instant};
 
-use oxccl_link::{Failure, FailureKind, Team};
+use oxccl_bootstrap::{Failure, FailureKind, Team};
 use oxccl_plan::{Call, Collective as Kind, DataType};
 use parking_lot::Mutex;
 
-use crate::collective::{Buffer, Collective, Scale};
 use crate::driver::{Address, Device, DriverError, Result};
 use crate::engine::Engine;
-use crate::heap::first_complaint;
-use crate::memory::Allocation;
+use crate::launch::collective::{Buffer, Collective, Scale};
+use crate::memory::allocation::Allocation;
+use crate::memory::heap::first_complaint;
 
 /// Sizes for packets and for staging. The third call of each comes to a slot that was used before, and so would meet a
 /// stale cache.
@@ -55,7 +55,7 @@ impl Engine {
         unsafe { self.device.fill(self.geometry.0.state, 0, self.geometry.views_offset(0), self.stream.handle) }?;
         self.stream.synchronize()?;
         self.order.launched_blocks = 0;
-        self.mailbox().take_wait();
+        self.device_status().take_wait();
         PASSED.lock().push(info.uuid);
         team.barrier("finish the self-check")
     }
@@ -84,7 +84,7 @@ impl Engine {
         // SAFETY: the stream is live.
         while !unsafe { self.device.is_idle(self.stream.handle) }? {
             if started.elapsed() > PATIENCE {
-                self.mailbox().abort();
+                self.device_status().abort();
                 return Err(DriverError(format!("the kernel had not ended after {PATIENCE:?}")));
             }
             std::thread::sleep(Duration::from_micros(200));

@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
+use oxccl_bootstrap::wire::{Crew, Span, Transport};
+use oxccl_bootstrap::{ControlPlane, Failure, FailureKind, Team};
 use oxccl_gpu::Far;
-use oxccl_link::wire::{Crew, Span, Transport};
-use oxccl_link::{Failure, FailureKind, Mesh, Team};
 use oxccl_plan::cluster::{AlgorithmFilter, Cluster, DEPTH, GinMeans, HostCosts, HostLayout, NetworkCosts, Planner};
 
 use crate::loans::Loans;
@@ -25,7 +25,7 @@ pub struct Options {
     pub allows_gpu_direct: bool,
     /// What this rank's collectives over GIN would run on, if the planner may choose them.
     pub gin: Option<GinMeans>,
-    /// What the mesh makes its wires with.
+    /// What the control plane makes its wires with.
     pub transport: Arc<dyn Transport>,
     /// What the engines report to.
     pub monitor: Arc<dyn Monitor>,
@@ -45,7 +45,7 @@ pub struct Network {
 
 struct Setup<'a> {
     team: &'a Team,
-    mesh: &'a Arc<Mesh>,
+    control_plane: &'a Arc<ControlPlane>,
     layout: HostLayout,
     options: &'a Options,
 }
@@ -54,18 +54,19 @@ impl Network {
     /// With all ranks, of which `team` has this host's. On an error the caller must fail the team.
     pub fn connect(
         team: &Team,
-        mesh: &Arc<Mesh>,
+        control_plane: &Arc<ControlPlane>,
         gpu: Option<&mut oxccl_gpu::Engine>,
         options: &Options,
     ) -> Result<Self, Failure> {
-        let setup = Setup { team, mesh, layout: HostLayout::new(mesh.hosts()).map_err(misuse)?, options };
+        let setup =
+            Setup { team, control_plane, layout: HostLayout::new(control_plane.hosts()).map_err(misuse)?, options };
         let costs = |domain, on_gpu| HostCosts {
             domain,
             network: NetworkCosts::of_transport(options.transport.rdma_gigabits(), on_gpu),
         };
         let own = (costs(oxccl_cpu::domain(team.size()), false), gpu.as_ref().map(|gpu| costs(*gpu.domain(), true)));
         let choices = [format!("{:?}", options.filter), options.is_reproducible.to_string()];
-        let all = mesh.all_gather("agree on plans", &(choices, own, options.gin))?;
+        let all = control_plane.all_gather("agree on plans", &(choices, own, options.gin))?;
         for (index, what) in ["NCCL_ALGO", "OXCCL_REPRODUCIBLE"].iter().enumerate() {
             if let Some(rank) = all.iter().position(|other| other.0[index] != all[0].0[index]) {
                 let message = format!("ranks 0 and {rank} differ in {what}, which must be the same on all hosts");
@@ -121,7 +122,7 @@ impl Setup<'_> {
             _ if !transport.may_reach_gpus() => Some("sockets reach only host memory"),
             allows => (!allows).then_some("NCCL_NET_GDR_LEVEL forbids GPUDirect"),
         };
-        let direct = direct::open(gpu, self.mesh, &self.layout, transport, refusal)?;
+        let direct = direct::open(gpu, self.control_plane, &self.layout, transport, refusal)?;
         let (adoption, memory) = direct.map(|direct| (direct.adoption, direct.memory)).unzip();
         let (launcher, relay) =
             gpu.open_relay(self.team, NEAR_BYTES, memory.map_or(Far::Pinned(FAR_BYTES), Far::OnGpu))?;
@@ -142,7 +143,7 @@ impl Setup<'_> {
         wires_reach_all: bool,
         planner: Arc<Planner>,
     ) -> Result<Engine, Failure> {
-        let (team, mesh, rank) = (self.team, self.mesh, self.mesh.rank());
+        let (team, control_plane, rank) = (self.team, self.control_plane, self.control_plane.rank());
         let slots = team
             .share_memory("share loans", Loans::shared_bytes(strands::count(self.layout.most_ranks()), team.size()))?;
         let means = Means {
@@ -150,11 +151,11 @@ impl Setup<'_> {
             neighbours: self.layout.members(self.layout.host_of(rank)).to_vec(),
             staging,
             wires_reach_all,
-            wires: Wires::new(mesh.clone(), worker.is_gpu(), self.crew()),
+            wires: Wires::new(control_plane.clone(), worker.is_gpu(), self.crew()),
             loans: Loans::new(slots, team.rank(), team.size()),
             worker,
             moved: false,
         };
-        Ok(Engine::new(means, planner, mesh.clone(), self.options.monitor.clone()))
+        Ok(Engine::new(means, planner, control_plane.clone(), self.options.monitor.clone()))
     }
 }

@@ -3,9 +3,9 @@
 use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
+use oxccl_bootstrap::wire::{EAGER_BYTES, Lasting, Span, Transport};
+use oxccl_bootstrap::{ControlPlane, Failure};
 use oxccl_gpu::Allocation;
-use oxccl_link::wire::{EAGER_BYTES, Lasting, Span, Transport};
-use oxccl_link::{Failure, Mesh};
 use oxccl_plan::cluster::HostLayout;
 
 use crate::staging::FAR_BYTES;
@@ -25,13 +25,13 @@ pub struct Direct {
 /// With all ranks: memory for every one of them, or for none. `refusal` is this rank's reason not to try.
 pub fn open(
     gpu: &oxccl_gpu::Engine,
-    mesh: &Mesh,
+    control_plane: &ControlPlane,
     layout: &HostLayout,
     transport: &dyn Transport,
     refusal: Option<&str>,
 ) -> Result<Option<Direct>, Failure> {
     let first_complaint = |step, own: Option<&String>| {
-        let complaints = mesh.all_gather(step, &own.cloned())?.into_iter().enumerate();
+        let complaints = control_plane.all_gather(step, &own.cloned())?.into_iter().enumerate();
         Ok::<_, Failure>(complaints.into_iter().find_map(|(rank, cause)| Some(format!("on rank {rank}, {}", cause?))))
     };
     let direct = refusal.map_or_else(|| adopt(gpu, transport), |refusal| Err(refusal.into()));
@@ -40,11 +40,11 @@ pub fn open(
         return Ok(None);
     }
     let direct = direct.expect("no rank has complained");
-    let complaint = try_messages(gpu, mesh, layout, direct.memory.address() as usize).err();
+    let complaint = try_messages(gpu, control_plane, layout, direct.memory.address() as usize).err();
     let Some(reason) = first_complaint("try GPU memory on the network", complaint.as_ref())? else {
         return Ok(Some(direct));
     };
-    if mesh.rank() == 0 {
+    if control_plane.rank() == 0 {
         tracing::warn!("{reason}; all ranks stage their data between hosts in pinned host memory instead");
     }
     Ok(None)
@@ -61,8 +61,13 @@ fn adopt(gpu: &oxccl_gpu::Engine, transport: &dyn Transport) -> Result<Direct, S
 }
 
 /// Swaps messages with a rank on each of the two neighbouring hosts, and reads them back through the GPU.
-fn try_messages(gpu: &oxccl_gpu::Engine, mesh: &Mesh, layout: &HostLayout, start: usize) -> Result<(), String> {
-    let (rank, hosts, bytes) = (mesh.rank(), layout.hosts(), TRIAL_BYTES.iter().sum::<usize>());
+fn try_messages(
+    gpu: &oxccl_gpu::Engine,
+    control_plane: &ControlPlane,
+    layout: &HostLayout,
+    start: usize,
+) -> Result<(), String> {
+    let (rank, hosts, bytes) = (control_plane.rank(), layout.hosts(), TRIAL_BYTES.iter().sum::<usize>());
     let partner_of = |rank| {
         let (host, next) = (layout.host_of(rank), layout.members((layout.host_of(rank) + 1) % hosts));
         next[layout.members(host).partition_point(|&member| member < rank) % next.len()]
@@ -86,12 +91,12 @@ fn try_messages(gpu: &oxccl_gpu::Engine, mesh: &Mesh, layout: &HostLayout, start
     let (started, mut wires) = (Instant::now(), peers.iter().map(|_| None).collect::<Vec<_>>());
     let mut unfinished: Vec<_> = (0..peers.len()).collect();
     while let Some(&index) = unfinished.first() {
-        if started.elapsed() > PATIENCE || mesh.has_left(peers[index]) {
+        if started.elapsed() > PATIENCE || control_plane.has_left(peers[index]) {
             return Err(format!("messages in GPU memory to and from rank {} did not arrive", peers[index]));
         }
         for index in std::mem::take(&mut unfinished) {
             if wires[index].is_none()
-                && let Some(mut wire) = mesh.wire(peers[index], strands::TRIAL_PURPOSE, 0)
+                && let Some(mut wire) = control_plane.wire(peers[index], strands::TRIAL_PURPOSE, 0)
             {
                 for (sent, received) in messages(start).into_iter().zip(messages(inbox(index))) {
                     // SAFETY: the spans are apart, and the wires are dropped before this returns.

@@ -2,8 +2,9 @@
 
 use std::sync::Arc;
 
-use oxccl_link::wire::{Tag, WireError};
-use oxccl_link::{Mesh, SharedMemory};
+use oxccl_bootstrap::ControlPlane;
+use oxccl_bootstrap::wire::{Tag, WireError};
+use oxccl_os::SharedMemory;
 use oxccl_plan::cluster::Planner;
 use oxccl_plan::{Call, Collective, DataType, Fingerprint, MAX_COUNT};
 
@@ -68,7 +69,7 @@ pub struct Engine {
     pub(crate) means: Means,
     collectives: Collectives,
     transfers: Transfers,
-    mesh: Arc<Mesh>,
+    control_plane: Arc<ControlPlane>,
     pub(crate) monitor: Arc<dyn Monitor>,
     /// How many of the job's collectives have started.
     started: usize,
@@ -82,12 +83,17 @@ pub struct Engine {
 }
 
 impl Engine {
-    pub(crate) fn new(means: Means, planner: Arc<Planner>, mesh: Arc<Mesh>, monitor: Arc<dyn Monitor>) -> Self {
+    pub(crate) fn new(
+        means: Means,
+        planner: Arc<Planner>,
+        control_plane: Arc<ControlPlane>,
+        monitor: Arc<dyn Monitor>,
+    ) -> Self {
         Self {
             means,
             collectives: Collectives::new(planner),
-            transfers: Transfers::new(mesh.size()),
-            mesh,
+            transfers: Transfers::new(control_plane.size()),
+            control_plane,
             monitor,
             started: 0,
             recent: [Fingerprint::default(); RECENT_CALLS],
@@ -153,10 +159,10 @@ impl Engine {
         while unsafe { self.collectives.advance(&mut self.means) } {
             let Some(next) = job.collectives.get(self.started) else { return true };
             // Calls on the copy engines count too.
-            self.collectives.number = self.mesh.latest_collective(self.means.worker.is_gpu());
+            self.collectives.number = self.control_plane.latest_collective(self.means.worker.is_gpu());
             self.collectives.start(next, &self.means);
             let (number, call) = (self.collectives.number, next.fingerprint);
-            self.mesh.record_collective(self.means.worker.is_gpu(), number, call.0);
+            self.control_plane.record_collective(self.means.worker.is_gpu(), number, call.0);
             (self.recent[number as usize % RECENT_CALLS], self.started) = (call, self.started + 1);
         }
         false

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use oxccl_link::wire::Tag;
+use oxccl_bootstrap::wire::Tag;
 use oxccl_plan::cluster::{Area, Spot, Treatment};
 use oxccl_plan::{DataType, Formula, Op};
 
@@ -67,7 +67,8 @@ impl Frame {
             }
     }
 
-    /// Cuts `pieces` into runs that are contiguous at all of `spots`: how many pieces come before each, and its elements.
+    /// Cuts `pieces` into runs that are contiguous at all of `spots`: how many pieces come before each, and its
+    /// elements.
     pub fn runs<'a>(
         &'a self,
         pieces: &Range<usize>,

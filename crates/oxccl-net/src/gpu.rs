@@ -57,7 +57,7 @@ impl GpuEngine {
     pub(crate) fn start(launcher: RelayLauncher, mut engine: Engine) -> std::io::Result<Self> {
         let backlog = Arc::new(Backlog::default());
         let shared = backlog.clone();
-        let thread = oxccl_link::spawn("oxccl-network", move || {
+        let thread = oxccl_os::spawn("oxccl-network", move || {
             if catch_unwind(AssertUnwindSafe(|| serve(&mut engine, &shared))).is_err() {
                 engine.monitor.publish(Fault::Broken { peer: None, cause: "the network's thread panicked".into() });
             }

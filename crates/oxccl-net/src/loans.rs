@@ -3,8 +3,8 @@
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use oxccl_link::SharedMemory;
-use oxccl_link::wire::Tag;
+use oxccl_bootstrap::wire::Tag;
+use oxccl_os::SharedMemory;
 
 /// A slot is two cache lines: the lender writes the first, and the borrower the second.
 const SLOT_WORDS: usize = 16;

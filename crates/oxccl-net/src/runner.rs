@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use oxccl_link::wire::{Span, Tag};
+use oxccl_bootstrap::wire::{Span, Tag};
 use oxccl_plan::Work;
 use oxccl_plan::cluster::{Action, Area, Program, Spot};
 use smallvec::SmallVec;

@@ -4,8 +4,8 @@ use std::os::fd::{AsRawFd, RawFd};
 use std::sync::Arc;
 
 use foldhash::HashMap;
-use oxccl_link::Mesh;
-use oxccl_link::wire::{Crew, Lasting, Signals, Span, Tag, Transport, Wire, WireError};
+use oxccl_bootstrap::ControlPlane;
+use oxccl_bootstrap::wire::{Crew, Lasting, Signals, Span, Tag, Transport, Wire, WireError};
 use rustix::event::PollFlags;
 
 use crate::strands;
@@ -35,7 +35,7 @@ pub enum Adoption {
 }
 
 pub struct Wires {
-    mesh: Arc<Mesh>,
+    control_plane: Arc<ControlPlane>,
     on_gpu: bool,
     crew: Crew,
     numbers: HashMap<(usize, usize), usize>,
@@ -46,9 +46,9 @@ pub struct Wires {
 }
 
 impl Wires {
-    pub fn new(mesh: Arc<Mesh>, on_gpu: bool, crew: Crew) -> Self {
+    pub fn new(control_plane: Arc<ControlPlane>, on_gpu: bool, crew: Crew) -> Self {
         Self {
-            mesh,
+            control_plane,
             on_gpu,
             crew,
             numbers: HashMap::default(),
@@ -68,7 +68,7 @@ impl Wires {
             let adopted = adopted.inspect_err(|error| tracing::warn!("messages between hosts will be slower: {error}"));
             self.adoption = Adoption::Done(Box::new(adopted.ok()));
         }
-        let wire = self.crew.assist(self.mesh.wire(peer, strands::purpose(strand, self.on_gpu), strand)?);
+        let wire = self.crew.assist(self.control_plane.wire(peer, strands::purpose(strand, self.on_gpu), strand)?);
         self.numbers.insert((peer, strand), self.wires.len());
         self.wires.push(Open { peer, strand, wire, started: Signals::default(), finished: Signals::default() });
         Some(self.wires.len() - 1)

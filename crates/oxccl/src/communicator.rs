@@ -1,300 +1,127 @@
-//! A rank's handle to a communicator: its making, its state and its end.
+//! A rank's handle to a communicator. Its typed calls are in the files beside this one.
 
 use std::fmt;
-use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::ops::Deref;
 
-use oxccl_gpu::driver::{self, Stream};
-use oxccl_plan::Domain;
-use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
-
-use crate::api::Background;
-use crate::check::Checker;
-use crate::device::Choice;
-use crate::health::Health;
-use crate::live::Live;
-use crate::log::logged;
-use crate::settings::Settings;
-use crate::watchdog::Watchdog;
-use crate::{Config, Device, Error, Result, UniqueId, launcher};
-
-/// How long an abort waits for kernels before it leaves them to a background thread.
-const ABORT_PATIENCE: Duration = Duration::from_millis(400);
+use crate::{Config, Device, MemoryUse, Result, UniqueId};
 
 /// One rank of a group of up to 32,768 threads or processes, with at most 64 on a host. Its calls are those of
 /// [`Collectives`](crate::Collectives), and every rank must make the same ones in the same order.
 ///
 /// Clones are the same rank. Dropping the last one completes the calls issued so far, and leaves.
 #[derive(Clone)]
-pub struct Communicator(pub(crate) Arc<Shared>);
-
-pub struct Shared {
-    pub health: Arc<Health>,
-    /// What its children's ids follow from. No other communicator has it, even one that was joined with the same id.
-    pub id: UniqueId,
-    /// What its children inherit.
-    pub config: Config,
-    pub cpu_domain: Domain,
-    /// For calls on its device, if it spans hosts.
-    pub planner: Option<Arc<oxccl_plan::cluster::Planner>>,
-    /// Set if any of its collectives go over GIN.
-    pub gin: std::sync::OnceLock<Arc<oxccl_plan::cluster::GinPlanner>>,
-    pub gpu: Option<(Arc<dyn driver::Device>, Domain)>,
-    pub reach: crate::device_api::Reach,
-    /// Locked for the whole of a call, and empty once the rank has left.
-    live: Mutex<Option<Live>>,
-    process: u32,
-    pub background: Background,
-    /// The label of each communicator that was made from this one.
-    pub offspring: Mutex<Vec<String>>,
-    /// The last id for newcomers that this rank gave out, if it is served here.
-    pub invitation: Mutex<Option<UniqueId>>,
-}
+pub struct Communicator(oxccl_core::Communicator);
 
 impl Communicator {
     /// Joins the job that `oxccl run`, torchrun, mpirun or srun started, with each host's GPUs dealt out to its
     /// ranks. Without a launcher, this process is the only rank.
     pub fn from_env() -> Result<Self> {
-        Self::from_env_with(Config::new())
+        oxccl_core::Communicator::from_env().map(Self)
     }
 
     /// As [`Self::from_env`], with options.
-    pub fn from_env_with(mut config: Config) -> Result<Self> {
-        static JOINED: std::sync::atomic::AtomicUsize = std::sync::atomic::AtomicUsize::new(0);
-        let Some(place) = launcher::place(|name| std::env::var_os(name))? else {
-            return Self::new(&UniqueId::local()?, 0, 1, config);
-        };
-        if matches!(config.device, Choice::Current) {
-            config.device = Choice::ForLocalRank(place.local_rank);
-        }
-        let number = JOINED.fetch_add(1, std::sync::atomic::Ordering::Relaxed);
-        let id = place.id(number, &config.settings).map_err(|error| config.blame(error))?;
-        Self::new(&id, place.rank, place.size, config)
+    pub fn from_env_with(config: Config) -> Result<Self> {
+        oxccl_core::Communicator::from_env_with(config).map(Self)
     }
 
     /// Joins as `rank`, and returns when all `size` ranks have joined with the same `id`.
     pub fn new(id: &UniqueId, rank: usize, size: usize, config: Config) -> Result<Self> {
-        logged(|| Self::connect(id, rank, size, config))
-    }
-
-    fn connect(id: &UniqueId, rank: usize, size: usize, mut config: Config) -> Result<Self> {
-        let started = Instant::now();
-        let name = config.name.take().unwrap_or_else(|| id.nickname());
-        let cancel = std::mem::take(&mut config.cancel);
-        let options = oxccl_link::JoinOptions { name: name.clone(), cancel, ..config.settings.join_options() };
-        let (team, mesh) =
-            oxccl_link::join(&id.0, rank, size, options).map_err(|failure| config.blame(Error::of(failure)))?;
-        let health = Arc::new(Health::new(name, &team, mesh.map(Arc::new)));
-        let setup_settings = Settings { timeout: Some(config.settings.setup_timeout), ..config.settings.clone() };
-        Watchdog::start(&team, health.clone(), None, setup_settings);
-        let live = Live::connect(team, &health, &config)?;
-
-        let engine = live.gpu.as_ref().map(|gpu| &gpu.engine);
-        let place = engine.map_or(format!("the CPU ({})", oxccl_cpu::simd_level()), |engine| {
-            health.mailbox.get_or_init(|| engine.mailbox().clone());
-            let (info, blocks, mib) =
-                (engine.device().info(), engine.domain().channels, engine.device_bytes().iter().sum::<usize>() >> 20);
-            let staging = if engine.is_through_host() { ", staging in host memory" } else { "" };
-            format!("GPU {} ({}, {}) with {blocks} blocks and {mib} MiB{staging}", info.ordinal, info.name, info.bus_id)
-        });
-        let (version, name, elapsed) = (env!("CARGO_PKG_VERSION"), &health.cast.name, started.elapsed());
-        tracing::info!(
-            "oxccl {version}: rank {rank} of {size} joined communicator {name:?} on {place} in {elapsed:.1?}"
-        );
-
-        Watchdog::start(&live.team, health.clone(), Some(&live.windows), config.settings.clone());
-        let at_exit = Arc::downgrade(&health);
-        health.board.last_words.get_or_init(|| Box::new(move || Health::log_lost_call_at_exit(at_exit.upgrade())));
-        let gpu = engine.map(|engine| (engine.device().clone(), *engine.domain()));
-        config.device = Choice::Exactly(gpu.as_ref().map_or(Device::Cpu, |(gpu, _)| Device::Gpu(gpu.info().ordinal)));
-        let comm = Self(Arc::new(Shared {
-            health,
-            id: id.derive(format_args!("salt {}", live.salt)),
-            config,
-            planner: live.network.as_ref().map(|network| network.engines.planner.clone()),
-            gin: Default::default(),
-            cpu_domain: oxccl_cpu::domain(live.team.size()),
-            gpu,
-            reach: live.access.reach,
-            live: Mutex::new(Some(live)),
-            process: std::process::id(),
-            background: Background::default(),
-            offspring: Mutex::default(),
-            invitation: Mutex::default(),
-        }));
-        crate::gin_collectives::connect(&comm).map(|()| comm)
+        oxccl_core::Communicator::new(id, rank, size, config).map(Self)
     }
 
     /// This rank's number.
     #[inline]
     pub fn rank(&self) -> usize {
-        self.0.health.cast.rank
+        self.0.rank()
     }
 
     /// The number of ranks.
     #[inline]
     pub fn size(&self) -> usize {
-        self.0.health.cast.members.len()
+        self.0.size()
     }
 
     /// This rank's device.
     #[inline]
     pub fn device(&self) -> Device {
-        self.0.gpu.as_ref().map_or(Device::Cpu, |(gpu, _)| Device::Gpu(gpu.info().ordinal))
+        self.0.device()
     }
 
     /// The options that this rank was made with, without its name: a start for those of a child.
     pub fn config(&self) -> Config {
-        Config { cancel: Arc::default(), ..self.0.config.clone() }
+        self.0.config()
     }
 
     /// The error that has failed the communicator, if any. It does not wait for calls that are in a stream.
     pub fn check(&self) -> Result<()> {
-        self.0.health.check()
+        self.0.check()
     }
 
     /// Waits for every call so far that is in a stream, in a graph's replay or in the background.
     pub fn synchronize(&self) -> Result<()> {
-        self.0.background.wait_until_idle();
-        // The lock is given up between rounds, so that another thread can abort.
-        let round = || Instant::now() + Duration::from_millis(50);
-        while !self
-            .0
-            .lock_even_if_failed()?
-            .gpu
-            .as_ref()
-            .map_or(Ok(true), |gpu| gpu.engine.drain(Some(round())))
-            .map_err(Error::of)?
-        {}
-        self.0
-            .lock_even_if_failed()?
-            .gpu
-            .as_ref()
-            .map_or(Ok(()), |gpu| gpu.engine.await_replays())
-            .map_err(Error::of)?;
-        self.check()
+        self.0.synchronize()
     }
 
     /// Ends this rank's calls, from any thread, and leaves. It waits neither for peers nor for graphs.
     ///
     /// Peers get an error from any call that needs this rank. [`Self::shrink`] still works afterwards.
     pub fn abort(&self) {
-        if self.0.is_inherited() {
-            return;
-        }
-        let health = &self.0.health;
-        // An abort does not wait for the cause of a lost call, but tells one that is known.
-        health.publish_kernel_fault();
-        if health.board.has_failed() {
-            health.log_lost_call();
-        }
-        health.close();
-        health.mailbox.get().inspect(|mailbox| mailbox.abort());
-        let live = self.0.live.try_lock_for(Duration::from_millis(1)).or_else(|| {
-            health.board.fail(health.cast.abortion());
-            self.0.live.try_lock_for(ABORT_PATIENCE)
-        });
-        // A call that is stuck in the driver keeps the lock, and the last drop frees everything instead.
-        if let Some(live) = live.and_then(|mut live| live.take()) {
-            leave(live, health);
-        }
+        self.0.abort()
     }
 
-    /// Completes the calls issued so far, unless the communicator has failed, and leaves.
-    pub(crate) fn close(&self) {
-        if self.0.is_inherited() {
-            return;
-        }
-        // A failure has ended the calls too, and the program has no more use for the error.
-        let _ = self.synchronize();
-        let _ = self.0.lock_even_if_failed().map(|mut live| live.access.settle());
-        self.abort();
+    /// With all ranks: makes a communicator for each `color`, with ranks in the order of their `key` and then of their
+    /// number here. A rank without a color gets none.
+    pub fn split(&self, color: Option<u32>, key: i64, config: Config) -> Result<Option<Self>> {
+        self.0.split(color, key, config).map(|child| child.map(Self))
+    }
+
+    /// With all ranks but the `excluded`: makes a communicator of them, in their present order. It works on a
+    /// communicator that has failed or been aborted.
+    pub fn shrink(&self, excluded: &[usize], config: Config) -> Result<Self> {
+        self.0.shrink(excluded, config).map(Self)
+    }
+
+    /// The id with which newcomers join the next [`Self::grow`], through [`Self::new`]. If they bring the communicator
+    /// its second host, only one rank may ask for it.
+    pub fn growth_id(&self) -> UniqueId {
+        self.0.growth_id()
+    }
+
+    /// With all ranks: makes a communicator of `size` ranks, in which they keep their numbers and newcomers take the rest.
+    pub fn grow(&self, size: usize, config: Config) -> Result<Self> {
+        self.0.grow(size, config).map(Self)
+    }
+
+    /// With all ranks: completes the calls so far and frees the staging memory on the GPU. Calls are refused, and graphs
+    /// must not be replayed, until [`Self::resume`]. Messages that are sent but not yet received are kept.
+    pub fn suspend(&self) -> Result<()> {
+        self.0.suspend()
+    }
+
+    /// With all ranks: undoes [`Self::suspend`]. Addresses are as before, so graphs that were captured earlier work.
+    pub fn resume(&self) -> Result<()> {
+        self.0.resume()
+    }
+
+    /// The device memory that this rank holds, apart from windows.
+    pub fn memory_use(&self) -> Result<MemoryUse> {
+        self.0.memory_use()
     }
 }
 
-impl Shared {
-    /// Starts a call.
-    #[inline(always)]
-    pub fn lock(&self) -> Result<MappedMutexGuard<'_, Live>> {
-        self.background.wait_until_idle();
-        let live = self.lock_even_if_failed()?;
-        self.health.check()?;
-        if live.is_suspended { Err(Error::usage("the communicator is suspended: resume it first")) } else { Ok(live) }
-    }
+/// For `oxccl_core::raw`, which is not stable.
+#[doc(hidden)]
+impl Deref for Communicator {
+    type Target = oxccl_core::Communicator;
 
-    #[inline(always)]
-    pub fn lock_even_if_failed(&self) -> Result<MappedMutexGuard<'_, Live>> {
-        MutexGuard::try_map(self.live.lock(), Option::as_mut).map_err(|_| self.health.error())
-    }
-
-    /// For giving something up. Nothing if the rank has left, which has given up all, or if this is not its process.
-    pub fn lock_to_release(&self) -> Option<MappedMutexGuard<'_, Live>> {
-        (!self.is_inherited()).then(|| self.lock_even_if_failed().ok())?
-    }
-
-    pub fn is_locked(&self) -> bool {
-        !self.is_inherited() && self.live.is_locked()
-    }
-
-    /// A forked child has a copy, which it may drop, but it does not speak for the rank.
-    fn is_inherited(&self) -> bool {
-        std::process::id() != self.process
-    }
-
-    /// For calls on the GPU if there is a stream, and on host memory if not.
-    #[inline(always)]
-    pub fn checker(&self, stream: Option<Stream>) -> Result<Checker<'_>> {
-        let (rank, ranks) = (self.health.cast.rank, self.health.cast.members.len());
-        match (stream, &self.gpu) {
-            (None, _) => Ok(Checker { rank, ranks, domain: &self.cpu_domain, gpu: None }),
-            (Some(_), Some((gpu, domain))) => Ok(Checker { rank, ranks, domain, gpu: Some(&**gpu) }),
-            (Some(_), None) => Err(Error::argument("the call is on a GPU, but the communicator is on the CPU")),
-        }
-    }
-}
-
-impl Drop for Shared {
-    fn drop(&mut self) {
-        if self.is_inherited() {
-            std::mem::forget(self.live.get_mut().take());
-        } else if let Some(mut live) = self.live.get_mut().take() {
-            // An error means that the GPU runs nothing more.
-            let _ = live.gpu.as_ref().map(|gpu| gpu.engine.drain(None).and_then(|_| gpu.engine.await_replays()));
-            live.access.settle();
-            self.health.log_lost_call();
-            self.health.close();
-            leave(live, &self.health);
-        }
-    }
-}
-
-/// Gives this rank's kernels a moment to end, then leaves. What they use is freed once they, and all graphs, are gone.
-fn leave(mut live: Live, health: &Health) {
-    live.access.leave(health);
-    let Live { team, network, gpu: Some(gpu), windows, access, .. } = live else { return };
-    gpu.engine.mailbox().abort();
-    let is_drained = gpu.engine.drain(Some(Instant::now() + ABORT_PATIENCE)).unwrap_or(true);
-    health.publish_kernel_fault();
-    if !is_drained || health.has_lost_a_call() {
-        health.board.fail(health.cast.abortion());
-    }
-    drop((team, network));
-    gpu.engine.keep_for_graphs(access.remains(windows, &gpu));
-    // Unpinning waits for other communicators' kernels, which leaving must not.
-    if !is_drained || gpu.engine.is_through_host() {
-        gpu.engine.drop_when_drained();
+    #[inline]
+    fn deref(&self) -> &Self::Target {
+        &self.0
     }
 }
 
 impl fmt::Debug for Communicator {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(
-            f,
-            "rank {} of {} in communicator {:?} on {:?}",
-            self.rank(),
-            self.size(),
-            self.0.health.cast.name,
-            self.device()
-        )
+        self.0.fmt(f)
     }
 }

@@ -22,59 +22,38 @@
 //! Each takes [`CallOptions`] too. Large calls skip staging on a [`Window`], a [`DeviceWindow`] or a [`DeviceBuffer`].
 //!
 //! - **Results are exact.** Within a host, reductions fold in rank order, 8- and 16-bit floats in f32, and round once.
-//!   An element's bits depend on neither the message's size nor the device. Across hosts, independence of the size takes
-//!   `OXCCL_REPRODUCIBLE=1`.
+//!   An element's bits depend on neither the message's size nor the device. Across hosts, independence of the size
+//!   takes `OXCCL_REPRODUCIBLE=1`.
 //! - **Every wait can end.** Calls that differ between ranks, and ranks that die or leave, give an [`Error`] that names
 //!   them. The communicator has then failed for good; [`Communicator::shrink`] makes a new one of the survivors.
 
-mod access;
-mod api;
-mod buffers;
-mod check;
+mod allocation;
+mod background;
+mod buffer;
+mod collectives;
 mod communicator;
-mod config;
-mod copy_engines;
-mod device;
-mod device_api;
-mod error;
-mod explain;
-mod gin_collectives;
-mod health;
-mod launcher;
-mod live;
-mod log;
-mod membership;
-mod network;
-mod options;
-mod proxy;
-#[doc(hidden)]
-pub mod raw;
-mod remote_signals;
-mod retirements;
-mod settings;
-mod settings_file;
-mod settings_text;
-mod signals;
-mod suspension;
-mod transport;
-mod unique_id;
-mod watchdog;
-mod windows;
+mod device_comm;
+mod element;
+mod group;
+mod modes;
+mod one_sided;
+mod registered;
+mod window;
 
-pub use api::{
-    Buffer, BufferMut, Collectives, DeviceBuffer, DeviceWindow, Element, Group, InGroup, OnStream, Op, Pending,
-};
-pub use api::{DeviceComm, DeviceCommHandle, DeviceKernel, WindowHandle};
-pub use api::{Reduction, ScaledSum, ScaledSumAt, Window, WithOptions, group, simulate};
+pub use background::Pending;
+pub use buffer::{Buffer, BufferMut};
+pub use collectives::Collectives;
 pub use communicator::Communicator;
-pub use config::Config;
 pub use cudarc;
-pub use device::Device;
-pub use device_api::{DeviceRequirements, GinType};
-pub use error::{Error, ErrorKind, Result};
+pub use device_comm::{DeviceComm, DeviceCommHandle, DeviceKernel, WindowHandle};
+pub use element::{Element, Op, Reduction, ScaledSum, ScaledSumAt};
 pub use float8::{F8E4M3, F8E5M2};
+pub use group::{Group, InGroup, group, simulate};
 pub use half::{bf16, f16};
-pub use options::CallOptions;
-pub use settings_text::settings;
-pub use suspension::MemoryUse;
-pub use unique_id::UniqueId;
+pub use modes::{OnStream, WithOptions};
+#[doc(inline)]
+pub use oxccl_core::{
+    CallOptions, Config, Device, DeviceRequirements, Error, ErrorKind, GinType, MemoryUse, Result, UniqueId, settings,
+};
+pub use registered::DeviceBuffer;
+pub use window::{DeviceWindow, Window};

@@ -1,6 +1,6 @@
 //! The reference page lists the settings that the library has, and no others.
 
-use oxccl::raw::Settings;
+use oxccl_core::raw::Settings;
 
 #[test]
 fn the_page_has_a_row_for_each_setting() {

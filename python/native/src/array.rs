@@ -2,8 +2,8 @@
 
 use std::fmt::Arguments;
 
-use oxccl::Device;
-use oxccl::raw::Stream;
+use oxccl_core::Device;
+use oxccl_core::raw::Stream;
 use pyo3::prelude::*;
 
 use crate::buffer::Buffer;

@@ -1,7 +1,7 @@
 //! One call whose arrays have been checked against one another, and its running.
 
-use oxccl::raw::{self, Batch, Call, Collective, DataType, Op, Request, RmsNorm, Segments, Stream};
-use oxccl::{Communicator, Result};
+use oxccl_core::raw::{self, Batch, Call, Collective, DataType, Op, Request, RmsNorm, Segments, Stream};
+use oxccl_core::{Communicator, Result};
 use pyo3::prelude::*;
 
 use crate::array::{Array, Borrower};

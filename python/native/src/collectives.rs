@@ -1,6 +1,6 @@
 //! The calls, which a communicator runs at once and a group together. `_native.pyi` documents them.
 
-use oxccl::raw::{Batch, Collective};
+use oxccl_core::raw::{Batch, Collective};
 use parking_lot::Mutex;
 use pyo3::prelude::*;
 
@@ -23,13 +23,13 @@ struct Collected {
 /// The calls of a communicator or of a group.
 #[pyclass(frozen, subclass, module = "oxccl")]
 pub struct Collectives {
-    pub comm: Detached<oxccl::Communicator>,
+    pub comm: Detached<oxccl_core::Communicator>,
     /// Only a group has it, and it holds something only inside the group's `with`.
     collected: Option<Mutex<Option<Collected>>>,
 }
 
 impl Collectives {
-    pub fn new(comm: oxccl::Communicator) -> Self {
+    pub fn new(comm: oxccl_core::Communicator) -> Self {
         Self { comm: Detached::new(comm), collected: None }
     }
 
@@ -197,7 +197,7 @@ impl Collectives {
 pub struct Group;
 
 impl Group {
-    pub fn of(comm: oxccl::Communicator) -> PyClassInitializer<Self> {
+    pub fn of(comm: oxccl_core::Communicator) -> PyClassInitializer<Self> {
         PyClassInitializer::from(Collectives { comm: Detached::new(comm), collected: Some(Mutex::default()) })
             .add_subclass(Self)
     }

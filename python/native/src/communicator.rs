@@ -6,7 +6,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use oxccl::{Config, Device, UniqueId, raw};
+use oxccl_core::{Config, Device, UniqueId, raw};
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
 
@@ -65,8 +65,8 @@ fn configure(
 fn set_up<T: Send + 'static>(
     py: Python<'_>,
     config: Config,
-    parent: Option<&oxccl::Communicator>,
-    join: impl FnOnce(Config) -> oxccl::Result<T> + Send + 'static,
+    parent: Option<&oxccl_core::Communicator>,
+    join: impl FnOnce(Config) -> oxccl_core::Result<T> + Send + 'static,
 ) -> PyResult<T> {
     let cancel = Arc::new(AtomicBool::new(false));
     let config = raw::with_cancel(config, cancel.clone());
@@ -85,18 +85,18 @@ fn set_up<T: Send + 'static>(
 pub struct Communicator;
 
 impl Communicator {
-    fn of(comm: oxccl::Communicator) -> PyClassInitializer<Self> {
+    fn of(comm: oxccl_core::Communicator) -> PyClassInitializer<Self> {
         PyClassInitializer::from(Collectives::new(comm)).add_subclass(Self)
     }
 
-    fn rank_of<'a>(this: &'a Bound<'_, Self>) -> &'a oxccl::Communicator {
+    fn rank_of<'a>(this: &'a Bound<'_, Self>) -> &'a oxccl_core::Communicator {
         &this.as_super().get().comm
     }
 
     /// Waits in a way that an interruption ends by aborting.
     fn wait_for<T: Send + 'static>(
         this: &Bound<'_, Self>,
-        work: impl FnOnce(&oxccl::Communicator) -> oxccl::Result<T> + Send + 'static,
+        work: impl FnOnce(&oxccl_core::Communicator) -> oxccl_core::Result<T> + Send + 'static,
     ) -> PyResult<T> {
         let (comm, clone) = (Self::rank_of(this), Self::rank_of(this).clone());
         on_thread(this.py(), move || work(&clone), || comm.abort())
@@ -122,7 +122,7 @@ impl Communicator {
         let config = configure(Config::new(), device, name, timeout)?;
         let config = max_blocks.into_iter().fold(config, |config, blocks| config.max_blocks(blocks.get()));
         let config = py.detach(|| raw::on_current_device(config));
-        set_up(py, config, None, move |config| oxccl::Communicator::new(&id, rank, size, config)).map(Self::of)
+        set_up(py, config, None, move |config| oxccl_core::Communicator::new(&id, rank, size, config)).map(Self::of)
     }
 
     #[staticmethod]
@@ -134,7 +134,7 @@ impl Communicator {
         timeout: Option<f64>,
     ) -> PyResult<Py<Self>> {
         let config = configure(Config::new(), device, name, timeout)?;
-        Py::new(py, Self::of(set_up(py, config, None, oxccl::Communicator::from_env_with)?))
+        Py::new(py, Self::of(set_up(py, config, None, oxccl_core::Communicator::from_env_with)?))
     }
 
     #[getter]
@@ -177,7 +177,7 @@ impl Communicator {
     }
 
     fn synchronize(this: &Bound<'_, Self>) -> PyResult<()> {
-        Self::wait_for(this, oxccl::Communicator::synchronize)
+        Self::wait_for(this, oxccl_core::Communicator::synchronize)
     }
 
     fn abort(this: &Bound<'_, Self>) {

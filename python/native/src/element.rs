@@ -1,6 +1,6 @@
 //! The types of arrays' elements, as DLPack and the buffer protocol name them.
 
-use oxccl::raw::{DataType, Op};
+use oxccl_core::raw::{DataType, Op};
 
 /// DLPack's `DLDataType`, which also describes the elements of buffers here.
 #[derive(Clone, Copy, PartialEq, Eq)]

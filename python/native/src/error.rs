@@ -1,6 +1,6 @@
 //! The library's errors as the exceptions of `oxccl._errors`.
 
-use oxccl::{Error, ErrorKind, raw};
+use oxccl_core::{Error, ErrorKind, raw};
 use pyo3::prelude::*;
 
 #[cold]

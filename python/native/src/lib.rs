@@ -26,7 +26,7 @@ mod _native {
 
     #[pymodule_init]
     fn init(module: &Bound<'_, PyModule>) -> PyResult<()> {
-        oxccl::raw::interrupt_waits_with(waiting::is_interrupted);
+        oxccl_core::raw::interrupt_waits_with(waiting::is_interrupted);
         module.add("__version__", env!("CARGO_PKG_VERSION"))
     }
 }

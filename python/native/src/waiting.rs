@@ -61,7 +61,7 @@ fn refuse_in_handler() -> PyResult<()> {
 
 /// Runs calls on this thread. An interruption fails their communicator.
 #[inline]
-pub fn in_engine(py: Python<'_>, calls: impl FnOnce() -> oxccl::Result<()> + Send) -> PyResult<()> {
+pub fn in_engine(py: Python<'_>, calls: impl FnOnce() -> oxccl_core::Result<()> + Send) -> PyResult<()> {
     refuse_in_handler()?;
     STATE.set(State::Calling(None));
     let outcome = py.detach(calls);
@@ -74,7 +74,7 @@ pub fn in_engine(py: Python<'_>, calls: impl FnOnce() -> oxccl::Result<()> + Sen
 /// Runs slow work that does not ask about interruptions on a thread of its own. An interruption calls `cancel`.
 pub fn on_thread<T: Send + 'static>(
     py: Python<'_>,
-    work: impl FnOnce() -> oxccl::Result<T> + Send + 'static,
+    work: impl FnOnce() -> oxccl_core::Result<T> + Send + 'static,
     cancel: impl FnOnce() + Send,
 ) -> PyResult<T> {
     refuse_in_handler()?;

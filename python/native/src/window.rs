@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use oxccl::raw::{self, Settings, Stream, WindowRegistration, driver};
-use oxccl::{Communicator, Device};
+use oxccl_core::raw::{self, Settings, Stream, WindowRegistration, driver};
+use oxccl_core::{Communicator, Device};
 use pyo3::exceptions::{PyBufferError, PyTypeError};
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyTuple};
@@ -48,7 +48,7 @@ impl Window {
         shape: &Bound<'_, PyAny>,
         dtype: &Bound<'_, PyAny>,
         device: Option<Device>,
-    ) -> PyResult<impl FnOnce(&Communicator) -> oxccl::Result<Self> + Send + use<>> {
+    ) -> PyResult<impl FnOnce(&Communicator) -> oxccl_core::Result<Self> + Send + use<>> {
         let element = element_of(dtype)?;
         let shape: Vec<i64> = shape.extract().map(|len| vec![len]).or_else(|_| shape.extract())?;
         let times = |bytes: usize, &len: &i64| bytes.checked_mul(usize::try_from(len).ok()?);

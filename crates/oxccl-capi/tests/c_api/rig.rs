@@ -81,7 +81,7 @@ pub fn compiler(name: &str) -> Command {
 /// A program on `device` that sees none of the tester's own settings.
 pub fn program(path: &Path, device: &str) -> Command {
     let mut command = Command::new(path);
-    for variable in oxccl::raw::Settings::VARIABLES {
+    for variable in oxccl_core::raw::Settings::VARIABLES {
         command.env_remove(variable);
     }
     // Another libnccl.so.2 on this path would win over the program's own.

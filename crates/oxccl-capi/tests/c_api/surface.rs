@@ -5,7 +5,7 @@ use std::process::Command;
 use std::sync::Arc;
 
 use libtest_mimic::Trial;
-use oxccl::raw::Settings;
+use oxccl_core::raw::Settings;
 
 use crate::rig::{self, CRATE, INCLUDE, Rig, find_all, output};
 

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use anyhow::{Result, bail, ensure};
 use clap::ValueEnum;
 use clap::builder::RangedU64ValueParser;
-use oxccl::raw::{DataType, Op};
+use oxccl_core::raw::{DataType, Op};
 use oxccl_plan::MAX_RANKS;
 
 use super::case::Kind;

@@ -2,7 +2,7 @@
 //!
 //! This does not use the planner's routes, so that the check is independent of what it checks.
 
-use oxccl::raw::{Call, Collective, DataType, Op};
+use oxccl_core::raw::{Call, Collective, DataType, Op};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Kind {

@@ -5,8 +5,8 @@ use std::path::Path;
 use std::ptr::null_mut;
 
 use anyhow::{Context, Result, anyhow, bail};
-use oxccl::raw::{DataType, Op, Stream};
 use oxccl::{Collectives, Communicator};
+use oxccl_core::raw::{DataType, Op, Stream};
 
 use super::args::Registration;
 use super::case::{Case, Kind, Piece};

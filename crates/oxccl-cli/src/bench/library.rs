@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result};
 use oxccl::Communicator;
-use oxccl::raw::{self, Batch, BufferId, Call, Collective, Memory, Request, Segments, Stream, WindowId};
+use oxccl_core::raw::{self, Batch, BufferId, Call, Collective, Memory, Request, Segments, Stream, WindowId};
 
 use super::args::Registration;
 use super::case::{Case, Kind};

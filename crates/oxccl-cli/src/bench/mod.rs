@@ -20,9 +20,9 @@ use std::{env, thread};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use oxccl::cudarc::driver::CudaContext;
-use oxccl::raw::driver::Driver;
-use oxccl::raw::{self, Settings};
 use oxccl::{Communicator, Config, Device};
+use oxccl_core::raw::driver::Driver;
+use oxccl_core::raw::{self, Settings};
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
 pub use self::args::{Args, kind};

@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use oxccl::Communicator;
-use oxccl::raw::driver::{Device, Graph};
-use oxccl::raw::{self, Stream};
+use oxccl_core::raw::driver::{Device, Graph};
+use oxccl_core::raw::{self, Stream};
 
 pub struct Place {
     gpu: Option<(Arc<dyn Device>, Stream)>,

@@ -4,8 +4,8 @@ use std::collections::BTreeSet;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result};
-use oxccl::raw::{self, DataType};
 use oxccl::{Collectives, Communicator};
+use oxccl_core::raw::{self, DataType};
 
 use super::args::Args;
 use super::case::{Case, Kind};

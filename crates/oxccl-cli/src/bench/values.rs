@@ -3,8 +3,8 @@
 //! Floats are small whole numbers, so that every order of reduction gives the same bits in every type, and the check
 //! suits any library.
 
-use oxccl::raw::{DataType, Op};
 use oxccl::{F8E4M3, F8E5M2, bf16, f16};
+use oxccl_core::raw::{DataType, Op};
 
 use super::case::{Case, Piece};
 

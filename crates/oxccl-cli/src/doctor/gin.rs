@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use anyhow::Result;
-use oxccl::raw::driver::Device;
-use oxccl::raw::{Memory, Settings, find_gda_nic, register_for_gda};
+use oxccl_core::raw::driver::Device;
+use oxccl_core::raw::{Memory, Settings, find_gda_nic, register_for_gda};
 
 use super::Answer::{self, Absent, Present};
 

@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use anyhow::{Result, anyhow, bail, ensure};
 use oxccl::cudarc::driver::sys;
-use oxccl::raw::driver::{CompilerOptions, Device, Driver, hip, nvrtc};
-use oxccl::raw::{self, DeviceKind, Settings};
+use oxccl_core::raw::driver::{CompilerOptions, Device, Driver, hip, nvrtc};
+use oxccl_core::raw::{self, DeviceKind, Settings};
 
 use super::Answer::{self, Absent, Present};
 use super::{Finding, gin};
@@ -56,7 +56,7 @@ pub fn findings(settings: &Settings) -> Vec<Finding> {
     findings
 }
 
-fn of_hip((name, support): (&str, oxccl::raw::driver::Result<hip::Support>)) -> Finding {
+fn of_hip((name, support): (&str, oxccl_core::raw::driver::Result<hip::Support>)) -> Finding {
     let answer = support.map(|support| match support {
         hip::Support::Present(detail) => Present(detail),
         hip::Support::Absent(reason) => Absent(reason),

@@ -3,7 +3,7 @@
 use std::{env, fs, io};
 
 use anyhow::{Context, Result, anyhow};
-use oxccl::raw::{Settings, setting_text};
+use oxccl_core::raw::{Settings, setting_text};
 use oxccl_topo::{Capability, Machine, Probe};
 use rustix::process::{Resource, getrlimit};
 

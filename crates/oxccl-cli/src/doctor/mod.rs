@@ -9,7 +9,7 @@ use std::process::{Command, ExitCode};
 use std::{env, fmt};
 
 use anyhow::{Context, Result, ensure};
-use oxccl::raw::Settings;
+use oxccl_core::raw::Settings;
 use serde::Serialize;
 
 use crate::output;
@@ -85,7 +85,7 @@ pub fn main(args: Args) -> Result<ExitCode> {
 fn try_collective() -> Result<Answer> {
     let mut bench = Command::new(env::current_exe().context("cannot find this program")?);
     bench.args("bench all-reduce -b 1K -e 1M -f 32 -n 1 -w 0 --batches 1 --json".split(' '));
-    for variable in oxccl::raw::size_variables() {
+    for variable in oxccl_core::raw::size_variables() {
         bench.env_remove(variable);
     }
     let limits = [("OXCCL_TIMEOUT", "20"), ("OXCCL_SETUP_TIMEOUT", "120")];

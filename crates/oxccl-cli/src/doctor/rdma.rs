@@ -1,8 +1,8 @@
 //! Whether ranks on this host can use RDMA, as set-up would find.
 
 use anyhow::{Context, Result};
-use oxccl::raw::{NoRdma, Settings, survey_rdma};
-use oxccl_link::wire::verbs::Verbs;
+use oxccl_bootstrap::wire::verbs::Verbs;
+use oxccl_core::raw::{NoRdma, Settings, survey_rdma};
 
 use super::Answer::{self, Absent, Present};
 use super::Finding;

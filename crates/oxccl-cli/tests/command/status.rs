@@ -12,7 +12,7 @@ fn team(name: &str, hosts: &str) -> Vec<Communicator> {
     let (id, config) = (UniqueId::new().unwrap(), Config::new().name(name).device(Device::Cpu));
     let join = |rank: usize| {
         let mut config = config.clone();
-        let settings = oxccl::raw::settings_of(&mut config);
+        let settings = oxccl_core::raw::settings_of(&mut config);
         (settings.host_id, settings.interfaces) = (Some(hosts[rank..=rank].into()), Some("=lo".into()));
         thread::spawn(move || Communicator::new(&id, rank, size, config).unwrap())
     };

@@ -1,30 +1,31 @@
-//! The words of the mailbox through which a host thread holds a stream at gates, and speaks for it as a kernel would.
+//! The words of the device status through which a host thread holds a stream at gates, and speaks for it as a kernel
+//! would.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use oxccl_plan::{Fingerprint, MAX_RANKS, RankSet};
 
-use crate::layout::{MAILBOX_GATE_OPEN, MAILBOX_GATE_REACHED, MAILBOX_GAVE_UP, MAILBOX_WAITS, WAIT_KINDS};
-use crate::mailbox::Mailbox;
+use crate::layout::{STATUS_GATE_OPEN, STATUS_GATE_REACHED, STATUS_GAVE_UP, STATUS_WAITS, WAIT_KINDS};
+use crate::memory::device_status::DeviceStatus;
 
 /// The kinds of wait, as the kernels number them.
 const FOR_ARRIVAL: usize = 0;
 const FOR_DATA: usize = WAIT_KINDS - 1;
 
-impl Mailbox {
+impl DeviceStatus {
     /// Whether the stream is at the gate with this number. Gates are numbered over all calls, and wrap.
     pub fn is_at_gate(&self, gate: u32) -> bool {
-        self.word(MAILBOX_GATE_REACHED).load(Acquire) as u32 == gate
+        self.word(STATUS_GATE_REACHED).load(Acquire) as u32 == gate
     }
 
     /// Lets the stream through every gate up to this one.
     pub fn open_gates(&self, last: u32) {
-        self.word(MAILBOX_GATE_OPEN).store(last.into(), Release);
+        self.word(STATUS_GATE_OPEN).store(last.into(), Release);
     }
 
     /// Says that a call ends without its result.
     pub fn give_up(&self) {
-        self.word(MAILBOX_GAVE_UP).store(1, Release);
+        self.word(STATUS_GAVE_UP).store(1, Release);
     }
 
     /// Says that a call still waits for these ranks.
@@ -43,5 +44,5 @@ impl Mailbox {
 }
 
 fn wait_entry(kind: usize, peer: usize) -> usize {
-    MAILBOX_WAITS + 16 * (kind * MAX_RANKS + peer)
+    STATUS_WAITS + 16 * (kind * MAX_RANKS + peer)
 }

@@ -1,7 +1,7 @@
 //! All-gather and all-to-all on the copy engines of several hosts with equally many ranks.
 //!
-//! A rail is the ranks with the same seat on every host, and only they talk across hosts. The engines copy to and from
-//! slots in pinned memory, and the host sends those as parcels while the next are filled.
+//! A rail is the ranks with the same local rank on every host, and only they talk across hosts. The engines copy to and
+//! from slots in pinned memory, and the host sends those as parcels while the next are filled.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -9,7 +9,7 @@ use std::sync::Arc;
 use super::schedule::{Schedule, Segment};
 use crate::driver::{Address, Device, Result};
 use crate::layout::SHARE_ALIGNMENT;
-use crate::pinned::PinnedPages;
+use crate::memory::pinned::PinnedPages;
 
 /// Two alternating sets of slots for each direction, with a slot for every other host.
 const FAR_BYTES: usize = 16 << 20;
@@ -18,7 +18,7 @@ pub const MAX_COPY_HOSTS: usize = 64;
 
 /// A rank's place among the hosts, and its slots.
 pub struct Rails {
-    /// The ranks of each other host, by seat.
+    /// The ranks of each other host, by local rank.
     others: Vec<Vec<usize>>,
     own: Vec<usize>,
     pages: PinnedPages,
@@ -48,46 +48,49 @@ impl Rails {
 
     /// Rails gather their segments in their outputs, and then each rank fetches the other rails' from its own host.
     pub fn all_gather(&self, mut schedule: Schedule, input: Address, outputs: &[Address]) -> Schedule {
-        let (seat, bytes, chunk) = (schedule.seat(), schedule.call.segment_bytes(), self.slot_bytes);
-        let segment =
-            |at_seat: usize, sender: usize| Segment { address: outputs[at_seat] + (sender * bytes) as u64, bytes };
-        schedule.copy(input, segment(seat, self.own[seat]));
+        let (local_rank, bytes, chunk) = (schedule.local_rank(), schedule.call.segment_bytes(), self.slot_bytes);
+        let segment = |at_local_rank: usize, sender: usize| Segment {
+            address: outputs[at_local_rank] + (sender * bytes) as u64,
+            bytes,
+        };
+        schedule.copy(input, segment(local_rank, self.own[local_rank]));
         for round in 0..=bytes.div_ceil(chunk) {
             let piece = Segment { address: input, bytes }.part(round, chunk);
             schedule.cross_bus(piece.address, Segment { address: self.slot(Direction::Out, round, 0), ..piece });
             self.post(&mut schedule, round, piece.bytes, |_| 0);
             for (host, ranks) in self.others.iter().enumerate().filter(|_| round > 0) {
-                let piece = segment(seat, ranks[seat]).part(round - 1, chunk);
+                let piece = segment(local_rank, ranks[local_rank]).part(round - 1, chunk);
                 schedule.cross_bus(self.slot(Direction::In, round - 1, host), piece);
             }
         }
         schedule.gate();
         for peer in schedule.peers() {
             for sender in self.others.iter().chain([&self.own]).map(|ranks| ranks[peer]) {
-                schedule.copy(segment(peer, sender).address, segment(seat, sender));
+                schedule.copy(segment(peer, sender).address, segment(local_rank, sender));
             }
         }
         schedule.closed()
     }
 
     /// Each rank collects from all inputs on its host what they have for its rail, so that two hosts exchange one
-    /// message for each seat, and not for each pair of ranks.
+    /// message for each local rank, and not for each pair of ranks.
     pub fn all_to_all(&self, mut schedule: Schedule, inputs: &[Address], output: Address) -> Schedule {
-        let (seat, seats, bytes) = (schedule.seat(), self.own.len(), schedule.call.segment_bytes());
-        let chunk = self.slot_bytes / seats / SHARE_ALIGNMENT * SHARE_ALIGNMENT;
+        let (local_rank, local_ranks, bytes) = (schedule.local_rank(), self.own.len(), schedule.call.segment_bytes());
+        let chunk = self.slot_bytes / local_ranks / SHARE_ALIGNMENT * SHARE_ALIGNMENT;
         let segment = |buffer: Address, rank: usize| Segment { address: buffer + (rank * bytes) as u64, bytes };
-        let pairs = || (0..self.others.len()).flat_map(|host| (0..seats).map(move |sender| (host, sender)));
+        let pairs = || (0..self.others.len()).flat_map(|host| (0..local_ranks).map(move |sender| (host, sender)));
         schedule.gate();
         for round in 0..=bytes.div_ceil(chunk) {
             for (host, sender) in pairs() {
-                let piece = segment(inputs[sender], self.others[host][seat]).part(round, chunk);
+                let piece = segment(inputs[sender], self.others[host][local_rank]).part(round, chunk);
                 let address = self.slot(Direction::Out, round, host) + (sender * piece.bytes) as u64;
                 schedule.cross_bus(piece.address, Segment { address, ..piece });
             }
-            self.post(&mut schedule, round, seats * segment(0, 0).part(round, chunk).bytes, |host| host);
+            self.post(&mut schedule, round, local_ranks * segment(0, 0).part(round, chunk).bytes, |host| host);
             if round == 0 {
-                for sender in schedule.peers().chain([seat]) {
-                    schedule.copy(segment(inputs[sender], self.own[seat]).address, segment(output, self.own[sender]));
+                for sender in schedule.peers().chain([local_rank]) {
+                    schedule
+                        .copy(segment(inputs[sender], self.own[local_rank]).address, segment(output, self.own[sender]));
                 }
                 continue;
             }

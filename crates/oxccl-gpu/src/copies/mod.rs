@@ -9,19 +9,19 @@ use std::sync::Arc;
 use bytemuck::Zeroable;
 use hierarchy::Rails;
 pub use hierarchy::{MAX_COPY_HOSTS, Parcel};
-use oxccl_link::{Failure, FailureKind, Team};
+use oxccl_bootstrap::{Failure, FailureKind, Team};
 use oxccl_plan::Call;
 use parking_lot::Mutex;
 pub use schedule::{Schedule, Segment};
 use schedule::{Slots, Step};
 
-use crate::collective::plain_sum_factor;
 use crate::driver::{Address, Device, Kernel, Launch, Result, Stream};
 use crate::engine::Engine;
-use crate::geometry::even_share;
-use crate::heap::Heaps;
 use crate::kernels::slots_program;
-use crate::layout::{self, CollectiveArgs, MAILBOX_GATE_OPEN, MAILBOX_GATE_REACHED, STATE_FINISHED_BLOCKS, SlotArgs};
+use crate::launch::collective::plain_sum_factor;
+use crate::layout::{self, CollectiveArgs, STATE_FINISHED_BLOCKS, STATUS_GATE_OPEN, STATUS_GATE_REACHED, SlotArgs};
+use crate::memory::geometry::even_share;
+use crate::memory::heap::Heaps;
 
 /// Both sets of a rank's slots.
 const STAGING_BYTES: usize = 32 << 20;
@@ -45,8 +45,8 @@ impl Engine {
         if self.through_host {
             return Some("the GPUs do not map one another's memory".into());
         }
-        let reached = self.mailbox().address() + MAILBOX_GATE_REACHED as u64;
-        // SAFETY: the word is in the mailbox, and zero already.
+        let reached = self.device_status().address() + STATUS_GATE_REACHED as u64;
+        // SAFETY: the word is in the device status, and zero already.
         let probe = unsafe { self.device.write_count(self.stream.handle, reached, 0) };
         probe.and_then(|()| self.stream.synchronize()).err().map(|error| error.0)
     }
@@ -67,7 +67,7 @@ impl Engine {
         Ok(Copier { means: Means::OneHost { staging, reduce }, slots, last_gate: 0 })
     }
 
-    /// For a rank of `own_host`, where `hosts` lists equally many ranks for each, by seat.
+    /// For a rank of `own_host`, where `hosts` lists equally many ranks for each, by local rank.
     pub fn open_copier_across(&self, team: &Team, hosts: Vec<Vec<usize>>, own_host: usize) -> Result<Copier> {
         let rails = Arc::new(Rails::new(&self.device, hosts, own_host)?);
         self.keep_for_graphs(Box::new(rails.clone()));
@@ -115,8 +115,8 @@ impl Copier {
                     }
                     Step::Gate => {
                         self.last_gate = self.last_gate.wrapping_add(1);
-                        device.write_count(stream, team.mailbox + MAILBOX_GATE_REACHED as u64, self.last_gate)?;
-                        device.wait_for_count(stream, team.mailbox + MAILBOX_GATE_OPEN as u64, self.last_gate)
+                        device.write_count(stream, team.device_status + STATUS_GATE_REACHED as u64, self.last_gate)?;
+                        device.wait_for_count(stream, team.device_status + STATUS_GATE_OPEN as u64, self.last_gate)
                     }
                 })?;
                 device.write_count(stream, team.state + STATE_FINISHED_BLOCKS as u64, finished_blocks)

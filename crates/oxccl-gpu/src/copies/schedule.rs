@@ -7,7 +7,7 @@ use oxccl_plan::{Call, Collective, Route};
 
 use super::Parcel;
 use crate::driver::Address;
-use crate::geometry::even_share;
+use crate::memory::geometry::even_share;
 
 /// A range of a buffer.
 #[derive(Clone, Copy, Debug, Default)]
@@ -169,7 +169,7 @@ impl Schedule {
         start + (owner * stride + (round % 2 * ranks + sender) * slot_bytes) as u64
     }
 
-    pub(super) fn seat(&self) -> usize {
+    pub(super) fn local_rank(&self) -> usize {
         self.slots.rank
     }
 

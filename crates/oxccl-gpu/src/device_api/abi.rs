@@ -133,10 +133,10 @@ impl Descriptor {
     }
 }
 
-impl crate::Mailbox {
+impl crate::DeviceStatus {
     /// Where kernels find the abort flag, the flag that one has given up, and the ranks that have left.
     pub fn flag_addresses(&self) -> [u64; 3] {
-        use crate::layout::{MAILBOX_ABORT, MAILBOX_GAVE_UP, MAILBOX_LEFT};
-        [MAILBOX_ABORT, MAILBOX_GAVE_UP, MAILBOX_LEFT].map(|offset| self.address() + offset as u64)
+        use crate::layout::{STATUS_ABORT, STATUS_GAVE_UP, STATUS_LEFT};
+        [STATUS_ABORT, STATUS_GAVE_UP, STATUS_LEFT].map(|offset| self.address() + offset as u64)
     }
 }

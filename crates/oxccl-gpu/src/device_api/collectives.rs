@@ -5,11 +5,11 @@ use oxccl_plan::cluster::{GIN_BOX_BYTES, GIN_SHARE_BYTES};
 use oxccl_plan::{Call, MAX_RANKS};
 
 use super::{DevComm, OFFSET_BITS, built_in_on_device_api};
-use crate::collective::{Buffer, plain_sum_factor};
 use crate::driver::{Address, Kernel, Program, Result, Stream};
 use crate::engine::Engine;
-use crate::geometry::even_share;
+use crate::launch::collective::{Buffer, plain_sum_factor};
 use crate::layout::{CollectiveArgs, SHARE_ALIGNMENT, Team};
+use crate::memory::geometry::even_share;
 
 /// A word for each rank.
 const ROW_BYTES: usize = 8 * MAX_RANKS;

@@ -9,7 +9,7 @@ use bytemuck::{Pod, Zeroable};
 use super::{DevComm, PinnedPages, user_program};
 use crate::driver::{Address, Device, DriverError, Kernel, Launch, Program, Result};
 use crate::engine::Engine;
-use crate::memory::Handle;
+use crate::memory::allocation::Handle;
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]

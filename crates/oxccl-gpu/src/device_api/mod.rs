@@ -17,7 +17,7 @@ pub use table::WindowTable;
 
 use crate::driver::{Address, Result};
 use crate::engine::Engine;
-pub use crate::pinned::PinnedPages;
+pub use crate::memory::pinned::PinnedPages;
 
 impl Engine {
     /// Writes device memory, and waits for that.

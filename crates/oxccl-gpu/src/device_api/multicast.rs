@@ -3,11 +3,11 @@
 use std::os::fd::AsFd;
 use std::sync::Arc;
 
-use oxccl_link::{Failure, Team};
+use oxccl_bootstrap::{Failure, Team};
 
 use crate::driver::{Address, Device, Physical, Result};
-use crate::heap::first_complaint;
-use crate::memory::{Handle, Range, log_if_failed};
+use crate::memory::allocation::{Handle, Range, log_if_failed};
+use crate::memory::heap::first_complaint;
 
 /// This rank's hold on a multicast object, to which its part of the window is bound.
 struct Object {
@@ -35,8 +35,8 @@ pub struct MulticastWindow {
 }
 
 impl MulticastWindow {
-    /// With all ranks of `team`, each on a GPU of its own. The inner error says why there can be no such mapping, and is
-    /// the same on all of them.
+    /// With all ranks of `team`, each on a GPU of its own. The inner error says why there can be no such mapping, and
+    /// is the same on all of them.
     pub fn new(
         device: &Arc<dyn Device>,
         team: &Team,

@@ -32,7 +32,7 @@ pub(crate) fn unless_exiting<T>(work: impl FnOnce() -> T) -> T {
 pub fn finish_in_background(work: impl FnOnce() + Send + 'static) {
     watch_for_exit();
     let work = ManuallyDrop::new(work);
-    let _ = oxccl_link::spawn("oxccl-leave", move || unless_exiting(ManuallyDrop::into_inner(work)));
+    let _ = oxccl_os::spawn("oxccl-leave", move || unless_exiting(ManuallyDrop::into_inner(work)));
 }
 
 /// Whoever starts such a thread calls this first, since the process may exit before the thread runs.

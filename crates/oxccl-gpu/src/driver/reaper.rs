@@ -65,7 +65,7 @@ fn reaper() -> Result<Sender<Box<dyn Send>>> {
     }
     let (sender, values) = mpsc::channel();
     watch_for_exit();
-    oxccl_link::spawn("oxccl-reaper", move || values.into_iter().for_each(|value| unless_exiting(|| drop(value))))
+    oxccl_os::spawn("oxccl-reaper", move || values.into_iter().for_each(|value| unless_exiting(|| drop(value))))
         .map_err(|error| DriverError(format!("cannot start the thread that frees GPU resources: {error}")))?;
     Ok(reaper.insert(sender).clone())
 }

@@ -1,7 +1,7 @@
 //! AMD's GPUs: every GPU job again on a real one, and a few that cover the HIP driver on its stand-in.
 
-use oxccl::raw::driver::hip::Version;
 use oxccl::{Communicator, ErrorKind};
+use oxccl_core::raw::driver::hip::Version;
 
 use crate::harness::{HOST, Job, Target};
 use crate::rank::{Seat, assert_fails};

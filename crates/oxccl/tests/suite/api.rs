@@ -126,7 +126,7 @@ fn a_group_finishes_where_it_can(seat: &Seat) {
 fn children_are_apart(_: &Seat) {
     let id = UniqueId::new().unwrap();
     let parents = [(); 2].map(|()| Communicator::new(&id, 0, 1, Config::new().device(Device::Cpu)).unwrap());
-    assert!(!oxccl::raw::is_growth_id(&parents[0], &parents[1].growth_id()));
+    assert!(!oxccl_core::raw::is_growth_id(&parents[0], &parents[1].growth_id()));
 }
 
 fn all_ranks_in_one_thread(_: &Seat) {

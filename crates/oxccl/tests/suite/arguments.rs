@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::ptr::null_mut;
 
 use oxccl::ErrorKind::{InvalidArgument, InvalidUsage};
-use oxccl::raw::{self, Batch, Call, Collective, DataType, Request};
+use oxccl_core::raw::{self, Batch, Call, Collective, DataType, Request};
 
 use crate::harness::{EVERYWHERE, HOST, Job};
 use crate::rank::{Seat, assert_fails};

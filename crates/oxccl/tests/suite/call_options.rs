@@ -2,7 +2,7 @@
 
 use oxccl::CallOptions;
 use oxccl::ErrorKind::InvalidUsage;
-use oxccl::raw::{self, Batch, Call, Collective, DataType, Op, Request};
+use oxccl_core::raw::{self, Batch, Call, Collective, DataType, Op, Request};
 
 use crate::case::Case;
 use crate::harness::{EVERYWHERE, GPUS, HOST, Job};

@@ -1,7 +1,7 @@
 //! A random call with each rank's own placement of its buffers, and the bytes that it must leave.
 
 use fastrand::Rng;
-use oxccl::raw::{Batch, Call, Collective, DataType, Op, Request, Scale, Segments};
+use oxccl_core::raw::{Batch, Call, Collective, DataType, Op, Request, Scale, Segments};
 
 use crate::rank::Rank;
 use crate::reference;
@@ -236,9 +236,9 @@ impl Placed {
         if found != expected {
             let at = (0..found.len()).find(|&at| found[at] != expected[at]).unwrap() / 8 * 8;
             let (near, Self { case, input, output, .. }) = (at..found.len().min(at + 16), self);
-            let plan = match oxccl::raw::predict_across(&rank.comm, &case.call) {
+            let plan = match oxccl_core::raw::predict_across(&rank.comm, &case.call) {
                 Some((algorithm, _)) => algorithm.into(),
-                None => format!("{:?}", oxccl::raw::predict(&rank.comm, &case.call, false).0),
+                None => format!("{:?}", oxccl_core::raw::predict(&rank.comm, &case.call, false).0),
             };
             panic!(
                 "{case:?}, input {input:?}, output {output:?}, {plan}: at {at}, {:x?} is not {:x?}",

@@ -3,7 +3,7 @@
 use std::time::{Duration, SystemTime};
 
 use oxccl::ErrorKind;
-use oxccl::raw::{Call, Collective};
+use oxccl_core::raw::{Call, Collective};
 
 use crate::case::Case;
 use crate::harness::{HOST, Job, Target};

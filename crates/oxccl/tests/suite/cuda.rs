@@ -1,8 +1,8 @@
 //! cudarc's buffers, and the kinds of memory that only a real GPU has.
 
 use oxccl::cudarc::driver::{CudaContext, result, sys};
-use oxccl::raw::{self, Call, Collective, DataType};
 use oxccl::{CallOptions, Collectives, Device, ErrorKind, Op, ScaledSumAt};
+use oxccl_core::raw::{self, Call, Collective, DataType};
 
 use crate::harness::{Job, Target};
 use crate::rank::{Seat, assert_fails};
@@ -60,7 +60,7 @@ fn device_buffers(seat: &Seat) {
     comm.on(&stream).with_options(capped(2)).all_reduce_in_place(&mut data, ScaledSumAt(&scalar)).unwrap();
     oxccl::group(|group| group.of(&other).with_options(capped(3)).all_reduce_in_place(&mut data, Op::Sum)).unwrap();
     assert!(stream.clone_dtoh(&data.view()).unwrap() == [vec![6.0; LEN / 2], vec![0.0; LEN / 2]].concat());
-    assert_eq!([&comm, &other].map(raw::launched_blocks), [2, 3]);
+    assert_eq!([&comm, &other].map(|comm| raw::launched_blocks(comm)), [2, 3]);
     seat.meet("done");
 }
 

@@ -2,9 +2,9 @@
 
 use bytemuck::{Pod, Zeroable};
 use oxccl::ErrorKind::{Aborted, InvalidArgument, InvalidUsage, Remote, System};
-use oxccl::raw::driver::{Kernel, Launch};
-use oxccl::raw::{self, DevComm, Memory, Resource, WindowId, device_abi};
 use oxccl::{Communicator, DeviceRequirements, GinType};
+use oxccl_core::raw::driver::{Kernel, Launch};
+use oxccl_core::raw::{self, DevComm, Memory, Resource, WindowId, device_abi};
 
 use crate::harness::{GPUS, HOST, Job, Target};
 use crate::rank::{Rank, Seat, assert_fails};

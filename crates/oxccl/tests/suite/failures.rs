@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use oxccl::ErrorKind::{Aborted, InvalidArgument, InvalidUsage, Remote, Timeout};
-use oxccl::raw::{self, Call, Collective, DataType, Op};
 use oxccl::{Communicator, Device};
+use oxccl_core::raw::{self, Call, Collective, DataType, Op};
 
 use crate::case::Case;
 use crate::harness::{EVERYWHERE, Ending, GPUS, HOST, Job, Target};
@@ -205,10 +205,10 @@ pub fn abort_during_a_call(seat: &Seat) {
     match rank.rank {
         0 => std::thread::scope(|scope| {
             scope.spawn(|| {
-                let is_waiting = |team: &oxccl_link::status::TeamStatus| {
+                let is_waiting = |team: &oxccl_bootstrap::status::TeamStatus| {
                     team.ranks[0].pid == std::process::id() && team.ranks[0].waiting.is_some()
                 };
-                while !oxccl_link::status::live_teams().unwrap().iter().any(is_waiting) {
+                while !oxccl_bootstrap::status::live_teams().unwrap().iter().any(is_waiting) {
                     std::thread::sleep(Duration::from_millis(20));
                 }
                 comm.abort();

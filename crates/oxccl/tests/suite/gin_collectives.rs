@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use oxccl::ErrorKind::{InvalidUsage, Remote};
-use oxccl::raw::{self, Call, Collective, DataType};
 use oxccl::{Communicator, bf16};
+use oxccl_core::raw::{self, Call, Collective, DataType};
 
 use crate::case::Case;
 use crate::harness::{GPUS, HOST, Job, Target};

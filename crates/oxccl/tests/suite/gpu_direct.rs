@@ -5,8 +5,9 @@ use std::net::TcpStream;
 use std::os::fd::BorrowedFd;
 use std::sync::{Arc, Mutex};
 
-use oxccl::{Communicator, raw};
-use oxccl_link::wire::{Lasting, Signals, Span, Tag, Tcp, Transport, Wire, WireError};
+use oxccl::Communicator;
+use oxccl_bootstrap::wire::{Lasting, Signals, Span, Tag, Tcp, Transport, Wire, WireError};
+use oxccl_core::raw;
 use rustix::event::PollFlags;
 
 use crate::case::Case;

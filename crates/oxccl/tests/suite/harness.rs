@@ -9,8 +9,9 @@ use std::time::{Duration, Instant};
 
 use libtest_mimic::{Arguments, Failed, Trial};
 use oxccl::UniqueId;
-use oxccl::raw::driver::hip::{self, Version, stand_in};
-use oxccl::raw::driver::{self, CompilerOptions, Driver, host::HostOptions};
+use oxccl_core::raw::driver::hip::{self, Version, stand_in};
+use oxccl_core::raw::driver::host::HostOptions;
+use oxccl_core::raw::driver::{self, CompilerOptions, Driver};
 
 use crate::rank::Seat;
 
@@ -250,7 +251,7 @@ impl Job {
                     _ => driver::host::load(HostOptions { reuses_stream_handles: true, ..options }),
                 })
             }
-            Target::Cuda => oxccl::raw::load_driver(oxccl::raw::Settings::get().unwrap()).unwrap(),
+            Target::Cuda => oxccl_core::raw::load_driver(oxccl_core::raw::Settings::get().unwrap()).unwrap(),
         };
         crate::reference::IS_FNUZ.get_or_init(|| driver.iter().any(|it| hip::has_fnuz(it.device(0).unwrap().info())));
         let id = UniqueId::from_bytes(&std::fs::read(folder.join("id")).unwrap().try_into().unwrap()).unwrap();

@@ -1,8 +1,8 @@
 //! Ranks that pretend to be on several hosts, joined by TCP over loopback.
 
 use oxccl::ErrorKind::InvalidUsage;
-use oxccl::raw::{self, Batch, Call, Collective, DataType, Op};
 use oxccl::{Collectives, Communicator};
+use oxccl_core::raw::{self, Batch, Call, Collective, DataType, Op};
 
 use crate::case::Case;
 use crate::harness::{EVERYWHERE, GPUS, HOST, Job, Target};

@@ -2,8 +2,8 @@
 
 use std::time::Instant;
 
-use oxccl::raw::{self, Call, Collective, DataType};
 use oxccl::{Communicator, ErrorKind, UniqueId};
+use oxccl_core::raw::{self, Call, Collective, DataType};
 
 use crate::harness::{EVERYWHERE, Ending, HOST, Job, Target, UNDER_MPS};
 use crate::rank::{Rank, Seat, assert_fails};

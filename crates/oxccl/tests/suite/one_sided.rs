@@ -1,7 +1,7 @@
 //! Puts and signals.
 
 use oxccl::ErrorKind::{InvalidArgument, InvalidUsage, Remote, Timeout};
-use oxccl::raw::{self, Batch, DataType, OneSided, Payload};
+use oxccl_core::raw::{self, Batch, DataType, OneSided, Payload};
 
 use crate::case::random_size;
 use crate::harness::{EVERYWHERE, HOST, Job, Target};

@@ -5,9 +5,9 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use oxccl::raw::driver::{self, Driver, Graph};
-use oxccl::raw::{self, Call, Collective, DataType, Memory, Request, Stream};
 use oxccl::{Communicator, Config, Device, Error, ErrorKind, UniqueId};
+use oxccl_core::raw::driver::{self, Driver, Graph};
+use oxccl_core::raw::{self, Call, Collective, DataType, Memory, Request, Stream};
 
 use crate::harness::{Job, Target};
 

@@ -3,8 +3,8 @@
 use std::ops::{Add, Div, Mul};
 use std::sync::{LazyLock, OnceLock};
 
-use oxccl::raw::{DataType, Op};
 use oxccl::{bf16, f16};
+use oxccl_core::raw::{DataType, Op};
 
 /// Whether fp8 has an exponent bias that is one more, no infinity, and its one NaN in place of -0.
 pub static IS_FNUZ: OnceLock<bool> = OnceLock::new();

@@ -2,9 +2,9 @@
 
 use std::time::{Duration, Instant};
 
-use oxccl::raw::driver::hip::Version;
-use oxccl::raw::{self, Batch, BufferId, Call, Collective, DataType, Request};
 use oxccl::{Communicator, ErrorKind};
+use oxccl_core::raw::driver::hip::Version;
+use oxccl_core::raw::{self, Batch, BufferId, Call, Collective, DataType, Request};
 
 use crate::case::Case;
 use crate::harness::{EVERYWHERE, Ending, GPUS, HOST, Job, Target};
@@ -56,8 +56,8 @@ const COUNT: usize = 1 << 20;
 const MAPPED: u32 = 1;
 const OWN: u32 = 100;
 
-/// Memory that tells whether peers read it where they have mapped it: after [`Self::diverge`] they find [`MAPPED`] there,
-/// while its owner, and so staging, finds [`OWN`]. It lasts until the process ends.
+/// Memory that tells whether peers read it where they have mapped it: after [`Self::diverge`] they find [`MAPPED`]
+/// there, while its owner, and so staging, finds [`OWN`]. It lasts until the process ends.
 struct Telltale {
     start: *mut u8,
     bytes: usize,

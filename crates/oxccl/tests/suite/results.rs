@@ -2,8 +2,8 @@
 
 use std::collections::BTreeSet;
 
-use oxccl::raw::{self, Batch, Call, Collective, DataType, Op, Request};
 use oxccl::{Communicator, bf16};
+use oxccl_core::raw::{self, Batch, Call, Collective, DataType, Op, Request};
 
 use crate::case::{Case, random_size};
 use crate::harness::{EVERYWHERE, GPUS, HOST, Job, Target};

@@ -1,7 +1,7 @@
 //! The fused allreduce, residual add and RMSNorm, against a reference that works an element at a time.
 
-use oxccl::raw::{self, Batch, Call, Collective, DataType, Op, RmsNorm};
 use oxccl::{Collectives, ErrorKind, bf16};
+use oxccl_core::raw::{self, Batch, Call, Collective, DataType, Op, RmsNorm};
 
 use crate::harness::{EVERYWHERE, GPUS, HOST, Job, Target};
 use crate::rank::{Rank, Seat, assert_fails};

@@ -1,7 +1,7 @@
 //! Stream order and graphs.
 
 use oxccl::ErrorKind;
-use oxccl::raw::{self, Call, Collective, DataType, Op, Request, Scale};
+use oxccl_core::raw::{self, Call, Collective, DataType, Op, Request, Scale};
 
 use crate::case::Case;
 use crate::harness::{GPUS, Job};
@@ -44,7 +44,8 @@ pub fn graphs_among_eager_calls(seat: &Seat) {
     }
 }
 
-/// Closing does not wait for the graph, which keeps all that it uses. Rank 0's last replay has no partner, and gives up.
+/// Closing does not wait for the graph, which keeps all that it uses. Rank 0's last replay has no partner, and gives
+/// up.
 pub fn a_graph_outlives_its_communicator(seat: &Seat) {
     const COUNT: usize = 1 << 20;
     let rank = seat.join();

@@ -15,7 +15,7 @@ use super::abi::*;
 use super::runtime::{Gpu, Version, call, fetch, on_gpu};
 use crate::driver::reaper::Kept;
 use crate::driver::{Address, DriverError, Result};
-use crate::memory::log_if_failed;
+use crate::memory::allocation::log_if_failed;
 
 /// Some memory, as one device of this process knows it.
 pub(super) struct Memory {

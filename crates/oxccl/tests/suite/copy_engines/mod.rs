@@ -4,9 +4,9 @@ mod placed;
 
 use std::time::Duration;
 
-use oxccl::ErrorKind::{InvalidUsage, Remote, Timeout};
-use oxccl::raw::{self, Batch, Call, Collective, DataType, Op, Request};
-use oxccl::{Communicator, ErrorKind};
+use oxccl::Communicator;
+use oxccl::ErrorKind::{self, InvalidUsage, Remote, Timeout};
+use oxccl_core::raw::{self, Batch, Call, Collective, DataType, Op, Request};
 use placed::Placed;
 
 use crate::harness::{Ending, GPUS, HOST, Job, Target};

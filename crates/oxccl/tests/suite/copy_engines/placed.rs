@@ -1,7 +1,7 @@
 //! A call with the buffers that the copy engines need, and its plain reference.
 
 use oxccl::ErrorKind;
-use oxccl::raw::{Batch, Call, Collective, Request, Segments};
+use oxccl_core::raw::{Batch, Call, Collective, Request, Segments};
 
 use crate::rank::{Rank, assert_fails};
 use crate::reference;

@@ -4,9 +4,9 @@ use std::io;
 use std::net::TcpStream;
 use std::sync::Arc;
 
-use oxccl::raw::{self, Call, Collective, DataType, Settings};
 use oxccl::{Communicator, bf16};
-use oxccl_link::wire::{Lasting, Tcp, Transport, Wire};
+use oxccl_bootstrap::wire::{Lasting, Tcp, Transport, Wire};
+use oxccl_core::raw::{self, Call, Collective, DataType, Settings};
 
 use super::gda::{requests, set_temper};
 use crate::case::Case;

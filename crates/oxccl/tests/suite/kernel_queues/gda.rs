@@ -10,7 +10,7 @@ use std::sync::LazyLock;
 use libloading::Library;
 use oxccl::ErrorKind::{InvalidArgument, Remote, System};
 use oxccl::GinType;
-use oxccl::raw::{self, Call, Collective, DataType};
+use oxccl_core::raw::{self, Call, Collective, DataType};
 
 use super::{SHARED_SCENARIOS, Volleys, with_signal};
 use crate::case::Case;

@@ -8,9 +8,9 @@ use std::time::Duration;
 
 use bytemuck::{Pod, Zeroable};
 use oxccl::ErrorKind::{InvalidUsage, System, Timeout};
-use oxccl::raw::driver::Launch;
-use oxccl::raw::{self, DevComm, Memory, WindowId, device_abi};
 use oxccl::{Communicator, DeviceRequirements};
+use oxccl_core::raw::driver::Launch;
+use oxccl_core::raw::{self, DevComm, Memory, WindowId, device_abi};
 
 use crate::device_api::{self, Bench};
 use crate::harness::{Ending, Job};

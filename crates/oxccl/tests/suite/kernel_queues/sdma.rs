@@ -2,7 +2,7 @@
 
 use oxccl::ErrorKind::System;
 use oxccl::GinType;
-use oxccl::raw::driver::hip::stand_in::sdma::{Temper, copied_bytes, set_temper};
+use oxccl_core::raw::driver::hip::stand_in::sdma::{Temper, copied_bytes, set_temper};
 
 use super::{SHARED_SCENARIOS, Volleys, with_signal};
 use crate::device_api;

@@ -1,0 +1,187 @@
+//! What the control block's memory holds, and the questions that need only a look at it.
+
+use std::io;
+use std::ops::Deref;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicU32, AtomicU64};
+use std::time::Duration;
+
+use oxccl_os::{READ_WRITE, SharedMemory, create_file};
+use rustix::mm::ProtFlags;
+use rustix::time::{ClockId, clock_gettime};
+
+use super::cells::{Bytes, FirstWins, Latest, Outbox};
+use super::lifeline::Lifeline;
+use super::{Wait, Waiting};
+use crate::failure::clip;
+use crate::status::RankState;
+use crate::{Failure, FailureKind, MAX_RANKS, Member};
+
+/// The name by which control blocks are found under /proc.
+pub(crate) const FILE_NAME: &str = "oxccl-control-block";
+/// The last byte is the version: raise it with any change to this file's structures or their meaning.
+pub(crate) const MAGIC: u64 = u64::from_le_bytes(*b"oxcclbd\x02");
+pub(crate) const RECENT_CALLS: usize = 16;
+pub(crate) const OUTBOX_BYTES: usize = 2560;
+const NAME_BYTES: usize = 256;
+
+/// Values of [`Seat::presence`], which starts at zero.
+pub(super) const JOINED: u32 = 1;
+pub(super) const LEFT: u32 = 2;
+
+/// Has its cache lines to itself, the prefetched neighbour included.
+#[repr(C, align(128))]
+pub(super) struct Alone<T>(pub T);
+
+#[repr(C)]
+pub(crate) struct Layout {
+    magic: AtomicU64,
+    /// Random: tells control blocks apart.
+    instance: AtomicU64,
+    size: AtomicU64,
+    /// The size of the whole job, and each rank's number in it.
+    world_size: AtomicU64,
+    world_ranks: [AtomicU32; MAX_RANKS],
+    name: Bytes<{ NAME_BYTES / 8 }>,
+    pub(super) set_up: AtomicU32,
+    /// A futex that changes after everything a sleeping rank may be waiting for.
+    pub(super) bell: AtomicU32,
+    pub(super) first_failure: Alone<FirstWins>,
+    pub(super) seats: [Seat; MAX_RANKS],
+}
+
+/// The part that one rank writes.
+#[repr(C)]
+pub(super) struct Seat {
+    pub presence: AtomicU32,
+    pub lifeline: Lifeline,
+    pub calls: Alone<Calls>,
+    /// Number, call, missing ranks, the awaited rank of the whole job plus one, and the time when it began, which is
+    /// zero if there is no wait.
+    pub wait: Latest<5>,
+    pub member: Bytes<32>,
+    pub outbox: Outbox<{ OUTBOX_BYTES / 8 }>,
+    pub failure: Bytes<600>,
+}
+
+#[repr(C)]
+pub(super) struct Calls {
+    pub count: AtomicU64,
+    pub ring: [AtomicU64; RECENT_CALLS],
+}
+
+impl Layout {
+    pub fn instance(&self) -> u64 {
+        self.instance.load(Relaxed)
+    }
+
+    pub fn size(&self) -> usize {
+        (self.size.load(Relaxed) as usize).min(MAX_RANKS)
+    }
+
+    pub fn world_size(&self) -> usize {
+        self.world_size.load(Relaxed) as usize
+    }
+
+    #[inline]
+    pub fn world_rank(&self, rank: usize) -> usize {
+        self.world_ranks[rank].load(Relaxed) as usize
+    }
+
+    pub fn name(&self) -> String {
+        String::from_utf8_lossy(&self.name.read()).into_owned()
+    }
+
+    pub fn failure(&self) -> Option<Failure> {
+        let winner = self.first_failure.0.winner()?;
+        let stored = self.seats.get(winner).and_then(|seat| postcard::from_bytes(&seat.failure.read()).ok());
+        Some(
+            stored.unwrap_or_else(|| {
+                Failure::new(FailureKind::System, vec![], "the team's control block was overwritten")
+            }),
+        )
+    }
+
+    pub fn state(&self, rank: usize) -> RankState {
+        let seat = &self.seats[rank];
+        // In this order, since an exiting process leaves first and has its lifeline cut afterwards.
+        let cut = seat.lifeline.is_cut();
+        match seat.presence.load(Acquire) {
+            LEFT => RankState::Left,
+            JOINED if cut => RankState::Dead,
+            JOINED => RankState::Joined,
+            _ => RankState::Absent,
+        }
+    }
+
+    pub fn member(&self, rank: usize) -> Option<Member> {
+        let seat = self.seats.get(rank).filter(|seat| seat.presence.load(Acquire) != 0)?;
+        postcard::from_bytes(&seat.member.read()).ok()
+    }
+
+    /// The count of calls and the last few, oldest first. A rank that is calling meanwhile may overwrite some.
+    pub fn calls(&self, rank: usize) -> (u64, Vec<u64>) {
+        let calls = &self.seats[rank].calls.0;
+        let count = calls.count.load(Relaxed);
+        let recent = count.saturating_sub(RECENT_CALLS as u64)..count;
+        (count, recent.map(|number| calls.ring[number as usize % RECENT_CALLS].load(Relaxed)).collect())
+    }
+
+    pub fn waiting(&self, rank: usize) -> Option<Waiting> {
+        let [number, call, missing, across, since] = self.seats[rank].wait.read();
+        (since != 0).then(|| {
+            let across = (across as usize).checked_sub(1);
+            let here = (0..MAX_RANKS).filter(|rank| missing >> rank & 1 == 1).map(|rank| self.world_rank(rank));
+            let mut awaited: Vec<_> = here.chain(across).collect();
+            awaited.sort_unstable();
+            let age = Duration::from_nanos(monotonic_nanos().saturating_sub(since));
+            Waiting { wait: Wait { number, call, missing }, awaited, age }
+        })
+    }
+}
+
+/// A time that all processes on the host share, and that is never zero.
+pub(super) fn monotonic_nanos() -> u64 {
+    let now = clock_gettime(ClockId::Monotonic);
+    (now.tv_sec as u64 * 1_000_000_000 + now.tv_nsec as u64).max(1)
+}
+
+/// A mapping that is known to be large enough for a [`Layout`].
+pub(crate) struct MappedLayout(SharedMemory);
+
+impl MappedLayout {
+    /// Makes the file of an empty control block, for the ranks with these numbers in a job of `world_size`.
+    pub fn create_file(name: &str, world_ranks: &[usize], world_size: usize) -> io::Result<OwnedFd> {
+        let file = create_file(FILE_NAME, size_of::<Layout>())?;
+        let layout = Self(SharedMemory::map(file.as_fd(), READ_WRITE)?);
+        layout.instance.store(u64::from_le_bytes(crate::id::random()?), Relaxed);
+        layout.size.store(world_ranks.len() as u64, Relaxed);
+        layout.world_size.store(world_size as u64, Relaxed);
+        layout.world_ranks.iter().zip(world_ranks).for_each(|(place, &rank)| place.store(rank as u32, Relaxed));
+        layout.name.write(clip(name, NAME_BYTES).as_bytes());
+        layout.magic.store(MAGIC, Release);
+        Ok(file)
+    }
+
+    pub fn open(file: BorrowedFd<'_>, access: ProtFlags) -> io::Result<Self> {
+        let memory = SharedMemory::map(file, access)?;
+        (memory.len() == size_of::<Layout>())
+            .then_some(Self(memory))
+            .filter(|layout| layout.magic.load(Acquire) == MAGIC)
+            .ok_or_else(|| {
+                io::Error::new(io::ErrorKind::InvalidData, "the control block is from another version of oxccl")
+            })
+    }
+}
+
+impl Deref for MappedLayout {
+    type Target = Layout;
+
+    #[inline]
+    fn deref(&self) -> &Layout {
+        // SAFETY: the mapping is page-aligned, has this size and lives as long as `self`. Every field is an atomic or
+        // in an `UnsafeCell`, and valid for any bits.
+        unsafe { &*self.0.as_ptr().cast() }
+    }
+}

@@ -1,0 +1,299 @@
+//! The state that all ranks of a team see.
+
+mod cells;
+pub(crate) mod layout;
+mod lifeline;
+
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+use std::sync::{Arc, Mutex, OnceLock};
+use std::time::Duration;
+use std::{fmt, io};
+
+use oxccl_os::{READ_WRITE, lock, while_trying};
+use rustix::thread::futex;
+use serde::{Deserialize, Serialize};
+
+use self::layout::{JOINED, LEFT, Layout, MappedLayout, RECENT_CALLS, Seat, monotonic_nanos};
+use self::lifeline::Held;
+use crate::control_plane::Uplink;
+use crate::failure::crashed;
+use crate::status::RankState;
+use crate::{Failure, FailureKind, MAX_RANKS, Member, encode};
+
+/// How long a wait goes without looking for what cannot wake it: a cancel flag, a deadline, a peer's death.
+pub(crate) const PATIENCE: Duration = Duration::from_millis(20);
+
+/// What a rank is waiting in.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Wait {
+    /// The call's number.
+    pub number: u64,
+    /// The call, as given to [`ControlBlock::record_call`]; zero in a collective of the control plane.
+    pub call: u64,
+    /// A bit for each rank of the team that is being waited for.
+    pub missing: u64,
+}
+
+/// A wait as others see it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Waiting {
+    /// What the rank is waiting in.
+    pub wait: Wait,
+    /// Whom it is waiting for on any host, by their numbers in the whole job.
+    pub awaited: Vec<usize>,
+    /// For how long.
+    pub age: Duration,
+}
+
+/// One rank's view of its team's shared state. Methods that take a rank panic unless it is below [`MAX_RANKS`].
+pub struct ControlBlock {
+    layout: MappedLayout,
+    /// Kept open so that [`crate::status`] can find the control block.
+    file: OwnedFd,
+    rank: usize,
+    /// Makes this rank's threads a single writer.
+    writing: Mutex<()>,
+    /// Runs if the process exits while this rank is a member.
+    pub last_words: OnceLock<Box<dyn Fn() + Send + Sync>>,
+    /// Set if the job has other hosts.
+    pub(crate) uplink: OnceLock<Arc<Uplink>>,
+}
+
+impl ControlBlock {
+    /// Whether any rank has called [`fail`](Self::fail). Cheap enough for every turn of a spin.
+    #[inline]
+    pub fn has_failed(&self) -> bool {
+        self.layout.first_failure.0.is_decided()
+    }
+
+    /// Fails the team for good, and returns the first failure of any rank. Messages are cut to 4 KiB.
+    pub fn fail(&self, failure: Failure) -> Failure {
+        let failure = failure.clipped();
+        {
+            let _writing = lock(&self.writing);
+            self.layout.first_failure.0.propose(self.rank, &self.seat().failure, &encode(&failure));
+        }
+        self.ring();
+        self.uplink.get().inspect(|uplink| uplink.bell.ring());
+        self.failure().unwrap_or(failure)
+    }
+
+    /// The team's first failure.
+    pub fn failure(&self) -> Option<Failure> {
+        self.layout.failure()
+    }
+
+    /// Whether `rank` has left cleanly. If so, all that it wrote before is visible.
+    #[inline]
+    pub fn has_left(&self, rank: usize) -> bool {
+        self.layout.seats[rank].presence.load(Acquire) == LEFT
+    }
+
+    /// Whether `rank`'s process ended without leaving.
+    pub fn is_dead(&self, rank: usize) -> bool {
+        self.layout.state(rank) == RankState::Dead
+    }
+
+    /// Adds `call` to this rank's recent calls. Calls from two threads at once may lose one of the two.
+    #[inline]
+    pub fn record_call(&self, call: u64) {
+        let calls = &self.seat().calls.0;
+        let count = calls.count.load(Relaxed);
+        calls.ring[count as usize % RECENT_CALLS].store(call, Relaxed);
+        calls.count.store(count.wrapping_add(1), Relaxed);
+    }
+
+    /// Shows what this rank is waiting in. The wait's age runs on while its number and call stay the same.
+    pub fn set_waiting(&self, wait: Option<Wait>) {
+        self.show(wait, 0);
+    }
+
+    /// As [`set_waiting`](Self::set_waiting), for a wait that includes `peer`, a rank of the whole job.
+    pub fn set_waiting_across(&self, wait: Wait, peer: usize) {
+        self.show(Some(wait), peer as u64 + 1);
+    }
+
+    fn show(&self, wait: Option<Wait>, across: u64) {
+        let _writing = lock(&self.writing);
+        let cell = &self.seat().wait;
+        cell.write(wait.map_or([0; 5], |wait| {
+            let [number, call, .., since] = cell.read();
+            let goes_on = since != 0 && (number, call) == (wait.number, wait.call);
+            [wait.number, wait.call, wait.missing, across, if goes_on { since } else { monotonic_nanos() }]
+        }));
+    }
+
+    /// What `rank` is waiting in.
+    pub fn waiting(&self, rank: usize) -> Option<Waiting> {
+        self.layout.waiting(rank)
+    }
+
+    /// The number in the whole job of the team's `rank`.
+    #[inline]
+    pub fn world_rank(&self, rank: usize) -> usize {
+        self.layout.world_rank(rank)
+    }
+
+    fn world_ranks(&self, ranks: &[usize]) -> Vec<usize> {
+        ranks.iter().map(|&rank| self.world_rank(rank)).collect()
+    }
+
+    /// For messages, with its number in the whole job: "rank 3 (host node7, pid 4112)".
+    pub fn describe_rank(&self, rank: usize) -> String {
+        let number = self.world_rank(rank);
+        self.layout.member(rank).map_or_else(|| format!("rank {number}"), |member| member.describe(number))
+    }
+
+    pub(crate) fn open(file: OwnedFd, rank: usize) -> io::Result<Self> {
+        Ok(Self {
+            layout: MappedLayout::open(file.as_fd(), READ_WRITE)?,
+            file,
+            rank,
+            writing: Mutex::default(),
+            last_words: OnceLock::new(),
+            uplink: OnceLock::new(),
+        })
+    }
+
+    #[inline]
+    pub(crate) fn rank(&self) -> usize {
+        self.rank
+    }
+
+    pub(crate) fn layout(&self) -> &Layout {
+        &self.layout
+    }
+
+    pub(crate) fn file(&self) -> BorrowedFd<'_> {
+        self.file.as_fd()
+    }
+
+    #[inline]
+    fn seat(&self) -> &Seat {
+        // The remainder changes nothing but spares `record_call` a bounds check.
+        &self.layout.seats[self.rank % MAX_RANKS]
+    }
+
+    /// Joins. From here on, the death of the calling thread is the death of this rank.
+    ///
+    /// # Safety
+    /// At most one call for a rank of a control block, over all processes, and the result must be dropped.
+    pub(crate) unsafe fn take_seat(&self, member: &Member) -> io::Result<Held<'_>> {
+        let seat = self.seat();
+        // SAFETY: passed on to the caller.
+        let held = unsafe { seat.lifeline.hold() }.map_err(while_trying("take a robust mutex"))?;
+        seat.member.write(&encode(member));
+        seat.presence.store(JOINED, Release);
+        Ok(held)
+    }
+
+    pub(crate) fn leave(&self) {
+        self.seat().presence.store(LEFT, Release);
+        self.ring();
+        self.uplink.get().inspect(|uplink| uplink.leave());
+    }
+
+    pub(crate) fn finish_set_up(&self) {
+        self.layout.set_up.store(1, Release);
+        self.ring();
+    }
+
+    pub(crate) fn is_set_up(&self) -> bool {
+        self.layout.set_up.load(Acquire) != 0
+    }
+
+    /// Fails the team. Every rank will read the failure, so one that names no rank is put down to this one.
+    pub(crate) fn fail_during(&self, step: &str, mut failure: Failure) -> Failure {
+        if failure.ranks.is_empty() {
+            failure.ranks.push(self.world_rank(self.rank));
+            failure.message += &format!(", on {} in {step}", self.describe_rank(self.rank));
+        }
+        self.fail(failure)
+    }
+
+    /// Fails the team if a rank has died.
+    pub(crate) fn report_deaths(&self) {
+        if self.has_failed() {
+            return;
+        }
+        let dead: Vec<_> = (0..self.layout.size()).filter(|&rank| self.is_dead(rank)).collect();
+        if !dead.is_empty() {
+            self.fail(crashed(self.world_ranks(&dead), &self.describe_ranks(&dead)));
+        }
+    }
+
+    /// Why `step`, which needs the ranks that `needed` picks, cannot finish. The team is not failed by asking.
+    pub(crate) fn obstacle(&self, step: &str, needed: impl Fn(usize) -> bool) -> Option<Failure> {
+        let gone: Vec<_> = (0..self.layout.size()).filter(|&rank| self.has_left(rank) && needed(rank)).collect();
+        self.failure().or_else(|| {
+            let message = format!("{} left, but {step} needs every rank", self.describe_ranks(&gone));
+            (!gone.is_empty()).then(|| Failure::new(FailureKind::Remote, self.world_ranks(&gone), message))
+        })
+    }
+
+    fn describe_ranks(&self, ranks: &[usize]) -> String {
+        ranks.iter().map(|&rank| self.describe_rank(rank)).collect::<Vec<_>>().join(" and ")
+    }
+
+    /// Sleeps until `done`. If there is an `obstacle` first, fails the team with it.
+    pub(crate) fn sleep_until(
+        &self,
+        done: impl Fn() -> bool,
+        obstacle: impl Fn() -> Option<Failure>,
+    ) -> Result<(), Failure> {
+        let patience = futex::Timespec { tv_sec: 0, tv_nsec: PATIENCE.subsec_nanos().into() };
+        loop {
+            let bell = self.layout.bell.load(Acquire);
+            // Asked first: what a rank does after its part, such as leaving or dying, must not spoil a finished step.
+            let obstacle = obstacle();
+            if done() {
+                return Ok(());
+            }
+            if let Some(failure) = obstacle {
+                return Err(self.fail(failure));
+            }
+            // Woken, interrupted or timed out, the thing to do is to look again.
+            let _ = futex::wait(&self.layout.bell, futex::Flags::empty(), bell, Some(&patience));
+        }
+    }
+
+    fn ring(&self) {
+        self.layout.bell.fetch_add(1, AcqRel);
+        let _ = futex::wake(&self.layout.bell, futex::Flags::empty(), i32::MAX as u32);
+    }
+
+    /// Posts `mine` as this rank's part of `round`, and returns every rank's. Must not be called again after an error.
+    pub(crate) fn exchange(&self, step: &str, round: u64, mine: &[u8]) -> Result<Vec<Vec<u8>>, Failure> {
+        let seats = &self.layout.seats[..self.layout.size()];
+        let all_posted = || seats.iter().all(|seat| seat.outbox.has_posted(round));
+        self.seat().outbox.post(round, mine);
+        // This orders the ranks' posts, so that the last to post sees all, and only it need wake the rest.
+        self.layout.bell.fetch_add(1, AcqRel);
+        if all_posted() {
+            self.ring();
+        }
+        let (started, is_missing) = (std::time::Instant::now(), |rank: usize| !seats[rank].outbox.has_posted(round));
+        let outcome = self.sleep_until(all_posted, || {
+            if started.elapsed() >= PATIENCE {
+                let missing = (0..seats.len()).filter(|&rank| is_missing(rank)).fold(0, |bits, rank| bits | 1 << rank);
+                self.set_waiting((missing != 0).then_some(Wait { number: round, call: 0, missing }));
+            }
+            self.obstacle(step, is_missing)
+        });
+        if started.elapsed() >= PATIENCE {
+            self.set_waiting(None);
+        }
+        outcome?;
+        Ok(seats.iter().map(|seat| seat.outbox.read(round)).collect())
+    }
+}
+
+impl fmt::Debug for ControlBlock {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ControlBlock")
+            .field("rank", &self.rank)
+            .field("failure", &self.failure())
+            .finish_non_exhaustive()
+    }
+}

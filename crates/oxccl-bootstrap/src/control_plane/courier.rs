@@ -1,0 +1,163 @@
+//! The thread that carries a rank's messages over its control connections.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Acquire;
+use std::time::{Duration, Instant};
+
+use oxccl_os::{lock, sleep_on};
+
+use super::history::Sequence;
+use super::hub::{Hub, State};
+use super::node::Message;
+use crate::control::MAX_VALUE;
+use crate::net::{Connection, Inbox, SILENCE, handshake, hang_up, socket};
+use crate::{Failure, FailureKind};
+
+/// How often neighbours hear of new calls, and the control block is looked at for the failures of the host's other
+/// ranks.
+const TICK: Duration = Duration::from_millis(100);
+/// The least time between two messages of one census.
+const CENSUS_PAUSE: Duration = Duration::from_millis(5);
+/// How long a rank that leaves waits for its last messages to arrive.
+const PARTING: Duration = Duration::from_millis(300);
+/// The most messages from one peer before the others have their turn.
+const BURST: usize = 64;
+
+pub(super) struct Courier {
+    hub: Arc<Hub>,
+    inbox: Inbox,
+    links: BTreeMap<usize, Connection>,
+}
+
+/// Says whether a period has passed since it last said so.
+struct Every(Duration, Instant);
+
+impl Every {
+    fn is_due(&mut self) -> bool {
+        let is_due = self.1.elapsed() >= self.0;
+        if is_due {
+            self.1 = Instant::now();
+        }
+        is_due
+    }
+}
+
+impl Courier {
+    pub fn new(hub: Arc<Hub>, inbox: Inbox) -> Self {
+        Self { hub, inbox, links: BTreeMap::new() }
+    }
+
+    pub fn run(mut self) {
+        let hub = self.hub.clone();
+        let [mut tick, mut census, mut probe] =
+            [TICK, CENSUS_PAUSE, SILENCE / 10].map(|period| Every(period, Instant::now()));
+        let mut limit = Duration::ZERO;
+        while !hub.uplink.is_leaving.load(Acquire) {
+            let alarms =
+                self.links.values().map(Connection::alarm).chain([self.inbox.alarm(), hub.uplink.bell.alarm()]);
+            let news = sleep_on(alarms, Some(limit));
+            hub.uplink.bell.clear();
+            let heard = self.listen(&news, probe.is_due());
+            hub.update(|state| {
+                heard.into_iter().for_each(|(peer, message)| self.deliver(state, peer, message));
+                self.take_on(state);
+                if tick.is_due() {
+                    if let Some(blockage) = hub.desk.blockage() {
+                        let message = format!("{} {blockage}", hub.roster.describe(hub.rank));
+                        state.node.fail(Failure::new(FailureKind::System, vec![hub.rank], message));
+                    }
+                    state.node.tell_calls(&[Sequence::Host, Sequence::Gpu]);
+                }
+                limit = TICK.saturating_sub(tick.1.elapsed());
+                if state.node.is_counting() && (!census.is_due() || state.node.tell_censuses()) {
+                    limit = CENSUS_PAUSE;
+                }
+            });
+            self.send();
+        }
+        self.leave();
+    }
+
+    fn listen(&mut self, news: &[bool], probes: bool) -> Vec<(usize, io::Result<Message>)> {
+        let limit = handshake::MAX_BYTES + self.hub.has_left.len() * (MAX_VALUE + 2) / 2;
+        let mut heard = Vec::new();
+        for ((&peer, link), &has_news) in self.links.iter_mut().zip(news) {
+            let messages = std::iter::from_fn(|| link.receive(limit).transpose());
+            for message in messages.take(if has_news { BURST } else { 0 }) {
+                let is_last = matches!(message, Ok(Message::Goodbye) | Err(_));
+                heard.push((peer, message));
+                if is_last {
+                    break;
+                }
+            }
+            if probes && socket::is_ignored(&link.stream) {
+                heard.push((peer, Err(io::ErrorKind::TimedOut.into())));
+            }
+        }
+        heard
+    }
+
+    fn deliver(&mut self, state: &mut State, peer: usize, message: io::Result<Message>) {
+        match message {
+            Ok(message) => {
+                if message == Message::Goodbye {
+                    self.links.remove(&peer);
+                    state.said_goodbye.push(peer);
+                }
+                state.node.receive(peer, message);
+            }
+            Err(error) => {
+                self.links.remove(&peer);
+                // A peer that leaves while it dials says no goodbye. If it died, its neighbours tell.
+                if state.node.linked.contains(&peer) || !socket::is_hang_up(&error) {
+                    state.node.fail(self.hub.roster.loss(self.hub.rank, peer, &error));
+                }
+                state.node.depart(peer);
+            }
+        }
+    }
+
+    fn take_on(&mut self, state: &mut State) {
+        for (peer, mut connection) in state.dialled.drain(..) {
+            connection.send(&Message::Ready);
+            self.links.insert(peer, connection);
+            state.node.link(peer);
+        }
+        self.links.extend(self.inbox.callers().into_iter().filter_map(|caller| self.hub.accept(state, caller)));
+    }
+
+    fn send(&mut self) {
+        let outbox = std::mem::take(&mut lock(&self.hub.state).node.outbox);
+        for (peer, message) in outbox {
+            // What is told again and again must not pile up for a peer that is stopped.
+            let is_routine = matches!(message, Message::Calls(..) | Message::Census(_));
+            if let Some(link) = self.links.get_mut(&peer).filter(|link| !is_routine || !link.is_backed_up()) {
+                link.send(&message);
+            }
+        }
+    }
+
+    fn leave(mut self) {
+        let (hub, started) = (self.hub.clone(), Instant::now());
+        hub.update(|state| {
+            self.take_on(state);
+            // A caller that is not yet ready must hear of a failure too.
+            let unready: Vec<_> = self.links.keys().filter(|peer| !state.node.linked.contains(peer)).collect();
+            unready.into_iter().for_each(|&peer| state.node.link(peer));
+            // Neighbours answer for this rank in any later census.
+            state.node.tell_calls(&Sequence::ALL);
+            state.stop_opening();
+        });
+        self.send();
+        drop(self.inbox);
+        let mut links: Vec<_> = self.links.into_values().collect();
+        links.iter_mut().for_each(|link| link.send(&Message::Goodbye));
+        hang_up(links, || started.elapsed() < PARTING);
+
+        let errands = hub.changed.wait_timeout_while(lock(&hub.state), PARTING, |state| !state.errands.is_empty());
+        drop(errands);
+        hub.update(|state| (std::mem::take(&mut state.lines), std::mem::take(&mut state.dialled)));
+    }
+}

@@ -1,0 +1,85 @@
+//! Two ranks, of which the second's listener hangs up on callers as a crowded one does.
+
+use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream};
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::{Duration, Instant};
+use std::{io, thread};
+
+use oxccl_os::lock;
+
+use super::hub::Use;
+use super::{ControlPlane, STAGE};
+use crate::Member;
+use crate::id::Secret;
+use crate::net::Desk;
+use crate::roster::{Contact, Roster};
+
+/// Several times as many as one dial puts up with.
+const MANY_HANG_UPS: usize = 20;
+
+/// Gives an address that leads to `target`, except for the next `hang_ups` callers.
+fn relay(target: SocketAddr, hang_ups: Arc<AtomicUsize>) -> SocketAddr {
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let address = listener.local_addr().unwrap();
+    let forward = |from: &TcpStream, to: &TcpStream| {
+        let [mut from, mut to] = [from, to].map(|stream| stream.try_clone().unwrap());
+        thread::spawn(move || (io::copy(&mut from, &mut to), to.shutdown(Shutdown::Write)));
+    };
+    thread::spawn(move || {
+        for caller in listener.incoming().flatten() {
+            if hang_ups.fetch_update(SeqCst, SeqCst, |count| count.checked_sub(1)).is_err() {
+                let callee = TcpStream::connect(target).unwrap();
+                forward(&caller, &callee);
+                forward(&callee, &caller);
+            }
+        }
+    });
+    address
+}
+
+/// The ranks, with their control connection made, and the count of hang-ups to come.
+fn pair() -> ([ControlPlane; 2], Arc<AtomicUsize>) {
+    let (desk, secret, hang_ups) = (Desk::start().unwrap(), Secret::generate().unwrap(), Arc::default());
+    let direct = desk.addresses(Some("=lo")).unwrap()[0];
+    let contact = |(token, address)| Contact { host: token, addresses: vec![address], token };
+    let contacts = (0..).zip([direct, relay(direct, Arc::clone(&hang_ups))]).map(contact).collect();
+    let roster = Roster { members: vec![Member { host: "node".into(), pid: 1, process: 1 }; 2], contacts };
+    let meshes = [0, 1].map(|rank| {
+        let inbox = desk.inbox(roster.contacts[rank].secret(&secret, STAGE)).unwrap();
+        ControlPlane::start(desk, secret, rank, roster.clone(), inbox).unwrap()
+    });
+    let hub = &meshes[0].hub;
+    hub.post(|state| hub.connect(state, 1, Use::Control, 0));
+    eventually("the ranks meet", || lock(&hub.state).node.linked.contains(&1));
+    (meshes, hang_ups)
+}
+
+fn eventually(what: &str, mut has_happened: impl FnMut() -> bool) {
+    let started = Instant::now();
+    while !has_happened() {
+        assert!(started.elapsed() < Duration::from_secs(60), "it never happened that {what}");
+        thread::sleep(Duration::from_millis(1));
+    }
+}
+
+#[test]
+fn a_wire_that_is_turned_away_is_dialled_again() {
+    let ([caller, callee], hang_ups) = pair();
+    hang_ups.store(MANY_HANG_UPS, SeqCst);
+    eventually("the caller gets its wire", || caller.wire(1, 7, 0).is_some());
+    eventually("the callee gets its end", || callee.take_wires(7).len() == 1);
+    assert_eq!((hang_ups.load(SeqCst), caller.failure(), caller.has_left(1)), (0, None, false));
+}
+
+#[test]
+fn the_dialling_ends_when_the_callee_leaves() {
+    let ([caller, callee], hang_ups) = pair();
+    hang_ups.store(usize::MAX, SeqCst);
+    assert!(caller.wire(1, 7, 0).is_none());
+    eventually("the caller insists", || hang_ups.load(SeqCst) <= usize::MAX - MANY_HANG_UPS);
+    callee.hub.uplink.leave();
+    eventually("the caller gives up", || caller.has_left(1));
+    assert_eq!(caller.failure(), None);
+}

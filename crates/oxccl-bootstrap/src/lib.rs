@@ -1,0 +1,51 @@
+//! Ids, bootstrap and liveness for oxccl's ranks.
+//!
+//! A [`Team`] is up to [`MAX_RANKS`] threads or processes on one host that joined with the same [`UniqueId`].
+//!
+//! - **Nothing has a name in a file system.** Memory is `memfd` and sockets are abstract, so a kill leaves nothing.
+//! - **Sockets only carry descriptors**, and are closed once they have. All else goes through the [`ControlBlock`], a
+//!   region that every rank maps. So a rank keeps one descriptor, and no rank is special after set-up.
+//! - **A rank writes only its own part of the control block**, then publishes it with one atomic operation. No rank
+//!   takes a lock that another needs, so a rank may die or be stopped at any instruction.
+//! - **The kernel reports deaths**, through a robust mutex that each rank's watcher thread holds. There is no
+//!   heartbeat, so a slow or stopped rank is never taken for dead.
+//!
+//! A job on several hosts has a team on each, and a [`ControlPlane`] of all its ranks; [`join`] makes both. A team
+//! numbers its ranks from zero, but a [`Failure`] always names ranks by their numbers in the whole job.
+
+mod control;
+mod control_block;
+mod control_plane;
+mod door;
+mod failure;
+mod handout;
+mod id;
+mod meeting;
+mod net;
+mod process;
+mod rendezvous;
+mod roster;
+mod sealed;
+pub mod status;
+mod team;
+mod watcher;
+pub mod wire;
+
+pub use control_block::{ControlBlock, Wait, Waiting};
+pub use control_plane::{Attendance, ControlPlane, Mismatch};
+pub use failure::{Failure, FailureKind, name_ranks};
+pub use handout::Handouts;
+pub use id::UniqueId;
+pub use meeting::join;
+pub use process::Member;
+pub use team::{JoinOptions, Team};
+
+/// The most ranks in a team: a set of them fits in one word.
+pub const MAX_RANKS: usize = 64;
+/// The most ranks on all hosts together.
+pub const MAX_WORLD: usize = 1 << 15;
+
+/// Encodes one of this crate's own types.
+fn encode(value: &impl serde::Serialize) -> Vec<u8> {
+    postcard::to_stdvec(value).expect("plain data always encodes")
+}

@@ -1,0 +1,64 @@
+//! An abstract socket by which a root tells the ranks on its own machine that their job has other hosts.
+
+use std::io;
+use std::net::SocketAddr;
+use std::os::fd::AsFd;
+
+use oxccl_os::unix_socket::{Connection, Listener, Received};
+use oxccl_os::{Alarm, sleep_on};
+use rustix::event::PollFlags;
+
+use crate::control_block::PATIENCE;
+use crate::id::Secret;
+use crate::{Failure, encode};
+
+pub(super) struct Beacon(String);
+
+/// A beacon that ranks can see.
+pub(super) struct Light(Listener);
+
+impl Beacon {
+    pub fn of(secret: &Secret) -> Self {
+        Self(format!("oxccl-{}", secret.derive("beacon", &[]).public_name()))
+    }
+
+    /// `None` if it is lit already.
+    pub fn light(&self) -> io::Result<Option<Light>> {
+        Ok(Listener::bind(&self.0)?.map(Light))
+    }
+
+    fn look(&self) -> Option<Connection> {
+        Connection::connect(&self.0).ok().flatten().filter(|light| light.is_same_user().unwrap_or(false))
+    }
+
+    pub fn is_lit(&self) -> bool {
+        self.look().is_some()
+    }
+
+    /// The root's addresses, if it is lit.
+    pub fn read(&self, go_on: &impl Fn() -> Result<(), Failure>) -> Result<Option<Vec<SocketAddr>>, Failure> {
+        let Some(light) = self.look() else { return Ok(None) };
+        loop {
+            sleep_on([(light.as_fd(), PollFlags::IN)], Some(PATIENCE));
+            match light.receive()? {
+                Received::Packet(packet, _) => return Ok(postcard::from_bytes(&packet).ok()),
+                Received::Closed => return Ok(None),
+                Received::NothingYet => go_on()?,
+            }
+        }
+    }
+}
+
+impl Light {
+    pub fn alarm(&self) -> Alarm<'_> {
+        (self.0.as_fd(), PollFlags::IN)
+    }
+
+    /// Answers those who are looking.
+    pub fn show(&self, addresses: &[SocketAddr]) -> io::Result<()> {
+        while let Some(onlooker) = self.0.accept()? {
+            onlooker.send(&encode(&addresses), None)?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,127 @@
+//! Joining a team, and what a member knows of it.
+
+use std::fmt;
+use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use crate::rendezvous::SetUp;
+use crate::watcher::Watcher;
+use crate::{ControlBlock, Failure, MAX_RANKS, Member, UniqueId};
+
+/// The longest version, host id or step label, in bytes.
+const MAX_LABEL: usize = 256;
+
+/// How to [join](crate::join).
+#[derive(Clone, Debug)]
+pub struct JoinOptions {
+    /// Shown by [`crate::status`]. Rank 0's counts, cut to 256 bytes.
+    pub name: String,
+    /// The library's version, on which all ranks must agree.
+    pub version: String,
+    /// Ranks with different values count as being on different hosts.
+    pub host_id: Option<String>,
+    /// The network interfaces to use between hosts, in the form of `NCCL_SOCKET_IFNAME`.
+    pub interfaces: Option<String>,
+    /// How long to wait for the other ranks; ten minutes by default.
+    pub timeout: Duration,
+    /// Set it to end set-up with [`FailureKind::Aborted`](crate::FailureKind::Aborted), for all that have arrived.
+    pub cancel: Arc<AtomicBool>,
+}
+
+impl Default for JoinOptions {
+    fn default() -> Self {
+        Self {
+            name: String::new(),
+            version: env!("CARGO_PKG_VERSION").into(),
+            host_id: None,
+            interfaces: None,
+            timeout: Duration::from_secs(600),
+            cancel: Arc::default(),
+        }
+    }
+}
+
+/// One rank's membership of a team. Dropping it leaves cleanly, as does a normal exit of the process.
+pub struct Team {
+    id: UniqueId,
+    members: Vec<Member>,
+    watcher: Watcher,
+    /// The last round of the control plane. Locked for the whole of a collective.
+    pub(crate) round: Mutex<u64>,
+}
+
+impl Team {
+    /// As [`join`](crate::join), for ranks that must all be on one host.
+    pub fn join(id: &UniqueId, rank: usize, size: usize, options: JoinOptions) -> Result<Team, Failure> {
+        SetUp::new(rank, size, MAX_RANKS, &options)?.team(id)
+    }
+
+    pub(crate) fn new(id: &UniqueId, watcher: Watcher) -> Result<Team, Failure> {
+        let size = watcher.control_block().layout().size();
+        let members = (0..size).map(|rank| watcher.control_block().layout().member(rank)).collect::<Option<_>>();
+        let members = members.ok_or_else(|| std::io::Error::other("the team's control block was overwritten"))?;
+        Ok(Self { id: *id, members, watcher, round: Mutex::new(0) })
+    }
+
+    /// This rank's number in the team.
+    #[inline]
+    pub fn rank(&self) -> usize {
+        self.control_block().rank()
+    }
+
+    /// The number of ranks.
+    #[inline]
+    pub fn size(&self) -> usize {
+        self.members.len()
+    }
+
+    /// The number in the whole job of the team's `rank`.
+    #[inline]
+    pub fn world_rank(&self, rank: usize) -> usize {
+        self.control_block().world_rank(rank)
+    }
+
+    /// The team's `ranks` for a message, by their numbers in the whole job.
+    pub fn name_ranks(&self, ranks: impl IntoIterator<Item = usize>) -> String {
+        crate::name_ranks(&Vec::from_iter(ranks.into_iter().map(|rank| self.world_rank(rank))))
+    }
+
+    /// The id that the team joined with.
+    pub fn id(&self) -> &UniqueId {
+        &self.id
+    }
+
+    /// Where each rank runs.
+    pub fn members(&self) -> &[Member] {
+        &self.members
+    }
+
+    /// The state that all ranks share.
+    #[inline]
+    pub fn control_block(&self) -> &Arc<ControlBlock> {
+        self.watcher.control_block()
+    }
+
+    /// Has the watcher thread call `callback` now and about every 20 ms, in place of any earlier one, also after a
+    /// failure. Dropping the team waits for a running call, then drops the callback. A panic in it fails the team.
+    pub fn on_tick(&self, callback: Box<dyn FnMut(&ControlBlock) + Send>) {
+        self.watcher.on_tick(callback);
+    }
+}
+
+impl fmt::Debug for Team {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Team").field("rank", &self.rank()).field("size", &self.size()).finish_non_exhaustive()
+    }
+}
+
+pub(crate) fn check_label(what: &str, label: &str) -> Result<(), Failure> {
+    if label.len() > MAX_LABEL {
+        return Err(Failure::invalid_argument(format!(
+            "the {what} has {} bytes; at most {MAX_LABEL} fit",
+            label.len()
+        )));
+    }
+    Ok(())
+}

@@ -1,0 +1,202 @@
+//! All that reaches a rank's windows apart from its collectives: its users' kernels, and its proxy thread.
+
+use std::sync::Arc;
+
+use bytemuck::Zeroable;
+use oxccl_bootstrap::{Failure, Team};
+use oxccl_gpu::Engine;
+use oxccl_gpu::device_api::{MulticastWindow, WindowHead, WindowTable};
+use oxccl_gpu::driver::Device;
+
+use crate::communicator::state::Gpu;
+use crate::config::log::logged;
+use crate::config::settings::Settings;
+use crate::device_api::kernel_queues::{KernelQueues, Registry};
+use crate::device_api::{Held, Reach};
+use crate::exec::check::Span;
+use crate::exec::remote_signals::RemoteSignals;
+use crate::health::Health;
+use crate::memory::windows::{RegisteredWindow, Windows};
+use crate::proxy::{Proxy, Region, Worker};
+
+/// The proxy goes first, so that it has stopped before anything is freed.
+pub struct Access {
+    /// There is one once the communicator spans hosts or uses GIN.
+    pub proxy: Option<Proxy>,
+    pub remote: Option<RemoteSignals>,
+    pub reach: Reach,
+    /// Made with the first window on the GPU.
+    pub table: Option<WindowTable>,
+    pub device_comms: Vec<Held>,
+    pub registry: Option<Registry>,
+    /// Whether windows get multicast mappings.
+    pub uses_multicast: bool,
+    /// Whether the proxy has its wires within this host.
+    pub has_local_wires: bool,
+    is_settled: bool,
+}
+
+impl Access {
+    /// With all ranks, which must pass a barrier before they use it.
+    pub fn new(
+        team: &Team,
+        health: &Arc<Health>,
+        engine: Option<&Engine>,
+        settings: &Settings,
+    ) -> Result<Self, Failure> {
+        let mut access = Self {
+            proxy: None,
+            remote: None,
+            reach: Reach::new(team, health, engine, settings)?,
+            table: None,
+            device_comms: Vec::new(),
+            registry: None,
+            uses_multicast: false,
+            has_local_wires: false,
+            is_settled: false,
+        };
+        if let Some(control_plane) = &health.control_plane {
+            let proxy = access.ensure_proxy(&[], health, engine.map(Engine::device))?;
+            access.remote = Some(RemoteSignals::new(proxy, control_plane.rank(), control_plane.size(), engine)?);
+        }
+        Ok(access)
+    }
+
+    pub fn ensure_proxy(
+        &mut self,
+        windows: &[RegisteredWindow],
+        health: &Arc<Health>,
+        device: Option<&Arc<dyn Device>>,
+    ) -> Result<&Proxy, Failure> {
+        if self.proxy.is_none() {
+            let mut worker = Worker::new(health, device)?;
+            windows.iter().for_each(|window| worker.add_region(window.id.key(), self.region(window)));
+            self.proxy = Some(Proxy::start(worker)?);
+        }
+        Ok(self.proxy.as_ref().expect("it has just been started"))
+    }
+
+    fn lsa_parts<'w>(&self, window: &'w RegisteredWindow) -> Option<&'w [Span]> {
+        window.shared.as_ref().ok().map(|(parts, _)| &parts[self.reach.first_local_rank..][..self.reach.lsa_size])
+    }
+
+    fn region(&self, window: &RegisteredWindow) -> Region {
+        // SAFETY: whoever registers memory keeps it until the window is withdrawn, or the proxy has stopped.
+        unsafe { Region::new(window.own, window.on_gpu, self.lsa_parts(window).unwrap_or_default().to_vec()) }
+    }
+
+    /// With all ranks on this host: makes a new window known to kernels and to the proxy.
+    pub fn publish(
+        &mut self,
+        window: &mut RegisteredWindow,
+        team: &Team,
+        engine: Option<&Engine>,
+    ) -> Result<(), Failure> {
+        if let Some(engine) = engine.filter(|_| window.on_gpu) {
+            if self.uses_multicast {
+                self.add_multicast(window, team, engine)?
+                    .unwrap_or_else(|reason| warn_of_no_multicast(window, &reason));
+            }
+            self.describe(window, engine)?;
+        }
+        self.proxy
+            .iter()
+            .for_each(|proxy| proxy.with(|worker| worker.add_region(window.id.key(), self.region(window))));
+        Ok(())
+    }
+
+    /// With all ranks on this host. The inner error is the same on all of them.
+    pub fn add_multicast(
+        &mut self,
+        window: &mut RegisteredWindow,
+        team: &Team,
+        engine: &Engine,
+    ) -> Result<Result<(), String>, Failure> {
+        if window.multicast.is_none() {
+            match MulticastWindow::new(engine.device(), team, window.own.address as u64, window.own.bytes)? {
+                Ok(multicast) => window.multicast = Some(multicast),
+                Err(reason) => return Ok(Err(reason)),
+            }
+        }
+        self.describe(window, engine).map(Ok)
+    }
+
+    pub fn describe(&mut self, window: &RegisteredWindow, engine: &Engine) -> Result<(), Failure> {
+        let Reach { rank, lsa_rank, lsa_size, .. } = self.reach;
+        let pair = |part: &Span| [part.address as u64, part.bytes as u64];
+        let mut parts = self.lsa_parts(window).map_or(vec![[0; 2]; lsa_size], |parts| parts.iter().map(pair).collect());
+        parts[lsa_rank] = pair(&window.own);
+        let [start, bytes] = parts[lsa_rank];
+        let head = WindowHead {
+            start,
+            bytes,
+            multimem: window.multicast.as_ref().map_or(0, |multicast| multicast.start),
+            key: window.id.key(),
+            lsa_rank: lsa_rank as u32,
+            world_rank: rank as u32,
+            ..self.empty_head(window)
+        };
+        let table = self.table.take().map_or_else(|| WindowTable::new(engine, lsa_size), Ok)?;
+        Ok(self.table.insert(table).set(engine, window.id.slot, head, &parts)?)
+    }
+
+    fn empty_head(&self, window: &RegisteredWindow) -> WindowHead {
+        let registrations = self.registry.as_ref().map_or(0, |registry| registry.row(window.id));
+        WindowHead { registrations, ..WindowHead::zeroed() }
+    }
+
+    /// Ends the proxy's use of a window, after what kernels have asked of it, and hides it from `ncclFindWindow`.
+    pub fn withdraw(&mut self, window: &RegisteredWindow, engine: Option<&Engine>) {
+        if let Some(proxy) = &self.proxy {
+            // After a failure, the proxy does nothing more.
+            let _ = proxy.flush();
+            proxy.with(|worker| worker.remove_region(window.id.key()));
+        }
+        self.device_comms.iter().filter_map(|held| held.queues.as_ref()).for_each(KernelQueues::drain);
+        self.registry.iter().zip(engine).for_each(|(registry, engine)| registry.withdraw(window.id, engine));
+        let empty = self.empty_head(window);
+        if let Some((table, engine)) = self.table.as_mut().zip(engine).filter(|_| window.on_gpu)
+            && let Err(error) = table.set(engine, window.id.slot, empty, &[])
+        {
+            logged(|| tracing::debug!("while giving up a window: {error}"));
+        }
+    }
+
+    /// For a rank that is about to leave in good order: has its puts delivered.
+    pub fn settle(&mut self) {
+        // A failure has ended them too.
+        let _ = self.proxy.as_ref().map(Proxy::deliver);
+        self.device_comms.iter().filter_map(|held| held.queues.as_ref()).for_each(KernelQueues::drain);
+        self.is_settled = true;
+    }
+
+    /// Stops the proxy. Nobody knows whom users' kernels wait for, so an abort among them fails all ranks.
+    pub fn leave(&mut self, health: &Health) {
+        if !self.is_settled && !self.device_comms.is_empty() {
+            health.control_block.fail(health.rank_table.abortion());
+        }
+        self.proxy = None;
+        self.device_comms.iter_mut().filter_map(|held| held.queues.as_mut()).for_each(KernelQueues::retire);
+        self.registry.iter().for_each(Registry::close);
+    }
+
+    /// What must outlast this rank's graphs. Users' kernels are in streams that the library does not know, so where
+    /// some may be running, all is first held until the GPU has been idle.
+    pub fn remains(self, windows: Windows, Gpu { engine, gin, .. }: &Gpu) -> Box<dyn Send> {
+        // The collectives over GIN have one, but the engine counts their kernels.
+        let has_kernels = self.device_comms.len() > usize::from(gin.is_some());
+        let remains = Arc::new(parking_lot::Mutex::new((self, windows, engine.device_status().clone())));
+        if has_kernels {
+            let (device, held) = (engine.device().clone(), remains.clone());
+            oxccl_gpu::driver::finish_in_background(move || match device.await_kernels() {
+                Ok(()) => drop(held),
+                Err(_) => std::mem::forget(held),
+            });
+        }
+        Box::new(remains)
+    }
+}
+
+pub fn warn_of_no_multicast(window: &RegisteredWindow, reason: &str) {
+    logged(|| tracing::warn!("the window at {:#x} has no multimem address: {reason}", window.own.address));
+}

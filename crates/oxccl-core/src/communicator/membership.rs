@@ -1,0 +1,99 @@
+//! Communicators made from another: split, shrink and grow.
+
+use std::collections::BTreeSet;
+
+use oxccl_bootstrap::ControlPlane;
+
+use crate::{Communicator, Config, Error, Result, UniqueId};
+
+impl Communicator {
+    /// With all ranks: makes a communicator for each `color`, with ranks in the order of their `key` and then of their
+    /// number here. A rank without a color gets none.
+    pub fn split(&self, color: Option<u32>, key: i64, config: Config) -> Result<Option<Self>> {
+        let choices = self.0.lock()?.all_gather("split", &(color, key));
+        let choices = choices.map_err(|failure| self.0.health.fail_here(failure))?;
+        let id = self.take_child_id("split".into());
+        let Some(color) = color else { return Ok(None) };
+        let mut members: Vec<_> = (0..self.size()).filter(|&rank| choices[rank].0 == Some(color)).collect();
+        members.sort_by_key(|&rank| choices[rank].1);
+        self.join_child(&id.derive(format_args!("{color}")), &members, config).map(Some)
+    }
+
+    /// With all ranks but the `excluded`: makes a communicator of them, in their present order. It works on a
+    /// communicator that has failed or been aborted.
+    pub fn shrink(&self, excluded: &[usize], config: Config) -> Result<Self> {
+        if let Some(&rank) = excluded.iter().find(|&&rank| rank >= self.size() || rank == self.rank()) {
+            let why = if rank == self.rank() { "is the caller" } else { "does not exist" };
+            return Err(Error::argument(format!("shrink: the excluded rank {} {why}", rank as isize)));
+        }
+        let excluded = BTreeSet::from_iter(excluded.iter().copied());
+        let survivors: Vec<_> = (0..self.size()).filter(|rank| !excluded.contains(rank)).collect();
+        self.join_child(&self.take_child_id(format!("shrink without {excluded:?}")), &survivors, config)
+    }
+
+    /// The id with which newcomers join the next [`Self::grow`], through [`Self::new`]. If they bring the communicator
+    /// its second host, only one rank may ask for it.
+    pub fn growth_id(&self) -> UniqueId {
+        let id = self.next_growth();
+        if let Some(control_plane) = &self.0.health.control_plane {
+            return UniqueId(control_plane.meeting_at(0, &id.0));
+        }
+        let mut invitation = self.0.invitation.lock();
+        let given = invitation.filter(|given| given.0.is_for_same_team(&id.0));
+        // A process that cannot listen can still take in newcomers from its own machine.
+        *invitation.insert(given.unwrap_or_else(|| id.served_here(&self.0.config.settings).unwrap_or(id)))
+    }
+
+    pub(crate) fn next_growth(&self) -> UniqueId {
+        self.child_id(&self.0.offspring.lock(), "grow")
+    }
+
+    /// With all ranks: makes a communicator of `size` ranks, in which they keep their numbers and newcomers take the
+    /// rest.
+    pub fn grow(&self, size: usize, config: Config) -> Result<Self> {
+        if size <= self.size() {
+            return Err(Error::argument(format!(
+                "grow: the new size, {size}, must be above the present {}",
+                self.size()
+            )));
+        }
+        self.check()?;
+        let id = self.take_child_id("grow".into());
+        let id = match &self.0.health.control_plane {
+            Some(control_plane) => UniqueId(control_plane.meeting_at(0, &id.0)),
+            None => self.first_invitation(&id)?.unwrap_or(id),
+        };
+        Self::new(&id, self.rank(), size, config.device(self.device()))
+    }
+
+    /// With all ranks: `id` as the lowest rank that has given it out serves it, which is where newcomers call.
+    fn first_invitation(&self, id: &UniqueId) -> Result<Option<UniqueId>> {
+        let own = self.0.invitation.lock().filter(|given| given.0.is_for_same_team(&id.0));
+        let all = self.0.lock()?.all_gather("grow", &own.map(|given| given.to_bytes().to_vec()));
+        let mut given = all.map_err(|failure| self.0.health.fail_here(failure))?.into_iter().flatten();
+        given.find_map(|bytes| bytes.try_into().ok()).as_ref().map(UniqueId::from_bytes).transpose()
+    }
+
+    /// Ranks find a child's id without talking, by counting the earlier children that were made in the same way.
+    fn child_id(&self, offspring: &[String], label: &str) -> UniqueId {
+        let earlier = offspring.iter().filter(|other| *other == label).count();
+        self.0.id.derive(format_args!("{label} {earlier}"))
+    }
+
+    fn take_child_id(&self, label: String) -> UniqueId {
+        let mut offspring = self.0.offspring.lock();
+        let id = self.child_id(&offspring, &label);
+        offspring.push(label);
+        id
+    }
+
+    fn join_child(&self, id: &UniqueId, members: &[usize], config: Config) -> Result<Self> {
+        let rank = members.iter().position(|&rank| rank == self.rank()).expect("the caller is a member");
+        let spans_hosts = |control_plane: &&ControlPlane| {
+            members.iter().any(|&member| control_plane.hosts()[member] != control_plane.hosts()[self.rank()])
+        };
+        let control_plane = self.0.health.control_plane.as_deref().filter(spans_hosts);
+        let id = control_plane.map_or(*id, |control_plane| UniqueId(control_plane.meeting_at(members[0], &id.0)));
+        Self::new(&id, rank, members.len(), config.device(self.device()))
+    }
+}

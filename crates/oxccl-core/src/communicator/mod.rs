@@ -1,0 +1,313 @@
+//! A rank's handle to a communicator: its making, its state and its end.
+
+pub mod facts;
+pub mod membership;
+pub mod registered;
+pub mod state;
+pub mod suspension;
+pub mod window;
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use oxccl_gpu::driver::{self, Stream};
+use oxccl_plan::Domain;
+use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
+
+use crate::communicator::state::CommState;
+use crate::config::device::Choice;
+use crate::config::launcher;
+use crate::config::log::logged;
+use crate::config::settings::Settings;
+use crate::exec::background::Background;
+use crate::exec::check::Checker;
+use crate::health::Health;
+use crate::health::watchdog::Watchdog;
+use crate::{Config, Device, Error, Result, UniqueId};
+
+/// How long an abort waits for kernels before it leaves them to a background thread.
+const ABORT_PATIENCE: Duration = Duration::from_millis(400);
+
+/// One rank. Clones are the same rank, and dropping the last one completes the calls issued so far, and leaves.
+#[derive(Clone)]
+pub struct Communicator(pub(crate) Arc<Shared>);
+
+pub struct Shared {
+    pub health: Arc<Health>,
+    /// What its children's ids follow from. No other communicator has it, even one that was joined with the same id.
+    pub id: UniqueId,
+    /// What its children inherit.
+    pub config: Config,
+    pub cpu_domain: Domain,
+    /// For calls on its device, if it spans hosts.
+    pub planner: Option<Arc<oxccl_plan::cluster::Planner>>,
+    /// Set if any of its collectives go over GIN.
+    pub gin: std::sync::OnceLock<Arc<oxccl_plan::cluster::GinPlanner>>,
+    pub gpu: Option<(Arc<dyn driver::Device>, Domain)>,
+    pub reach: crate::device_api::Reach,
+    /// Locked for the whole of a call, and empty once the rank has left.
+    state: Mutex<Option<CommState>>,
+    process: u32,
+    pub background: Background,
+    /// The label of each communicator that was made from this one.
+    pub offspring: Mutex<Vec<String>>,
+    /// The last id for newcomers that this rank gave out, if it is served here.
+    pub invitation: Mutex<Option<UniqueId>>,
+}
+
+impl Communicator {
+    /// Joins the job that `oxccl run`, torchrun, mpirun or srun started, with each host's GPUs dealt out to its
+    /// ranks. Without a launcher, this process is the only rank.
+    pub fn from_env() -> Result<Self> {
+        Self::from_env_with(Config::new())
+    }
+
+    /// As [`Self::from_env`], with options.
+    pub fn from_env_with(mut config: Config) -> Result<Self> {
+        static JOINED: std::sync::atomic::AtomicUsize = std::sync::atomic::AtomicUsize::new(0);
+        let Some(place) = launcher::place(|name| std::env::var_os(name))? else {
+            return Self::new(&UniqueId::local()?, 0, 1, config);
+        };
+        if matches!(config.device, Choice::Current) {
+            config.device = Choice::ForLocalRank(place.local_rank);
+        }
+        let number = JOINED.fetch_add(1, std::sync::atomic::Ordering::Relaxed);
+        let id = place.id(number, &config.settings).map_err(|error| config.blame(error))?;
+        Self::new(&id, place.rank, place.size, config)
+    }
+
+    /// Joins as `rank`, and returns when all `size` ranks have joined with the same `id`.
+    pub fn new(id: &UniqueId, rank: usize, size: usize, config: Config) -> Result<Self> {
+        logged(|| Self::connect(id, rank, size, config))
+    }
+
+    fn connect(id: &UniqueId, rank: usize, size: usize, mut config: Config) -> Result<Self> {
+        let started = Instant::now();
+        let name = config.name.take().unwrap_or_else(|| id.nickname());
+        let cancel = std::mem::take(&mut config.cancel);
+        let options = oxccl_bootstrap::JoinOptions { name: name.clone(), cancel, ..config.settings.join_options() };
+        let (team, control_plane) =
+            oxccl_bootstrap::join(&id.0, rank, size, options).map_err(|failure| config.blame(Error::of(failure)))?;
+        let health = Arc::new(Health::new(name, &team, control_plane.map(Arc::new)));
+        let setup_settings = Settings { timeout: Some(config.settings.setup_timeout), ..config.settings.clone() };
+        Watchdog::start(&team, health.clone(), None, setup_settings);
+        let state = CommState::connect(team, &health, &config)?;
+
+        let engine = state.gpu.as_ref().map(|gpu| &gpu.engine);
+        let place = engine.map_or(format!("the CPU ({})", oxccl_cpu::simd_level()), |engine| {
+            health.device_status.get_or_init(|| engine.device_status().clone());
+            let (info, blocks, mib) =
+                (engine.device().info(), engine.domain().channels, engine.device_bytes().iter().sum::<usize>() >> 20);
+            let staging = if engine.is_through_host() { ", staging in host memory" } else { "" };
+            format!("GPU {} ({}, {}) with {blocks} blocks and {mib} MiB{staging}", info.ordinal, info.name, info.bus_id)
+        });
+        let (version, name, elapsed) = (env!("CARGO_PKG_VERSION"), &health.rank_table.name, started.elapsed());
+        tracing::info!(
+            "oxccl {version}: rank {rank} of {size} joined communicator {name:?} on {place} in {elapsed:.1?}"
+        );
+
+        Watchdog::start(&state.team, health.clone(), Some(&state.windows), config.settings.clone());
+        let at_exit = Arc::downgrade(&health);
+        health
+            .control_block
+            .last_words
+            .get_or_init(|| Box::new(move || Health::log_lost_call_at_exit(at_exit.upgrade())));
+        let gpu = engine.map(|engine| (engine.device().clone(), *engine.domain()));
+        config.device = Choice::Exactly(gpu.as_ref().map_or(Device::Cpu, |(gpu, _)| Device::Gpu(gpu.info().ordinal)));
+        let comm = Self(Arc::new(Shared {
+            health,
+            id: id.derive(format_args!("salt {}", state.salt)),
+            config,
+            planner: state.network.as_ref().map(|network| network.engines.planner.clone()),
+            gin: Default::default(),
+            cpu_domain: oxccl_cpu::domain(state.team.size()),
+            gpu,
+            reach: state.access.reach,
+            state: Mutex::new(Some(state)),
+            process: std::process::id(),
+            background: Background::default(),
+            offspring: Mutex::default(),
+            invitation: Mutex::default(),
+        }));
+        crate::exec::gin_collectives::connect(&comm).map(|()| comm)
+    }
+
+    /// This rank's number.
+    #[inline]
+    pub fn rank(&self) -> usize {
+        self.0.health.rank_table.rank
+    }
+
+    /// The number of ranks.
+    #[inline]
+    pub fn size(&self) -> usize {
+        self.0.health.rank_table.members.len()
+    }
+
+    /// Whether `other` is a clone of this.
+    pub fn is(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+
+    /// This rank's device.
+    #[inline]
+    pub fn device(&self) -> Device {
+        self.0.gpu.as_ref().map_or(Device::Cpu, |(gpu, _)| Device::Gpu(gpu.info().ordinal))
+    }
+
+    /// The options that this rank was made with, without its name: a start for those of a child.
+    pub fn config(&self) -> Config {
+        Config { cancel: Arc::default(), ..self.0.config.clone() }
+    }
+
+    /// The error that has failed the communicator, if any. It does not wait for calls that are in a stream.
+    pub fn check(&self) -> Result<()> {
+        self.0.health.check()
+    }
+
+    /// Waits for every call so far that is in a stream, in a graph's replay or in the background.
+    pub fn synchronize(&self) -> Result<()> {
+        self.0.background.wait_until_idle();
+        // The lock is given up between rounds, so that another thread can abort.
+        let round = || Instant::now() + Duration::from_millis(50);
+        while !self
+            .0
+            .lock_even_if_failed()?
+            .gpu
+            .as_ref()
+            .map_or(Ok(true), |gpu| gpu.engine.drain(Some(round())))
+            .map_err(Error::of)?
+        {}
+        self.0
+            .lock_even_if_failed()?
+            .gpu
+            .as_ref()
+            .map_or(Ok(()), |gpu| gpu.engine.await_replays())
+            .map_err(Error::of)?;
+        self.check()
+    }
+
+    /// Ends this rank's calls, from any thread, and leaves. It waits neither for peers nor for graphs.
+    ///
+    /// Peers get an error from any call that needs this rank. [`Self::shrink`] still works afterwards.
+    pub fn abort(&self) {
+        if self.0.is_inherited() {
+            return;
+        }
+        let health = &self.0.health;
+        // An abort does not wait for the cause of a lost call, but tells one that is known.
+        health.publish_kernel_fault();
+        if health.control_block.has_failed() {
+            health.log_lost_call();
+        }
+        health.close();
+        health.device_status.get().inspect(|device_status| device_status.abort());
+        let state = self.0.state.try_lock_for(Duration::from_millis(1)).or_else(|| {
+            health.control_block.fail(health.rank_table.abortion());
+            self.0.state.try_lock_for(ABORT_PATIENCE)
+        });
+        // A call that is stuck in the driver keeps the lock, and the last drop frees everything instead.
+        if let Some(state) = state.and_then(|mut state| state.take()) {
+            leave(state, health);
+        }
+    }
+
+    /// Completes the calls issued so far, unless the communicator has failed, and leaves.
+    pub(crate) fn close(&self) {
+        if self.0.is_inherited() {
+            return;
+        }
+        // A failure has ended the calls too, and the program has no more use for the error.
+        let _ = self.synchronize();
+        let _ = self.0.lock_even_if_failed().map(|mut state| state.access.settle());
+        self.abort();
+    }
+}
+
+impl Shared {
+    /// Starts a call.
+    #[inline(always)]
+    pub fn lock(&self) -> Result<MappedMutexGuard<'_, CommState>> {
+        self.background.wait_until_idle();
+        let state = self.lock_even_if_failed()?;
+        self.health.check()?;
+        if state.is_suspended { Err(Error::usage("the communicator is suspended: resume it first")) } else { Ok(state) }
+    }
+
+    #[inline(always)]
+    pub fn lock_even_if_failed(&self) -> Result<MappedMutexGuard<'_, CommState>> {
+        MutexGuard::try_map(self.state.lock(), Option::as_mut).map_err(|_| self.health.error())
+    }
+
+    /// For giving something up. Nothing if the rank has left, which has given up all, or if this is not its process.
+    pub fn lock_to_release(&self) -> Option<MappedMutexGuard<'_, CommState>> {
+        (!self.is_inherited()).then(|| self.lock_even_if_failed().ok())?
+    }
+
+    pub fn is_locked(&self) -> bool {
+        !self.is_inherited() && self.state.is_locked()
+    }
+
+    /// A forked child has a copy, which it may drop, but it does not speak for the rank.
+    fn is_inherited(&self) -> bool {
+        std::process::id() != self.process
+    }
+
+    /// For calls on the GPU if there is a stream, and on host memory if not.
+    #[inline(always)]
+    pub fn checker(&self, stream: Option<Stream>) -> Result<Checker<'_>> {
+        let (rank, ranks) = (self.health.rank_table.rank, self.health.rank_table.members.len());
+        match (stream, &self.gpu) {
+            (None, _) => Ok(Checker { rank, ranks, domain: &self.cpu_domain, gpu: None }),
+            (Some(_), Some((gpu, domain))) => Ok(Checker { rank, ranks, domain, gpu: Some(&**gpu) }),
+            (Some(_), None) => Err(Error::argument("the call is on a GPU, but the communicator is on the CPU")),
+        }
+    }
+}
+
+impl Drop for Shared {
+    fn drop(&mut self) {
+        if self.is_inherited() {
+            std::mem::forget(self.state.get_mut().take());
+        } else if let Some(mut state) = self.state.get_mut().take() {
+            // An error means that the GPU runs nothing more.
+            let _ = state.gpu.as_ref().map(|gpu| gpu.engine.drain(None).and_then(|_| gpu.engine.await_replays()));
+            state.access.settle();
+            self.health.log_lost_call();
+            self.health.close();
+            leave(state, &self.health);
+        }
+    }
+}
+
+/// Gives this rank's kernels a moment to end, then leaves. What they use is freed once they, and all graphs, are gone.
+fn leave(mut state: CommState, health: &Health) {
+    state.access.leave(health);
+    let CommState { team, network, gpu: Some(gpu), windows, access, .. } = state else { return };
+    gpu.engine.device_status().abort();
+    let is_drained = gpu.engine.drain(Some(Instant::now() + ABORT_PATIENCE)).unwrap_or(true);
+    health.publish_kernel_fault();
+    if !is_drained || health.has_lost_a_call() {
+        health.control_block.fail(health.rank_table.abortion());
+    }
+    drop((team, network));
+    gpu.engine.keep_for_graphs(access.remains(windows, &gpu));
+    // Unpinning waits for other communicators' kernels, which leaving must not.
+    if !is_drained || gpu.engine.is_through_host() {
+        gpu.engine.drop_when_drained();
+    }
+}
+
+impl fmt::Debug for Communicator {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(
+            f,
+            "rank {} of {} in communicator {:?} on {:?}",
+            self.rank(),
+            self.size(),
+            self.0.health.rank_table.name,
+            self.device()
+        )
+    }
+}

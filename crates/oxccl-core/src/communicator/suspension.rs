@@ -1,0 +1,60 @@
+//! Giving a communicator's device memory back for a while.
+
+use crate::{Communicator, Error, Result};
+
+/// The device memory that a rank holds for a communicator, in bytes. All are zero on the CPU.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct MemoryUse {
+    /// What [`Communicator::suspend`] gives back.
+    pub suspendable: usize,
+    /// What stays.
+    pub persistent: usize,
+    /// Whether the communicator is suspended now.
+    pub is_suspended: bool,
+}
+
+impl Communicator {
+    /// With all ranks: completes the calls so far and frees the staging memory on the GPU. Calls are refused, and
+    /// graphs must not be replayed, until [`Self::resume`]. Messages that are sent but not yet received are kept.
+    pub fn suspend(&self) -> Result<()> {
+        self.synchronize()?;
+        let mut state = self.0.lock()?;
+        let state = &mut *state;
+        let mut suspend = || {
+            state.barrier("suspend")?;
+            state.gpu.as_mut().map_or(Ok(()), |gpu| gpu.engine.suspend())?;
+            state.relay().map_or(Ok(()), |(relay, engine)| relay.suspend(engine))?;
+            state.gpu.as_ref().map_or(Ok(()), |gpu| gpu.suspend_copy_engines())?;
+            // Memory is free once the last rank has unmapped it.
+            state.team.barrier("finish suspending")
+        };
+        suspend().map_err(|failure| self.0.health.fail_here(failure))?;
+        state.is_suspended = true;
+        Ok(())
+    }
+
+    /// With all ranks: undoes [`Self::suspend`]. Addresses are as before, so graphs that were captured earlier work.
+    pub fn resume(&self) -> Result<()> {
+        let mut state = self.0.lock_even_if_failed()?;
+        let state = &mut *state;
+        if !state.is_suspended {
+            return Err(Error::usage("resume: the communicator is not suspended"));
+        }
+        let resumed = state.gpu.as_mut().map_or(Ok(()), |gpu| gpu.engine.resume(&state.team));
+        let resumed =
+            resumed.and_then(|()| state.gpu.as_ref().map_or(Ok(()), |gpu| gpu.resume_copy_engines(&state.team)));
+        let resumed =
+            resumed.and_then(|()| state.relay().map_or(Ok(()), |(relay, engine)| relay.resume(engine, &state.team)));
+        resumed.and_then(|()| state.team.barrier("resume")).map_err(|failure| self.0.health.fail_here(failure))?;
+        state.is_suspended = false;
+        Ok(())
+    }
+
+    /// The device memory that this rank holds, apart from windows.
+    pub fn memory_use(&self) -> Result<MemoryUse> {
+        let state = self.0.lock_even_if_failed()?;
+        let [suspendable, persistent] = state.gpu.as_ref().map_or([0; 2], |gpu| gpu.engine.device_bytes());
+        Ok(MemoryUse { suspendable, persistent, is_suspended: state.is_suspended })
+    }
+}

@@ -1,0 +1,168 @@
+//! Memory that all ranks register together.
+
+use oxccl_bootstrap::{Failure, FailureKind};
+use oxccl_gpu::MAX_WINDOWS;
+use oxccl_gpu::driver::Stream;
+use oxccl_os::SharedMemory;
+
+use crate::communicator::state::CommState;
+use crate::config::log::logged;
+use crate::device_api::kernel_queues::register_window;
+use crate::exec::check::{Span, check_range};
+use crate::memory::allocation::{Memory, find_host_memory};
+use crate::memory::retirements::Mappings;
+use crate::memory::windows::{RegisteredWindow, WindowId};
+use crate::{Communicator, Error, Result};
+
+/// With all ranks: registers memory as a window, so that large calls on it need no staging. Unless every rank's buffer
+/// lies in a [`Memory`](super::Memory), or on a GPU in other exportable memory, the window works but is staged.
+pub fn open_window(comm: &Communicator, address: *mut u8, bytes: usize, on_gpu: bool) -> Result<WindowId> {
+    check_range("a window", address, bytes)?;
+    let mut state = comm.0.lock()?;
+    let opened = open(&mut state, address.addr(), bytes, on_gpu);
+    opened.map_err(|failure| comm.0.health.fail_here(failure))?.ok_or_else(too_many_windows)
+}
+
+pub(crate) fn too_many_windows() -> Error {
+    Error::usage(format!("a communicator has at most {MAX_WINDOWS} windows at once"))
+}
+
+/// Gives up a window on this rank alone. No call of this rank's may still use it.
+pub fn close_window(comm: &Communicator, id: WindowId) -> Result<()> {
+    let Some(mut state) = comm.0.lock_to_release() else { return Ok(()) };
+    state.windows.get(id).ok_or_else(unknown_window)?;
+    close(&mut state, id);
+    Ok(())
+}
+
+pub(crate) fn unknown_window() -> Error {
+    Error::argument("the window is not registered with this communicator")
+}
+
+pub(crate) fn close(state: &mut CommState, id: WindowId) {
+    if let Some(window) = state.windows.get(id) {
+        state.access.withdraw(window, state.gpu.as_ref().map(|gpu| &gpu.engine));
+    }
+    state.windows.remove(id, state.team.control_block(), state.team.rank());
+}
+
+pub(crate) fn open(
+    state: &mut CommState,
+    address: usize,
+    bytes: usize,
+    on_gpu: bool,
+) -> std::result::Result<Option<WindowId>, Failure> {
+    let (held, lens): (Vec<_>, Vec<_>) =
+        state.all_gather("register a window", &(state.windows.held_slots(), bytes))?.into_iter().unzip();
+    let Some(id) = state.windows.next_id(&held) else { return Ok(None) };
+    let shared = match (&mut state.gpu, on_gpu) {
+        (Some(gpu), true) => gpu
+            .engine
+            .share_window(&state.team, id.slot, address as u64, bytes)?
+            .map(|peers| (peers.starts.iter().map(|&start| start as usize).collect(), Box::new(peers) as Mappings)),
+        (None, true) => {
+            return Err(Failure::new(FailureKind::InvalidUsage, Vec::new(), "a CPU communicator has no GPU windows"));
+        }
+        (_, false) => share_host_window(state, id.slot, address, bytes)?,
+    };
+    if let Err(reason) = &shared {
+        logged(|| tracing::info!("calls on the window at {address:#x} are staged: {reason}"));
+    }
+    let own = Span { address, bytes };
+    let shared = shared.map(|(starts, mappings): (Vec<usize>, _)| {
+        let part = |(local_rank, address)| Span { address, bytes: lens[state.team.world_rank(local_rank)] };
+        let mut parts: Vec<_> = starts.into_iter().enumerate().map(part).collect();
+        parts[state.team.rank()] = own;
+        (parts, mappings)
+    });
+    let mut window = RegisteredWindow { id, own, on_gpu, lens, shared, multicast: None };
+    let published = state.access.publish(&mut window, &state.team, state.gpu.as_ref().map(|gpu| &gpu.engine));
+    // Nobody may put before every proxy knows the window.
+    if let Err(failure) = published
+        .and_then(|()| register_window(state, &window))
+        .and_then(|()| state.barrier("finish registering a window"))
+    {
+        state.access.withdraw(&window, state.gpu.as_ref().map(|gpu| &gpu.engine));
+        return Err(failure);
+    }
+    state.windows.registered.push(window);
+    Ok(Some(id))
+}
+
+/// Where each peer's part starts; or why the window cannot be shared, which is the same on all ranks.
+type Parts = std::result::Result<(Vec<usize>, Mappings), String>;
+
+fn share_host_window(
+    state: &mut CommState,
+    slot: usize,
+    address: usize,
+    bytes: usize,
+) -> std::result::Result<Parts, Failure> {
+    let team = &state.team;
+    let own = find_host_memory(address, bytes);
+    let offsets = team.all_gather("size a host window", &own.as_ref().map(|(offset, _)| *offset))?;
+    let (Some((_, own)), Some(offsets)) = (own, offsets.iter().copied().collect::<Option<Vec<_>>>()) else {
+        let rank = team.world_rank(offsets.iter().position(Option::is_none).unwrap_or_default());
+        return Ok(Err(format!("the buffer of rank {rank} is not within one allocation from ncclMemAlloc")));
+    };
+    let mut bases = vec![address as *mut u8; team.size()];
+    let mut peers = Vec::new();
+    team.share_descriptors("map a host window", own.descriptor(), |peer, descriptor| {
+        let memory = SharedMemory::open(descriptor)?;
+        bases[peer] = memory.as_ptr().wrapping_add(offsets[peer]);
+        peers.push(memory);
+        Ok(())
+    })?;
+    let starts = bases.iter().map(|&base| base as usize).collect();
+    state.cpu.engine.add_window(slot, bases);
+    Ok(Ok((starts, Box::new(peers))))
+}
+
+/// `len` zeros that peers can map, on the GPU if there is a stream, and their bytes.
+pub fn allocate<T>(comm: &Communicator, len: usize, stream: Option<Stream>) -> Result<(usize, Memory)> {
+    let bytes = len.checked_mul(size_of::<T>());
+    let bytes = bytes.ok_or_else(|| Error::argument(format!("the size of {len} elements overflows")))?;
+    let gpu = comm.0.gpu.as_ref().map(|(gpu, _)| gpu);
+    let memory = Memory::new(gpu.filter(|_| stream.is_some()), bytes)?;
+    if let Some((gpu, stream)) = gpu.zip(stream) {
+        // SAFETY: the memory is that long, and the fill has ended before it can be dropped.
+        unsafe { gpu.fill(memory.address() as u64, 0, bytes.max(1), stream).and_then(|()| gpu.synchronize(stream)) }
+            .map_err(Error::of)?;
+    }
+    Ok((bytes, memory))
+}
+
+/// A window with its memory. It keeps its rank in the communicator.
+pub struct WindowRegistration {
+    comm: Communicator,
+    id: WindowId,
+    memory: Memory,
+}
+
+impl WindowRegistration {
+    /// On the GPU if there is a stream. Peers may put as soon as the window is open, so it is zeroed before that.
+    pub fn new<T>(comm: &Communicator, len: usize, stream: Option<Stream>) -> Result<Self> {
+        // The other ranks are waiting for this one's part.
+        let (bytes, memory) =
+            allocate::<T>(comm, len, stream).map_err(|error| comm.0.health.fail_here(error.into_failure()))?;
+        let id = open_window(comm, memory.address(), bytes.max(1), stream.is_some())?;
+        Ok(Self { id, comm: comm.clone(), memory })
+    }
+
+    /// Its first byte.
+    pub fn address(&self) -> *mut u8 {
+        self.memory.address()
+    }
+
+    /// Its id, if it is of `comm`.
+    pub fn id_in(&self, comm: &Communicator) -> Result<WindowId> {
+        let is_own = self.comm.is(comm);
+        if is_own { Ok(self.id) } else { Err(Error::argument("the window is of another communicator")) }
+    }
+}
+
+impl Drop for WindowRegistration {
+    fn drop(&mut self) {
+        close_window(&self.comm, self.id).expect("the window is open until now");
+    }
+}

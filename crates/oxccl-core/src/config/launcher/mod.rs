@@ -1,0 +1,271 @@
+//! What the program that started this process says of its place in the job.
+
+mod pmix;
+
+use std::ffi::OsString;
+use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
+use std::os::fd::BorrowedFd;
+
+use crate::config::settings::{Settings, read, text, whole_number};
+use crate::{Error, Result, UniqueId};
+
+/// Where a job's own ports are picked: below those that Linux hands out, and below torchrun's.
+const PORTS: std::ops::Range<u16> = 20000..29000;
+
+/// One launcher's variables.
+struct Launcher {
+    rank: &'static str,
+    size: &'static str,
+    local_rank: &'static str,
+    /// Together they tell the job from others.
+    job: &'static [&'static str],
+    /// Where rank 0 is, given the job's size.
+    hosts: fn(&Variables<'_>, usize) -> Result<Hosts>,
+}
+
+/// Inner launchers come first: torchrun and mpirun may themselves have been started by srun.
+const LAUNCHERS: &[Launcher] = &[
+    Launcher {
+        rank: "OXCCL_RANK",
+        size: "OXCCL_RANKS",
+        local_rank: "OXCCL_RANK",
+        job: &["OXCCL_JOB"],
+        hosts: |_, _| Ok(Hosts::One),
+    },
+    Launcher {
+        rank: "RANK",
+        size: "WORLD_SIZE",
+        local_rank: "LOCAL_RANK",
+        job: &["MASTER_ADDR", "MASTER_PORT"],
+        hosts: |variables, size| {
+            let master = variables.text("MASTER_ADDR")?.unwrap_or_default();
+            Ok(match variables.number("LOCAL_WORLD_SIZE")? {
+                Some(here) if here == size => Hosts::One,
+                None if ["localhost", "127.0.0.1", "::1"].contains(&&*master) => Hosts::Unstated,
+                _ => Hosts::FirstIs(master),
+            })
+        },
+    },
+    Launcher {
+        rank: "OMPI_COMM_WORLD_RANK",
+        size: "OMPI_COMM_WORLD_SIZE",
+        local_rank: "OMPI_COMM_WORLD_LOCAL_RANK",
+        job: &["PMIX_NAMESPACE"],
+        hosts: |variables, size| variables.by_local_size("OMPI_COMM_WORLD_LOCAL_SIZE", size, Hosts::KnownToPmix),
+    },
+    Launcher {
+        rank: "PMI_RANK",
+        size: HYDRA_SIZE,
+        local_rank: "MPI_LOCALRANKID",
+        job: &[],
+        hosts: |variables, size| variables.by_local_size("MPI_LOCALNRANKS", size, Hosts::Unknown),
+    },
+    Launcher {
+        rank: "SLURM_PROCID",
+        size: "SLURM_STEP_NUM_TASKS",
+        local_rank: "SLURM_LOCALID",
+        job: &["SLURM_JOB_ID", "SLURM_STEP_ID"],
+        hosts: |variables, _| {
+            let several = |list: String| Hosts::FirstIs(first_of_host_list(&list));
+            Ok(match variables.number("SLURM_STEP_NUM_NODES")? {
+                None => Hosts::Unstated,
+                Some(1) => Hosts::One,
+                Some(_) => variables.text("SLURM_STEP_NODELIST")?.map_or(Hosts::Unknown, several),
+            })
+        },
+    },
+];
+
+/// srun can set it too.
+const HYDRA_SIZE: &str = "PMI_SIZE";
+
+/// Each launcher sets one of these.
+pub fn size_variables() -> impl Iterator<Item = &'static str> {
+    LAUNCHERS.iter().map(|launcher| launcher.size)
+}
+
+/// What a launcher says of the job's hosts.
+#[derive(Debug, PartialEq, Eq)]
+enum Hosts {
+    One,
+    /// One, unless `NCCL_COMM_ID` is set.
+    Unstated,
+    /// Several, and rank 0 is on this one.
+    FirstIs(String),
+    KnownToPmix,
+    Unknown,
+}
+
+/// A process's place in its job.
+#[derive(Debug, PartialEq, Eq)]
+pub struct Place {
+    pub rank: usize,
+    pub size: usize,
+    pub local_rank: usize,
+    job: String,
+    hosts: Hosts,
+}
+
+struct Variables<'a>(&'a dyn Fn(&str) -> Option<OsString>);
+
+impl Variables<'_> {
+    fn number(&self, name: &str) -> Result<Option<usize>> {
+        read(name, self.0(name), whole_number)
+    }
+
+    fn text(&self, name: &str) -> Result<Option<String>> {
+        read(name, self.0(name), text::<String>)
+    }
+
+    fn by_local_size(&self, name: &str, size: usize, several: Hosts) -> Result<Hosts> {
+        Ok(self.number(name)?.map_or(Hosts::Unstated, |here| if here == size { Hosts::One } else { several }))
+    }
+
+    /// Hydra gives a job no name. On one host, the process at the other end of its socket stands for it.
+    fn hydra_proxy(&self) -> Result<String> {
+        // SAFETY: the number is not negative, and a descriptor that is not open only gives an error.
+        let socket = self
+            .number("PMI_FD")?
+            .and_then(|number| i32::try_from(number).ok())
+            .map(|number| unsafe { BorrowedFd::borrow_raw(number) });
+        let proxy = socket.and_then(|socket| rustix::net::sockopt::socket_peercred(socket).ok()).map(|peer| peer.pid);
+        Ok(format!("{:?}", proxy.or_else(rustix::process::getppid)))
+    }
+}
+
+/// This process's place, unless no launcher started it.
+pub fn place(lookup: impl Fn(&str) -> Option<OsString>) -> Result<Option<Place>> {
+    let variables = Variables(&lookup);
+    let is_plain_srun = lookup("SLURM_STEP_NUM_TASKS").is_some() && lookup("MPI_LOCALNRANKS").is_none();
+    for launcher in LAUNCHERS.iter().filter(|launcher| launcher.size != HYDRA_SIZE || !is_plain_srun) {
+        let Some(size) = variables.number(launcher.size)? else { continue };
+        let unset = |variable: &str| Error::argument(format!("{} is set, so {variable} must be too", launcher.size));
+        let rank = variables.number(launcher.rank)?.ok_or_else(|| unset(launcher.rank))?;
+        let part = |variable: &&str| variables.text(variable)?.ok_or_else(|| unset(variable));
+        let mut job = launcher.job.iter().map(part).collect::<Result<Vec<_>>>()?.join(" ");
+        let hosts = (launcher.hosts)(&variables, size)?;
+        if launcher.size == HYDRA_SIZE && hosts == Hosts::One {
+            job = variables.hydra_proxy()?;
+        }
+        let local_rank = variables.number(launcher.local_rank)?.unwrap_or(rank);
+        return Ok(Some(Place { rank, size, local_rank, job, hosts }));
+    }
+    Ok(None)
+}
+
+impl Place {
+    /// The id of the job's `number`-th communicator.
+    pub fn id(&self, number: usize, settings: &Settings) -> Result<UniqueId> {
+        const REMEDY: &str = "set NCCL_COMM_ID to HOST:PORT, with the host of rank 0 and a free port";
+        let id = UniqueId::named(&format!("{} {number}", self.job), settings);
+        let ask = |why: &str| Error::argument(format!("the job has several hosts, and {why}: {REMEDY}"));
+        let host = match (&self.hosts, &settings.root) {
+            _ if self.size == 1 => return Ok(id),
+            (Hosts::Unstated, None) if self.job.is_empty() => {
+                return Err(Error::argument(format!("the launcher does not tell this job from others: {REMEDY}")));
+            }
+            (Hosts::One, _) | (Hosts::Unstated, None) => return Ok(id),
+            (_, Some(root)) => return Ok(id.derive(format_args!("{root}")).served_at(&named_root(root)?)),
+            (Hosts::FirstIs(host), None) => host,
+            (Hosts::KnownToPmix, None) => pmix::host_of_rank_zero()
+                .map_err(|error| ask(&format!("PMIx does not say where rank 0 is ({error})")))?,
+            (Hosts::Unknown, None) => return Err(ask("its launcher does not say where rank 0 is")),
+        };
+        let addresses = (host.trim_matches(['[', ']']), 0).to_socket_addrs();
+        let addresses = addresses.map_err(|error| ask(&format!("rank 0's, {host:?}, cannot be resolved ({error})")))?;
+        Ok(id.served_at(&at_ports_of(&self.job, addresses)))
+    }
+}
+
+/// The launcher's own port is in use, so the job gets two that follow from its name. One of them is enough.
+fn at_ports_of(job: &str, addresses: impl Iterator<Item = SocketAddr>) -> Vec<SocketAddr> {
+    let hash = job.bytes().fold(0u32, |hash, byte| (hash ^ u32::from(byte)).wrapping_mul(0x0100_0193));
+    let port = |salt: u32| PORTS.start + (hash.rotate_left(salt) % PORTS.len() as u32) as u16;
+    let is_routable = |ip: &IpAddr| !matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local());
+    let ips = addresses.map(|address| address.ip()).filter(is_routable);
+    ips.flat_map(|ip| [0, 16].map(|salt| SocketAddr::new(ip, port(salt)))).collect()
+}
+
+/// The addresses that a value of `NCCL_COMM_ID` stands for.
+pub fn named_root(value: &str) -> Result<Vec<SocketAddr>> {
+    let addresses = value.to_socket_addrs().map(Vec::from_iter);
+    addresses.map_err(|error| Error::argument(format!("NCCL_COMM_ID is {value:?}, which cannot be resolved: {error}")))
+}
+
+/// Slurm writes `gpu[07-09,12],login1` for five hosts.
+fn first_of_host_list(list: &str) -> String {
+    let (mut is_in_brackets, mut is_past_first) = (false, false);
+    let mut name = String::new();
+    for letter in list.chars() {
+        match letter {
+            '[' | ']' => (is_in_brackets, is_past_first) = (letter == '[', false),
+            ',' | '-' if is_in_brackets => is_past_first = true,
+            ',' => break,
+            _ if is_past_first => {}
+            _ => name.push(letter),
+        }
+    }
+    name
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const SRUN: &str = "SLURM_PROCID=9 SLURM_STEP_NUM_TASKS=16 SLURM_LOCALID=1 SLURM_JOB_ID=7 SLURM_STEP_ID=2 \
+                        SLURM_STEP_NUM_NODES=2 SLURM_STEP_NODELIST=gpu-[07-08] PMI_RANK=9 PMI_SIZE=16";
+    const TORCHRUN: &str = "RANK=3 WORLD_SIZE=4 MASTER_ADDR=node1 MASTER_PORT=29500";
+
+    /// The first value of a variable counts.
+    fn place_in(variables: &str) -> Result<Option<Place>> {
+        let pairs = || variables.split(' ').filter_map(|pair| pair.split_once('='));
+        place(|name| pairs().find(|(key, _)| *key == name).map(|(_, value)| value.into()))
+    }
+
+    #[test]
+    fn the_innermost_launcher_counts() {
+        let first_is = |host: &str| Hosts::FirstIs(host.into());
+        let open_mpi = "OMPI_COMM_WORLD_RANK=2 OMPI_COMM_WORLD_SIZE=4 OMPI_COMM_WORLD_LOCAL_RANK=0 PMIX_NAMESPACE=n";
+        for (inner, rank, size, local_rank, job, hosts) in [
+            (String::new(), 9, 16, 1, "7 2", first_is("gpu-07")),
+            ("SLURM_STEP_NUM_NODES=1".into(), 9, 16, 1, "7 2", Hosts::One),
+            (TORCHRUN.into(), 3, 4, 3, "node1 29500", first_is("node1")),
+            (format!("LOCAL_RANK=1 LOCAL_WORLD_SIZE=2 {TORCHRUN}"), 3, 4, 1, "node1 29500", first_is("node1")),
+            (format!("LOCAL_WORLD_SIZE=4 {TORCHRUN}"), 3, 4, 3, "node1 29500", Hosts::One),
+            (format!("MASTER_ADDR=localhost {TORCHRUN}"), 3, 4, 3, "localhost 29500", Hosts::Unstated),
+            (format!("OMPI_COMM_WORLD_LOCAL_SIZE=2 {open_mpi}"), 2, 4, 0, "n", Hosts::KnownToPmix),
+            ("PMI_RANK=5 PMI_SIZE=6 MPI_LOCALNRANKS=3 MPI_LOCALRANKID=2".into(), 5, 6, 2, "", Hosts::Unknown),
+        ] {
+            let expected = Place { rank, size, local_rank, job: job.into(), hosts };
+            assert_eq!(place_in(&format!("{inner} {SRUN}")), Ok(Some(expected)));
+        }
+        assert_eq!(place_in("RANK=7"), Ok(None));
+        assert_eq!(
+            place_in("RANK=3 WORLD_SIZE=4").unwrap_err().to_string(),
+            "WORLD_SIZE is set, so MASTER_ADDR must be too"
+        );
+    }
+
+    #[test]
+    fn a_root_that_the_launcher_does_not_name_is_asked_for() {
+        let nameless = place_in("PMI_RANK=5 PMI_SIZE=6").unwrap().unwrap();
+        assert!(nameless.id(0, &Settings::default()).unwrap_err().to_string().contains("set NCCL_COMM_ID"));
+        let place = place_in("PMI_RANK=5 PMI_SIZE=6 MPI_LOCALNRANKS=3").unwrap().unwrap();
+        assert!(place.id(0, &Settings::default()).unwrap_err().to_string().contains("set NCCL_COMM_ID"));
+        let id = |secret: &str| {
+            let settings =
+                Settings { root: Some("127.0.0.1:9".into()), secret: Some(secret.into()), ..Settings::default() };
+            place.id(0, &settings).unwrap().0
+        };
+        assert!(id("one") == id("one") && !id("one").is_for_same_team(&id("other")));
+    }
+
+    #[test]
+    fn slurms_lists_give_their_first_host() {
+        for (list, first) in
+            [("a", "a"), ("a-1,b", "a-1"), ("gpu[07-09,12],x", "gpu07"), ("r[1,3]-n[04-05].ib", "r1-n04.ib")]
+        {
+            assert_eq!(first_of_host_list(list), first);
+        }
+    }
+}

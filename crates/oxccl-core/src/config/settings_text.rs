@@ -1,0 +1,54 @@
+//! The settings in force, as their variables would give them.
+
+use std::path::PathBuf;
+
+use tracing::level_filters::LevelFilter;
+
+use crate::Result;
+use crate::config::settings::Settings;
+
+/// Each variable that oxccl reads, with the value in force; empty where there is none.
+pub fn settings() -> Result<Vec<(&'static str, String)>> {
+    let settings = Settings::get()?;
+    Ok(Settings::VARIABLES.iter().map(|&variable| (variable, setting_text(settings, variable))).collect())
+}
+
+/// The value in force of one of [`Settings::VARIABLES`], as the variable would give it. Empty if it has none.
+pub fn setting_text(settings: &Settings, variable: &str) -> String {
+    let path = |path: &Option<PathBuf>| path.as_ref().map(|path| path.display().to_string());
+    let text = match variable {
+        "NCCL_COMM_ID" => settings.root.clone(),
+        "NCCL_CTA_POLICY" => Some(if settings.copy_engines == Some(true) { "ZERO" } else { "DEFAULT" }.into()),
+        "NCCL_DEBUG" if settings.log_level == LevelFilter::ERROR => Some("NONE".into()),
+        "NCCL_DEBUG" => Some(settings.log_level.to_string().to_uppercase()),
+        "NCCL_ALGO" => settings.algorithms.clone(),
+        "OXCCL_REPRODUCIBLE" => Some(u8::from(settings.is_reproducible).to_string()),
+        "NCCL_DEBUG_FILE" => settings.log_file.clone(),
+        "NCCL_GIN_ANVIL_SDMA_NUM_CHANNELS" => Some(settings.gin_channels.to_string()),
+        "NCCL_GIN_ANVIL_SDMA_THRESHOLD" => Some(settings.gin_store_bytes.to_string()),
+        "NCCL_GIN_TYPE" => settings.gin_type.map(|number| number.to_string()),
+        "NCCL_HOSTID" => settings.host_id.clone(),
+        "NCCL_IB_DISABLE" => Some(u8::from(settings.no_rdma).to_string()),
+        "NCCL_IB_GID_INDEX" => settings.gid_index.map(|index| index.to_string()),
+        "NCCL_IB_HCA" => Some(settings.rdma_ports.text.clone()),
+        "NCCL_IB_SL" => settings.service_level.map(|level| level.to_string()),
+        "NCCL_IB_TC" => settings.traffic_class.map(|class| class.to_string()),
+        "NCCL_MAX_CTAS" => settings.max_blocks.map(|blocks| blocks.to_string()),
+        "NCCL_NET_GDR_LEVEL" => Some(if settings.allows_gpu_direct { "PXB" } else { "LOC" }.into()),
+        "NCCL_P2P_DISABLE" => Some(u8::from(settings.no_peer_access).to_string()),
+        "NCCL_SOCKET_IFNAME" => settings.interfaces.clone(),
+        "NCCL_TOPO_FILE" => path(&settings.topology_file),
+        "NCCL_TOPO_DUMP_FILE" => path(&settings.topology_dump),
+        "OXCCL_CACHE_DIR" => path(&settings.cache_dir),
+        "OXCCL_DEVICE" => Some(format!("{:?}", settings.device).to_lowercase()),
+        "OXCCL_GIN_KERNEL_QUEUES" => Some(u8::from(settings.has_kernel_queues).to_string()),
+        "OXCCL_NVRTC" => path(&settings.nvrtc),
+        "OXCCL_ON_ERROR" => Some(if settings.exits_on_unread_error { "exit" } else { "return" }.into()),
+        "OXCCL_SECRET" => settings.secret.as_ref().map(|_| "(hidden)".into()),
+        "OXCCL_SETUP_TIMEOUT" => Some(settings.setup_timeout.as_secs_f64().to_string()),
+        "OXCCL_TIMEOUT" => settings.timeout.map(|timeout| timeout.as_secs_f64().to_string()),
+        "OXCCL_WARN_AFTER" => Some(settings.warn_after.as_secs_f64().to_string()),
+        _ => unreachable!("{variable} is not a setting"),
+    };
+    text.unwrap_or_default()
+}

@@ -1,0 +1,224 @@
+//! Device communicators: what users' own kernels need in order to communicate.
+
+mod gin;
+pub mod kernel_queues;
+mod reach;
+mod requirements;
+
+use std::sync::Arc;
+
+use bytemuck::Zeroable;
+use oxccl_bootstrap::{Failure, name_ranks};
+pub use oxccl_gpu::device_api::DevComm;
+use oxccl_gpu::device_api::{LAYOUT_VERSION, MAGIC, PinnedPages};
+use oxccl_gpu::{Allocation, Engine};
+pub use reach::{GinType, Reach, gin_type_of};
+use requirements::Layout;
+pub use requirements::{DeviceRequirements, Granted, Resource};
+
+use crate::access::warn_of_no_multicast;
+use crate::communicator::Shared;
+use crate::communicator::state::CommState;
+use crate::communicator::window::{close, open, too_many_windows, unknown_window};
+use crate::config::log::logged;
+use crate::memory::windows::{WindowId, has_slot};
+use crate::{Communicator, Error, Result};
+
+/// The memory of a device communicator that has not been destroyed.
+pub struct Held {
+    window: WindowId,
+    /// Their engines write to the memory, so they go first.
+    pub queues: Option<kernel_queues::KernelQueues>,
+    memory: Allocation,
+    rings: Option<Arc<PinnedPages>>,
+}
+
+/// An inner error is the same on all ranks, and leaves the communicator as it was.
+type Together<T> = std::result::Result<Result<T>, Failure>;
+
+pub fn engine_of(state: &CommState) -> &Engine {
+    &state.gpu.as_ref().expect("a rank without a GPU has been refused").engine
+}
+
+/// With all ranks, which must ask for the same. Gives where each of `resources` is too.
+pub fn create_device_comm(
+    comm: &Communicator,
+    wanted: &DeviceRequirements,
+    resources: &[Resource],
+) -> Result<(DevComm, Vec<Granted>)> {
+    try_device_comm(comm, wanted, resources)?
+}
+
+/// The same, with an inner error for a refusal, which all ranks get and which leaves the communicator as it was.
+pub fn try_device_comm(
+    comm: &Communicator,
+    wanted: &DeviceRequirements,
+    resources: &[Resource],
+) -> Result<Result<(DevComm, Vec<Granted>)>> {
+    let mut state = comm.0.lock()?;
+    logged(|| create(&comm.0, &mut state, wanted, resources)).map_err(|failure| comm.0.health.fail_here(failure))
+}
+
+/// On this rank alone, once its kernels that use it have ended.
+pub fn destroy_device_comm(comm: &Communicator, device_comm: &DevComm) -> Result<()> {
+    let Some(mut state) = comm.0.lock_to_release() else { return Ok(()) };
+    let is_it =
+        |held: &Held| (held.memory.address(), held.window.key()) == (device_comm.resources, device_comm.resource_key);
+    let index = state.access.device_comms.iter().position(is_it);
+    discard(&mut state, index.ok_or_else(|| Error::argument("devComm is not a live one of this communicator"))?);
+    Ok(())
+}
+
+fn discard(state: &mut CommState, index: usize) {
+    let mut held = state.access.device_comms.swap_remove(index);
+    held.queues = None;
+    close(state, held.window);
+}
+
+/// Where a window is, for this rank's kernels.
+#[derive(Clone, Debug, Default)]
+pub struct WindowAddresses {
+    /// The `ncclWindow_t`; zero for a window in host memory.
+    pub handle: u64,
+    /// The start and length of each LSA rank's part, if it is mapped.
+    pub parts: Vec<Option<(usize, usize)>>,
+    /// The multicast address of its first byte.
+    pub multimem: Option<usize>,
+}
+
+/// They hold until the window is closed.
+pub fn window_addresses(comm: &Communicator, id: WindowId) -> Result<WindowAddresses> {
+    let (state, reach) = (comm.0.lock_even_if_failed()?, &comm.0.reach);
+    let window = state.windows.get(id).ok_or_else(unknown_window)?;
+    let part = |peer| match &window.shared {
+        Ok((parts, _)) => Some(parts[reach.first_local_rank + peer]),
+        Err(_) => (peer == reach.lsa_rank).then_some(window.own),
+    };
+    Ok(WindowAddresses {
+        handle: state.access.table.as_ref().filter(|_| window.on_gpu).map_or(0, |table| table.handle(id.slot)),
+        parts: (0..reach.lsa_size).map(|peer| part(peer).map(|part| (part.address, part.bytes))).collect(),
+        multimem: window.multicast.as_ref().map(|multicast| multicast.start as usize),
+    })
+}
+
+/// What the communicator offers to kernels.
+pub fn reach_of(comm: &Communicator) -> &Reach {
+    &comm.0.reach
+}
+
+fn create(
+    shared: &Shared,
+    state: &mut CommState,
+    wanted: &DeviceRequirements,
+    resources: &[Resource],
+) -> Together<(DevComm, Vec<Granted>)> {
+    let layout = match agree(state, Layout::new(wanted, resources, &shared.reach))? {
+        Ok(layout) => layout,
+        Err(refusal) => return Ok(Err(refusal)),
+    };
+    let engine = engine_of(state);
+    let memory = Allocation::coherent(engine.device(), layout.bytes)?;
+    // SAFETY: the allocation is that long.
+    unsafe { engine.clear(memory.address(), layout.bytes) }?;
+    let Some(window) = open(state, memory.address() as usize, layout.bytes, true)? else {
+        return Ok(Err(too_many_windows()));
+    };
+    state.access.device_comms.push(Held { window, queues: None, memory, rings: None });
+    let connected = connect(shared, state, &layout, window);
+    if !matches!(connected, Ok(Ok(_))) {
+        discard(state, state.access.device_comms.len() - 1);
+    }
+    Ok(connected?.map(|device_comm| (device_comm, layout.granted)))
+}
+
+/// The first rank's complaint, if any has one.
+pub fn settle_complaints(
+    state: &CommState,
+    step: &str,
+    own: Option<String>,
+) -> std::result::Result<Option<String>, Failure> {
+    let complaints = state.all_gather(step, &own)?;
+    let Some(first) = complaints.iter().flatten().next() else { return Ok(None) };
+    let ranks: Vec<_> = (0..complaints.len()).filter(|&rank| complaints[rank].as_ref() == Some(first)).collect();
+    Ok(Some(if ranks.len() == complaints.len() {
+        first.clone()
+    } else {
+        format!("on {}: {first}", name_ranks(&ranks))
+    }))
+}
+
+fn agree(state: &CommState, own: std::result::Result<Layout, String>) -> Together<Layout> {
+    let complaint = settle_complaints(state, "create a device communicator", own.as_ref().err().cloned())?;
+    let (Ok(layout), None) = (own, &complaint) else { return Ok(Err(Error::usage(complaint.unwrap_or_default()))) };
+    let digests = state.all_gather("compare device requirements", &layout.digest())?;
+    let unlike: Vec<_> = (0..digests.len()).filter(|&rank| digests[rank] != digests[0]).collect();
+    Ok(match unlike.is_empty() {
+        true => Ok(layout),
+        false => Err(Error::usage(format!(
+            "the device requirements, NCCL_GIN_TYPE or OXCCL_GIN_KERNEL_QUEUES of {} differ from rank 0's",
+            name_ranks(&unlike)
+        ))),
+    })
+}
+
+fn connect(shared: &Shared, state: &mut CommState, layout: &Layout, window: WindowId) -> Together<DevComm> {
+    let registered = state.windows.get(window).expect("it has just been opened");
+    let (resources, mut complaint) = (registered.own.address as u64, registered.shared.as_ref().err().cloned());
+    if layout.multimem {
+        complaint = complaint.or(use_multicast(state, window)?.err());
+    }
+    if let Some(complaint) = settle_complaints(state, "map a device communicator", complaint)? {
+        return Ok(Err(Error::usage(complaint)));
+    }
+
+    let (reach, table) = (&shared.reach, state.access.table.as_ref().expect("the resources are a window"));
+    let ((windows, window_bytes), [abort_flag, gave_up, left_ranks]) =
+        (table.layout(), engine_of(state).device_status().flag_addresses());
+    let mut device_comm = DevComm {
+        magic: MAGIC,
+        version: LAYOUT_VERSION,
+        rank: reach.rank as u32,
+        ranks: reach.size as u32,
+        lsa_rank: reach.lsa_rank as u32,
+        lsa_size: reach.lsa_size as u32,
+        resource_window: table.handle(window.slot),
+        lsa_multimem: state
+            .windows
+            .get(window)
+            .and_then(|window| window.multicast.as_ref())
+            .map_or(0, |multicast| multicast.start),
+        lsa_barriers: layout.lsa_barriers,
+        abort_flag,
+        resources,
+        resource_key: window.key(),
+        windows,
+        gave_up,
+        left_ranks,
+        window_bytes: window_bytes as u32,
+        first_on_host: reach.first_local_rank as u32,
+        ..DevComm::zeroed()
+    };
+    let Some(plan) = &layout.gin else { return Ok(Ok(device_comm)) };
+    Ok(gin::connect(shared, state, plan, window, &mut device_comm)?.map(|()| device_comm))
+}
+
+/// Gives a multicast mapping to the windows that all ranks on this host still have, and to all later ones. Only the
+/// one that is `needed` must get it.
+fn use_multicast(
+    state: &mut CommState,
+    needed: WindowId,
+) -> std::result::Result<std::result::Result<(), String>, Failure> {
+    let held = state.team.all_gather("compare windows", &state.windows.held_slots())?;
+    let CommState { team, gpu: Some(gpu), windows, access, .. } = state else { return Ok(Ok(())) };
+    windows.registered.sort_by_key(|window| std::cmp::Reverse(window.id.serial));
+    for window in &mut windows.registered {
+        if window.on_gpu && held.iter().all(|slots| has_slot(slots, window.id.slot)) {
+            match access.add_multicast(window, team, &gpu.engine)? {
+                Err(reason) if window.id == needed => return Ok(Err(format!("cannot set up multimem: {reason}"))),
+                outcome => outcome.unwrap_or_else(|reason| warn_of_no_multicast(window, &reason)),
+            }
+        }
+    }
+    access.uses_multicast = true;
+    Ok(Ok(()))
+}

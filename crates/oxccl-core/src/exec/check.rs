@@ -1,0 +1,155 @@
+//! The one check of a call's arguments, for every interface and device.
+//!
+//! Calls go to the error paths by value: one whose address is taken leaves its registers on every path.
+
+use oxccl_gpu::Scale;
+use oxccl_gpu::driver::{Device, Stream};
+use oxccl_plan::cluster::Shape;
+use oxccl_plan::{Call, Collective, Domain, MAX_COUNT, Plan};
+
+use crate::exec::Request;
+use crate::{Error, Result};
+
+/// A checked buffer; null and empty where it is unused.
+#[derive(Clone, Copy, Default)]
+pub struct Span {
+    pub address: usize,
+    pub bytes: usize,
+}
+
+impl Span {
+    /// Where `part` starts in this span, if all of it lies there.
+    #[inline]
+    pub fn offset_of(self, part: Self) -> Option<usize> {
+        part.address
+            .checked_sub(self.address)
+            .filter(|&offset| offset < self.bytes && part.bytes <= self.bytes - offset)
+    }
+}
+
+/// A checked and planned collective.
+#[derive(Clone, Copy)]
+pub struct Planned {
+    pub call: Call,
+    /// Across hosts, the network's engine makes a plan of its own.
+    pub plan: Plan,
+    pub input: Span,
+    pub output: Span,
+    pub scale: Scale,
+    pub stream: Option<Stream>,
+    pub may_use_copy_engines: bool,
+}
+
+/// A checked send or receive.
+#[derive(Clone, Copy)]
+pub struct Transfer {
+    pub call: Call,
+    pub buffer: Span,
+    pub stream: Option<Stream>,
+}
+
+/// What a rank's calls on one kind of memory are checked against.
+pub struct Checker<'a> {
+    pub rank: usize,
+    pub ranks: usize,
+    /// The ranks of this host.
+    pub domain: &'a Domain,
+    pub gpu: Option<&'a dyn Device>,
+}
+
+impl Checker<'_> {
+    #[inline(always)]
+    pub fn collective(&self, request: &Request) -> Result<Planned> {
+        let Request { call, scale, stream, .. } = *request;
+        self.shape(&call, "root")?;
+        let spans_hosts = self.ranks != self.domain.ranks;
+        let plan = self.domain.plan(&Call { root: if spans_hosts { 0 } else { call.root }, ..call });
+        let [read, written] = match spans_hosts {
+            true => Shape::of(call.collective).segments(self.rank, call.root, self.ranks),
+            false => [plan.route.input_segments(self.rank), plan.route.output_segments(self.rank)],
+        };
+        let input = self.buffer(&call, "sendbuff", request.input.addr(), read * plan.route.segment_bytes)?;
+        let output = self.buffer(&call, "recvbuff", request.output.addr(), written * plan.route.segment_bytes)?;
+        if let Scale::At(address) = scale {
+            self.buffer(&call, "scalar", address as usize, call.data_type.size())?;
+        }
+        Ok(Planned { call, plan, input, output, scale, stream, may_use_copy_engines: true })
+    }
+
+    #[inline(always)]
+    pub fn transfer(&self, request: &Request) -> Result<Transfer> {
+        let Request { call, stream, .. } = *request;
+        self.shape(&call, "peer")?;
+        let (name, address) = if call.collective == Collective::Send {
+            ("sendbuff", request.input.addr())
+        } else {
+            ("recvbuff", request.output.addr())
+        };
+        Ok(Transfer { call, buffer: self.buffer(&call, name, address, call.segment_bytes())?, stream })
+    }
+
+    #[inline(always)]
+    pub fn shape(&self, call: &Call, root_name: &str) -> Result<()> {
+        if call.root >= self.ranks {
+            // A negative number from C reads as itself.
+            let (root, last) = (call.root as isize, self.ranks - 1);
+            return Err(refusal(call, format_args!("{root_name} is {root}, but the ranks are 0 to {last}")));
+        }
+        if call.count > MAX_COUNT {
+            let count = call.count;
+            return Err(refusal(call, format_args!("count is {count}, above the limit of {MAX_COUNT}")));
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    pub fn buffer(&self, call: &Call, name: &str, address: usize, bytes: usize) -> Result<Span> {
+        if bytes == 0 {
+            return Ok(Span::default());
+        }
+        let is_plausible =
+            address != 0 && address & (call.data_type.size() - 1) == 0 && address.checked_add(bytes).is_some();
+        if is_plausible && self.gpu.is_none_or(|gpu| gpu.can_access(address as u64) && reaches_end(gpu, address, bytes))
+        {
+            return Ok(Span { address, bytes });
+        }
+        Err(refuse_buffer(self.gpu, *call, name, address, bytes))
+    }
+}
+
+/// For memory that is to be registered as `what`.
+pub fn check_range(what: &str, address: *mut u8, bytes: usize) -> Result<Span> {
+    if address.is_null() || bytes == 0 || address.addr().checked_add(bytes).is_none() {
+        return Err(Error::argument(format!("{what} cannot be {bytes} bytes at {address:p}")));
+    }
+    Ok(Span { address: address.addr(), bytes })
+}
+
+#[cold]
+fn refuse_buffer(gpu: Option<&dyn Device>, call: Call, name: &str, address: usize, bytes: usize) -> Error {
+    let flaw = match gpu {
+        _ if address == 0 => return refusal(&call, format_args!("{name} is null")),
+        _ if !address.is_multiple_of(call.data_type.size()) => format!("is not aligned for {}", call.data_type),
+        Some(gpu) if !gpu.can_access(address as u64) => {
+            format!("is not memory that GPU {} can reach: use device, pinned or managed memory", gpu.info().ordinal)
+        }
+        _ => format!("does not hold the {bytes} bytes that a count of {} needs", call.count),
+    };
+    refusal(&call, format_args!("{name} ({address:#x}) {flaw}"))
+}
+
+/// Asking the driver twice would be felt in a small call, and a small overrun seldom leaves mapped memory.
+#[inline]
+fn reaches_end(gpu: &dyn Device, address: usize, bytes: usize) -> bool {
+    bytes <= 1 << 20 || gpu.can_access((address + bytes - 1) as u64)
+}
+
+/// The error for a call with this flaw in its arguments.
+#[inline(always)]
+pub fn refusal(call: &Call, flaw: std::fmt::Arguments<'_>) -> Error {
+    #[cold]
+    fn explain(collective: Collective, flaw: std::fmt::Arguments<'_>) -> Error {
+        Error::argument(format!("{}: {flaw}", collective.name()))
+    }
+    explain(call.collective, flaw)
+}

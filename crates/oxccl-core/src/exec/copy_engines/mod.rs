@@ -1,0 +1,218 @@
+//! Collectives on the GPU's copy engines: which calls take them, and the hand-over to the thread that opens their
+//! gates.
+
+mod gatekeeper;
+mod rail;
+mod scoreboard;
+
+use std::collections::HashSet;
+use std::sync::Arc;
+use std::sync::mpsc::Sender;
+
+use gatekeeper::{Gatekeeper, Pending};
+use oxccl_bootstrap::{ControlPlane, Failure, Team, name_ranks};
+use oxccl_gpu::driver::{self, Address, Stream};
+use oxccl_gpu::{Copier, Engine, MAX_COPY_HOSTS, Schedule, Segment};
+use oxccl_plan::{Collective, Op};
+use rail::Rail;
+use scoreboard::{Place, Scoreboard};
+
+use crate::communicator::state::{Gpu, all_gather};
+use crate::config::log::logged;
+use crate::exec::check::{Planned, Span, Transfer};
+use crate::health::Health;
+use crate::memory::windows::Windows;
+
+/// One rank's way to the copy engines.
+pub struct CopyEngines {
+    copier: Copier,
+    gatekeeper: Sender<Pending>,
+    /// The calls that have been left to kernels, and why. Each is logged once.
+    declined: HashSet<(Collective, &'static str)>,
+}
+
+/// A call that the copy engines can carry out.
+pub struct Accepted(Schedule, Pending);
+
+impl Gpu {
+    /// Enqueues a collective on the copy engines, or gives nothing if it is not one for them. `transfers` are those of
+    /// an all-to-all-v: a send to each rank, and then a receive from each.
+    ///
+    /// # Safety
+    /// The call must be checked, and its buffers valid until it has run; its stream must be live.
+    #[inline(always)]
+    pub unsafe fn try_copy_engines(
+        &mut self,
+        windows: &Windows,
+        work: &Planned,
+        transfers: &[Transfer],
+    ) -> Option<driver::Result<()>> {
+        let (copy_engines, stream) = (self.copy_engines.as_mut()?, work.stream?);
+        // SAFETY: the caller's promises are the same.
+        unsafe {
+            let accepted = copy_engines.accept(&self.engine, windows, work, transfers, stream).transpose()?;
+            Some(accepted.and_then(|accepted| copy_engines.enqueue(&mut self.engine, accepted, stream)))
+        }
+    }
+
+    /// Frees the copy engines' staging memory.
+    pub fn suspend_copy_engines(&self) -> Result<(), Failure> {
+        self.copy_engines.as_ref().map_or(Ok(()), |it| it.copier.suspend(&self.engine))
+    }
+
+    /// With all ranks: undoes [`Self::suspend_copy_engines`].
+    pub fn resume_copy_engines(&self, team: &Team) -> Result<(), Failure> {
+        self.copy_engines.as_ref().map_or(Ok(()), |it| it.copier.resume(&self.engine, team))
+    }
+}
+
+impl CopyEngines {
+    /// With all ranks. There are none unless every rank asks for them and can have them.
+    pub fn connect(
+        team: &Team,
+        health: &Arc<Health>,
+        engine: &mut Engine,
+        is_wanted: bool,
+    ) -> Result<Option<Self>, Failure> {
+        let control_plane = health.control_plane.as_deref();
+        let wishes = all_gather(team, control_plane, "agree on copy engines", &is_wanted)?;
+        let unwilling: Vec<_> = (0..wishes.len()).filter(|&rank| !wishes[rank]).collect();
+        let hosts = control_plane.map(ranks_by_host).unwrap_or_default();
+        let own_host = control_plane.map_or(0, |control_plane| control_plane.hosts()[control_plane.rank()] as usize);
+        let obstacle = if !unwilling.is_empty() {
+            Some(format!("the CTA policy is not ZERO on {}", name_ranks(&unwilling)))
+        } else if hosts.len() > MAX_COPY_HOSTS {
+            Some(format!("there are more than {MAX_COPY_HOSTS} hosts"))
+        } else if hosts.iter().any(|ranks| ranks.len() != hosts[0].len()) {
+            Some("the hosts have different numbers of ranks".into())
+        } else {
+            all_gather(team, control_plane, "try the copy engines", &engine.obstacle_to_copies())?
+                .into_iter()
+                .flatten()
+                .next()
+        };
+        if let Some(reason) = obstacle {
+            if is_wanted {
+                tracing::info!("all calls use kernels and not the copy engines: {reason}");
+            }
+            return Ok(None);
+        }
+        let rail = health.control_plane.clone().map(|control_plane| {
+            let peers = hosts.iter().map(|ranks| ranks[team.rank()]).filter(|&peer| peer != health.rank_table.rank);
+            Rail::new(control_plane, team.rank(), peers)
+        });
+        let copier = match control_plane {
+            Some(_) => engine.open_copier_across(team, hosts, own_host)?,
+            None => engine.open_copier(team)?,
+        };
+        let gatekeeper = Gatekeeper::start(Scoreboard::new(team)?, rail, health.clone(), engine)?;
+        Ok(Some(Self { copier, gatekeeper, declined: HashSet::new() }))
+    }
+
+    /// Works out a call's copies, unless it is one for the kernels. Its result must be the next to be enqueued.
+    ///
+    /// # Safety
+    /// The stream must be live.
+    pub unsafe fn accept(
+        &mut self,
+        engine: &Engine,
+        windows: &Windows,
+        work: &Planned,
+        transfers: &[Transfer],
+        stream: Stream,
+    ) -> driver::Result<Option<Accepted>> {
+        if !work.may_use_copy_engines {
+            return Ok(None);
+        }
+        // SAFETY: the caller vouches for the stream.
+        let scheduled = match unsafe { engine.device().capture_id(stream) }? {
+            Some(_) => Err("it is being captured"),
+            None => self.schedule(work, transfers, windows),
+        };
+        let (mut schedule, place) = match scheduled {
+            Ok(scheduled) => scheduled,
+            Err(reason) => {
+                if self.declined.insert((work.call.collective, reason)) {
+                    logged(|| tracing::info!("{} uses a kernel and not the copy engines: {reason}", work.call));
+                }
+                return Ok(None);
+            }
+        };
+        let receives = transfers[transfers.len() / 2..].iter().map(|transfer| transfer.buffer);
+        let pending = Pending {
+            call: work.call.fingerprint(),
+            place,
+            transfers: transfers.iter().map(|transfer| transfer.call.fingerprint()).collect(),
+            outputs: receives.chain([work.output]).filter(|output| output.bytes > 0).collect(),
+            gate_before: self.copier.last_gate(),
+            gates: schedule.gates(),
+            parcels: std::mem::take(&mut schedule.parcels),
+        };
+        Ok(Some(Accepted(schedule, pending)))
+    }
+
+    /// # Safety
+    /// The call must be checked, and its buffers valid until it has run; its stream must be live.
+    pub unsafe fn enqueue(&mut self, engine: &mut Engine, call: Accepted, stream: Stream) -> driver::Result<()> {
+        let Accepted(schedule, pending) = call;
+        // The thread hears first, so that it is opening gates if the driver's queue fills up.
+        self.gatekeeper.send(pending).expect("the thread outlives its sender");
+        // SAFETY: a peer's buffer lies within its window; the caller vouches for the rest.
+        unsafe { self.copier.enqueue(engine, &schedule, stream) }
+    }
+
+    /// The copies, with the place of the buffer that peers read; or why there are none.
+    fn schedule(
+        &self,
+        work: &Planned,
+        transfers: &[Transfer],
+        windows: &Windows,
+    ) -> Result<(Schedule, Place), &'static str> {
+        use Collective::*;
+        let Planned { call, input, output, .. } = *work;
+        let (route, empty) = (&work.plan.route, self.copier.schedule(call));
+        let [from, to] = [input, output].map(|buffer| buffer.address as Address);
+        let rails = self.copier.rails();
+        if rails.is_some() && !matches!(call.collective, AllGather | AllToAll) {
+            return Err("across hosts, only all_gather and all_to_all are made of copies");
+        }
+        if call.collective == AllToAllV {
+            let segment = |it: &Transfer| Segment { address: it.buffer.address as Address, bytes: it.buffer.bytes };
+            let segments: Vec<_> = transfers.iter().map(segment).collect();
+            let (sent, received) = segments.split_at(segments.len() / 2);
+            return Ok((empty.exchange(sent, received), None));
+        }
+        // Only a buffer that every rank has can decide.
+        let (decisive, outside) = match call.collective {
+            AllReduce if call.op == Op::ScaledSum => return Err("a pre-multiplied sum needs the peers' scalars"),
+            AllReduce | AllGather | Broadcast | AllToAll | Scatter => (output, "its output is not in a window"),
+            Gather => (input, "its input is not in a window"),
+            _ => return Err("that collective has no form made of copies"),
+        };
+        if call.count == 0 {
+            return Err("it is empty");
+        }
+        let place = windows.locate(decisive.address, decisive.bytes, true).ok_or(outside)?;
+        let twins = |buffer: Span, place| windows.twins(place, buffer.bytes);
+        let outputs = || twins(output, place).ok_or("a peer's part of the window is too short for its output");
+        let is_in_place = input.address.abs_diff(output.address) < input.bytes;
+        let readable_inputs = windows.locate(input.address, input.bytes, true).filter(|_| !is_in_place);
+        let inputs = readable_inputs.and_then(|place| Some((twins(input, place)?, place)));
+        Ok(match (call.collective, rails, inputs) {
+            (AllGather, Some(rails), _) => (rails.all_gather(empty, from, &outputs()?), Some(place)),
+            (AllToAll, Some(rails), Some((inputs, place))) => (rails.all_to_all(empty, &inputs, to), Some(place)),
+            (_, Some(_), _) => return Err("across hosts, its input must be in a window too, and not in place"),
+            (AllReduce, ..) => (empty.all_reduce(from, &outputs()?), Some(place)),
+            (AllGather | Broadcast, ..) => (empty.through_outputs(route, from, &outputs()?), Some(place)),
+            (AllToAll, _, Some((inputs, place))) => (empty.through_inputs(&inputs, to), Some(place)),
+            _ => (empty.staged(route, from, to), None),
+        })
+    }
+}
+
+/// Each host's ranks, in the order of their local ranks.
+fn ranks_by_host(control_plane: &ControlPlane) -> Vec<Vec<usize>> {
+    let mut hosts = vec![Vec::new(); control_plane.hosts().iter().max().map_or(0, |&last| last as usize + 1)];
+    control_plane.hosts().iter().enumerate().for_each(|(rank, &host)| hosts[host as usize].push(rank));
+    hosts
+}

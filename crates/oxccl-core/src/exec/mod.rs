@@ -1,0 +1,49 @@
+//! Checks calls, and hands them to the engines.
+
+pub mod across;
+pub mod background;
+pub mod batch;
+pub mod check;
+pub mod copy_engines;
+pub mod gin_collectives;
+pub mod interrupt;
+pub mod network;
+pub mod one_sided;
+pub mod options;
+pub mod remote_signals;
+pub mod rms_norm;
+pub mod run;
+pub mod signals;
+
+use oxccl_gpu::Scale;
+use oxccl_gpu::driver::Stream;
+use oxccl_plan::{Call, Collective};
+
+/// One call with its buffers.
+#[derive(Clone, Copy, Debug)]
+pub struct Request {
+    /// Its operator and root must be the defaults where the collective takes none.
+    pub call: Call,
+    /// NCCL's `sendbuff`.
+    pub input: *const u8,
+    /// NCCL's `recvbuff`.
+    pub output: *mut u8,
+    /// For [`oxccl_plan::Op::ScaledSum`].
+    pub scale: Scale,
+    /// The stream of a call on the GPU. Without one, the call is on host memory and is complete when it returns.
+    pub stream: Option<Stream>,
+}
+
+impl Request {
+    /// A request without a scalar.
+    #[inline]
+    pub fn new(call: Call, input: *const u8, output: *mut u8, stream: Option<Stream>) -> Self {
+        Self { call, input, output, scale: Scale::Value(0), stream }
+    }
+
+    #[inline]
+    /// Whether it is a send or a receive.
+    pub fn is_transfer(&self) -> bool {
+        matches!(self.call.collective, Collective::Send | Collective::Recv)
+    }
+}

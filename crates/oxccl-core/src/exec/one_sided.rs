@@ -1,0 +1,165 @@
+//! Puts into a peer's window, and the signals that announce them.
+
+use oxccl_gpu::SIGNALS;
+use oxccl_gpu::driver::Stream;
+use oxccl_plan::{Call, Collective, DataType, MAX_RANKS};
+
+use crate::communicator::Shared;
+use crate::communicator::state::CommState;
+use crate::exec::check::{Span, refusal};
+use crate::memory::windows::WindowId;
+use crate::proxy::place;
+use crate::{Error, Result};
+
+/// The data of a put.
+#[derive(Clone, Copy, Debug)]
+#[allow(missing_docs)]
+pub struct Payload {
+    pub input: *const u8,
+    pub count: usize,
+    pub data_type: DataType,
+    pub window: WindowId,
+    /// In bytes, within the peer's part of the window.
+    pub offset: usize,
+}
+
+/// A call in which the peer takes no part.
+#[derive(Clone, Copy, Debug)]
+#[allow(missing_docs)]
+pub enum OneSided {
+    /// Writes the payload, if any, and then raises one of the peer's signals.
+    Put { payload: Option<Payload>, peer: usize, signal: usize },
+    /// Waits until the peer has raised one of this rank's signals `count` more times.
+    Wait { count: u32, peer: usize, signal: usize },
+}
+
+/// A checked [`OneSided`]. Its call has the peer as root, and the count of elements or of signals.
+#[derive(Clone, Copy)]
+pub(super) struct Checked {
+    pub call: Call,
+    input: Span,
+    /// An address, or for a peer on another host a place in its window.
+    output: usize,
+    /// The peer's number on this host, if it is here.
+    local_rank: Option<usize>,
+    signal: usize,
+    stream: Option<Stream>,
+}
+
+impl OneSided {
+    pub(super) fn check(self, shared: &Shared, stream: Option<Stream>) -> Result<Checked> {
+        let checker = shared.checker(stream)?;
+        let (Self::Put { peer, signal, .. } | Self::Wait { peer, signal, .. }) = self;
+        let (collective, count, data_type) = match self {
+            Self::Put { payload: Some(payload), .. } => (Collective::Put, payload.count, payload.data_type),
+            Self::Put { payload: None, .. } => (Collective::Put, 0, DataType::U8),
+            Self::Wait { count, .. } => (Collective::WaitSignal, count as usize, DataType::U8),
+        };
+        let call = Call { root: peer, ..Call::new(collective, count, data_type) };
+        checker.shape(&call, "peer")?;
+        if signal >= SIGNALS {
+            return Err(refusal(&call, format_args!("signal is {signal}, but the signals are 0 to {}", SIGNALS - 1)));
+        }
+        let local_rank = shared.health.rank_table.local.iter().position(|&rank| rank == peer);
+        let Self::Put { payload: Some(Payload { input, window, offset, .. }), .. } = self else {
+            return Ok(Checked { call, input: Span::default(), output: 0, local_rank, signal, stream });
+        };
+        let input = checker.buffer(&call, "localbuff", input.addr(), call.segment_bytes())?;
+        let (state, misuse) = (shared.lock()?, |reason: &str| Error::usage(format!("{}: {reason}", collective.name())));
+        let window = state.windows.get(window).filter(|window| window.on_gpu == stream.is_some());
+        let window = window.ok_or_else(|| misuse("the window is not registered for this kind of memory"))?;
+        let start = match (local_rank, &window.shared) {
+            (Some(local_rank), Ok((parts, _))) => parts[local_rank].address,
+            (Some(_), Err(reason)) => return Err(misuse(&format!("the window is not shared: {reason}"))),
+            (None, _) => place(window.id.key(), 0) as usize,
+        };
+        let (bytes, room) = (input.bytes, window.lens[peer]);
+        if offset > room || bytes > room - offset {
+            return Err(refusal(
+                &call,
+                format_args!("{bytes} bytes at offset {offset} overrun the {room} of rank {peer}'s window"),
+            ));
+        }
+        Ok(Checked { call, input, output: start + offset, local_rank, signal, stream })
+    }
+}
+
+/// Runs or enqueues the puts among `calls`.
+///
+/// # Safety
+/// The inputs and streams must be valid, and the windows open, until the calls have run.
+pub(super) unsafe fn put(shared: &Shared, state: &mut CommState, calls: &[Checked]) -> Result<()> {
+    // SAFETY: the caller vouches for all of it.
+    unsafe { remote(shared, state, calls, Collective::Put) }?;
+    for &Checked { input, output, local_rank, signal, stream, .. } in
+        calls.iter().filter(|work| work.call.collective == Collective::Put)
+    {
+        let Some(local_rank) = local_rank else { continue };
+        // SAFETY: the ranges are checked, and the caller vouches for them.
+        unsafe {
+            if let (Some(gpu), Some(stream)) = (&mut state.gpu, stream) {
+                let enqueued = gpu.engine.enqueue_put(
+                    [input.address as u64, output as u64],
+                    input.bytes,
+                    local_rank,
+                    signal,
+                    stream,
+                );
+                enqueued.map_err(|error| shared.health.fail_here(error))?;
+                continue;
+            }
+            (output as *mut u8).copy_from(input.address as *const u8, input.bytes);
+        }
+        state.signals.raise(local_rank, signal);
+    }
+    Ok(())
+}
+
+/// Runs or enqueues the waits among `calls`.
+///
+/// # Safety
+/// The streams must be live.
+pub(super) unsafe fn wait(shared: &Shared, state: &mut CommState, calls: &[Checked]) -> Result<()> {
+    let waits = calls.iter().filter(|work| work.call.collective == Collective::WaitSignal);
+    let waits: Vec<_> = waits.filter_map(|work| Some((work.local_rank?, work))).collect();
+    for alike in
+        waits.chunk_by(|(a, first), (b, next)| (first.signal, first.stream) == (next.signal, next.stream) && a < b)
+    {
+        let Checked { signal, stream, .. } = *alike[0].1;
+        if let (Some(gpu), Some(stream)) = (&mut state.gpu, stream) {
+            let mut counts = [0; MAX_RANKS];
+            alike.iter().for_each(|&(local_rank, work)| counts[local_rank] = work.call.count as u32);
+            // SAFETY: the signal is checked, and the caller vouches for the stream.
+            unsafe { gpu.engine.enqueue_wait(counts, signal, stream) }
+                .map_err(|error| shared.health.fail_here(error))?;
+        } else {
+            alike.iter().try_for_each(|&(local_rank, work)| {
+                state.signals.wait(&shared.health, local_rank, signal, work.call.count)
+            })?;
+        }
+    }
+    // SAFETY: the caller vouches for the streams.
+    unsafe { remote(shared, state, calls, Collective::WaitSignal) }
+}
+
+/// Runs or enqueues the calls of one kind whose peers are on other hosts.
+///
+/// # Safety
+/// As for [`put`].
+unsafe fn remote(shared: &Shared, state: &mut CommState, calls: &[Checked], kind: Collective) -> Result<()> {
+    let (Some(proxy), Some(remote)) = (&state.access.proxy, &mut state.access.remote) else { return Ok(()) };
+    let calls: Vec<_> = calls.iter().filter(|work| work.call.collective == kind && work.local_rank.is_none()).collect();
+    let issued = calls.chunk_by(|a, b| a.stream == b.stream).try_for_each(|alike| {
+        let in_stream = state.gpu.as_mut().map(|gpu| &mut gpu.engine).zip(alike[0].stream);
+        let describe = |work: &&Checked| match kind {
+            Collective::Put => {
+                remote.put(work.call.root, work.input, work.output as u64, work.signal, in_stream.is_some())
+            }
+            _ => remote.wait(work.call.root, work.signal, work.call.count, in_stream.is_some()),
+        };
+        let descriptors: Vec<_> = alike.iter().map(describe).collect();
+        // SAFETY: the calls are checked, and the caller vouches for their inputs and streams.
+        unsafe { remote.issue(proxy, &descriptors, in_stream) }
+    });
+    issued.map_err(|failure| shared.health.fail_here(failure))
+}

@@ -1,0 +1,149 @@
+//! One-sided calls to ranks on other hosts, which go through the proxies.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use oxccl_bootstrap::Failure;
+use oxccl_gpu::device_api::{
+    DESCRIPTOR_WORDS, Descriptor, PinnedPages, ProxyKernels, QUEUE_COUNTS_BYTES, QUEUE_DONE, RemoteCall,
+};
+use oxccl_gpu::driver::Stream;
+use oxccl_gpu::{Allocation, Engine, SIGNALS};
+use oxccl_os::SharedMemory;
+
+use crate::exec::check::Span;
+use crate::memory::windows::WindowId;
+use crate::proxy::{Carrier, Proxy, Queue, REHEARSAL_BYTES, Region, place};
+
+const DEPTH: usize = 256;
+
+/// Signals arrive in a window of the library's own, one for calls on the host and one for those in streams.
+fn key(on_gpu: bool) -> u64 {
+    WindowId::SPARE_KEY + u64::from(on_gpu)
+}
+
+fn offset(sender: usize, signal: usize) -> usize {
+    8 * (sender * SIGNALS + signal)
+}
+
+pub struct RemoteSignals {
+    rank: usize,
+    /// The bytes of a word for each sender and signal.
+    table_bytes: usize,
+    _arrived: SharedMemory,
+    /// How often calls on the host have waited for each signal, by its place.
+    awaited: BTreeMap<u64, u64>,
+    gpu: Option<OnGpu>,
+}
+
+struct OnGpu {
+    kernels: ProxyKernels,
+    /// The signals that have arrived, those that have been awaited, and the queue's counts.
+    memory: Allocation,
+    ring: Arc<PinnedPages>,
+    /// The proxy gets the queue at the first call, since it must wake up often from then on.
+    is_served: bool,
+}
+
+/// Zeroed room for `count` rings.
+pub fn new_rings(engine: &Engine, count: usize, depth: usize) -> Result<Arc<PinnedPages>, Failure> {
+    let pages = PinnedPages::take(engine.device(), 8 * DESCRIPTOR_WORDS * depth * count)?;
+    pages.words().iter().for_each(|word| word.store(0, Relaxed));
+    Ok(Arc::new(pages))
+}
+
+impl RemoteSignals {
+    /// The result must outlive the proxy.
+    pub fn new(proxy: &Proxy, rank: usize, size: usize, engine: Option<&Engine>) -> Result<Self, Failure> {
+        let table_bytes = offset(size, 0);
+        let arrived = SharedMemory::create(table_bytes)?;
+        let add_region = |address, on_gpu| {
+            // SAFETY: the memory is that long, and is kept in the result.
+            let region = unsafe { Region::new(Span { address, bytes: table_bytes }, on_gpu, Vec::new()) };
+            proxy.with(|worker| worker.add_region(key(on_gpu), region));
+        };
+        let on_gpu = |engine: &Engine| {
+            let (kernels, ring) = (ProxyKernels::load(engine)?, new_rings(engine, 1, DEPTH)?);
+            let bytes = 2 * table_bytes + QUEUE_COUNTS_BYTES;
+            let memory = Allocation::coherent(engine.device(), bytes + REHEARSAL_BYTES)?;
+            // SAFETY: the allocation is that long.
+            unsafe {
+                engine.clear(memory.address(), bytes)?;
+                proxy.with(|worker| worker.rehearse(memory.address() + bytes as u64))?;
+            }
+            add_region(memory.address() as usize, true);
+            Ok::<_, Failure>(OnGpu { kernels, memory, ring, is_served: false })
+        };
+        let gpu = engine.map(on_gpu).transpose()?;
+        add_region(arrived.as_ptr().addr(), false);
+        Ok(Self { rank, table_bytes, _arrived: arrived, awaited: BTreeMap::new(), gpu })
+    }
+
+    /// Describes a put to a place in `peer`'s window.
+    pub fn put(&self, peer: usize, input: Span, remote: u64, signal: usize, on_gpu: bool) -> Descriptor {
+        Descriptor {
+            flags: Descriptor::PUT_FROM_ADDRESS | Descriptor::RAISES_SIGNAL,
+            peer: peer as u32,
+            remote,
+            local: input.address as u64,
+            bytes: input.bytes as u64,
+            signal: place(key(on_gpu), offset(self.rank, signal)),
+            addend: 1,
+            counter: 0,
+        }
+    }
+
+    /// Describes a wait for `count` more of a signal.
+    pub fn wait(&self, peer: usize, signal: usize, count: usize, on_gpu: bool) -> Descriptor {
+        let local = self.gpu.as_ref().map_or(0, |gpu| gpu.memory.address()) + offset(peer, signal) as u64;
+        let (remote, signal) = (local + self.table_bytes as u64, place(key(on_gpu), offset(peer, signal)));
+        Descriptor {
+            flags: Descriptor::AWAITS,
+            peer: peer as u32,
+            remote,
+            local,
+            signal,
+            addend: count as u64,
+            ..Descriptor::default()
+        }
+    }
+
+    /// Enqueues puts or waits in a stream, or else runs them.
+    ///
+    /// # Safety
+    /// The puts' inputs and the stream must be valid until the calls have run.
+    pub unsafe fn issue(
+        &mut self,
+        proxy: &Proxy,
+        descriptors: &[Descriptor],
+        in_stream: Option<(&mut Engine, Stream)>,
+    ) -> Result<(), Failure> {
+        if let Some(((engine, stream), gpu)) = in_stream.zip(self.gpu.as_mut()) {
+            let counts = gpu.memory.address() + 2 * self.table_bytes as u64;
+            if !std::mem::replace(&mut gpu.is_served, true) {
+                let queue =
+                    Queue::for_kernels(key(true), Carrier::Wires, &gpu.ring, 0, DEPTH, counts + QUEUE_DONE as u64);
+                proxy.with(|worker| worker.add_queue(queue));
+            }
+            let queue = [counts, gpu.ring.address(), DEPTH as u64];
+            // SAFETY: the queue is kept with the engine's graphs, and the caller vouches for the rest.
+            return Ok(unsafe { gpu.kernels.enqueue(engine, RemoteCall { queue, descriptors, stream }) }?);
+        }
+        if descriptors.iter().all(|call| call.kind() != Descriptor::AWAITS) {
+            // SAFETY: the caller vouches for the inputs.
+            return unsafe { proxy.put(descriptors) };
+        }
+        descriptors.iter().try_for_each(|wait| {
+            let (count, mut is_watched) = (self.awaited.entry(wait.signal).or_default(), false);
+            *count += wait.addend;
+            proxy.drive(|worker| {
+                let has_come = worker.total(wait.signal) >= *count;
+                if !has_come && !std::mem::replace(&mut is_watched, true) {
+                    worker.watch(wait.peer as usize, wait.signal, *count);
+                }
+                has_come
+            })
+        })
+    }
+}

@@ -1,0 +1,234 @@
+//! Whether a communicator still works, and why not.
+
+pub mod explain;
+pub mod watchdog;
+
+use std::collections::BTreeMap;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::{Arc, Once, OnceLock};
+use std::time::{Duration, Instant};
+
+use oxccl_bootstrap::{ControlBlock, ControlPlane, Failure, FailureKind, Team, Wait};
+use oxccl_gpu::DeviceStatus;
+use oxccl_plan::{Fault, Fingerprint, RankSet};
+
+use crate::config::log::logged;
+use crate::health::explain::RankTable;
+use crate::health::watchdog::Watches;
+use crate::{Error, Result};
+
+/// Kernels learn of a peer's failure sooner than its host thread can publish the cause.
+pub const WAIT_FOR_CAUSE: Duration = Duration::from_millis(500);
+/// How long the ranks on all hosts have to say which call they made, once two are known to differ.
+const WAIT_FOR_CALLS: Duration = Duration::from_millis(150);
+
+/// Shared by a rank's calls, its watchdog, and whoever aborts it.
+pub struct Health {
+    pub rank_table: RankTable,
+    pub control_block: Arc<ControlBlock>,
+    /// This rank's number on the control block.
+    pub local_rank: usize,
+    pub control_plane: Option<Arc<ControlPlane>>,
+    pub device_status: OnceLock<Arc<DeviceStatus>>,
+    pub watches: Watches,
+    is_closed: AtomicBool,
+    is_acknowledged: AtomicBool,
+    logged_lost_call: Once,
+}
+
+impl Health {
+    pub fn new(name: String, team: &Team, control_plane: Option<Arc<ControlPlane>>) -> Self {
+        let local: Vec<_> = (0..team.size()).map(|rank| team.world_rank(rank)).collect();
+        let members = control_plane.as_ref().map_or(team.members(), |control_plane| control_plane.members()).to_vec();
+        Self {
+            rank_table: RankTable { name, rank: local[team.rank()], members, local },
+            control_block: team.control_block().clone(),
+            local_rank: team.rank(),
+            control_plane,
+            device_status: OnceLock::new(),
+            watches: Watches::default(),
+            is_closed: false.into(),
+            is_acknowledged: false.into(),
+            logged_lost_call: Once::new(),
+        }
+    }
+
+    /// Whether a kernel of this rank has ended without its result.
+    #[inline]
+    pub fn has_lost_a_call(&self) -> bool {
+        self.device_status.get().is_some_and(|device_status| device_status.has_given_up())
+    }
+
+    /// The communicator's error, for the program to see.
+    #[inline]
+    pub fn check(&self) -> Result<()> {
+        if self.control_block.has_failed() || self.is_closed() || self.has_lost_a_call() {
+            Err(self.error())
+        } else {
+            Ok(())
+        }
+    }
+
+    /// The error of a communicator that no longer works, for the program to see.
+    #[cold]
+    pub fn error(&self) -> Error {
+        self.is_acknowledged.store(true, Relaxed);
+        let cause = if self.is_closed() { self.control_block.failure() } else { Some(self.await_cause()) };
+        let closed = || {
+            Error::new(FailureKind::Aborted, format!("communicator {:?} was aborted or closed", self.rank_table.name))
+        };
+        cause.filter(|cause| *cause != self.rank_table.abortion()).map_or_else(closed, Error::of)
+    }
+
+    /// The failure of a communicator that has failed, or that has lost a call.
+    fn await_cause(&self) -> Failure {
+        let started = Instant::now();
+        loop {
+            self.publish_kernel_fault();
+            match self.control_block.failure() {
+                Some(failure) => return failure,
+                None if started.elapsed() < WAIT_FOR_CAUSE => std::thread::sleep(Duration::from_millis(1)),
+                None => return self.control_block.fail(self.rank_table.desertion(self.left())),
+            }
+        }
+    }
+
+    /// The ranks of this host's team that have left.
+    pub fn left(&self) -> RankSet {
+        (0..self.rank_table.local.len()).filter(|&rank| self.control_block.has_left(rank)).collect()
+    }
+
+    /// Logs why a GPU call has no result, once, whether or not the program asks. A rank's own abort is no news to it.
+    pub fn log_lost_call(&self) {
+        if self.has_lost_a_call() && !self.is_closed() {
+            self.logged_lost_call.call_once(|| {
+                let cause = self.await_cause();
+                logged(|| tracing::error!("{cause}"));
+            });
+        }
+    }
+
+    /// The exiting thread has lost its thread-locals, which logging needs.
+    pub fn log_lost_call_at_exit(health: Option<Arc<Self>>) {
+        if let Some(health) = health.filter(|health| health.has_lost_a_call()) {
+            let _ = std::thread::Builder::new().spawn(move || health.log_lost_call()).map(|thread| thread.join());
+        }
+    }
+
+    /// Fails the communicator for all ranks, and gives the error for the program to see. A failure that names no rank
+    /// is said to be this one's, since the others will read it too.
+    #[cold]
+    pub fn fail_here(&self, failure: impl Into<Failure>) -> Error {
+        let (mut failure, rank) = (failure.into(), self.rank_table.rank);
+        if failure.ranks.is_empty() && self.rank_table.members.len() > 1 {
+            failure =
+                Failure::new(failure.kind, vec![rank], format!("{failure}, on {}", self.rank_table.describe(rank)));
+        }
+        self.control_block.fail(failure);
+        self.error()
+    }
+
+    /// Tells all ranks of a fault that an engine of this host met.
+    #[cold]
+    pub fn publish(&self, fault: &Fault) {
+        if let Fault::Mismatch { number, calls } = fault {
+            self.publish_calls(*number, self.rank_table.local_calls(calls));
+        } else if let Some(failure) = self.rank_table.fault(fault) {
+            self.control_block.fail(failure);
+        }
+    }
+
+    /// Tells all ranks that `peer`, on any host, made another collective than this rank.
+    #[cold]
+    pub fn publish_mismatch(&self, number: u64, own: Fingerprint, peer: usize, theirs: Fingerprint) {
+        self.publish_calls(number, [(self.rank_table.rank, own), (peer, theirs)].into());
+    }
+
+    /// Which side is the odd one shows only in the calls of the other ranks.
+    fn publish_calls(&self, number: u64, mut calls: BTreeMap<usize, Fingerprint>) {
+        if let (Some(control_plane), Some(own)) = (&self.control_plane, calls.get(&self.rank_table.rank))
+            && let Some(attendance) = control_plane.attendance(number, own.0, WAIT_FOR_CALLS)
+        {
+            calls = attendance.calls.into_iter().map(|(rank, call)| (rank, Fingerprint(call))).chain(calls).collect();
+        }
+        self.control_block.fail(self.rank_table.mismatch(number, &calls));
+    }
+
+    /// Tells all ranks that a message from `sender`, on any host, is not the one that this rank expected.
+    #[cold]
+    pub fn publish_transfer_mismatch(&self, number: u64, sender: usize, sent: Fingerprint, expected: Fingerprint) {
+        self.control_block.fail(self.rank_table.transfer_mismatch(number, sender, sent, expected));
+    }
+
+    /// Tells all ranks that `call` needs `peer`, on any host, which has gone. If the peer died or failed, that is told.
+    #[cold]
+    pub fn publish_departure(&self, peer: usize, call: Fingerprint) {
+        let started = Instant::now();
+        let is_unexplained =
+            || self.control_plane.as_ref().is_some_and(|control_plane| !control_plane.has_said_goodbye(peer));
+        while is_unexplained() && !self.control_block.has_failed() && started.elapsed() < WAIT_FOR_CAUSE {
+            std::thread::sleep(Duration::from_millis(1));
+        }
+        self.control_block.fail(self.rank_table.departure(peer, call));
+    }
+
+    /// Shows that this rank waits for `peer`, on any host, until [`Self::resumed`].
+    pub fn waiting_across(&self, number: u64, call: Fingerprint, peer: usize) {
+        self.control_block.set_waiting_across(Wait { number, call: call.0, missing: 0 }, peer);
+    }
+
+    /// Shows that this rank waits no more.
+    pub fn resumed(&self) {
+        self.control_block.set_waiting(None);
+    }
+
+    pub fn publish_kernel_fault(&self) {
+        if let Some(fault) = self
+            .device_status
+            .get()
+            .and_then(|device_status| device_status.fault())
+            .filter(|_| !self.control_block.has_failed())
+        {
+            self.publish(&fault);
+        }
+    }
+
+    /// Refuses all later calls.
+    pub fn close(&self) {
+        self.is_acknowledged.store(true, Relaxed);
+        self.is_closed.store(true, Release);
+    }
+
+    #[inline]
+    pub fn is_closed(&self) -> bool {
+        self.is_closed.load(Acquire)
+    }
+
+    /// Whether the program has seen the error, or has no more use for the communicator.
+    pub fn is_acknowledged(&self) -> bool {
+        self.is_acknowledged.load(Relaxed)
+    }
+}
+
+impl oxccl_cpu::Monitor for Health {
+    fn has_failed(&self) -> bool {
+        if crate::exec::interrupt::is_interrupted() {
+            self.control_block.fail(self.rank_table.abortion());
+            self.close();
+        }
+        self.control_block.has_failed()
+    }
+
+    fn has_left(&self, rank: usize) -> bool {
+        self.control_block.has_left(rank)
+    }
+
+    fn waiting(&self, number: u64, call: Fingerprint, missing: RankSet) {
+        self.control_block.set_waiting(Some(Wait { number, call: call.0, missing: missing.0 }));
+    }
+
+    fn resumed(&self) {
+        Health::resumed(self);
+    }
+}

@@ -1,0 +1,174 @@
+//! What a rank's watcher thread does on each tick: it relays news between the team and the kernels, and times waits.
+
+mod hops;
+mod stalls;
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+pub use hops::Hops;
+use oxccl_bootstrap::{Mismatch, Team, Wait, Waiting};
+use oxccl_gpu::DeviceStatus;
+use oxccl_plan::{Collective, Fingerprint};
+use stalls::Timer;
+pub use stalls::{Cause, Stall, Watch, Watched, Watches};
+
+use crate::config::log::logged;
+use crate::config::settings::Settings;
+use crate::health::{Health, WAIT_FOR_CAUSE};
+use crate::memory::buffers::Mapper;
+use crate::memory::retirements::Retirements;
+use crate::memory::windows::Windows;
+
+/// How long a program has to read the error of a failed GPU call.
+const TIME_TO_READ_ERROR: Duration = Duration::from_secs(10);
+/// A waiting kernel says so many times a tick, unless its process is between turns on the GPU.
+const SILENCE_OF_A_WAITING_KERNEL: Duration = Duration::from_millis(200);
+/// How long the ranks on all hosts have to say that they have reached a call.
+const WAIT_FOR_ATTENDANCE: Duration = Duration::from_millis(300);
+
+pub struct Watchdog {
+    health: Arc<Health>,
+    /// None during set-up.
+    retirements: Option<Arc<Retirements>>,
+    mapper: Option<Arc<Mapper>>,
+    settings: Settings,
+    /// The wait that a kernel last told of, and when.
+    kernel_wait: Option<(Wait, Instant)>,
+    lost_a_call_at: Option<Instant>,
+    warned_of: Option<(u64, u64)>,
+    stalls: Timer,
+}
+
+impl Watchdog {
+    /// Watches the team from now on, in place of any earlier watchdog.
+    pub fn start(team: &Team, health: Arc<Health>, windows: Option<&Windows>, settings: Settings) {
+        let mut watchdog = Self {
+            health,
+            retirements: windows.map(|windows| windows.retirements.clone()),
+            mapper: windows.and_then(|windows| windows.buffers.mapper.clone().ok()),
+            settings,
+            kernel_wait: None,
+            lost_a_call_at: None,
+            warned_of: None,
+            stalls: Timer::default(),
+        };
+        team.on_tick(Box::new(move |_| watchdog.tick()));
+    }
+
+    fn tick(&mut self) {
+        let health = self.health.clone();
+        if let Some(device_status) = health.device_status.get() {
+            self.relay(device_status);
+            self.insist_on_lost_call();
+        }
+        if !health.control_block.has_failed() {
+            if let Some(Mismatch { number, own, peer, theirs }) =
+                health.control_plane.as_ref().and_then(|control_plane| control_plane.mismatch())
+            {
+                health.publish_mismatch(number, Fingerprint(own), peer, Fingerprint(theirs));
+            } else if let Some(waiting) = health.control_block.waiting(health.local_rank) {
+                self.time_wait(waiting);
+            }
+            self.time_stalls();
+        }
+        self.mapper.iter().for_each(Mapper::wake);
+        self.retirements.iter().for_each(|retirements| retirements.sweep(&health.control_block));
+    }
+
+    fn relay(&mut self, device_status: &DeviceStatus) {
+        let health = &self.health;
+        health.publish_kernel_fault();
+        if health.control_block.has_failed() {
+            device_status.abort();
+        }
+        device_status.set_left(health.left());
+        if let Some((number, call, missing)) = device_status.take_wait() {
+            let wait = Wait { number, call: call.0, missing: missing.0 };
+            health.control_block.set_waiting(Some(wait));
+            self.kernel_wait = Some((wait, Instant::now()));
+        } else if let Some((wait, _)) = self.kernel_wait.take_if(|(_, at)| at.elapsed() > SILENCE_OF_A_WAITING_KERNEL)
+            // The host may have begun a wait of its own since.
+            && health.control_block.waiting(health.local_rank).is_some_and(|shown| shown.wait == wait)
+        {
+            health.control_block.set_waiting(None);
+        }
+    }
+
+    /// A stream runs on past a failed call, and some programs only replay a graph and never ask.
+    fn insist_on_lost_call(&mut self) {
+        if !self.health.has_lost_a_call() {
+            return;
+        }
+        let lost_at = *self.lost_a_call_at.get_or_insert_with(Instant::now);
+        if self.health.control_block.has_failed() || lost_at.elapsed() > WAIT_FOR_CAUSE {
+            self.health.log_lost_call();
+        }
+        if self.settings.exits_on_unread_error
+            && !self.health.is_acknowledged()
+            && lost_at.elapsed() > TIME_TO_READ_ERROR
+        {
+            let failure = self.health.error();
+            logged(|| {
+                tracing::error!(
+                    "ending the process, since it has not read this error for {TIME_TO_READ_ERROR:?} \
+                     (OXCCL_ON_ERROR=return lets it run on): {failure}"
+                );
+            });
+            // SAFETY: always sound. Exit handlers are skipped, since they could wait for the GPU or for peers.
+            unsafe { libc::_exit(1) };
+        }
+    }
+
+    fn time_stalls(&mut self) {
+        let Health { rank_table, control_block, watches, .. } = &*self.health;
+        let judged = watches.look().and_then(|stalls| self.stalls.judge(&stalls, rank_table, &self.settings));
+        match judged {
+            Ok(warnings) => warnings.iter().for_each(|warning| logged(|| tracing::warn!("{warning}"))),
+            Err(failure) => drop(control_block.fail(failure)),
+        }
+    }
+
+    fn time_wait(&mut self, mut waiting: Waiting) {
+        let (Health { rank_table, control_block, local_rank, control_plane, .. }, wait) = (&*self.health, waiting.wait);
+        // A kernel's wait is only known to have lasted until it last said so.
+        waiting.age = waiting.age.saturating_sub(
+            self.kernel_wait.filter(|(told, _)| *told == wait).map_or(Duration::ZERO, |(_, at)| at.elapsed()),
+        );
+        let identity = |wait: Wait| (wait.number, wait.call);
+        let is_over = self.settings.timeout.is_some_and(|timeout| waiting.age >= timeout);
+        let is_news =
+            waiting.age >= self.settings.warn_after && self.warned_of.replace(identity(wait)) != Some(identity(wait));
+        if !is_over && !is_news {
+            return;
+        }
+        // One warning for the job: on one host, the lowest rank in the call speaks for all.
+        let waits_here =
+            |local_rank| control_block.waiting(local_rank).is_some_and(|other| identity(other.wait) == identity(wait));
+        let mut is_speaker = !(0..*local_rank).any(waits_here);
+        if let Some(control_plane) = control_plane.as_ref().filter(|_| involves_all_hosts(wait))
+            && let Some(attendance) = control_plane.attendance(wait.number, wait.call, WAIT_FOR_ATTENDANCE)
+        {
+            if !waits_here(*local_rank) || control_block.has_failed() {
+                return;
+            }
+            is_speaker = attendance.is_speaker;
+            if !attendance.missing.is_empty() {
+                waiting.awaited = attendance.missing;
+            }
+        }
+        if is_over {
+            control_block.fail(rank_table.delay(control_block, waiting));
+        } else if is_speaker {
+            logged(|| tracing::warn!("{}", rank_table.delay(control_block, waiting)));
+        }
+    }
+}
+
+/// Not so a message, a signal, or a step of this host's team.
+fn involves_all_hosts(wait: Wait) -> bool {
+    let call = Fingerprint(wait.call).call();
+    call.map_or(wait.missing == 0, |call| {
+        !matches!(call.collective, Collective::Send | Collective::Recv | Collective::WaitSignal)
+    })
+}

@@ -1,0 +1,26 @@
+//! oxccl's communicator: it checks a call once, plans it, hands it to an engine, and explains failures.
+//!
+//! The safe API, the C library, the command and the Python package are built on [`raw`]. This crate is a part of
+//! `oxccl` and has no stable interface of its own.
+
+mod access;
+mod communicator;
+mod config;
+mod device_api;
+mod error;
+mod exec;
+mod health;
+mod memory;
+mod proxy;
+pub mod raw;
+mod transport;
+
+pub use communicator::Communicator;
+pub use communicator::suspension::MemoryUse;
+pub use config::Config;
+pub use config::device::Device;
+pub use config::settings_text::settings;
+pub use config::unique_id::UniqueId;
+pub use device_api::{DeviceRequirements, GinType};
+pub use error::{Error, ErrorKind, Result};
+pub use exec::options::CallOptions;

@@ -1,0 +1,68 @@
+//! When a rank unmaps its peers' memory.
+//!
+//! Deregistering is local, so a peer may still offer its part of a window that this rank has given up. The mappings
+//! therefore stay until every rank has given it up. Those of a peer's buffer stay until its owner has.
+
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{Acquire, Release};
+
+use oxccl_bootstrap::{ControlBlock, Failure, Team};
+use oxccl_gpu::{MAX_BUFFERS, MAX_WINDOWS};
+use oxccl_os::SharedMemory;
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+
+/// One of the windows or buffers that hold a slot in turn. A later one has a higher serial number.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Tenant {
+    pub slot: usize,
+    pub serial: u64,
+}
+
+/// This rank's mappings of its peers' parts of a window, or of a peer's buffer. The watchdog drops those that are kept
+/// here, so that must wait for nothing.
+pub type Mappings = Box<dyn Send>;
+
+pub struct Retirements {
+    /// For each slot and rank, the serial number of the last tenant given up.
+    table: SharedMemory,
+    ranks: usize,
+    /// With the owner, for a buffer.
+    waiting: Mutex<Vec<(Tenant, Option<usize>, Mappings)>>,
+}
+
+impl Retirements {
+    /// With all ranks on this host.
+    pub fn new(team: &Team) -> Result<Self, Failure> {
+        let table = team.share_memory("share the table of windows", 8 * (MAX_WINDOWS + MAX_BUFFERS) * team.size())?;
+        Ok(Self { table, ranks: team.size(), waiting: Mutex::default() })
+    }
+
+    /// Says that `rank` offers a window or buffer no more. A slot's buffers may end out of order.
+    pub fn retire(&self, tenant: Tenant, rank: usize) {
+        self.word(tenant.slot, rank).fetch_max(tenant.serial, Release);
+    }
+
+    /// Keeps `mappings` until `owner` has retired the tenant, or without an owner until all ranks have.
+    pub fn keep(&self, tenant: Tenant, owner: Option<usize>, mappings: Mappings) {
+        self.waiting.lock().push((tenant, owner, mappings));
+    }
+
+    /// Unmaps what no rank can use any more. After a failure, kernels may still be reading, so all is kept.
+    pub fn sweep(&self, control_block: &ControlBlock) {
+        // That a rank has left says nothing: its last offer may be unread, and its graphs may make more.
+        let is_unused = |tenant, owner| match owner {
+            Some(owner) => self.has_retired(tenant, owner),
+            None => (0..self.ranks).all(|rank| self.has_retired(tenant, rank)),
+        };
+        self.waiting.lock().retain(|&(tenant, owner, _)| !is_unused(tenant, owner) || control_block.has_failed());
+    }
+
+    fn has_retired(&self, tenant: Tenant, rank: usize) -> bool {
+        self.word(tenant.slot, rank).load(Acquire) >= tenant.serial
+    }
+
+    fn word(&self, slot: usize, rank: usize) -> &AtomicU64 {
+        &self.table.words()[slot * self.ranks + rank]
+    }
+}

@@ -1,0 +1,143 @@
+//! A rank's registered windows.
+
+use std::sync::Arc;
+
+use oxccl_bootstrap::{ControlBlock, Failure, Team};
+use oxccl_gpu::device_api::MulticastWindow;
+use oxccl_gpu::driver::Reaped;
+use oxccl_gpu::{Engine, MAX_WINDOWS};
+
+use crate::exec::check::Span;
+use crate::memory::buffers::Buffers;
+use crate::memory::retirements::{Mappings, Retirements, Tenant};
+
+const GENERATIONS: u8 = 16;
+
+/// A bit for each slot.
+pub type SlotSet = [u64; MAX_WINDOWS / 64];
+
+/// Names a registered window.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct WindowId {
+    pub(crate) slot: usize,
+    /// How many windows the communicator had registered, this one included.
+    pub(crate) serial: u64,
+    /// How many windows its slot had had, modulo [`GENERATIONS`].
+    generation: u8,
+}
+
+impl WindowId {
+    /// The first key that no window has.
+    pub(crate) const SPARE_KEY: u64 = GENERATIONS as u64 * MAX_WINDOWS as u64;
+
+    /// Its name in descriptors and on wires, which the slot's next 15 windows do not have.
+    pub(crate) fn key(self) -> u64 {
+        u64::from(self.generation) * MAX_WINDOWS as u64 + self.slot as u64
+    }
+}
+
+pub struct RegisteredWindow {
+    pub id: WindowId,
+    pub own: Span,
+    pub on_gpu: bool,
+    /// The length of every rank's part.
+    pub lens: Vec<usize>,
+    /// Where the part of every rank on this host is mapped, or why the window is not shared and its calls are staged.
+    pub shared: Result<(Vec<Span>, Mappings), String>,
+    pub multicast: Option<MulticastWindow>,
+}
+
+pub struct Windows {
+    pub registered: Vec<RegisteredWindow>,
+    /// These are no windows, so only a call's own offer to its peers looks at them.
+    pub buffers: Buffers,
+    last_serial: u64,
+    /// Of each slot's last window.
+    generations: Box<[u8; MAX_WINDOWS]>,
+    pub retirements: Arc<Retirements>,
+}
+
+impl Windows {
+    /// With all ranks.
+    pub fn new(team: &Team, engine: Option<&Engine>, spans_hosts: bool) -> Result<Self, Failure> {
+        let retirements = Arc::new(Retirements::new(team)?);
+        let buffers = Buffers::new(team, engine, spans_hosts, &retirements)?;
+        Ok(Self {
+            registered: Vec::new(),
+            buffers,
+            last_serial: 0,
+            generations: Box::new([0; MAX_WINDOWS]),
+            retirements,
+        })
+    }
+
+    pub fn held_slots(&self) -> SlotSet {
+        let mut slots = SlotSet::default();
+        self.registered.iter().for_each(|window| slots[window.id.slot / 64] |= 1 << (window.id.slot % 64));
+        slots
+    }
+
+    /// The id of the next window, given the slots that each rank holds; unless every slot is in use.
+    pub fn next_id(&mut self, held: &[SlotSet]) -> Option<WindowId> {
+        let slot = (0..MAX_WINDOWS).find(|&slot| held.iter().all(|slots| !has_slot(slots, slot)))?;
+        self.last_serial += 1;
+        self.generations[slot] = (self.generations[slot] + 1) % GENERATIONS;
+        Some(WindowId { slot, serial: self.last_serial, generation: self.generations[slot] })
+    }
+
+    pub fn get(&self, id: WindowId) -> Option<&RegisteredWindow> {
+        self.registered.iter().find(|window| window.id == id)
+    }
+
+    /// Where this rank maps the same place in every rank's part of a window, if each holds `bytes` from there.
+    pub fn twins(&self, (slot, offset): (usize, usize), bytes: usize) -> Option<Vec<u64>> {
+        let (parts, _) = self.registered.iter().find(|window| window.id.slot == slot)?.shared.as_ref().ok()?;
+        parts.iter().map(|part| (offset + bytes <= part.bytes).then_some((part.address + offset) as u64)).collect()
+    }
+
+    pub fn remove(&mut self, id: WindowId, control_block: &ControlBlock, rank: usize) {
+        let Some(index) = self.registered.iter().position(|window| window.id == id) else { return };
+        let RegisteredWindow { shared, multicast, on_gpu, .. } = self.registered.swap_remove(index);
+        let tenant = Tenant { slot: id.slot, serial: id.serial };
+        if let Ok((_, peers)) = shared {
+            let mappings: Mappings = if on_gpu { Box::new(Reaped::new((multicast, peers))) } else { peers };
+            self.retirements.keep(tenant, None, mappings);
+        }
+        self.retirements.retire(tenant, rank);
+        self.retirements.sweep(control_block);
+    }
+
+    /// The slot of a shared window that holds all of a buffer, and the buffer's offset in it.
+    #[inline]
+    pub fn locate(&self, address: usize, bytes: usize, on_gpu: bool) -> Option<(usize, usize)> {
+        self.registered.iter().find_map(|window| {
+            let offset = window.own.offset_of(Span { address, bytes })?;
+            (window.on_gpu == on_gpu && window.shared.is_ok()).then_some((window.id.slot, offset))
+        })
+    }
+}
+
+pub fn has_slot(slots: &SlotSet, slot: usize) -> bool {
+    slots[slot / 64] >> (slot % 64) & 1 == 1
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::raw::{close_window, open_window};
+    use crate::{Communicator, Config, Device, UniqueId};
+
+    #[test]
+    fn a_slots_next_window_has_another_key_whatever_came_between() {
+        let comm = Communicator::new(&UniqueId::local().unwrap(), 0, 1, Config::new().device(Device::Cpu)).unwrap();
+        let mut byte = 0;
+        let mut open = || open_window(&comm, &mut byte, 1, false).unwrap();
+        for others in 0..40 {
+            let first = open();
+            (0..others).for_each(|_| close_window(&comm, open()).unwrap());
+            close_window(&comm, first).unwrap();
+            let next = open();
+            assert!(next.slot == first.slot && next.key() != first.key(), "{others} between");
+            close_window(&comm, next).unwrap();
+        }
+    }
+}

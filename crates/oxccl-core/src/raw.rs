@@ -1,0 +1,115 @@
+//! The untyped interface, on which the safe API, the C library and the `oxccl` command are built. It is not stable.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+
+pub use crate::communicator::facts::{MAX_WORLD, hash_of, is_growth_id, is_in_call, local_id, place_on_host};
+pub use crate::communicator::registered::{deregister_buffer, register_buffer};
+pub use crate::communicator::window::{close_window, open_window};
+pub use crate::exec::across::predict_across;
+pub use crate::exec::batch::{Batch, Segments};
+pub use crate::exec::interrupt::interrupt_waits_with;
+pub use crate::exec::one_sided::{OneSided, Payload};
+pub use crate::exec::rms_norm::{RmsNorm, all_reduce_rms_norm};
+pub use crate::exec::run::submit;
+pub use crate::memory::allocation::Memory;
+pub use oxccl_gpu::device_api as device_abi;
+pub use oxccl_gpu::driver;
+pub use oxccl_gpu::driver::Stream;
+pub use oxccl_gpu::{SIGNALS, Scale};
+pub use oxccl_plan::cluster::Shape;
+pub use oxccl_plan::{Call, Collective, DataType, Op, Plan};
+
+pub use crate::communicator::window::WindowRegistration;
+pub use crate::communicator::window::allocate;
+pub use crate::config::device::driver as load_driver;
+pub use crate::config::launcher::size_variables;
+pub use crate::config::log::logged;
+pub use crate::config::settings::{DeviceKind, Settings};
+pub use crate::config::settings_text::setting_text;
+pub use crate::device_api::kernel_queues::{NoGda, find_nic as find_gda_nic, register as register_for_gda};
+pub use crate::device_api::{DevComm, Granted, Reach, Resource, WindowAddresses};
+pub use crate::device_api::{create_device_comm, destroy_device_comm, gin_type_of, reach_of, window_addresses};
+pub use crate::exec::Request;
+pub use crate::exec::background::Background;
+pub use crate::exec::check::refusal;
+pub use crate::health::explain::describe_call;
+pub use crate::memory::buffers::BufferId;
+pub use crate::memory::windows::WindowId;
+pub use crate::transport::{NoRdma, survey as survey_rdma};
+use crate::{Communicator, Config, Device, Error};
+
+/// An error of kind `InvalidArgument`.
+pub fn invalid_argument(message: impl Into<String>) -> Error {
+    Error::argument(message)
+}
+
+/// An error of kind `InvalidUsage`.
+pub fn invalid_usage(message: impl Into<String>) -> Error {
+    Error::usage(message)
+}
+
+/// The settings that `config` will use, to change them.
+pub fn settings_of(config: &mut Config) -> &mut Settings {
+    &mut config.settings
+}
+
+/// Uses this driver, and not the one that the settings ask for.
+pub fn with_driver(config: Config, driver: Arc<dyn driver::Driver>) -> Config {
+    Config { driver: Some(driver), ..config }
+}
+
+/// Uses this transport between hosts, and not the one that set-up would choose. All ranks must do alike.
+pub fn with_transport(config: Config, transport: Arc<dyn oxccl_bootstrap::wire::Transport>) -> Config {
+    Config { transport: Some(transport), ..config }
+}
+
+/// Setting the flag ends a set-up that is waiting for ranks to arrive.
+pub fn with_cancel(config: Config, cancel: Arc<AtomicBool>) -> Config {
+    Config { cancel, ..config }
+}
+
+/// Fixes the device to the calling thread's, so that another thread can do the set-up. If there is an error, set-up
+/// meets it again and tells all ranks.
+pub fn on_current_device(config: Config) -> Config {
+    match config.open_gpu() {
+        Ok(gpu) => config.device(gpu.map_or(Device::Cpu, |gpu| Device::Gpu(gpu.info().ordinal))),
+        Err(_) => config,
+    }
+}
+
+/// The communicator's GPU.
+#[inline]
+pub fn gpu_of(comm: &Communicator) -> Option<&Arc<dyn driver::Device>> {
+    comm.0.gpu.as_ref().map(|(gpu, _)| gpu)
+}
+
+/// The plan for a collective with valid arguments on the device of a communicator on one host, and its predicted
+/// seconds.
+pub fn predict(comm: &Communicator, call: &Call, in_windows: bool) -> (Plan, f32) {
+    let domain = comm.0.gpu.as_ref().map_or(&comm.0.cpu_domain, |(_, domain)| domain);
+    let plan = domain.plan(call);
+    (plan, domain.predict(&plan, in_windows))
+}
+
+/// Completes the calls issued so far, unless the communicator has failed, and leaves, whatever clones remain.
+pub fn close(comm: &Communicator) {
+    comm.close();
+}
+
+/// For tests of the wrap of sequence numbers on a GPU. All ranks must be idle, and give the same number.
+#[cfg(feature = "host-driver")]
+pub fn skip_sequences_to(comm: &Communicator, sequence: u64) {
+    comm.0.lock().unwrap().gpu.as_ref().unwrap().engine.skip_sequences_to(sequence).unwrap();
+}
+
+/// For tests: how many blocks the eager calls on the GPU have launched.
+#[cfg(feature = "host-driver")]
+pub fn launched_blocks(comm: &Communicator) -> u32 {
+    comm.0.lock_even_if_failed().unwrap().gpu.as_ref().unwrap().engine.launched_blocks()
+}
+
+/// The thread for the communicator's calls in the background.
+pub fn background_of(comm: &Communicator) -> &Background {
+    &comm.0.background
+}

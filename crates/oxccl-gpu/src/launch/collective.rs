@@ -1,0 +1,198 @@
+//! Turns a planned collective into one launch.
+
+use oxccl_plan::{Algorithm, Call, Combine, DataType, MAX_RANKS, Op, Plan, Protocol, RankSet, Route};
+
+use crate::driver::{Address, Kernel, Result, Stream};
+use crate::engine::Engine;
+use crate::layout::{CollectiveArgs, PacketArgs};
+use crate::memory::geometry::tiled_share;
+
+const WIDEST_WAVE: usize = 64;
+
+/// A buffer of the user's.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Buffer {
+    /// Its first byte.
+    pub address: Address,
+    /// The slot of a window or a registered buffer that holds all of it, and its offset there.
+    pub window: Option<(usize, usize)>,
+}
+
+/// This rank's scalar in a scaled sum.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Scale {
+    /// The element's bits, in the low bytes.
+    Value(u64),
+    /// An element that is read when the call runs.
+    At(Address),
+}
+
+/// A checked and planned collective.
+#[derive(Clone, Copy, Debug)]
+#[allow(missing_docs)]
+pub struct Collective {
+    pub call: Call,
+    pub plan: Plan,
+    pub input: Buffer,
+    pub output: Buffer,
+    pub scale: Scale,
+}
+
+impl Engine {
+    /// Enqueues a collective without waiting for anything.
+    ///
+    /// # Safety
+    /// `stream` must be live, and the buffers as long as the route says until the call has run.
+    #[inline]
+    pub unsafe fn enqueue(&mut self, work: &Collective, stream: Stream) -> Result<()> {
+        let Collective { call, plan, input, output, scale } = work;
+        let (route, ranks) = (&plan.route, self.geometry.ranks());
+        let two_shot = plan.algorithm == Algorithm::TwoShot;
+        let reduces = route.combine == Combine::Reduce;
+
+        let share = tiled_share(route.segment_bytes, plan.channels);
+        let blocks = route.segment_bytes.div_ceil(share).max(1);
+        let slice = tiled_share(share, plan.owners.len());
+        let whole = if two_shot { slice } else { share };
+        let slot = if plan.protocol == Protocol::Packets {
+            whole
+        } else {
+            whole.min(self.geometry.staging_slot_bytes(staging_slots(plan, ranks)))
+        };
+        let chunk = if two_shot { slot * plan.owners.len() } else { slot };
+
+        let can_share = self.can_share(work);
+        let place = |buffer: &Buffer| {
+            let views = |slot| self.geometry.0.state + self.geometry.views_offset(slot) as u64;
+            buffer.window.map_or((0, 0), |(slot, offset)| (views(slot), offset as u64))
+        };
+        let ((input_views, input_offset), (output_views, output_offset)) = (place(input), place(output));
+        let first = |ranks: RankSet| ranks.0.trailing_zeros();
+        let (scale, scale_bytes) = match *scale {
+            Scale::Value(bits) => (bits, 0),
+            Scale::At(address) => (address, call.data_type.size() as u32),
+        };
+        let argument = |team| CollectiveArgs {
+            team,
+            fingerprint: call.fingerprint().0,
+            input: input.address,
+            output: output.address,
+            segment_bytes: route.segment_bytes as u64,
+            share_bytes: share as u64,
+            input_stride: route.input_stride() as u64,
+            output_stride: route.output_stride() as u64,
+            scale,
+            slot_bytes: slot as u32,
+            first_sender: first(route.senders),
+            senders: route.senders.len() as u32,
+            first_receiver: first(route.receivers),
+            receivers: route.receivers.len() as u32,
+            non_owner: if plan.owners.len() < ranks { call.root } else { MAX_RANKS } as u32,
+            two_shot: two_shot.into(),
+            reduces: reduces.into(),
+            op: call.op as u32,
+            data_type: call.data_type as u32,
+            scale_bytes,
+            can_share: can_share.into(),
+            chunk_bytes: chunk as u64,
+            chunks: share.div_ceil(chunk.max(1)) as u32,
+            plain_sum_factor: plain_sum_factor(call, ranks),
+            slice_bytes: if route.has_one_result() { slice as u64 } else { 0 },
+            input_views,
+            input_offset,
+            output_views,
+            output_offset,
+        };
+        let most_threads = self.device.info().block_threads;
+        // SAFETY: each kernel gets its own argument; the caller vouches for the rest.
+        unsafe {
+            if plan.protocol == Protocol::Staged {
+                return self.launch(self.kernels.bulk, [blocks, most_threads], stream, argument);
+            }
+            // A thread for each unit, and a wave more for the headers.
+            let threads = ((slot / 8).next_multiple_of(WIDEST_WAVE) + WIDEST_WAVE).min(most_threads);
+            self.launch(self.packet_kernel(work), [blocks, threads], stream, |team| with_hops(argument(team), route))
+        }
+    }
+
+    #[inline]
+    fn packet_kernel(&self, work: &Collective) -> Kernel {
+        let (plan, ranks) = (&work.plan, self.geometry.ranks());
+        let reduces = plan.route.combine == Combine::Reduce;
+        let is_whole = (work.input.address | work.output.address | plan.route.segment_bytes as u64).is_multiple_of(8);
+        match (plan.algorithm, reduces, ranks) {
+            _ if !is_whole || ranks > 8 || (reduces && plain_sum_factor(&work.call, ranks) == 0.0) => {
+                self.kernels.any_packets
+            }
+            (Algorithm::TwoShot, ..) => self.kernels.two_shot_8,
+            (Algorithm::OneShot, true, 2) => self.kernels.reduce_2,
+            (Algorithm::OneShot, true, _) => self.kernels.reduce_8,
+            (Algorithm::OneShot, false, 2) => self.kernels.concatenate_2,
+            (Algorithm::OneShot, false, _) => self.kernels.concatenate_8,
+        }
+    }
+
+    /// Whether the buffers that peers touch in zero-copy are mapped by them.
+    #[inline]
+    fn can_share(&self, work: &Collective) -> bool {
+        let (route, rank) = (&work.plan.route, self.geometry.0.rank as usize);
+        let reduces = route.combine == Combine::Reduce;
+        let peers_read = route.senders.contains(rank) && (reduces || route.has_one_result());
+        let peers_write = route.receivers.contains(rank) && (!reduces || route.has_one_result());
+        // In an all-to-all in place, peers would overwrite segments that are yet to be sent.
+        let is_exchange_in_place = route.input_stride() != 0
+            && route.output_stride() != 0
+            && work.input.address.abs_diff(work.output.address) < (route.segment_bytes * self.geometry.ranks()) as u64;
+        self.geometry.ranks() == 1
+            || (work.plan.zero_copy
+                && !is_exchange_in_place
+                && (!peers_read || work.input.window.is_some())
+                && (!peers_write || work.output.window.is_some()))
+    }
+}
+
+/// How many parts a staging area is cut into.
+#[inline]
+fn staging_slots(Plan { route, algorithm, .. }: &Plan, ranks: usize) -> usize {
+    let is_notice = !route.split_input && route.receivers.len() > 1;
+    match algorithm {
+        Algorithm::TwoShot if route.combine == Combine::Reduce => ranks,
+        // Every peer reads a notice, so half an area makes a long enough step.
+        _ if is_notice => (ranks - 1).min(2),
+        _ if route.senders.len() == 1 => 1,
+        _ => ranks - 1,
+    }
+}
+
+/// Adds this rank's part in each hop of a collective in packets.
+#[inline]
+fn with_hops(call: CollectiveArgs, route: &Route) -> PacketArgs {
+    let (rank, two_shot) = (call.team.rank, call.two_shot != 0);
+    let (sends, receives) = (route.senders.contains(rank as usize), route.receivers.contains(rank as usize));
+    let peers = |ranks: RankSet, applies: bool| if applies { ranks.without(rank as usize).0 } else { 0 };
+    let owners = RankSet::all(call.team.ranks as usize);
+    let step = |stride: u64| if two_shot { call.slot_bytes } else { stride as u32 };
+    let (input_step, output_step) = (step(call.input_stride), step(call.output_stride));
+    PacketArgs {
+        first_targets: peers(if two_shot { owners } else { route.receivers }, sends),
+        first_sources: peers(route.senders, true),
+        second_targets: peers(route.receivers, two_shot),
+        delivered: peers(if two_shot { owners } else { route.senders }, receives && (two_shot || call.reduces == 0)),
+        input_step,
+        output_step,
+        own_input: rank * input_step,
+        own_output: rank * output_step,
+        keeps_own: (receives && (sends || two_shot)).into(),
+        call,
+    }
+}
+
+/// Dividing by a power of two and multiplying by its inverse give the same bits.
+#[inline]
+pub(crate) fn plain_sum_factor(call: &Call, ranks: usize) -> f32 {
+    match (call.data_type, call.op) {
+        (DataType::F32 | DataType::F16 | DataType::Bf16, Op::Sum) => 1.0,
+        (DataType::F32 | DataType::F16 | DataType::Bf16, Op::Avg) if ranks.is_power_of_two() => 1.0 / ranks as f32,
+        _ => 0.0,
+    }
+}

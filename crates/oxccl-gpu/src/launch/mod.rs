@@ -1,0 +1,10 @@
+//! Turns calls into launches, keeps them in order, and waits for them.
+
+pub mod budget;
+pub mod collective;
+pub mod drain;
+pub mod norm;
+pub mod one_sided;
+pub mod order;
+pub mod relay;
+pub mod transfers;

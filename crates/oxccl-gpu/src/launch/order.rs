@@ -1,0 +1,167 @@
+//! Keeps a communicator's kernels in the order of its calls when the caller changes streams.
+//!
+//! The stream of an earlier call may be destroyed by now, and recording an event after every launch is slow. So
+//! eager kernels count their finished blocks, and a new stream waits for that count.
+//!
+//! A replay tells the host nothing. So once a call has been captured, graphs and eager calls alike wait for one event
+//! and then mark it.
+
+use std::sync::Arc;
+use std::thread::{self, ThreadId};
+
+use crate::driver::{Address, Device, Event, Marker, Result, Stream};
+use crate::memory::allocation::log_if_failed;
+
+/// This handle names a different stream on each thread.
+const PER_THREAD_STREAM: Stream = Stream(2);
+
+/// A stream of our own.
+pub struct OwnStream {
+    device: Arc<dyn Device>,
+    pub handle: Stream,
+}
+
+impl OwnStream {
+    pub fn new(device: &Arc<dyn Device>) -> Result<Self> {
+        Ok(Self { handle: device.create_stream()?, device: device.clone() })
+    }
+
+    /// Copies between a slice and device memory, and waits for that.
+    ///
+    /// # Safety
+    /// Both ranges must be valid for `len` bytes.
+    pub unsafe fn copy(&self, to: Address, from: Address, len: usize) -> Result<()> {
+        // SAFETY: the caller vouches for the ranges, which are not used after this returns.
+        unsafe { self.device.copy(to, from, len, self.handle) }?;
+        self.synchronize()
+    }
+
+    pub fn synchronize(&self) -> Result<()> {
+        // SAFETY: the stream is live.
+        unsafe { self.device.synchronize(self.handle) }
+    }
+}
+
+impl Drop for OwnStream {
+    fn drop(&mut self) {
+        // SAFETY: the stream is owned here.
+        log_if_failed(unsafe { self.device.destroy_stream(self.handle) });
+    }
+}
+
+/// An event of our own.
+pub struct OwnEvent {
+    device: Arc<dyn Device>,
+    pub handle: Event,
+}
+
+impl OwnEvent {
+    pub fn new(device: &Arc<dyn Device>) -> Result<Self> {
+        Ok(Self { handle: device.create_event()?, device: device.clone() })
+    }
+}
+
+impl Drop for OwnEvent {
+    fn drop(&mut self) {
+        // SAFETY: the event is owned here.
+        log_if_failed(unsafe { self.device.destroy_event(self.handle) });
+    }
+}
+
+/// The last launch of a capture.
+struct Captured {
+    id: u64,
+    stream: Stream,
+    marker: Marker,
+}
+
+/// Where the last launches went.
+pub struct Order {
+    device: Arc<dyn Device>,
+    finished_blocks: Address,
+    pub launched_blocks: u32,
+    last_eager: Option<(Stream, Option<u64>, Option<ThreadId>)>,
+    last_captured: Option<Captured>,
+    after_last_captured: OwnEvent,
+    after_last_call: Arc<OwnEvent>,
+}
+
+impl Order {
+    pub fn new(device: &Arc<dyn Device>, finished_blocks: Address) -> Result<Self> {
+        Ok(Self {
+            after_last_captured: OwnEvent::new(device)?,
+            after_last_call: Arc::new(OwnEvent::new(device)?),
+            device: device.clone(),
+            finished_blocks,
+            launched_blocks: 0,
+            last_eager: None,
+            last_captured: None,
+        })
+    }
+
+    pub fn hold_behind_replays(&self, stream: &OwnStream) -> Result<()> {
+        // SAFETY: both are live.
+        unsafe { self.device.wait_for_event(stream.handle, self.after_last_call.handle) }
+    }
+
+    /// Runs `launch`, of `blocks` blocks, behind all earlier launches and replays.
+    ///
+    /// # Safety
+    /// `stream` must be live, and in no capture.
+    #[inline]
+    pub unsafe fn eager(&mut self, stream: Stream, blocks: usize, launch: impl FnOnce() -> Result<()>) -> Result<()> {
+        // SAFETY: the caller vouches for the stream. One that the driver refuses fails the launch.
+        let id = unsafe { self.device.stream_id(stream) }.ok();
+        let place = (stream, id, (stream == PER_THREAD_STREAM).then(|| thread::current().id()));
+        let among_graphs = self.last_captured.as_ref().map(|_| self.after_last_call.handle);
+        // SAFETY: the caller vouches for the stream; the event and the counter live as long as `self`.
+        unsafe {
+            if let Some(event) = among_graphs {
+                self.device.wait_for_event(stream, event)?;
+            } else if self.last_eager.is_some_and(|last| last != place) {
+                self.device.wait_for_count(stream, self.finished_blocks, self.launched_blocks)?;
+            }
+            launch()?;
+            self.last_eager = Some(place);
+            self.launched_blocks = self.launched_blocks.wrapping_add(blocks as u32);
+            among_graphs.map_or(Ok(()), |event| self.device.record(event, stream))
+        }
+    }
+
+    /// As [`Self::eager`], for each replay. The graph keeps what `resources` gives.
+    ///
+    /// # Safety
+    /// `stream` must be live, and in capture `id`.
+    pub unsafe fn captured<R: Send + 'static>(
+        &mut self,
+        stream: Stream,
+        id: u64,
+        resources: impl FnOnce() -> R,
+        launch: impl FnOnce() -> Result<()>,
+    ) -> Result<()> {
+        let (device, event) = (&*self.device, self.after_last_call.handle);
+        let earlier = self.last_captured.as_ref().filter(|last| last.id == id);
+        // SAFETY: the caller vouches for the stream; the graph keeps the event that it uses.
+        unsafe {
+            if self.last_captured.is_none() && self.last_eager.is_some() {
+                let behind_eager_calls = OwnStream::new(&self.device)?;
+                device.wait_for_count(behind_eager_calls.handle, self.finished_blocks, self.launched_blocks)?;
+                device.record(event, behind_eager_calls.handle)?;
+            }
+            match earlier {
+                None => {
+                    device.keep_with_capture(stream, Box::new((resources(), self.after_last_call.clone())))?;
+                    device.wait_in_replays(stream, event)?;
+                }
+                Some(last) if last.stream != stream => {
+                    device.wait_for_event(stream, self.after_last_captured.handle)?
+                }
+                Some(_) => {}
+            }
+            launch()?;
+            let marker = device.record_in_replays(event, stream, earlier.map(|last| last.marker))?;
+            self.last_captured = Some(Captured { id, stream, marker });
+            device.record(self.after_last_captured.handle, stream)
+        }
+    }
+}

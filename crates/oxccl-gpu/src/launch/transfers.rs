@@ -1,0 +1,123 @@
+//! Turns a group's sends and receives into one launch.
+
+use bytemuck::Zeroable;
+use oxccl_plan::{Call, Collective, Fingerprint, MAX_RANKS};
+
+use crate::driver::{Result, Stream};
+use crate::engine::Engine;
+use crate::launch::collective::Buffer;
+use crate::layout::{self, FewTransfers, ManyTransfers, TransferGroup};
+
+/// A checked send or receive.
+#[derive(Clone, Copy, Debug)]
+pub struct Transfer {
+    /// Its root is the peer.
+    pub call: Call,
+    /// What is sent, or where it is received.
+    pub buffer: Buffer,
+}
+
+/// A transfer and the number of its queue. Sends have the lower numbers, as the kernel requires.
+type Queued = (usize, layout::Transfer);
+
+impl Engine {
+    /// Enqueues transfers that all make progress together, in order for each peer and direction. If they carry out a
+    /// collective, its fingerprint is compared too.
+    ///
+    /// # Safety
+    /// `stream` must be live and the buffers valid until the call has run. Sends to self and receives from self must
+    /// pair up in order, with equal sizes.
+    pub unsafe fn enqueue_transfers(
+        &mut self,
+        transfers: &[Transfer],
+        collective: Option<Fingerprint>,
+        stream: Stream,
+    ) -> Result<()> {
+        let blocks =
+            transfers.iter().map(|transfer| self.geometry.transfer_channels(transfer.call.segment_bytes())).max();
+        let mut queued = std::mem::take(&mut self.queued);
+        self.fill_queues(transfers, &mut queued);
+        let mut fingerprint = collective.unwrap_or_default().0;
+        let mut launch = |queued: &[Queued]| {
+            // SAFETY: the caller's promises are the same.
+            unsafe { self.launch_transfers(queued, std::mem::take(&mut fingerprint), blocks.unwrap_or(1), stream) }
+        };
+        let capacity = ManyTransfers::zeroed().transfers.len();
+        while queued.len() > capacity {
+            launch(&take_fronts(&mut queued, capacity))?;
+        }
+        let outcome = launch(&queued);
+        self.queued = queued;
+        outcome
+    }
+
+    fn fill_queues(&self, transfers: &[Transfer], queued: &mut Vec<Queued>) {
+        let (rank, ranks) = (self.geometry.0.rank as usize, self.geometry.ranks());
+        let is_send = |transfer: &Transfer| transfer.call.collective == Collective::Send;
+        let mut from_self = transfers.iter().filter(|transfer| transfer.call.root == rank && !is_send(transfer));
+        queued.clear();
+        for transfer @ Transfer { call, buffer } in transfers {
+            let peer = call.root;
+            let remote = match (is_send(transfer), peer == rank) {
+                (true, true) => from_self.next().expect("the caller paired them").buffer.address,
+                (true, false) => buffer.window.map_or(0, |(slot, offset)| self.views[slot][peer] + offset as u64),
+                (false, true) => continue,
+                (false, false) => 0,
+            };
+            // Counting from this rank keeps the ranks from all starting with the same peer.
+            let queue = (peer + ranks - rank) % ranks + if is_send(transfer) { 0 } else { MAX_RANKS };
+            queued.push((queue, layout::Transfer { call: call.fingerprint().0, address: buffer.address, remote }));
+        }
+        queued.sort_by_key(|&(queue, _)| queue);
+    }
+
+    unsafe fn launch_transfers(
+        &mut self,
+        queued: &[Queued],
+        fingerprint: u64,
+        blocks: usize,
+        stream: Stream,
+    ) -> Result<()> {
+        let shape = [blocks, self.device.info().block_threads];
+        let mut few = FewTransfers::zeroed();
+        // SAFETY: each kernel gets its own argument; the caller vouches for the rest.
+        unsafe {
+            if queued.len() <= few.transfers.len() {
+                let queues = pack(queued, &mut few.starts, &mut few.transfers);
+                let argument = |team| FewTransfers { group: TransferGroup { team, fingerprint, queues }, ..few };
+                self.launch(self.kernels.few_transfers, shape, stream, argument)
+            } else {
+                let mut many = ManyTransfers::zeroed();
+                let queues = pack(queued, &mut many.starts, &mut many.transfers);
+                let argument = |team| ManyTransfers { group: TransferGroup { team, fingerprint, queues }, ..many };
+                self.launch(self.kernels.many_transfers, shape, stream, argument)
+            }
+        }
+    }
+}
+
+fn queues(queued: &[Queued]) -> impl Iterator<Item = &[Queued]> {
+    queued.chunk_by(|a, b| a.0 == b.0)
+}
+
+/// Writes the kernel's lists, and returns the number of queues.
+fn pack(queued: &[Queued], starts: &mut [u8], transfers: &mut [layout::Transfer]) -> u64 {
+    transfers.iter_mut().zip(queued).for_each(|(to, from)| *to = from.1);
+    let mut count = 0;
+    for queue in queues(queued) {
+        starts[count + 1] = starts[count] + queue.len() as u8;
+        count += 1;
+    }
+    count as u64
+}
+
+/// Takes equally many transfers from the front of every queue, for a group too large for one launch.
+///
+/// Every rank then runs its n-th transfers no later than its (n + 1)-th, so groups that all start together finish.
+fn take_fronts(queued: &mut Vec<Queued>, capacity: usize) -> Vec<Queued> {
+    let depth = capacity / queues(queued).count();
+    let split = |queue: &[Queued]| depth.min(queue.len());
+    let fronts = queues(queued).flat_map(|queue| &queue[..split(queue)]).copied().collect();
+    *queued = queues(queued).flat_map(|queue| &queue[split(queue)..]).copied().collect();
+    fronts
+}

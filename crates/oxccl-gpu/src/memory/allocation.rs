@@ -1,0 +1,138 @@
+//! Device memory that peers can map, and ranges in which every rank's is mapped.
+
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
+
+use oxccl_bootstrap::{Failure, Team};
+
+use crate::driver::{Address, Device, DriverError, Physical, Result};
+
+/// A handle to physical memory, released on drop.
+pub(crate) struct Handle<'a>(pub &'a dyn Device, pub Physical);
+
+impl Handle<'_> {
+    pub fn export(&self) -> Result<OwnedFd> {
+        // SAFETY: the handle is live.
+        unsafe { self.0.export(self.1) }
+    }
+}
+
+impl Drop for Handle<'_> {
+    fn drop(&mut self) {
+        // SAFETY: the handle is owned here, and mappings of its memory outlive it by the driver's rules.
+        log_if_failed(unsafe { self.0.release(self.1) });
+    }
+}
+
+/// Reserved addresses and what is mapped in them.
+pub(crate) struct Range {
+    device: Arc<dyn Device>,
+    pub start: Address,
+    len: usize,
+    mapped: Vec<(Address, usize)>,
+}
+
+impl Range {
+    pub fn reserve(device: &Arc<dyn Device>, len: usize) -> Result<Self> {
+        Ok(Self { start: device.reserve(len)?, len, device: device.clone(), mapped: Vec::new() })
+    }
+
+    /// Maps all `len` bytes of `memory` at `offset`, where nothing is mapped yet.
+    pub fn map(&mut self, offset: usize, len: usize, memory: &Handle<'_>) -> Result<()> {
+        assert!(offset + len <= self.len);
+        let at = self.start + offset as u64;
+        // SAFETY: the addresses are within this reservation, and the handle is live.
+        unsafe { self.device.map(at, len, memory.1) }?;
+        self.mapped.push((at, len));
+        Ok(())
+    }
+
+    /// As [`Self::map`], for memory that a peer has exported.
+    pub fn import(&mut self, offset: usize, len: usize, descriptor: BorrowedFd<'_>) -> Result<()> {
+        let device = self.device.clone();
+        self.map(offset, len, &Handle(&*device, device.import(descriptor)?))
+    }
+
+    /// Where kernels find what is mapped at `offset`.
+    pub fn at(&self, offset: usize) -> Address {
+        self.device.locate(self.start + offset as u64)
+    }
+
+    pub fn unmap_all(&mut self) {
+        for (at, len) in self.mapped.drain(..) {
+            // SAFETY: the mapping is this range's own, and its owner waits until no kernel uses it.
+            log_if_failed(unsafe { self.device.unmap(at, len) });
+        }
+    }
+
+    /// With all ranks: maps each peer's memory, of `lens[peer]` bytes, at `peer * stride`.
+    ///
+    /// The inner error is a peer's memory that this device cannot map, for the ranks to settle together.
+    pub fn map_peers(
+        &mut self,
+        team: &Team,
+        own: &Handle<'_>,
+        lens: &[usize],
+        stride: usize,
+    ) -> std::result::Result<Result<()>, Failure> {
+        let descriptor = own.export()?;
+        let mut outcome = Ok(());
+        team.share_descriptors("map GPU memory", Some(descriptor.as_fd()), |peer, descriptor| {
+            if outcome.is_ok() {
+                outcome = self.import(peer * stride, lens[peer], descriptor.as_fd());
+            }
+            Ok(())
+        })?;
+        Ok(outcome)
+    }
+}
+
+impl Drop for Range {
+    fn drop(&mut self) {
+        self.unmap_all();
+        // SAFETY: the reservation is this range's own, and empty now.
+        log_if_failed(unsafe { self.device.unreserve(self.start, self.len) });
+    }
+}
+
+/// Device memory that can be registered as a window. Its content starts undefined.
+pub struct Allocation(Range, Address);
+
+impl Allocation {
+    /// At least `len` bytes on `device`.
+    pub fn new(device: &Arc<dyn Device>, len: usize) -> Result<Self> {
+        Self::with(device, len, |len| device.create_physical(len))
+    }
+
+    /// As [`Self::new`], for what others write while a kernel that reads it is running.
+    pub fn coherent(device: &Arc<dyn Device>, len: usize) -> Result<Self> {
+        Self::with(device, len, |len| device.create_coherent(len))
+    }
+
+    fn with(device: &Arc<dyn Device>, len: usize, create: impl FnOnce(usize) -> Result<Physical>) -> Result<Self> {
+        let len = len.max(1).checked_next_multiple_of(device.info().granularity);
+        let len = len.ok_or_else(|| DriverError("the size to allocate overflows".into()))?;
+        let memory = Handle(&**device, create(len)?);
+        let mut range = Range::reserve(device, len)?;
+        range.map(0, len, &memory)?;
+        let address = range.at(0);
+        Ok(Self(range, address))
+    }
+
+    /// Its first byte.
+    pub fn address(&self) -> Address {
+        self.1
+    }
+
+    /// Its length, which is a multiple of the granularity.
+    pub fn bytes(&self) -> usize {
+        self.0.len
+    }
+}
+
+/// Nobody can act on an error while something is being freed.
+pub(crate) fn log_if_failed(outcome: Result<()>) {
+    if let Err(error) = outcome {
+        tracing::debug!("while freeing: {error}");
+    }
+}

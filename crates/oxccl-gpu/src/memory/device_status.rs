@@ -1,0 +1,110 @@
+//! A page of pinned host memory through which the host stops kernels, and they report faults and long waits.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+use oxccl_plan::cluster::GIN_BLOCKS;
+use oxccl_plan::{Fault, Fingerprint, MAX_RANKS, RankSet};
+
+use crate::driver::{Address, Device, Result};
+use crate::layout::*;
+use crate::memory::pinned::PinnedPages;
+
+const WORDS: usize = STATUS_HOPS / 8 + GIN_BLOCKS * MAX_RANKS;
+
+/// One block's wait for one signal, in a collective over GIN.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct HopWait {
+    /// Among all ranks.
+    pub peer: usize,
+    block: usize,
+    count: u64,
+}
+
+/// One rank's device status.
+pub struct DeviceStatus {
+    page: PinnedPages,
+    ranks: usize,
+}
+
+impl DeviceStatus {
+    pub(crate) fn new(device: &Arc<dyn Device>, ranks: usize) -> Result<Self> {
+        let page = PinnedPages::take(device, 8 * WORDS)?;
+        page.words().iter().for_each(|word| word.store(0, Relaxed));
+        Ok(Self { page, ranks })
+    }
+
+    pub(crate) fn address(&self) -> Address {
+        self.page.address()
+    }
+
+    #[inline]
+    pub(crate) fn word(&self, offset: usize) -> &AtomicU64 {
+        &self.page.words()[offset / 8]
+    }
+
+    /// Makes every wait of this rank's kernels fail, now and from now on.
+    pub fn abort(&self) {
+        self.word(STATUS_ABORT).store(1, Release);
+    }
+
+    /// Whether waits must end.
+    pub fn is_aborted(&self) -> bool {
+        self.word(STATUS_ABORT).load(Relaxed) != 0
+    }
+
+    /// Tells the kernels which ranks have left.
+    pub fn set_left(&self, left: RankSet) {
+        self.word(STATUS_LEFT).store(left.0, Release);
+    }
+
+    /// Whether a kernel has ended without its result.
+    #[inline]
+    pub fn has_given_up(&self) -> bool {
+        self.word(STATUS_GAVE_UP).load(Acquire) != 0
+    }
+
+    /// The fault that one of this rank's kernels met itself.
+    pub fn fault(&self) -> Option<Fault> {
+        let kind = self.word(STATUS_FAULT).load(Acquire) as usize;
+        let read = |offset| self.word(offset).load(Relaxed);
+        let (call, peer, number) = (Fingerprint(read(STATUS_CALL)), read(STATUS_PEER) as usize, read(STATUS_NUMBER));
+        let mut calls = (0..self.ranks).map(|rank| Fingerprint(read(STATUS_CALLS + 8 * rank)));
+        match kind {
+            FAULT_MISMATCH => Some(Fault::Mismatch { number, calls: calls.map(Some).collect() }),
+            FAULT_TRANSFER_MISMATCH => {
+                Some(Fault::TransferMismatch { number, sender: peer, sent: calls.next()?, expected: call })
+            }
+            FAULT_PEER_LEFT => Some(Fault::PeerLeft { peer, call }),
+            _ => None,
+        }
+    }
+
+    /// Those that kernels have told of since this was last asked.
+    pub fn take_hop_waits(&self) -> impl Iterator<Item = HopWait> {
+        (0..GIN_BLOCKS * MAX_RANKS).filter_map(|index| {
+            let count = self.word(STATUS_HOPS + 8 * index).swap(0, Relaxed);
+            (count != 0).then_some(HopWait { peer: index % MAX_RANKS, block: index / MAX_RANKS, count })
+        })
+    }
+
+    /// The number and fingerprint of the call that a kernel has been waiting in since this was last asked, and the
+    /// ranks that hold it up.
+    pub fn take_wait(&self) -> Option<(u64, Fingerprint, RankSet)> {
+        let take_kind = |kind: usize| {
+            (0..self.ranks).fold(None, |found: Option<(u64, Fingerprint, RankSet)>, peer| {
+                let entry = STATUS_WAITS + 16 * (kind * MAX_RANKS + peer);
+                let (number, call) =
+                    (self.word(entry).swap(0, Relaxed), Fingerprint(self.word(entry + 8).load(Relaxed)));
+                if number == 0 {
+                    return found;
+                }
+                let (number, call, missing) = found.unwrap_or((number, call, RankSet::default()));
+                Some((number, call, RankSet(missing.0 | RankSet::only(peer).0)))
+            })
+        };
+        // Every kind is cleared, and the first that has a wait counts.
+        (0..WAIT_KINDS).map(take_kind).fold(None, Option::or)
+    }
+}

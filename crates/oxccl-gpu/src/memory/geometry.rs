@@ -1,0 +1,155 @@
+//! How a rank's heap and state are divided. Every size follows from the numbers of ranks and channels.
+
+use bytemuck::Zeroable;
+use oxccl_plan::PacketSizes;
+
+use crate::layout::{self, *};
+
+const KIB: usize = 1 << 10;
+const MIB: usize = 1 << 20;
+
+/// With the control blocks and the state, this keeps a rank within 32 MiB.
+const SLOT_BYTES: usize = 29 * MIB;
+/// More conduits than this would leave each too little room.
+const MAX_CONDUITS: usize = 512;
+/// What a wave copies at once, and what a block does.
+const TILE_BYTES: usize = 4 * KIB;
+const ROUND_BYTES: usize = 64 * KIB;
+/// What a data-centre GPU's cache keeps of slots in use, for all the ranks on it.
+const CACHE_BYTES: usize = 32 * MIB;
+/// A step this long costs twenty times its signal, so a longer one gains nothing.
+const LONGEST_STEP_BYTES: usize = 512 * KIB;
+
+/// A [`Team`] without its addresses, and the sizes that follow from it.
+#[derive(Clone, Copy, Debug)]
+pub struct Geometry(pub layout::Team);
+
+impl Geometry {
+    /// For at most `sharers` ranks on one GPU, whose staging must fit in its cache together.
+    pub fn new(rank: usize, ranks: usize, most_channels: usize, sharers: usize) -> Self {
+        let peers = ranks - 1;
+        let channels = most_channels.min(MAX_CONDUITS / peers.max(1));
+        let mut team = Team::zeroed();
+        (team.rank, team.ranks, team.channels) = (rank as u32, ranks as u32, channels as u32);
+        team.state_bytes = (16 + 32 * ranks).next_multiple_of(128) as u32;
+        team.least_transfer_share = TILE_BYTES as u32;
+        if peers == 0 {
+            return Self(team);
+        }
+        let conduits = channels * peers;
+        let headers = (ranks * HEADER_BYTES).next_multiple_of(SHARE_ALIGNMENT);
+        let packet_area = headers + round_down(4 * MIB / channels, 512).min(128 * KIB);
+        let conduit_packets = round_down(MIB / conduits, SHARE_ALIGNMENT).min(8 * KIB);
+        // Each chunk costs a fence, so collectives get half of the room that is left, and conduits the rest.
+        let spare = SLOT_BYTES - 2 * channels * packet_area - 4 * conduits * conduit_packets;
+        let staging_area = step_within((spare / 2).min(CACHE_BYTES / sharers) / (2 * channels));
+        let conduit_chunk = step_within((spare - 2 * channels * staging_area) / (2 * conduits));
+        let conduit = CONDUIT_CONTROL_BYTES + 4 * conduit_packets + 2 * conduit_chunk;
+        let packets_offset = (ranks * SIGNAL_BYTES).next_multiple_of(SHARE_ALIGNMENT);
+        let staging_offset = packets_offset + 2 * packet_area;
+        let conduits_offset = staging_offset + 2 * staging_area;
+        Self(Team {
+            channel_bytes: (conduits_offset + peers * conduit) as u32,
+            packets_offset: packets_offset as u32,
+            packet_area_bytes: packet_area as u32,
+            headers_bytes: headers as u32,
+            staging_offset: staging_offset as u32,
+            staging_area_bytes: staging_area as u32,
+            conduits_offset: conduits_offset as u32,
+            conduit_bytes: conduit as u32,
+            conduit_packet_bytes: conduit_packets as u32,
+            conduit_chunk_bytes: conduit_chunk as u32,
+            least_transfer_share: conduit_packets.min(TILE_BYTES) as u32,
+            ..team
+        })
+    }
+
+    pub fn ranks(&self) -> usize {
+        self.0.ranks as usize
+    }
+
+    pub fn channels(&self) -> usize {
+        self.0.channels as usize
+    }
+
+    pub fn heap_bytes(&self) -> usize {
+        CONTROL_BYTES + self.channels() * self.0.channel_bytes as usize
+    }
+
+    /// The state ends with a row for each window and registered buffer, of where every rank sees this rank's part of
+    /// it.
+    pub fn views_offset(&self, window: usize) -> usize {
+        STATE_CHANNELS + self.channels() * self.0.state_bytes as usize + 8 * self.ranks() * window
+    }
+
+    pub fn state_bytes(&self) -> usize {
+        self.views_offset(MAX_WINDOWS + crate::MAX_BUFFERS)
+    }
+
+    /// The data that a channel's packets carry from one rank to another in a call; two-shot halves it.
+    pub fn packet_slot_bytes(&self) -> usize {
+        round_down((self.0.packet_area_bytes - self.0.headers_bytes) as usize / 2 / self.ranks(), 2 * SHARE_ALIGNMENT)
+    }
+
+    /// What the cost model needs to know of the packet slots, with at most `sharers` ranks on a GPU.
+    pub fn packet_sizes(&self, sharers: usize) -> PacketSizes {
+        // Flags double the data, and there are two areas. The caller's buffers need the other half of the cache.
+        PacketSizes { slot_bytes: self.packet_slot_bytes(), round_bytes: 1024, cached_bytes: CACHE_BYTES / sharers / 8 }
+    }
+
+    /// The size of each slot when a staging area is cut into `slots`: whole tiles if possible.
+    pub fn staging_slot_bytes(&self, slots: usize) -> usize {
+        let bytes = self.0.staging_area_bytes as usize / slots.max(1);
+        round_down(bytes, if bytes >= TILE_BYTES { TILE_BYTES } else { SHARE_ALIGNMENT })
+    }
+
+    /// The blocks that have a share of a send or receive, as the kernels' `share_size` deals them out.
+    pub fn transfer_channels(&self, bytes: usize) -> usize {
+        let share = even_share(bytes, self.channels()).max(self.0.least_transfer_share as usize);
+        bytes.div_ceil(share).max(1)
+    }
+}
+
+/// The size of each of `parts` aligned parts that together cover `bytes`.
+pub fn even_share(bytes: usize, parts: usize) -> usize {
+    bytes.max(1).div_ceil(parts).next_multiple_of(SHARE_ALIGNMENT)
+}
+
+/// As [`even_share`], but long parts are whole tiles, which memory serves faster than rows that straddle its pages.
+pub fn tiled_share(bytes: usize, parts: usize) -> usize {
+    let share = even_share(bytes, parts);
+    if share >= 4 * ROUND_BYTES { share.next_multiple_of(TILE_BYTES) } else { share }
+}
+
+/// The best length for a step's data that fits in `room`: one that keeps all waves busy to its end, if possible.
+fn step_within(room: usize) -> usize {
+    round_down(room, if room >= ROUND_BYTES { ROUND_BYTES } else { TILE_BYTES }).min(LONGEST_STEP_BYTES)
+}
+
+fn round_down(bytes: usize, multiple: usize) -> usize {
+    bytes / multiple * multiple
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_shape_fits_in_32_mib_and_has_room_in_its_slots() {
+        for ranks in 2..=64 {
+            for (channels, sharers) in (1..=160).flat_map(|channels| [(channels, 1), (channels, 8)]) {
+                let geometry = Geometry::new(0, ranks, channels, sharers);
+                let pages = |bytes: usize| bytes.next_multiple_of(2 * MIB);
+                assert!(pages(geometry.heap_bytes()) + pages(geometry.state_bytes()) <= 32 * MIB, "{geometry:?}");
+                assert!(geometry.packet_slot_bytes() >= 2 * SHARE_ALIGNMENT, "{geometry:?}");
+                assert!(geometry.staging_slot_bytes(ranks) >= SHARE_ALIGNMENT, "{geometry:?}");
+                assert!(geometry.0.conduit_chunk_bytes > 0 && geometry.0.conduit_packet_bytes > 0, "{geometry:?}");
+            }
+        }
+    }
+
+    #[test]
+    fn one_rank_has_no_staging() {
+        assert_eq!(Geometry::new(0, 1, 132, 1).heap_bytes(), CONTROL_BYTES);
+    }
+}

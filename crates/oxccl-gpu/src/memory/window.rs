@@ -1,0 +1,73 @@
+//! Windows: memory of which every rank has a part and maps all the others, so that calls on it need no staging.
+
+use oxccl_bootstrap::{Failure, Team};
+
+use crate::driver::{self, Address, Backing, Device};
+use crate::engine::Engine;
+use crate::memory::allocation::{Handle, Range};
+use crate::memory::heap::first_complaint;
+
+/// This rank's mappings of its peers' parts of a window. It must outlive every call on any of them.
+pub struct PeerWindow {
+    /// Where each peer's part starts.
+    pub starts: Vec<Address>,
+    _range: Range,
+}
+
+impl Engine {
+    /// With all ranks: shares `len` bytes at `address` as window `slot`. The inner error says why the window cannot
+    /// be shared, and is the same on all ranks.
+    pub fn share_window(
+        &mut self,
+        team: &Team,
+        slot: usize,
+        address: Address,
+        len: usize,
+    ) -> Result<Result<PeerWindow, String>, Failure> {
+        if self.through_host {
+            return Ok(Err("the GPUs do not map one another's memory".into()));
+        }
+        let device = self.device.clone();
+        let backing = find_backing(&*device, address, len)?;
+        let lens = team.all_gather("size a window", &backing.as_ref().map(|(_, backing)| backing.len))?;
+        let (Some((own, backing)), Some(lens)) = (backing, lens.iter().copied().collect::<Option<Vec<_>>>()) else {
+            let rank = lens.iter().position(Option::is_none).unwrap_or_default();
+            let rank = team.world_rank(rank);
+            return Ok(Err(format!("the buffer of rank {rank} is not within one allocation from ncclMemAlloc")));
+        };
+
+        let stride = lens.iter().copied().max().unwrap_or_default();
+        let mut range = Range::reserve(&device, stride * team.size())?;
+        let complaint = range.map_peers(team, &own, &lens, stride)?.err().map(|error| error.0);
+        if let Some(complaint) = first_complaint(team, "map a window", complaint)? {
+            return Ok(Err(complaint));
+        }
+        let (bases, offset) = ((0..team.size()).map(|peer| range.at(peer * stride)), address - backing.start);
+        let places = team.all_gather("locate a window", &(bases.collect::<Vec<_>>(), offset))?;
+        let views: Vec<Address> = places.iter().map(|(bases, _)| bases[team.rank()] + offset).collect();
+        let starts = places.iter().zip(&places[team.rank()].0).map(|((_, offset), base)| base + offset).collect();
+        self.write_views(slot, views)?;
+        self.stream.synchronize()?;
+        Ok(Ok(PeerWindow { starts, _range: range }))
+    }
+
+    /// Enqueues the write of a slot's row in the engine's stream.
+    pub(crate) fn write_views(&mut self, slot: usize, views: Vec<Address>) -> driver::Result<()> {
+        assert!(self.geometry.views_offset(slot + 1) <= self.geometry.state_bytes(), "slot {slot} has no row");
+        self.views.resize(self.views.len().max(slot + 1), Vec::new());
+        self.views[slot] = views;
+        let (row, views) = (self.geometry.0.state + self.geometry.views_offset(slot) as u64, &self.views[slot][..]);
+        // SAFETY: the row has a word for each rank and no call uses it. A pageable source is read before this returns.
+        unsafe { self.device.copy(row, views.as_ptr() as Address, size_of_val(views), self.stream.handle) }
+    }
+}
+
+/// The exportable allocation that holds all of `len` bytes at `address`, if one does.
+pub(crate) fn find_backing(
+    device: &dyn Device,
+    address: Address,
+    len: usize,
+) -> driver::Result<Option<(Handle<'_>, Backing)>> {
+    let backing = device.find_physical(address)?.map(|backing| (Handle(device, backing.physical), backing));
+    Ok(backing.filter(|(_, backing)| (address - backing.start) as usize + len <= backing.len))
+}

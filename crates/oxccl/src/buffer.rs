@@ -1,0 +1,145 @@
+//! What calls take as buffers, and the loans that keep those alive and in order while a call runs.
+
+use cudarc::driver::{CudaSlice, CudaStream, CudaView, CudaViewMut, DevicePtr, DevicePtrMut, SyncOnDrop};
+use oxccl_core::raw::Stream;
+use smallvec::SmallVec;
+
+use crate::{DeviceBuffer, DeviceWindow, Element, Error, Result, Window};
+
+/// A buffer on loan.
+#[derive(Clone, Copy)]
+pub struct Lent {
+    pub start: *mut u8,
+    pub len: usize,
+}
+
+impl Lent {
+    pub const NONE: Self = Self { start: std::ptr::null_mut(), len: 0 };
+
+    /// From element `index` on.
+    pub fn skip<T>(self, index: usize) -> Self {
+        Self { start: self.start.wrapping_add(index * size_of::<T>()), len: self.len - index }
+    }
+}
+
+/// One call's buffers. Dropping it, after the call is enqueued, tells cudarc that the stream uses them.
+pub struct Loans<'a> {
+    pub stream: Option<&'a CudaStream>,
+    has_host_buffer: bool,
+    guards: SmallVec<[SyncOnDrop<'a>; 2]>,
+}
+
+impl<'a> Loans<'a> {
+    /// Without a stream, a call on the GPU goes to the stream of its first buffer.
+    #[inline]
+    pub fn new(stream: Option<&'a CudaStream>) -> Self {
+        Self { stream, has_host_buffer: false, guards: SmallVec::new() }
+    }
+
+    /// The call's stream, or none for a call on host memory.
+    #[inline]
+    pub fn raw_stream(&self) -> Result<Option<Stream>> {
+        match self.stream {
+            Some(_) if self.has_host_buffer => {
+                Err(Error::argument("a call on the GPU cannot take a slice in host memory"))
+            }
+            stream => Ok(stream.map(|stream| Stream(stream.cu_stream() as usize))),
+        }
+    }
+
+    #[inline]
+    fn host<T>(&mut self, start: *const T, len: usize) -> Lent {
+        self.has_host_buffer = true;
+        Lent { start: start.cast_mut().cast(), len }
+    }
+
+    fn device(&mut self, len: usize, (address, guard): (u64, SyncOnDrop<'a>)) -> Lent {
+        self.guards.push(guard);
+        Lent { start: address as *mut u8, len }
+    }
+
+    fn read<T>(&mut self, buffer: &'a impl DevicePtr<T>) -> Lent {
+        let stream = *self.stream.get_or_insert(buffer.stream());
+        self.device(buffer.len(), buffer.device_ptr(stream))
+    }
+
+    fn write<T>(&mut self, buffer: &'a mut impl DevicePtrMut<T>) -> Lent {
+        // SAFETY: the buffer holds its stream by `Arc` and stays borrowed for 'a, so the stream stays where it is.
+        let stream = *self.stream.get_or_insert(unsafe { &*std::sync::Arc::as_ptr(buffer.stream()) });
+        self.device(buffer.len(), buffer.device_ptr_mut(stream))
+    }
+}
+
+pub mod sealed {
+    use super::{Lent, Loans};
+
+    pub trait Buffer<T> {
+        fn lend<'a>(&'a self, loans: &mut Loans<'a>) -> Lent;
+    }
+
+    pub trait BufferMut<T> {
+        fn lend_mut<'a>(&'a mut self, loans: &mut Loans<'a>) -> Lent;
+    }
+}
+
+/// Memory that a call can read: a slice, array, `Vec` or [`Window`]; or cudarc's `CudaSlice`, `CudaView` or
+/// `CudaViewMut`, or a [`DeviceWindow`] or [`DeviceBuffer`].
+pub trait Buffer<T>: sealed::Buffer<T> {}
+impl<T, B: sealed::Buffer<T> + ?Sized> Buffer<T> for B {}
+
+/// Memory that a call can write: any [`Buffer`] but a `CudaView`.
+pub trait BufferMut<T>: sealed::BufferMut<T> {}
+impl<T, B: sealed::BufferMut<T> + ?Sized> BufferMut<T> for B {}
+
+macro_rules! host_buffers {
+    ($($type:ty $(where const $length:ident)?;)*) => {$(
+        impl<T: Element $(, const $length: usize)?> sealed::Buffer<T> for $type {
+            #[inline]
+            fn lend<'a>(&'a self, loans: &mut Loans<'a>) -> Lent {
+                loans.host(self.as_ptr(), self.len())
+            }
+        }
+        impl<T: Element $(, const $length: usize)?> sealed::BufferMut<T> for $type {
+            #[inline]
+            fn lend_mut<'a>(&'a mut self, loans: &mut Loans<'a>) -> Lent {
+                loans.host(self.as_mut_ptr(), self.len())
+            }
+        }
+    )*};
+}
+
+host_buffers! { [T]; Vec<T>; Box<[T]>; Window<T>; [T; N] where const N; }
+
+macro_rules! device_buffers {
+    (read $($readable:ty),*; write $($writable:ty),*) => {
+        $(impl<T: Element> sealed::Buffer<T> for $readable {
+            fn lend<'a>(&'a self, loans: &mut Loans<'a>) -> Lent {
+                loans.read(self)
+            }
+        })*
+        $(impl<T: Element> sealed::BufferMut<T> for $writable {
+            fn lend_mut<'a>(&'a mut self, loans: &mut Loans<'a>) -> Lent {
+                loans.write(self)
+            }
+        })*
+    };
+}
+
+device_buffers!(read CudaSlice<T>, CudaView<'_, T>, CudaViewMut<'_, T>; write CudaSlice<T>, CudaViewMut<'_, T>);
+
+macro_rules! registered_buffers {
+    ($($type:ty),*) => {$(
+        impl<T: Element> sealed::Buffer<T> for $type {
+            fn lend<'a>(&'a self, loans: &mut Loans<'a>) -> Lent {
+                loans.read(&*self.slice)
+            }
+        }
+        impl<T: Element> sealed::BufferMut<T> for $type {
+            fn lend_mut<'a>(&'a mut self, loans: &mut Loans<'a>) -> Lent {
+                loans.write(&mut *self.slice)
+            }
+        }
+    )*};
+}
+
+registered_buffers!(DeviceWindow<T>, DeviceBuffer<T>);
