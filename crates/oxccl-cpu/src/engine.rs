@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use oxccl_plan::{Fault, RankSet};
 
-use crate::bulletin::Bulletin;
+use crate::broadcast_ring::BroadcastRing;
 use crate::collective::Collectives;
 use crate::driver::{self, Batch};
 use crate::layout::Layout;
@@ -55,15 +55,15 @@ impl Engine {
     pub unsafe fn new(shared: *mut u8, rank: usize, ranks: usize, crowded: bool, monitor: Arc<dyn Monitor>) -> Self {
         let layout = Layout::new(shared, ranks);
         // SAFETY: passed on from the caller.
-        let (stepper, bulletin, transfers) = unsafe {
+        let (stepper, broadcast_ring, transfers) = unsafe {
             (
                 Stepper::new(&layout, rank, ranks),
-                Bulletin::new(&layout, rank, ranks),
+                BroadcastRing::new(&layout, rank, ranks),
                 Transfers::new(&layout, rank, ranks),
             )
         };
         Self {
-            collectives: Collectives::new(stepper, bulletin),
+            collectives: Collectives::new(stepper, broadcast_ring),
             transfers,
             windows: Windows::default(),
             watch: Watch::new(monitor),
@@ -195,7 +195,7 @@ impl Engine {
         transfers: &[Transfer],
     ) -> Result<(), Fault> {
         // A receiver may have posted its step since the monitor said that the root has left.
-        self.collectives.check_bulletin();
+        self.collectives.check_broadcast_ring();
         if self.collectives.stepper.disagrees() {
             let calls = self.collectives.calls();
             let is_expected = |rank: usize| calls[rank].is_none() && !self.watch.left.contains(rank);
@@ -237,7 +237,7 @@ impl Engine {
     pub(crate) fn consult_monitor(&mut self) {
         self.watch.consult(self.awaited());
         // In this order, a root that has posted and left is not taken for one that never called.
-        self.collectives.check_bulletin();
+        self.collectives.check_broadcast_ring();
     }
 
     pub(crate) fn announce_wait(&mut self, collectives: &[Collective], transfers: &[Transfer]) {

@@ -8,7 +8,8 @@ use oxccl_plan::Fingerprint;
 
 use crate::presence::Presence;
 use crate::tuning::{
-    BULLETIN_BYTES, BULLETIN_CELLS, RING_CELLS, SKEW_BYTES, fragment_bytes, ring_bytes, shuttles, slot_bytes,
+    BROADCAST_RING_BYTES, BROADCAST_RING_CELLS, RING_CELLS, SKEW_BYTES, fragment_bytes, ping_pong_slots, ring_bytes,
+    slot_bytes,
 };
 
 /// The bytes of a cache line.
@@ -27,7 +28,7 @@ const PAGE: usize = 4096;
 pub(crate) struct Header {
     pub flag: AtomicU64,
     pub fingerprint: Fingerprint,
-    /// A collective's scalar, a broadcast's number, or the place or shuttle from which a message is to be read.
+    /// A collective's scalar, a broadcast's number, or the place or ping-pong slot from which a message is to be read.
     pub argument: u64,
     inline: [u8; INLINE_BYTES],
 }
@@ -70,14 +71,14 @@ pub(crate) struct Layout {
     presences: Table,
     slot_headers: Table,
     slot_bodies: Table,
-    shelves: Table,
+    shared_slots: Table,
     ring_credits: Table,
     ring_headers: Table,
     ring_bodies: Table,
-    shuttles: Table,
-    bulletin_credits: Table,
-    bulletin_headers: Table,
-    bulletin_body: Table,
+    ping_pong: Table,
+    broadcast_ring_credits: Table,
+    broadcast_ring_headers: Table,
+    broadcast_ring_body: Table,
     bytes: usize,
 }
 
@@ -97,14 +98,14 @@ impl Layout {
             presences: table(one * ranks, LINE_PAIR),
             slot_headers: table(pairs, LINE_PAIR),
             slot_bodies: table(pairs, slot_bytes(ranks) + SKEW_BYTES),
-            shelves: table(2 * one * ranks, slot_bytes(ranks) + SKEW_BYTES),
+            shared_slots: table(2 * one * ranks, slot_bytes(ranks) + SKEW_BYTES),
             ring_credits: table(pairs, LINE_PAIR),
             ring_headers: table(pairs, RING_CELLS * LINE),
             ring_bodies: table(pairs, ring_bytes(ranks)),
-            shuttles: table(pairs, shuttles(ranks) * fragment_bytes(ranks)),
-            bulletin_credits: table(one * ranks, LINE_PAIR),
-            bulletin_headers: table(one, BULLETIN_CELLS * LINE),
-            bulletin_body: table(one, BULLETIN_BYTES),
+            ping_pong: table(pairs, ping_pong_slots(ranks) * fragment_bytes(ranks)),
+            broadcast_ring_credits: table(one * ranks, LINE_PAIR),
+            broadcast_ring_headers: table(one, BROADCAST_RING_CELLS * LINE),
+            broadcast_ring_body: table(one, BROADCAST_RING_BYTES),
             bytes,
         }
     }
@@ -123,13 +124,13 @@ impl Layout {
             .map(|pair| Slot { header: self.entry(self.slot_headers, pair), body: self.entry(self.slot_bodies, pair) })
     }
 
-    pub fn shelves(&self, rank: usize) -> [*mut u8; 2] {
-        [0, 1].map(|index| self.entry(self.shelves, index * self.ranks + rank))
+    pub fn shared_slots(&self, rank: usize) -> [*mut u8; 2] {
+        [0, 1].map(|index| self.entry(self.shared_slots, index * self.ranks + rank))
     }
 
-    /// Where the shuttles start that the lower rank of a pair has at first, and those of the higher.
-    pub fn shuttles(&self, rank: usize, peer: usize) -> [*mut u8; 2] {
-        self.both_ways(rank, peer).map(|pair| self.entry(self.shuttles, pair))
+    /// Where the ping-pong slots start that the lower rank of a pair has at first, and those of the higher.
+    pub fn ping_pong(&self, rank: usize, peer: usize) -> [*mut u8; 2] {
+        self.both_ways(rank, peer).map(|pair| self.entry(self.ping_pong, pair))
     }
 
     pub fn ring(&self, sender: usize, receiver: usize) -> Ring {
@@ -141,11 +142,11 @@ impl Layout {
         }
     }
 
-    pub fn bulletin(&self, reader: usize) -> Ring {
+    pub fn broadcast_ring(&self, reader: usize) -> Ring {
         Ring {
-            credit: self.entry(self.bulletin_credits, reader),
-            headers: self.entry(self.bulletin_headers, 0),
-            body: self.entry(self.bulletin_body, 0),
+            credit: self.entry(self.broadcast_ring_credits, reader),
+            headers: self.entry(self.broadcast_ring_headers, 0),
+            body: self.entry(self.broadcast_ring_body, 0),
         }
     }
 

@@ -10,7 +10,7 @@
 //!
 //! Arguments are trusted: `oxccl` checks them. This crate is a part of `oxccl` and has no stable interface of its own.
 
-mod bulletin;
+mod broadcast_ring;
 mod collective;
 mod driver;
 mod engine;

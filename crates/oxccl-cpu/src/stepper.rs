@@ -1,8 +1,8 @@
 //! Steps with all peers at once.
 //!
 //! Between the arrival of one step and the posting of the next, this rank holds one slot for each peer: it reads what
-//! the peer left there, and writes over it what the peer is to get. What all peers are to get can go on a shelf instead,
-//! and so be written once.
+//! the peer left there, and writes over it what the peer is to get. What all peers are to get can go in a shared slot
+//! instead, and so be written once.
 
 use oxccl_plan::{Fingerprint, RankSet};
 
@@ -16,7 +16,7 @@ struct Shared {
     /// The slot in which the current step arrives.
     held: Slot,
     slots: [Slot; 2],
-    shelves: [*mut u8; 2],
+    shared_slots: [*mut u8; 2],
     presence: *const Presence,
 }
 
@@ -41,7 +41,7 @@ impl Stepper {
             Shared {
                 held: slots[Turn::default().slot(rank, peer)],
                 slots,
-                shelves: layout.shelves(peer),
+                shared_slots: layout.shared_slots(peer),
                 presence: layout.presence(peer),
             }
         };
@@ -86,16 +86,16 @@ impl Stepper {
         if inline { Header::inline(slot.header) } else { slot.body }
     }
 
-    /// What `peer` has shelved for the step that was last posted.
+    /// What `peer` has put in its shared slot for the step that was last posted.
     #[inline]
-    pub fn shelf(&self, peer: usize) -> *const u8 {
-        self.by_rank[peer].shelves[self.turn.shelf()]
+    pub fn shared_slot(&self, peer: usize) -> *const u8 {
+        self.by_rank[peer].shared_slots[self.turn.shared_slot()]
     }
 
-    /// Where this rank shelves for the next step.
+    /// Where this rank puts what all peers get in the next step.
     #[inline]
-    pub fn next_shelf(&self) -> *mut u8 {
-        self.by_rank[self.rank].shelves[self.turn.next().shelf()]
+    pub fn next_shared_slot(&self) -> *mut u8 {
+        self.by_rank[self.rank].shared_slots[self.turn.next().shared_slot()]
     }
 
     /// Hands every slot over. The last step must have arrived.

@@ -23,12 +23,13 @@ pub(crate) const RING_CELLS: usize = 64;
 /// The fragments of a long message that a ring holds.
 pub(crate) const RING_FRAGMENTS: usize = 4;
 
-/// The broadcasts that the bulletin holds, and its bytes. Where ranks share a core, each runs this far in one turn.
-pub(crate) const BULLETIN_CELLS: usize = 256;
-pub(crate) const BULLETIN_BYTES: usize = 512 << 10;
+/// The broadcasts that the broadcast ring holds, and its bytes. Where ranks share a core, each runs this far in one
+/// turn.
+pub(crate) const BROADCAST_RING_CELLS: usize = 256;
+pub(crate) const BROADCAST_RING_BYTES: usize = 512 << 10;
 
 /// For this many receivers, one write to lines that they all have read beats a write to each one's slot.
-pub(crate) const SHELF_RANKS: usize = 4;
+pub(crate) const SHARED_SLOT_RANKS: usize = 4;
 
 /// The gap between slots. A reduction reads them all at one offset, which would otherwise fall in one set of the cache.
 pub(crate) const SKEW_BYTES: usize = 22 * 64;
@@ -65,13 +66,13 @@ pub(crate) fn ring_bytes(ranks: usize) -> usize {
     share_of(64 << 20, ranks).min(512 << 10)
 }
 
-/// The most bytes of a message that one cell of a ring, or one shuttle, carries.
+/// The most bytes of a message that one cell of a ring, or one ping-pong slot, carries.
 pub(crate) fn fragment_bytes(ranks: usize) -> usize {
     ring_bytes(ranks) / RING_FRAGMENTS
 }
 
-/// The shuttles that a rank has for each peer at first: none beyond 16 ranks.
-pub(crate) fn shuttles(ranks: usize) -> usize {
+/// The ping-pong slots that a rank has for each peer at first: none beyond 16 ranks.
+pub(crate) fn ping_pong_slots(ranks: usize) -> usize {
     (share_of(15 << 20, ranks) / fragment_bytes(ranks)).min(2)
 }
 

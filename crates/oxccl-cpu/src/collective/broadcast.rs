@@ -1,31 +1,32 @@
-//! A broadcast from the same root as the last goes through the bulletin: the root writes each byte once, and no rank
-//! waits for another receiver.
+//! A broadcast from the same root as the last goes through the broadcast ring: the root writes each byte once, and no
+//! rank waits for another receiver.
 //!
 //! All ranks have agreed on that root, so a rank whose call differs from the root's always finds out in that call. If
-//! it reads the bulletin, it sees the root's fingerprint or the root's step, and posts a step too. If it has posted a
-//! step, it finds the root's caption while it waits. Ranks that agree with the root hear of the mismatch later.
+//! it reads the broadcast ring, it sees the root's fingerprint or the root's step, and posts a step too. If it has
+//! posted a step, it finds the root's label while it waits. Ranks that agree with the root hear of the mismatch later.
 
 use oxccl_plan::{Collective as Kind, Fingerprint, RankSet};
 
 use super::{Collectives, Stage};
 use crate::Collective;
-use crate::bulletin::Caption;
+use crate::broadcast_ring::Label;
 use crate::kernel::copy;
 use crate::work::Progress;
 
 impl Collectives {
-    /// How a call starts if it goes through the bulletin. Any other broadcast makes its root the bulletin's.
+    /// How a call starts if it goes through the broadcast ring. Any other broadcast makes its root the broadcast
+    /// ring's.
     #[inline(always)]
-    pub(super) fn try_bulletin(&mut self, work: &Collective) -> Option<Stage> {
+    pub(super) fn try_broadcast_ring(&mut self, work: &Collective) -> Option<Stage> {
         if work.call.collective != Kind::Broadcast {
             return None;
         }
         let (root, may_go_zero_copy) = (work.call.root, work.plan.zero_copy && work.input.window.is_some());
-        match self.bulletin.root == Some(root) {
+        match self.broadcast_ring.root == Some(root) {
             true if root != self.stepper.rank => Some(Stage::Reading(root)),
             true if !may_go_zero_copy => Some(Stage::Posting(RankSet(0))),
             _ => {
-                self.bulletin.appoint(root);
+                self.broadcast_ring.appoint(root);
                 None
             }
         }
@@ -34,10 +35,9 @@ impl Collectives {
     #[inline]
     pub(super) unsafe fn post_fragment(&mut self, work: &Collective) -> Progress {
         let (rank, offset) = (self.stepper.rank, self.offset);
-        let (caption, source) =
-            (Caption { call: work.call.fingerprint(), number: self.number }, work.input_for(0, offset));
+        let (label, source) = (Label { call: work.call.fingerprint(), number: self.number }, work.input_for(0, offset));
         // SAFETY: this rank is the root, and the rest of its input is readable.
-        let posted = unsafe { self.bulletin.post(caption, source, work.plan.route.segment_bytes - offset) };
+        let posted = unsafe { self.broadcast_ring.post(label, source, work.plan.route.segment_bytes - offset) };
         self.stage = Stage::Posting(posted.err().unwrap_or_default());
         let Ok(bytes) = posted else { return Progress::Blocked };
         self.stepper.peers.iter().for_each(|peer| self.stepper.presence(peer).ring(rank));
@@ -48,8 +48,8 @@ impl Collectives {
 
     #[inline]
     pub(super) unsafe fn take_fragment(&mut self, work: &Collective) -> Progress {
-        match self.bulletin.peek() {
-            Some(caption) if caption.call == work.call.fingerprint() => {}
+        match self.broadcast_ring.peek() {
+            Some(label) if label.call == work.call.fingerprint() => {}
             None if self.offset > 0 || !self.stepper.is_awaited() => return Progress::Blocked,
             // The root offers its window, or the calls differ.
             _ => {
@@ -60,7 +60,7 @@ impl Collectives {
         }
         let (target, bytes_left) = (work.output_from(0, self.offset), work.plan.route.segment_bytes - self.offset);
         // SAFETY: the fragment has arrived, and is of this call.
-        let bytes = unsafe { self.bulletin.take(target, bytes_left, self.store) };
+        let bytes = unsafe { self.broadcast_ring.take(target, bytes_left, self.store) };
         self.stepper.presence(work.call.root).ring(self.stepper.rank);
         self.finish_fragment(work, bytes)
     }
@@ -83,8 +83,9 @@ impl Collectives {
         Progress::Done
     }
 
-    /// Notes a mismatch if the step that this rank waits for will never come, since the root has used the bulletin.
-    pub fn check_bulletin(&mut self) {
+    /// Notes a mismatch if the step that this rank waits for will never come, since the root has used the broadcast
+    /// ring.
+    pub fn check_broadcast_ring(&mut self) {
         if self.missed_broadcast().is_some() {
             self.stepper.disagree();
         }
@@ -95,14 +96,15 @@ impl Collectives {
         let mut calls = self.stepper.calls();
         if let Some(call) = self.missed_broadcast() {
             let is_root = |peer| call.call().is_some_and(|call| call.root == peer);
-            let followers = self.stepper.missing().iter().filter(|&peer| is_root(peer) || self.bulletin.is_ahead(peer));
+            let followers =
+                self.stepper.missing().iter().filter(|&peer| is_root(peer) || self.broadcast_ring.is_ahead(peer));
             followers.for_each(|peer| calls[peer] = Some(call));
         }
         calls
     }
 
     fn missed_broadcast(&self) -> Option<Fingerprint> {
-        let caption = self.bulletin.peek()?;
-        (caption.number == self.number && !self.stepper.missing().is_empty()).then_some(caption.call)
+        let label = self.broadcast_ring.peek()?;
+        (label.number == self.number && !self.stepper.missing().is_empty()).then_some(label.call)
     }
 }

@@ -14,7 +14,7 @@ use std::ops::Range;
 use oxccl_plan::{Algorithm, Op, RankSet};
 
 use crate::Collective;
-use crate::bulletin::Bulletin;
+use crate::broadcast_ring::BroadcastRing;
 use crate::kernel::{Reducer, Stager, Store, claim_lines, copy, fetch_lines};
 use crate::layout::{INLINE_BYTES, LINE};
 use crate::stepper::Stepper;
@@ -23,7 +23,7 @@ use crate::windows::Windows;
 use crate::work::Progress;
 use zero_copy::{Buffers, Verdict};
 
-/// What to do when the step that was last posted has arrived. A call through the bulletin posts none.
+/// What to do when the step that was last posted has arrived. A call through the broadcast ring posts none.
 #[derive(Clone, Copy)]
 enum Stage {
     /// Take a chunk of every sender's segment.
@@ -34,9 +34,9 @@ enum Stage {
     TwoShotGather,
     /// Work on a piece of the peers' buffers.
     ZeroCopy,
-    /// Put a fragment in the bulletin, once these peers have left room.
+    /// Put a fragment in the broadcast ring, once these peers have left room.
     Posting(RankSet),
-    /// Take a fragment from the bulletin, once this root has posted it.
+    /// Take a fragment from the broadcast ring, once this root has posted it.
     Reading(usize),
     /// Return: no peer uses this rank's buffers any more.
     Closing,
@@ -46,12 +46,12 @@ enum Stage {
 
 pub(crate) struct Collectives {
     pub stepper: Stepper,
-    bulletin: Bulletin,
+    broadcast_ring: BroadcastRing,
     /// How many have been started.
     pub number: u64,
     chunk_bytes: usize,
     reducer: Reducer,
-    /// By peer; this rank's own is for its shelves.
+    /// By peer; this rank's own is for its shared slots.
     stagers: Box<[Stager]>,
     /// Every rank's buffers, in a zero-copy call.
     buffers: Box<[Buffers]>,
@@ -60,17 +60,17 @@ pub(crate) struct Collectives {
     /// The bytes of each segment, or slice, that are finished.
     offset: usize,
     inline: bool,
-    is_shelved: bool,
+    is_shared: bool,
     /// How this rank's output is written.
     store: Store,
 }
 
 impl Collectives {
-    pub fn new(stepper: Stepper, bulletin: Bulletin) -> Self {
+    pub fn new(stepper: Stepper, broadcast_ring: BroadcastRing) -> Self {
         let ranks = stepper.ranks();
         Self {
             stepper,
-            bulletin,
+            broadcast_ring,
             number: 0,
             chunk_bytes: if ranks == 1 { PIECE_BYTES } else { slot_bytes(ranks) },
             reducer: Reducer::new(ranks),
@@ -80,21 +80,21 @@ impl Collectives {
             is_first_step: false,
             offset: 0,
             inline: false,
-            is_shelved: false,
+            is_shared: false,
             store: Store::Cached,
         }
     }
 
     pub fn start_at(&mut self, sequence: u64) {
         self.stepper.start_at(sequence);
-        self.bulletin.start_at(sequence);
+        self.broadcast_ring.start_at(sequence);
     }
 
     /// The last collective must be done.
     #[inline(always)]
     pub unsafe fn start(&mut self, work: &Collective) {
         self.offset = 0;
-        match self.try_bulletin(work) {
+        match self.try_broadcast_ring(work) {
             Some(stage) => self.stage = stage,
             // SAFETY: the module's contract.
             None => unsafe { self.post_first_step(work) },
@@ -111,7 +111,7 @@ impl Collectives {
     #[inline(always)]
     unsafe fn post_first_step(&mut self, work: &Collective) {
         self.inline = work.plan.route.segment_bytes <= INLINE_BYTES && !work.plan.zero_copy;
-        self.is_shelved = !self.inline && one_shot::is_worth_shelving(&work.plan);
+        self.is_shared = !self.inline && one_shot::is_worth_sharing(&work.plan);
         // SAFETY: the module's contract; this rank holds its slots between collectives.
         unsafe {
             if work.plan.zero_copy {
@@ -235,8 +235,8 @@ impl Collectives {
         let is_hub = route.senders.contains(self.stepper.rank) && route.receivers.contains(self.stepper.rank);
         for peer in self.stepper.peers_in(if is_hub { self.stepper.peers } else { RankSet::only(work.call.root) }) {
             claim_lines(self.stepper.header(peer).cast(), LINE);
-            if self.is_shelved {
-                fetch_lines(self.stepper.shelf(peer), route.segment_bytes);
+            if self.is_shared {
+                fetch_lines(self.stepper.shared_slot(peer), route.segment_bytes);
             } else if !self.inline {
                 claim_lines(self.slot(peer), route.segment_bytes);
             }

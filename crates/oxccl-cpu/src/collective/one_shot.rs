@@ -6,7 +6,7 @@ use super::{Collectives, Stage};
 use crate::Collective;
 use crate::kernel::copy;
 use crate::stepper::Stepper;
-use crate::tuning::SHELF_RANKS;
+use crate::tuning::SHARED_SLOT_RANKS;
 use crate::work::Progress;
 
 impl Collectives {
@@ -16,10 +16,10 @@ impl Collectives {
         let route = &work.plan.route;
         if route.senders.contains(self.stepper.rank) {
             let bytes = self.segment_chunk_bytes(work);
-            if self.is_shelved {
-                let (rank, shelf) = (self.stepper.rank, self.stepper.next_shelf());
-                // SAFETY: the chunk is inside the input, and fits on the shelf, which no peer reads any more.
-                return unsafe { self.stagers[rank].copy(work.input_for(rank, self.offset), shelf, bytes) };
+            if self.is_shared {
+                let (rank, shared_slot) = (self.stepper.rank, self.stepper.next_shared_slot());
+                // SAFETY: the chunk is inside the input, and fits in the shared slot, which no peer reads any more.
+                return unsafe { self.stagers[rank].copy(work.input_for(rank, self.offset), shared_slot, bytes) };
             }
             for receiver in self.stepper.peers_in(route.receivers) {
                 // SAFETY: the chunk is inside the input, and fits in the slot, which this rank holds.
@@ -31,7 +31,7 @@ impl Collectives {
     /// Readies the reducer for the chunk that has just been posted, so that no time is lost when the peers' arrive.
     #[inline(always)]
     pub(super) fn aim_at_segments(&mut self, work: &Collective) {
-        let source = sources(&self.stepper, work, self.offset, self.inline, self.is_shelved);
+        let source = sources(&self.stepper, work, self.offset, self.inline, self.is_shared);
         self.reducer.aim(source, [(work.output_from(self.stepper.rank, self.offset), self.store)]);
     }
 
@@ -46,7 +46,7 @@ impl Collectives {
                 _ if !route.receivers.contains(rank) => {}
                 Combine::Reduce => self.reducer.fire(bytes),
                 Combine::Concatenate => {
-                    let source = sources(&self.stepper, work, offset, self.inline, self.is_shelved);
+                    let source = sources(&self.stepper, work, offset, self.inline, self.is_shared);
                     for sender in route.senders.iter() {
                         copy(source(sender), work.output_from(sender, offset), bytes, self.store);
                     }
@@ -63,10 +63,10 @@ impl Collectives {
     }
 }
 
-/// Whether a sender has the same bytes for so many receivers that it writes them once, on its shelf.
+/// Whether a sender has the same bytes for so many receivers that it writes them once, in its shared slot.
 #[inline(always)]
-pub(super) fn is_worth_shelving(plan: &Plan) -> bool {
-    plan.algorithm == Algorithm::OneShot && !plan.route.split_input && plan.route.receivers.len() >= SHELF_RANKS
+pub(super) fn is_worth_sharing(plan: &Plan) -> bool {
+    plan.algorithm == Algorithm::OneShot && !plan.route.split_input && plan.route.receivers.len() >= SHARED_SLOT_RANKS
 }
 
 /// Where each sender's chunk at `offset` lies, once its step has arrived.
@@ -76,11 +76,11 @@ fn sources(
     work: &Collective,
     offset: usize,
     inline: bool,
-    is_shelved: bool,
+    is_shared: bool,
 ) -> impl Fn(usize) -> *const u8 {
     move |sender| match sender {
         _ if sender == stepper.rank => work.input_for(sender, offset),
-        _ if is_shelved => stepper.shelf(sender),
+        _ if is_shared => stepper.shared_slot(sender),
         _ => stepper.data(sender, inline),
     }
 }

@@ -90,16 +90,16 @@ fn swap_slots<W: Word>(slots: &[(W, Data); 2], rank: usize, sequence: u64) {
     }
 }
 
-/// Each rank reads the other's shelf while that fills its second.
-fn shelve<W: Word>((flags, shelves): &([W; 2], [[Data; 2]; 2]), rank: usize, sequence: u64) {
+/// Each rank reads the other's shared slot while that fills its second.
+fn share<W: Word>((flags, shared_slots): &([W; 2], [[Data; 2]; 2]), rank: usize, sequence: u64) {
     let (peer, mut turn) = (1 - rank, Turn(sequence));
     for step in 1..=3 {
-        shelves[rank][turn.next().shelf()].set(10 * step + rank);
+        shared_slots[rank][turn.next().shared_slot()].set(10 * step + rank);
         turn.hand_over(&flags[turn.slot(rank, peer)]);
         turn = turn.next();
 
         wait_for(|| turn.has_arrived(&flags[turn.slot(rank, peer)]).then_some(()));
-        assert_eq!(shelves[peer][turn.shelf()].get(), 10 * step + peer);
+        assert_eq!(shared_slots[peer][turn.shared_slot()].get(), 10 * step + peer);
     }
 }
 
@@ -164,8 +164,8 @@ fn post_to_all<W: Word>((ring, own_credit): &(Ring<W>, W), rank: usize, sequence
 }
 
 #[test]
-fn shelves_never_race() {
-    model(shelve::<AtomicU64>);
+fn shared_slots_never_race() {
+    model(share::<AtomicU64>);
 }
 
 #[test]

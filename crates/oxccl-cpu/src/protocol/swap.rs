@@ -15,10 +15,10 @@ impl Turn {
         (self.0 as usize ^ usize::from(rank > peer)) & 1
     }
 
-    /// Which of a rank's two shelves all peers may read from this step's arrival until they post the next. Its owner
-    /// meanwhile fills the other for that next step.
+    /// Which of a rank's two shared slots all peers may read from this step's arrival until they post the next. Its
+    /// owner meanwhile fills the other for that next step.
     #[inline]
-    pub fn shelf(self) -> usize {
+    pub fn shared_slot(self) -> usize {
         self.0 as usize & 1
     }
 

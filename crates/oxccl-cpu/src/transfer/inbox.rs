@@ -2,7 +2,7 @@
 
 use oxccl_plan::Fault;
 
-use super::shuttles::{Shuttle, Shuttles};
+use super::ping_pong::{PingPong, PingPongSlot};
 use crate::Transfer;
 use crate::kernel::{Store, claim_lines, copy};
 use crate::pipe::Pipe;
@@ -43,8 +43,8 @@ impl Inbox {
             && self.pipe.peek(&self.reader).is_some()
     }
 
-    /// `refill` may take over a shuttle of a long receive, and says whether it has: it is given where the bytes go, and
-    /// how many they are.
+    /// `refill` may take over a ping-pong slot of a long receive, and says whether it has: it is given where the bytes
+    /// go, and how many they are.
     ///
     /// # Safety
     /// The buffer must be valid, and `receive` the same until it is done.
@@ -52,10 +52,10 @@ impl Inbox {
     pub unsafe fn advance(
         &mut self,
         receive: &Transfer,
-        shuttles: &mut Shuttles,
+        ping_pong: &mut PingPong,
         sender: &Presence,
         windows: &Windows,
-        refill: impl FnOnce(Shuttle, *mut u8, usize) -> bool,
+        refill: impl FnOnce(PingPongSlot, *mut u8, usize) -> bool,
     ) -> Result<Progress, Fault> {
         let Some((sent, argument)) = self.pipe.peek(&self.reader) else { return Ok(Progress::Blocked) };
         let place = Place(argument);
@@ -67,8 +67,8 @@ impl Inbox {
         Ok(unsafe {
             if place == Place::NOWHERE {
                 self.take_fragment(receive)
-            } else if let Some(shuttle) = shuttles.named(argument) {
-                self.unload(receive, shuttle, shuttles, refill)
+            } else if let Some(slot) = ping_pong.named(argument) {
+                self.unload(receive, slot, ping_pong, refill)
             } else {
                 let source = windows.resolve(receive.peer(), place).expect("all ranks have added the window");
                 self.pull_piece(receive, source, sender)
@@ -91,20 +91,20 @@ impl Inbox {
     unsafe fn unload(
         &mut self,
         receive: &Transfer,
-        shuttle: Shuttle,
-        shuttles: &mut Shuttles,
-        refill: impl FnOnce(Shuttle, *mut u8, usize) -> bool,
+        slot: PingPongSlot,
+        ping_pong: &mut PingPong,
+        refill: impl FnOnce(PingPongSlot, *mut u8, usize) -> bool,
     ) -> Progress {
         let bytes = receive.call.segment_bytes();
         let fragment = self.pipe.next_fragment(bytes - self.offset);
-        claim_lines(shuttle.data, fragment.bytes);
+        claim_lines(slot.data, fragment.bytes);
         let target = receive.buffer.address.wrapping_add(self.offset);
-        if Store::for_bytes(bytes) == Store::Streamed && refill(shuttle, target, fragment.bytes) {
+        if Store::for_bytes(bytes) == Store::Streamed && refill(slot, target, fragment.bytes) {
             self.offset += fragment.bytes;
         } else {
-            shuttles.keep(shuttle);
-            // SAFETY: the sender has put this fragment in the shuttle.
-            unsafe { self.append(receive, shuttle.data, fragment.bytes) };
+            ping_pong.keep(slot);
+            // SAFETY: the sender has put this fragment in the ping-pong slot.
+            unsafe { self.append(receive, slot.data, fragment.bytes) };
         }
         self.reader.release(self.reader.cell(0), self.pipe.credit());
         if self.offset == bytes { self.finish() } else { Progress::Moved }

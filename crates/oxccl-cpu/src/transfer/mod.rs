@@ -6,7 +6,7 @@
 
 mod inbox;
 mod outbox;
-mod shuttles;
+mod ping_pong;
 
 use oxccl_plan::{Fault, RankSet};
 
@@ -21,13 +21,13 @@ use crate::work::Progress;
 use crate::{Collective, Transfer};
 use inbox::Inbox;
 use outbox::Outbox;
-use shuttles::Shuttles;
+use ping_pong::PingPong;
 
 /// Both directions between this rank and one peer.
-struct Conduit {
+struct P2pChannel {
     outbox: Outbox,
     inbox: Inbox,
-    shuttles: Shuttles,
+    ping_pong: PingPong,
     /// The index in the batch of the send, and of the receive, that is under way.
     send: usize,
     receive: usize,
@@ -36,7 +36,7 @@ struct Conduit {
 pub(crate) struct Transfers {
     rank: usize,
     /// By rank; this rank's own entry is never used.
-    conduits: Box<[Conduit]>,
+    channels: Box<[P2pChannel]>,
     sending: RankSet,
     receiving: RankSet,
 }
@@ -46,31 +46,32 @@ impl Transfers {
     /// The layout's memory must be zeroed at first, outlive this, and be used only by the engines of its ranks.
     pub unsafe fn new(layout: &Layout, rank: usize, ranks: usize) -> Self {
         let shape = RingShape { cells: RING_CELLS as u32, bytes: ring_bytes(ranks) as u32 };
-        let conduit = |peer| Conduit {
+        let channel = |peer| P2pChannel {
             outbox: Outbox::new(Pipe { ring: layout.ring(rank, peer), shape }),
             inbox: Inbox::new(Pipe { ring: layout.ring(peer, rank), shape }),
-            shuttles: Shuttles::new(layout, rank, peer, ranks),
+            ping_pong: PingPong::new(layout, rank, peer, ranks),
             send: 0,
             receive: 0,
         };
-        Self { rank, conduits: (0..ranks).map(conduit).collect(), sending: RankSet(0), receiving: RankSet(0) }
+        Self { rank, channels: (0..ranks).map(channel).collect(), sending: RankSet(0), receiving: RankSet(0) }
     }
 
     pub fn start_at(&mut self, sequence: u64) {
-        for conduit in &mut self.conduits {
-            conduit.outbox.start_at(sequence);
-            conduit.inbox.start_at(sequence);
+        for channel in &mut self.channels {
+            channel.outbox.start_at(sequence);
+            channel.inbox.start_at(sequence);
         }
     }
 
-    /// Finds the first transfer of each conduit, and does those from this rank to itself. The last batch must be done.
+    /// Finds the first transfer of each p2p channel, and does those from this rank to itself. The last batch must be
+    /// done.
     #[inline]
     pub unsafe fn start(&mut self, transfers: &[Transfer]) {
         for (index, transfer) in transfers.iter().enumerate().rev() {
-            let conduit = &mut self.conduits[transfer.peer()];
+            let channel = &mut self.channels[transfer.peer()];
             let (current, active) = match transfer.is_send() {
-                true => (&mut conduit.send, &mut self.sending),
-                false => (&mut conduit.receive, &mut self.receiving),
+                true => (&mut channel.send, &mut self.sending),
+                false => (&mut channel.receive, &mut self.receiving),
             };
             *current = index;
             active.0 |= RankSet::only(transfer.peer()).0;
@@ -82,7 +83,7 @@ impl Transfers {
         }
     }
 
-    /// Moves a fragment or two in each conduit and direction, without waiting. Returns whether any moved.
+    /// Moves a fragment or two in each p2p channel and direction, without waiting. Returns whether any moved.
     #[inline]
     pub unsafe fn advance(
         &mut self,
@@ -93,34 +94,35 @@ impl Transfers {
     ) -> Result<bool, Fault> {
         let mut moved = false;
         for peer in self.sending.iter() {
-            let conduit = &mut self.conduits[peer];
-            let send = &transfers[conduit.send];
-            // A send that is ahead waits to refill the shuttles as they come, so that memory is read and written at once.
+            let channel = &mut self.channels[peer];
+            let send = &transfers[channel.send];
+            // A send that is ahead waits to refill the ping-pong slots as they come, so that memory is read and written
+            // at once.
             if self.receiving.contains(peer)
-                && conduit.shuttles.last().is_none()
-                && conduit.inbox.has_long_fragment_before(&transfers[conduit.receive], conduit.outbox.copied())
+                && channel.ping_pong.last().is_none()
+                && channel.inbox.has_long_fragment_before(&transfers[channel.receive], channel.outbox.copied())
             {
                 continue;
             }
             let may_lend = || may_lend(send, transfers, collectives, self.rank);
             // SAFETY: the module's contract.
-            let progress = unsafe { conduit.outbox.advance(send, &mut conduit.shuttles, may_lend) };
-            moved |= settle(progress, transfers, &mut conduit.send, &mut self.sending, stepper);
+            let progress = unsafe { channel.outbox.advance(send, &mut channel.ping_pong, may_lend) };
+            moved |= settle(progress, transfers, &mut channel.send, &mut self.sending, stepper);
         }
         for peer in self.receiving.iter() {
-            let conduit = &mut self.conduits[peer];
-            let (receive, sender) = (&transfers[conduit.receive], stepper.presence(peer));
-            let send = self.sending.contains(peer).then(|| &transfers[conduit.send]);
-            // SAFETY: the module's contract; the inbox gives a shuttle that has come, and a part of its buffer.
+            let channel = &mut self.channels[peer];
+            let (receive, sender) = (&transfers[channel.receive], stepper.presence(peer));
+            let send = self.sending.contains(peer).then(|| &transfers[channel.send]);
+            // SAFETY: the module's contract; the inbox gives a ping-pong slot that has come, and a part of its buffer.
             let progress = unsafe {
-                conduit.inbox.advance(receive, &mut conduit.shuttles, sender, windows, |shuttle, target, bytes| {
-                    send.is_some_and(|send| conduit.outbox.refill(send, shuttle, target, bytes))
+                channel.inbox.advance(receive, &mut channel.ping_pong, sender, windows, |slot, target, bytes| {
+                    send.is_some_and(|send| channel.outbox.refill(send, slot, target, bytes))
                 })
             }?;
             if progress == Progress::Done {
-                conduit.outbox.prepare_reply();
+                channel.outbox.prepare_reply();
             }
-            moved |= settle(progress, transfers, &mut conduit.receive, &mut self.receiving, stepper);
+            moved |= settle(progress, transfers, &mut channel.receive, &mut self.receiving, stepper);
         }
         Ok(moved)
     }
@@ -133,10 +135,10 @@ impl Transfers {
 
     /// A transfer under way with an awaited peer, and its number among the messages in that direction.
     pub fn current<'a>(&self, peer: usize, transfers: &'a [Transfer]) -> (u64, &'a Transfer) {
-        let conduit = &self.conduits[peer];
+        let channel = &self.channels[peer];
         match self.receiving.contains(peer) {
-            true => (conduit.inbox.number(), &transfers[conduit.receive]),
-            false => (conduit.outbox.number(), &transfers[conduit.send]),
+            true => (channel.inbox.number(), &transfers[channel.receive]),
+            false => (channel.outbox.number(), &transfers[channel.send]),
         }
     }
 

@@ -1,6 +1,6 @@
 //! The sending end of a ring.
 
-use super::shuttles::{Shuttle, Shuttles};
+use super::ping_pong::{PingPong, PingPongSlot};
 use crate::Transfer;
 use crate::kernel::{Stager, Store, claim_lines, copy, copy_and_refill};
 use crate::layout::LINE;
@@ -46,15 +46,15 @@ impl Outbox {
     pub unsafe fn advance(
         &mut self,
         send: &Transfer,
-        shuttles: &mut Shuttles,
+        ping_pong: &mut PingPong,
         may_lend: impl FnOnce() -> bool,
     ) -> Progress {
         // SAFETY: passed on from the caller.
         unsafe {
             match self.state {
                 State::Idle if may_lend() => self.lend(send),
-                State::Idle => self.copy_fragment(send, shuttles, 0),
-                State::Copying(offset) => self.copy_fragment(send, shuttles, offset),
+                State::Idle => self.copy_fragment(send, ping_pong, 0),
+                State::Copying(offset) => self.copy_fragment(send, ping_pong, offset),
                 State::Lent if self.writer.is_drained(self.pipe.credit()) => self.finish(),
                 State::Lent => Progress::Blocked,
             }
@@ -67,19 +67,19 @@ impl Outbox {
         if let State::Copying(offset) = self.state { offset } else { 0 }
     }
 
-    /// Empties `shuttle` into `target`, and sends it back with the next `bytes` of `send`. False, with nothing done,
+    /// Empties `slot` into `target`, and sends it back with the next `bytes` of `send`. False, with nothing done,
     /// unless those are a whole fragment between the first and the last.
     ///
     /// # Safety
-    /// As for [`Self::advance`]. This rank must hold the shuttle, and `target` be valid for `bytes`.
-    pub unsafe fn refill(&mut self, send: &Transfer, shuttle: Shuttle, target: *mut u8, bytes: usize) -> bool {
+    /// As for [`Self::advance`]. This rank must hold the ping-pong slot, and `target` be valid for `bytes`.
+    pub unsafe fn refill(&mut self, send: &Transfer, slot: PingPongSlot, target: *mut u8, bytes: usize) -> bool {
         let State::Copying(offset) = self.state else { return false };
         let bytes_left = send.call.segment_bytes() - offset;
         let fits = bytes < bytes_left && bytes == self.pipe.next_fragment(bytes_left).bytes;
         let Some(cell) = fits.then(|| self.writer.reserve(0, self.pipe.credit())).flatten() else { return false };
         // SAFETY: passed on from the caller, and the fragment is inside the buffer.
-        unsafe { copy_and_refill(shuttle.data, target, send.buffer.address.add(offset), bytes, Store::Streamed) };
-        self.post(cell, send, shuttle.name);
+        unsafe { copy_and_refill(slot.data, target, send.buffer.address.add(offset), bytes, Store::Streamed) };
+        self.post(cell, send, slot.name);
         self.state = State::Copying(offset + bytes);
         true
     }
@@ -93,17 +93,17 @@ impl Outbox {
     }
 
     #[inline]
-    unsafe fn copy_fragment(&mut self, send: &Transfer, shuttles: &mut Shuttles, offset: usize) -> Progress {
+    unsafe fn copy_fragment(&mut self, send: &Transfer, ping_pong: &mut PingPong, offset: usize) -> Progress {
         let bytes_left = send.call.segment_bytes() - offset;
         let (fragment, source) = (self.pipe.next_fragment(bytes_left), send.buffer.address.wrapping_add(offset));
-        let shuttle = shuttles.last().filter(|_| fragment.body_bytes > 0);
-        let ring_bytes = if shuttle.is_some() { 0 } else { fragment.body_bytes };
+        let slot = ping_pong.last().filter(|_| fragment.body_bytes > 0);
+        let ring_bytes = if slot.is_some() { 0 } else { fragment.body_bytes };
         let Some(cell) = self.writer.reserve(ring_bytes, self.pipe.credit()) else { return Progress::Blocked };
-        if let Some(shuttle) = shuttle {
-            // SAFETY: the fragment is inside the buffer, and fits in the shuttle, which this rank holds.
-            unsafe { copy(source, shuttle.data, fragment.bytes, Store::Cached) };
-            self.post(cell, send, shuttle.name);
-            shuttles.give_last();
+        if let Some(slot) = slot {
+            // SAFETY: the fragment is inside the buffer, and fits in the ping-pong slot, which this rank holds.
+            unsafe { copy(source, slot.data, fragment.bytes, Store::Cached) };
+            self.post(cell, send, slot.name);
+            ping_pong.give_last();
         } else {
             // SAFETY: the fragment is inside the buffer, and the cell is reserved for it.
             unsafe { self.stager.copy(source, self.pipe.data(cell, fragment), fragment.bytes) };

@@ -1,4 +1,4 @@
-//! Broadcasts that keep their root, and so go through the bulletin.
+//! Broadcasts that keep their root, and so go through the broadcast ring.
 
 use std::sync::atomic::Ordering::SeqCst;
 

@@ -153,7 +153,7 @@ fn an_all_reduce_of_many_chunks_matches_the_reference() {
     }
 }
 
-/// A sender fills one shelf while slower ranks still read its other.
+/// A sender fills one shared slot while slower ranks still read its other.
 #[test]
 fn many_chunks_for_many_receivers_match_the_reference() {
     for collective in [Kind::AllGather, Kind::AllReduce, Kind::Broadcast] {

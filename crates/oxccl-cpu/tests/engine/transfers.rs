@@ -154,9 +154,10 @@ fn small_sends_finish_without_their_receiver_and_outlive_their_sender() {
     }
 }
 
-/// The ranks take turns, so no send can wait for room. The large messages fill the ring and every shuttle at hand.
+/// The ranks take turns, so no send can wait for room. The large messages fill the ring and every ping-pong slot at
+/// hand.
 #[test]
-fn shuttles_come_back_with_the_replies() {
+fn ping_pong_slots_come_back_with_the_replies() {
     let mut world = world(2);
     for (turn, bytes) in [768 << 10, 1 << 20, 1 << 20, 1000, 1000].into_iter().enumerate() {
         let (sender, receiver) = (turn % 2, 1 - turn % 2);

@@ -6,17 +6,17 @@ use crate::kernel::{Stager, Store, copy};
 use crate::layout::Layout;
 use crate::pipe::Pipe;
 use crate::protocol::{RingReader, RingShape, RingWriter};
-use crate::tuning::{BULLETIN_BYTES, BULLETIN_CELLS};
+use crate::tuning::{BROADCAST_RING_BYTES, BROADCAST_RING_CELLS};
 
 /// What a fragment says of the call that it belongs to.
 #[derive(Clone, Copy)]
-pub(crate) struct Caption {
+pub(crate) struct Label {
     pub call: Fingerprint,
     /// The call's number among the collectives.
     pub number: u64,
 }
 
-pub(crate) struct Bulletin {
+pub(crate) struct BroadcastRing {
     /// The only rank that may post, once there has been a broadcast.
     pub root: Option<usize>,
     peers: RankSet,
@@ -29,12 +29,12 @@ pub(crate) struct Bulletin {
     stager: Stager,
 }
 
-impl Bulletin {
+impl BroadcastRing {
     /// # Safety
     /// The layout's memory must be zeroed at first, outlive this, and be used only by the engines of its ranks.
     pub unsafe fn new(layout: &Layout, rank: usize, ranks: usize) -> Self {
-        let shape = RingShape { cells: BULLETIN_CELLS as u32, bytes: BULLETIN_BYTES as u32 };
-        let pipes: Box<[_]> = (0..ranks).map(|reader| Pipe { ring: layout.bulletin(reader), shape }).collect();
+        let shape = RingShape { cells: BROADCAST_RING_CELLS as u32, bytes: BROADCAST_RING_BYTES as u32 };
+        let pipes: Box<[_]> = (0..ranks).map(|reader| Pipe { ring: layout.broadcast_ring(reader), shape }).collect();
         Self {
             root: None,
             peers: RankSet::all(ranks).without(rank),
@@ -61,22 +61,22 @@ impl Bulletin {
     /// # Safety
     /// This rank must be the root, and the bytes readable.
     #[inline]
-    pub unsafe fn post(&mut self, caption: Caption, source: *const u8, bytes_left: usize) -> Result<usize, RankSet> {
+    pub unsafe fn post(&mut self, label: Label, source: *const u8, bytes_left: usize) -> Result<usize, RankSet> {
         let fragment = self.pipe.next_fragment(bytes_left);
         let credits = self.peers.iter().map(|peer| (peer, self.pipes[peer].credit()));
         let cell = self.writer.reserve_among(fragment.body_bytes, credits)?;
         // SAFETY: the fragment is inside the caller's bytes, and the cell is reserved for it.
         unsafe { self.stager.copy(source, self.pipe.data(cell, fragment), fragment.bytes) };
-        self.pipe.post(&mut self.writer, cell, caption.call, caption.number);
+        self.pipe.post(&mut self.writer, cell, label.call, label.number);
         self.reader.release(cell, self.pipe.credit());
         self.pipe.claim_next(&self.writer, fragment);
         Ok(fragment.bytes)
     }
 
-    /// The caption of the first fragment that this rank has not taken.
+    /// The label of the first fragment that this rank has not taken.
     #[inline]
-    pub fn peek(&self) -> Option<Caption> {
-        self.root.and_then(|_| self.pipe.peek(&self.reader)).map(|(call, number)| Caption { call, number })
+    pub fn peek(&self) -> Option<Label> {
+        self.root.and_then(|_| self.pipe.peek(&self.reader)).map(|(call, number)| Label { call, number })
     }
 
     /// Copies that fragment to `target`, and gives its size.
