@@ -4,16 +4,11 @@ use std::net::{Ipv6Addr, SocketAddr};
 use std::ops::Range;
 use std::{fmt, io};
 
-use hmac::{Hmac, Mac};
-use oxccl_os::while_trying;
-use rustix::rand::{GetRandomFlags, getrandom};
 use serde::{Deserialize, Serialize};
-use sha2::Sha256;
 
 use crate::Failure;
-use crate::meeting::root;
 use crate::net::interfaces::{self, MAX_ADDRESSES};
-use crate::process::Process;
+use crate::secret::Secret;
 
 const MAGIC: &[u8; 7] = b"oxcclid";
 const FORMAT: u8 = 2;
@@ -54,7 +49,7 @@ pub(crate) enum RootKind {
 }
 
 impl Root {
-    fn new(kind: RootKind, machine: u64, addresses: &[SocketAddr]) -> Self {
+    pub fn new(kind: RootKind, machine: u64, addresses: &[SocketAddr]) -> Self {
         let mut root = Self { kind, machine, ..Self::default() };
         for (place, address) in root.addresses.iter_mut().zip(addresses) {
             let ip = match address {
@@ -90,15 +85,6 @@ impl UniqueId {
     /// The id of an offspring team on one machine, the same for all who know this id and `label`.
     pub fn derive(&self, label: &[u8]) -> Self {
         Self::of(self.secret.derive("derive", label))
-    }
-
-    /// This id for ranks on any hosts, which meet at this process on the interfaces that `filter` allows, as in
-    /// [`JoinOptions::interfaces`](crate::JoinOptions::interfaces). Without a network it still works on this machine.
-    pub fn served_here(&self, filter: Option<&str>) -> io::Result<Self> {
-        let desk = Process::current()?.desk()?;
-        desk.stand_by(self.secret, root::open);
-        let addresses = desk.addresses(filter).unwrap_or_default();
-        Ok(Self { root: Root::new(RootKind::Maker, interfaces::machine(), &addresses), ..*self })
     }
 
     /// This id for ranks on any hosts, which meet at rank 0. It listens at those of the first four `addresses` that it
@@ -161,52 +147,6 @@ impl fmt::Debug for UniqueId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "UniqueId({})", self.secret.public_name())
     }
-}
-
-/// A key. Everything made from it is a keyed hash with its own `purpose`, so no use gives away another.
-#[derive(Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub(crate) struct Secret([u8; 32]);
-
-impl Secret {
-    pub fn generate() -> io::Result<Self> {
-        random().map(Self)
-    }
-
-    pub fn derive(&self, purpose: &str, label: &[u8]) -> Self {
-        Self(self.sign(purpose, &[label]))
-    }
-
-    /// Identifies the secret without revealing it.
-    pub fn public_name(&self) -> String {
-        self.sign("public", &[])[..16].iter().map(|byte| format!("{byte:02x}")).collect()
-    }
-
-    pub fn sign(&self, purpose: &str, parts: &[&[u8]]) -> [u8; 32] {
-        self.hash(purpose, parts).finalize().into_bytes().into()
-    }
-
-    pub fn has_signed(&self, purpose: &str, parts: &[&[u8]], signature: &[u8]) -> bool {
-        self.hash(purpose, parts).verify_slice(signature).is_ok()
-    }
-
-    fn hash(&self, purpose: &str, parts: &[&[u8]]) -> Hmac<Sha256> {
-        let mut hash = Hmac::<Sha256>::new_from_slice(&self.0).expect("HMAC takes a key of any length");
-        for part in [purpose.as_bytes()].iter().chain(parts) {
-            hash.update(&(part.len() as u64).to_le_bytes());
-            hash.update(part);
-        }
-        hash
-    }
-}
-
-pub(crate) fn random<const N: usize>() -> io::Result<[u8; N]> {
-    let mut bytes = [0; N];
-    let mut filled = 0;
-    while filled < N {
-        filled += rustix::io::retry_on_intr(|| getrandom(&mut bytes[filled..], GetRandomFlags::empty()))
-            .map_err(while_trying("get random bytes"))?;
-    }
-    Ok(bytes)
 }
 
 #[cfg(test)]

@@ -13,37 +13,40 @@
 //! A job on several hosts has a team on each, and a [`ControlPlane`] of all its ranks; [`join`] makes both. A team
 //! numbers its ranks from zero, but a [`Failure`] always names ranks by their numbers in the whole job.
 
-mod control;
 mod control_block;
 mod control_plane;
-mod door;
 mod failure;
-mod handout;
 mod id;
-mod meeting;
+mod join;
+mod local_socket;
+mod member;
 mod net;
 mod process;
-mod rendezvous;
 mod roster;
-mod sealed;
+mod secret;
+mod set_up;
 pub mod status;
+mod step;
 mod team;
-mod watcher;
 pub mod wire;
 
 pub use control_block::{ControlBlock, Wait, Waiting};
 pub use control_plane::{Attendance, ControlPlane, Mismatch};
 pub use failure::{Failure, FailureKind, name_ranks};
-pub use handout::Handouts;
 pub use id::UniqueId;
-pub use meeting::join;
-pub use process::Member;
-pub use team::{JoinOptions, Team};
+pub use join::join;
+pub use member::Member;
+pub use set_up::JoinOptions;
+pub use team::Team;
+pub use team::export::DescriptorExports;
 
 /// The most ranks in a team: a set of them fits in one word.
 pub const MAX_RANKS: usize = 64;
 /// The most ranks on all hosts together.
 pub const MAX_WORLD: usize = 1 << 15;
+
+/// How long a wait goes without looking for what cannot wake it: a cancel flag, a deadline, a peer's death.
+const PATIENCE: std::time::Duration = std::time::Duration::from_millis(20);
 
 /// Encodes one of this crate's own types.
 fn encode(value: &impl serde::Serialize) -> Vec<u8> {

@@ -7,34 +7,16 @@ use std::sync::atomic::{AtomicBool, AtomicPtr};
 use std::sync::{Arc, Mutex};
 
 use oxccl_os::lock;
-use serde::{Deserialize, Serialize};
 
-use crate::ControlBlock;
-use crate::net::Desk;
-
-/// Where a rank runs.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Member {
-    /// The host's name.
-    pub host: String,
-    /// The process id, as the rank itself sees it.
-    pub pid: u32,
-    /// Random, the same for the threads of one process, and new after a fork. Pids can repeat between containers.
-    pub process: u128,
-}
-
-impl Member {
-    pub(crate) fn describe(&self, rank: usize) -> String {
-        format!("rank {rank} (host {}, pid {})", self.host, self.pid)
-    }
-}
+use crate::net::Listener;
+use crate::{ControlBlock, Member};
 
 /// A forked child makes its own, and never touches its parent's, whose mutex may have been copied while locked.
 pub(crate) struct Process {
     pid: u32,
     token: u128,
-    control_blocks: Mutex<Vec<Arc<ControlBlock>>>,
-    desk: Mutex<Option<&'static Desk>>,
+    blocks: Mutex<Vec<Arc<ControlBlock>>>,
+    listener: Mutex<Option<&'static Listener>>,
 }
 
 static CURRENT: AtomicPtr<Process> = AtomicPtr::new(null_mut());
@@ -47,13 +29,13 @@ impl Process {
                 return Ok(process);
             }
             install_hooks()?;
-            let token = u128::from_le_bytes(crate::id::random()?);
+            let token = u128::from_le_bytes(crate::secret::random()?);
             // Leaked, also by a thread that loses the race: that happens once in a process's life.
             let fresh = Box::leak(Box::new(Self {
                 pid: std::process::id(),
                 token,
-                control_blocks: Mutex::default(),
-                desk: Mutex::default(),
+                blocks: Mutex::default(),
+                listener: Mutex::default(),
             }));
             let _ = CURRENT.compare_exchange(seen, fresh, AcqRel, Acquire);
         }
@@ -77,18 +59,18 @@ impl Process {
     }
 
     /// The listening thread, which starts when it is first needed.
-    pub fn desk(&self) -> io::Result<&'static Desk> {
-        let mut desk = lock(&self.desk);
-        let running = desk.map_or_else(Desk::start, Ok)?;
-        Ok(*desk.insert(running))
+    pub fn listener(&self) -> io::Result<&'static Listener> {
+        let mut listener = lock(&self.listener);
+        let running = listener.map_or_else(Listener::start, Ok)?;
+        Ok(*listener.insert(running))
     }
 
-    pub fn leave_at_exit(&self, control_block: &Arc<ControlBlock>) {
-        lock(&self.control_blocks).push(control_block.clone());
+    pub fn leave_at_exit(&self, block: &Arc<ControlBlock>) {
+        lock(&self.blocks).push(block.clone());
     }
 
-    pub fn forget(&self, control_block: &Arc<ControlBlock>) {
-        lock(&self.control_blocks).retain(|other| !Arc::ptr_eq(other, control_block));
+    pub fn forget(&self, block: &Arc<ControlBlock>) {
+        lock(&self.blocks).retain(|other| !Arc::ptr_eq(other, block));
     }
 }
 
@@ -98,9 +80,9 @@ fn install_hooks() -> io::Result<()> {
 
     extern "C" fn at_exit() {
         if let Some(process) = Process::existing() {
-            for control_block in lock(&process.control_blocks).iter() {
-                control_block.last_words.get().inspect(|say| say());
-                control_block.leave();
+            for block in lock(&process.blocks).iter() {
+                block.at_exit.get().inspect(|say| say());
+                block.leave();
             }
         }
     }

@@ -7,13 +7,13 @@ use std::net::SocketAddr;
 use serde::{Deserialize, Serialize};
 
 use crate::failure::{crashed, name_ranks};
-use crate::id::Secret;
 use crate::net::{Callee, SILENCE, socket};
+use crate::secret::Secret;
 use crate::{Failure, FailureKind, Member};
 
 /// How a rank is reached.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Contact {
+pub(crate) struct Endpoint {
     /// Equal for ranks that are to share memory.
     pub host: u64,
     pub addresses: Vec<SocketAddr>,
@@ -21,7 +21,7 @@ pub(crate) struct Contact {
     pub token: u64,
 }
 
-impl Contact {
+impl Endpoint {
     /// The secret of the rank's inbox for `stage`.
     pub fn secret(&self, of_id: &Secret, stage: &str) -> Secret {
         of_id.derive(stage, &self.token.to_le_bytes())
@@ -36,7 +36,7 @@ impl Contact {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Roster {
     pub members: Vec<Member>,
-    pub contacts: Vec<Contact>,
+    pub endpoints: Vec<Endpoint>,
 }
 
 impl Roster {
@@ -44,22 +44,22 @@ impl Roster {
     pub const BYTES_FOR_A_RANK: usize = 256;
 
     pub fn is_for(&self, size: usize) -> bool {
-        self.members.len() == size && self.contacts.len() == size
+        self.members.len() == size && self.endpoints.len() == size
     }
 
     /// Each rank's host, where hosts are numbered by their lowest ranks.
     pub fn hosts(&self) -> Vec<u32> {
         let mut numbers = HashMap::new();
-        let number = |contact: &Contact| {
+        let number = |endpoint: &Endpoint| {
             let next = numbers.len() as u32;
-            *numbers.entry(contact.host).or_insert(next)
+            *numbers.entry(endpoint.host).or_insert(next)
         };
-        self.contacts.iter().map(number).collect()
+        self.endpoints.iter().map(number).collect()
     }
 
     /// The ranks on `rank`'s host, itself included.
     pub fn beside(&self, rank: usize) -> Vec<usize> {
-        (0..self.contacts.len()).filter(|&other| self.contacts[other].host == self.contacts[rank].host).collect()
+        (0..self.endpoints.len()).filter(|&other| self.endpoints[other].host == self.endpoints[rank].host).collect()
     }
 
     pub fn describe(&self, rank: usize) -> String {

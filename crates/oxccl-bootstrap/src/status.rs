@@ -10,6 +10,7 @@ use rustix::fs::{FileType, Mode, OFlags};
 use rustix::mm::ProtFlags;
 use serde::{Deserialize, Serialize};
 
+pub use crate::control_block::RankState;
 use crate::control_block::layout::{FILE_NAME, Layout, MappedLayout};
 use crate::{Failure, Waiting};
 
@@ -45,20 +46,6 @@ pub struct RankStatus {
     pub waiting: Option<Waiting>,
 }
 
-/// Whether a rank is there.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum RankState {
-    /// It has not arrived at set-up.
-    Absent,
-    /// It is a member, running or stopped.
-    Joined,
-    /// It left cleanly.
-    Left,
-    /// Its process ended without leaving.
-    Dead,
-}
-
 /// The calling user's teams that have a joined rank, sorted by name and first pid. Teams from a version of oxccl with
 /// another control block, and processes that may not be inspected, are passed over.
 pub fn live_teams() -> io::Result<Vec<TeamStatus>> {
@@ -68,10 +55,10 @@ pub fn live_teams() -> io::Result<Vec<TeamStatus>> {
     // Processes and their descriptors come and go during the search, so an error on one is not an error.
     let descriptors = processes.filter_map(|process| fs::read_dir(process.path().join("fd")).ok());
     let mut teams = BTreeMap::new();
-    for control_block in
+    for block in
         descriptors.flat_map(|entries| entries.map_while(Result::ok)).filter_map(|fd| open_control_block(&fd.path()))
     {
-        teams.entry(control_block.instance()).or_insert_with(|| read_team(&control_block));
+        teams.entry(block.instance()).or_insert_with(|| read_team(&block));
     }
     let is_live = |team: &TeamStatus| team.ranks.iter().any(|rank| rank.state == RankState::Joined);
     let mut teams: Vec<_> = teams.into_values().filter(is_live).collect();
@@ -90,21 +77,21 @@ fn open_control_block(link: &Path) -> Option<MappedLayout> {
     ours.then(|| MappedLayout::open(file.as_fd(), ProtFlags::READ).ok())?
 }
 
-fn read_team(control_block: &Layout) -> TeamStatus {
+fn read_team(block: &Layout) -> TeamStatus {
     let read_rank = |rank| {
-        let state = control_block.state(rank);
-        let (host, pid) = control_block.member(rank).map(|member| (member.host, member.pid)).unwrap_or_default();
-        let (call_count, last_calls) = control_block.calls(rank);
+        let state = block.state(rank);
+        let (host, pid) = block.member(rank).map(|member| (member.host, member.pid)).unwrap_or_default();
+        let (call_count, last_calls) = block.calls(rank);
         RankStatus {
-            rank: control_block.world_rank(rank),
+            rank: block.world_rank(rank),
             host,
             pid,
             state,
             call_count,
             last_calls,
-            waiting: control_block.waiting(rank),
+            waiting: block.waiting(rank),
         }
     };
-    let ranks = (0..control_block.size()).map(read_rank).collect();
-    TeamStatus { name: control_block.name(), size: control_block.world_size(), failure: control_block.failure(), ranks }
+    let ranks = (0..block.size()).map(read_rank).collect();
+    TeamStatus { name: block.name(), size: block.world_size(), failure: block.failure(), ranks }
 }

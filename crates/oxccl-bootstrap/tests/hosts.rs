@@ -2,13 +2,13 @@
 
 mod common;
 
-use std::io::{Read, Write};
+use std::io::{self, Read, Write};
 use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::os::fd::AsFd;
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, Barrier};
+use std::thread;
 use std::time::{Duration, Instant};
-use std::{io, thread};
 
 use common::{assert_all_fail, in_threads};
 use oxccl_bootstrap::FailureKind::{Aborted, Device, InvalidUsage, Remote, System, Timeout};
@@ -106,7 +106,7 @@ fn one_host_gets_no_control_plane_and_needs_no_interface() {
     let options = JoinOptions { interfaces: Some("=none".into()), ..on_host("a") };
     in_threads(3, |rank| assert!(join(&id, rank, 3, options.clone()).unwrap().1.is_none()));
     let parent = job("ab");
-    let id = parent[0].1.meeting_at(0, &UniqueId::generate().unwrap());
+    let id = parent[0].1.rooted_at(0, &UniqueId::generate().unwrap());
     in_threads(3, |rank| assert!(join(&id, rank, 3, on_host("a")).unwrap().1.is_none()));
 }
 
@@ -120,7 +120,7 @@ fn a_bad_claim_fails_every_host() {
         (3, 4, JoinOptions { version: "other".into(), ..on_host(3) }, InvalidUsage, "library version"),
         (3, 4, no_interface, System, "NCCL_SOCKET_IFNAME is \"=none\""),
     ] {
-        let id = parent[0].1.meeting_at(0, &UniqueId::generate().unwrap());
+        let id = parent[0].1.rooted_at(0, &UniqueId::generate().unwrap());
         let results = in_threads(4, |index| match index {
             3 => join(&id, rank, size, options.clone()),
             _ => join(&id, index, 4, on_host(index)),

@@ -12,10 +12,9 @@ use rustix::mm::ProtFlags;
 use rustix::time::{ClockId, clock_gettime};
 
 use super::cells::{Bytes, FirstWins, Latest, Outbox};
-use super::lifeline::Lifeline;
-use super::{Wait, Waiting};
+use super::robust_mutex::RobustMutex;
+use super::{RankState, Wait, Waiting};
 use crate::failure::clip;
-use crate::status::RankState;
 use crate::{Failure, FailureKind, MAX_RANKS, Member};
 
 /// The name by which control blocks are found under /proc.
@@ -26,7 +25,7 @@ pub(crate) const RECENT_CALLS: usize = 16;
 pub(crate) const OUTBOX_BYTES: usize = 2560;
 const NAME_BYTES: usize = 256;
 
-/// Values of [`Seat::presence`], which starts at zero.
+/// Values of [`RankSlot::presence`], which starts at zero.
 pub(super) const JOINED: u32 = 1;
 pub(super) const LEFT: u32 = 2;
 
@@ -48,14 +47,14 @@ pub(crate) struct Layout {
     /// A futex that changes after everything a sleeping rank may be waiting for.
     pub(super) bell: AtomicU32,
     pub(super) first_failure: Alone<FirstWins>,
-    pub(super) seats: [Seat; MAX_RANKS],
+    pub(super) slots: [RankSlot; MAX_RANKS],
 }
 
 /// The part that one rank writes.
 #[repr(C)]
-pub(super) struct Seat {
+pub(super) struct RankSlot {
     pub presence: AtomicU32,
-    pub lifeline: Lifeline,
+    pub mutex: RobustMutex,
     pub calls: Alone<Calls>,
     /// Number, call, missing ranks, the awaited rank of the whole job plus one, and the time when it began, which is
     /// zero if there is no wait.
@@ -95,7 +94,7 @@ impl Layout {
 
     pub fn failure(&self) -> Option<Failure> {
         let winner = self.first_failure.0.winner()?;
-        let stored = self.seats.get(winner).and_then(|seat| postcard::from_bytes(&seat.failure.read()).ok());
+        let stored = self.slots.get(winner).and_then(|slot| postcard::from_bytes(&slot.failure.read()).ok());
         Some(
             stored.unwrap_or_else(|| {
                 Failure::new(FailureKind::System, vec![], "the team's control block was overwritten")
@@ -104,10 +103,10 @@ impl Layout {
     }
 
     pub fn state(&self, rank: usize) -> RankState {
-        let seat = &self.seats[rank];
-        // In this order, since an exiting process leaves first and has its lifeline cut afterwards.
-        let cut = seat.lifeline.is_cut();
-        match seat.presence.load(Acquire) {
+        let slot = &self.slots[rank];
+        // In this order, since an exiting process leaves first and dies holding its mutex afterwards.
+        let cut = slot.mutex.has_owner_died();
+        match slot.presence.load(Acquire) {
             LEFT => RankState::Left,
             JOINED if cut => RankState::Dead,
             JOINED => RankState::Joined,
@@ -116,20 +115,20 @@ impl Layout {
     }
 
     pub fn member(&self, rank: usize) -> Option<Member> {
-        let seat = self.seats.get(rank).filter(|seat| seat.presence.load(Acquire) != 0)?;
-        postcard::from_bytes(&seat.member.read()).ok()
+        let slot = self.slots.get(rank).filter(|slot| slot.presence.load(Acquire) != 0)?;
+        postcard::from_bytes(&slot.member.read()).ok()
     }
 
     /// The count of calls and the last few, oldest first. A rank that is calling meanwhile may overwrite some.
     pub fn calls(&self, rank: usize) -> (u64, Vec<u64>) {
-        let calls = &self.seats[rank].calls.0;
+        let calls = &self.slots[rank].calls.0;
         let count = calls.count.load(Relaxed);
         let recent = count.saturating_sub(RECENT_CALLS as u64)..count;
         (count, recent.map(|number| calls.ring[number as usize % RECENT_CALLS].load(Relaxed)).collect())
     }
 
     pub fn waiting(&self, rank: usize) -> Option<Waiting> {
-        let [number, call, missing, across, since] = self.seats[rank].wait.read();
+        let [number, call, missing, across, since] = self.slots[rank].wait.read();
         (since != 0).then(|| {
             let across = (across as usize).checked_sub(1);
             let here = (0..MAX_RANKS).filter(|rank| missing >> rank & 1 == 1).map(|rank| self.world_rank(rank));
@@ -155,7 +154,7 @@ impl MappedLayout {
     pub fn create_file(name: &str, world_ranks: &[usize], world_size: usize) -> io::Result<OwnedFd> {
         let file = create_file(FILE_NAME, size_of::<Layout>())?;
         let layout = Self(SharedMemory::map(file.as_fd(), READ_WRITE)?);
-        layout.instance.store(u64::from_le_bytes(crate::id::random()?), Relaxed);
+        layout.instance.store(u64::from_le_bytes(crate::secret::random()?), Relaxed);
         layout.size.store(world_ranks.len() as u64, Relaxed);
         layout.world_size.store(world_size as u64, Relaxed);
         layout.world_ranks.iter().zip(world_ranks).for_each(|(place, &rank)| place.store(rank as u32, Relaxed));

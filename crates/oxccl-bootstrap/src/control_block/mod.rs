@@ -2,7 +2,8 @@
 
 mod cells;
 pub(crate) mod layout;
-mod lifeline;
+mod robust_mutex;
+pub(crate) mod uplink;
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
@@ -14,15 +15,25 @@ use oxccl_os::{READ_WRITE, lock, while_trying};
 use rustix::thread::futex;
 use serde::{Deserialize, Serialize};
 
-use self::layout::{JOINED, LEFT, Layout, MappedLayout, RECENT_CALLS, Seat, monotonic_nanos};
-use self::lifeline::Held;
-use crate::control_plane::Uplink;
+use self::layout::{JOINED, LEFT, Layout, MappedLayout, RECENT_CALLS, RankSlot, monotonic_nanos};
+use self::robust_mutex::Held;
+use self::uplink::Uplink;
 use crate::failure::crashed;
-use crate::status::RankState;
-use crate::{Failure, FailureKind, MAX_RANKS, Member, encode};
+use crate::{Failure, FailureKind, MAX_RANKS, Member, PATIENCE, encode};
 
-/// How long a wait goes without looking for what cannot wake it: a cancel flag, a deadline, a peer's death.
-pub(crate) const PATIENCE: Duration = Duration::from_millis(20);
+/// Whether a rank is there.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum RankState {
+    /// It has not arrived at set-up.
+    Absent,
+    /// It is a member, running or stopped.
+    Joined,
+    /// It left cleanly.
+    Left,
+    /// Its process ended without leaving.
+    Dead,
+}
 
 /// What a rank is waiting in.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -55,7 +66,7 @@ pub struct ControlBlock {
     /// Makes this rank's threads a single writer.
     writing: Mutex<()>,
     /// Runs if the process exits while this rank is a member.
-    pub last_words: OnceLock<Box<dyn Fn() + Send + Sync>>,
+    pub at_exit: OnceLock<Box<dyn Fn() + Send + Sync>>,
     /// Set if the job has other hosts.
     pub(crate) uplink: OnceLock<Arc<Uplink>>,
 }
@@ -72,7 +83,7 @@ impl ControlBlock {
         let failure = failure.clipped();
         {
             let _writing = lock(&self.writing);
-            self.layout.first_failure.0.propose(self.rank, &self.seat().failure, &encode(&failure));
+            self.layout.first_failure.0.propose(self.rank, &self.slot().failure, &encode(&failure));
         }
         self.ring();
         self.uplink.get().inspect(|uplink| uplink.bell.ring());
@@ -87,7 +98,7 @@ impl ControlBlock {
     /// Whether `rank` has left cleanly. If so, all that it wrote before is visible.
     #[inline]
     pub fn has_left(&self, rank: usize) -> bool {
-        self.layout.seats[rank].presence.load(Acquire) == LEFT
+        self.layout.slots[rank].presence.load(Acquire) == LEFT
     }
 
     /// Whether `rank`'s process ended without leaving.
@@ -98,7 +109,7 @@ impl ControlBlock {
     /// Adds `call` to this rank's recent calls. Calls from two threads at once may lose one of the two.
     #[inline]
     pub fn record_call(&self, call: u64) {
-        let calls = &self.seat().calls.0;
+        let calls = &self.slot().calls.0;
         let count = calls.count.load(Relaxed);
         calls.ring[count as usize % RECENT_CALLS].store(call, Relaxed);
         calls.count.store(count.wrapping_add(1), Relaxed);
@@ -116,7 +127,7 @@ impl ControlBlock {
 
     fn show(&self, wait: Option<Wait>, across: u64) {
         let _writing = lock(&self.writing);
-        let cell = &self.seat().wait;
+        let cell = &self.slot().wait;
         cell.write(wait.map_or([0; 5], |wait| {
             let [number, call, .., since] = cell.read();
             let goes_on = since != 0 && (number, call) == (wait.number, wait.call);
@@ -151,7 +162,7 @@ impl ControlBlock {
             file,
             rank,
             writing: Mutex::default(),
-            last_words: OnceLock::new(),
+            at_exit: OnceLock::new(),
             uplink: OnceLock::new(),
         })
     }
@@ -170,26 +181,26 @@ impl ControlBlock {
     }
 
     #[inline]
-    fn seat(&self) -> &Seat {
+    fn slot(&self) -> &RankSlot {
         // The remainder changes nothing but spares `record_call` a bounds check.
-        &self.layout.seats[self.rank % MAX_RANKS]
+        &self.layout.slots[self.rank % MAX_RANKS]
     }
 
     /// Joins. From here on, the death of the calling thread is the death of this rank.
     ///
     /// # Safety
     /// At most one call for a rank of a control block, over all processes, and the result must be dropped.
-    pub(crate) unsafe fn take_seat(&self, member: &Member) -> io::Result<Held<'_>> {
-        let seat = self.seat();
+    pub(crate) unsafe fn join(&self, member: &Member) -> io::Result<Held<'_>> {
+        let slot = self.slot();
         // SAFETY: passed on to the caller.
-        let held = unsafe { seat.lifeline.hold() }.map_err(while_trying("take a robust mutex"))?;
-        seat.member.write(&encode(member));
-        seat.presence.store(JOINED, Release);
+        let held = unsafe { slot.mutex.hold() }.map_err(while_trying("take a robust mutex"))?;
+        slot.member.write(&encode(member));
+        slot.presence.store(JOINED, Release);
         Ok(held)
     }
 
     pub(crate) fn leave(&self) {
-        self.seat().presence.store(LEFT, Release);
+        self.slot().presence.store(LEFT, Release);
         self.ring();
         self.uplink.get().inspect(|uplink| uplink.leave());
     }
@@ -265,18 +276,18 @@ impl ControlBlock {
 
     /// Posts `mine` as this rank's part of `round`, and returns every rank's. Must not be called again after an error.
     pub(crate) fn exchange(&self, step: &str, round: u64, mine: &[u8]) -> Result<Vec<Vec<u8>>, Failure> {
-        let seats = &self.layout.seats[..self.layout.size()];
-        let all_posted = || seats.iter().all(|seat| seat.outbox.has_posted(round));
-        self.seat().outbox.post(round, mine);
+        let slots = &self.layout.slots[..self.layout.size()];
+        let all_posted = || slots.iter().all(|slot| slot.outbox.has_posted(round));
+        self.slot().outbox.post(round, mine);
         // This orders the ranks' posts, so that the last to post sees all, and only it need wake the rest.
         self.layout.bell.fetch_add(1, AcqRel);
         if all_posted() {
             self.ring();
         }
-        let (started, is_missing) = (std::time::Instant::now(), |rank: usize| !seats[rank].outbox.has_posted(round));
+        let (started, is_missing) = (std::time::Instant::now(), |rank: usize| !slots[rank].outbox.has_posted(round));
         let outcome = self.sleep_until(all_posted, || {
             if started.elapsed() >= PATIENCE {
-                let missing = (0..seats.len()).filter(|&rank| is_missing(rank)).fold(0, |bits, rank| bits | 1 << rank);
+                let missing = (0..slots.len()).filter(|&rank| is_missing(rank)).fold(0, |bits, rank| bits | 1 << rank);
                 self.set_waiting((missing != 0).then_some(Wait { number: round, call: 0, missing }));
             }
             self.obstacle(step, is_missing)
@@ -285,7 +296,7 @@ impl ControlBlock {
             self.set_waiting(None);
         }
         outcome?;
-        Ok(seats.iter().map(|seat| seat.outbox.read(round)).collect())
+        Ok(slots.iter().map(|slot| slot.outbox.read(round)).collect())
     }
 }
 

@@ -9,12 +9,12 @@ use std::{io, thread};
 
 use oxccl_os::lock;
 
-use super::hub::Use;
+use super::shared::Use;
 use super::{ControlPlane, STAGE};
 use crate::Member;
-use crate::id::Secret;
-use crate::net::Desk;
-use crate::roster::{Contact, Roster};
+use crate::net::Listener;
+use crate::roster::{Endpoint, Roster};
+use crate::secret::Secret;
 
 /// Several times as many as one dial puts up with.
 const MANY_HANG_UPS: usize = 20;
@@ -41,18 +41,18 @@ fn relay(target: SocketAddr, hang_ups: Arc<AtomicUsize>) -> SocketAddr {
 
 /// The ranks, with their control connection made, and the count of hang-ups to come.
 fn pair() -> ([ControlPlane; 2], Arc<AtomicUsize>) {
-    let (desk, secret, hang_ups) = (Desk::start().unwrap(), Secret::generate().unwrap(), Arc::default());
-    let direct = desk.addresses(Some("=lo")).unwrap()[0];
-    let contact = |(token, address)| Contact { host: token, addresses: vec![address], token };
-    let contacts = (0..).zip([direct, relay(direct, Arc::clone(&hang_ups))]).map(contact).collect();
-    let roster = Roster { members: vec![Member { host: "node".into(), pid: 1, process: 1 }; 2], contacts };
+    let (listener, secret, hang_ups) = (Listener::start().unwrap(), Secret::generate().unwrap(), Arc::default());
+    let direct = listener.addresses(Some("=lo")).unwrap()[0];
+    let endpoint = |(token, address)| Endpoint { host: token, addresses: vec![address], token };
+    let endpoints = (0..).zip([direct, relay(direct, Arc::clone(&hang_ups))]).map(endpoint).collect();
+    let roster = Roster { members: vec![Member { host: "node".into(), pid: 1, process: 1 }; 2], endpoints };
     let meshes = [0, 1].map(|rank| {
-        let inbox = desk.inbox(roster.contacts[rank].secret(&secret, STAGE)).unwrap();
-        ControlPlane::start(desk, secret, rank, roster.clone(), inbox).unwrap()
+        let inbox = listener.inbox(roster.endpoints[rank].secret(&secret, STAGE)).unwrap();
+        ControlPlane::start(listener, secret, rank, roster.clone(), inbox).unwrap()
     });
-    let hub = &meshes[0].hub;
-    hub.post(|state| hub.connect(state, 1, Use::Control, 0));
-    eventually("the ranks meet", || lock(&hub.state).node.linked.contains(&1));
+    let shared = &meshes[0].shared;
+    shared.post(|state| shared.connect(state, 1, Use::Control, 0));
+    eventually("the ranks meet", || lock(&shared.state).node.linked.contains(&1));
     (meshes, hang_ups)
 }
 
@@ -79,7 +79,7 @@ fn the_dialling_ends_when_the_callee_leaves() {
     hang_ups.store(usize::MAX, SeqCst);
     assert!(caller.wire(1, 7, 0).is_none());
     eventually("the caller insists", || hang_ups.load(SeqCst) <= usize::MAX - MANY_HANG_UPS);
-    callee.hub.uplink.leave();
+    callee.shared.uplink.leave();
     eventually("the caller gives up", || caller.has_left(1));
     assert_eq!(caller.failure(), None);
 }

@@ -10,15 +10,15 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::history::Sequence;
-use super::hub::{Request, Use};
 use super::node::Message;
-use super::simulation::{Job, application};
-use crate::id::Secret;
-use crate::meeting::registry::{Application, Registry, Verdict};
-use crate::meeting::tree::News;
+use super::shared::{Request, Use};
+use super::simulation::{Job, registration};
+use crate::join::registry::{Registration, Registry, Verdict};
+use crate::join::tree::News;
 use crate::net::connection::{Decoder, frame};
 use crate::net::handshake::{Greeting, Hello, Reply};
 use crate::roster::Roster;
+use crate::secret::Secret;
 use crate::{Failure, FailureKind, encode};
 
 const LIMIT: usize = 4096;
@@ -95,9 +95,9 @@ fn no_damaged_handshake_is_believed() {
 }
 
 #[test]
-fn the_meeting_survives_damaged_messages() {
+fn the_bootstrap_survives_damaged_messages() {
     let mut registry = Registry::default();
-    let verdicts: Vec<Verdict> = (0..3).map(|rank| registry.apply(application(rank, 3), Duration::ZERO)).collect();
+    let verdicts: Vec<Verdict> = (0..3).map(|rank| registry.register(registration(rank, 3), Duration::ZERO)).collect();
     (0..3).for_each(|_| registry.attached());
     fuzz(&verdicts, |verdict, _| drop(format!("{verdict:?}")));
     fuzz(&[News::Roster(registry.roster().unwrap()), News::Overdue(Duration::MAX)], |notice, _| match notice {
@@ -109,11 +109,12 @@ fn the_meeting_survives_damaged_messages() {
         News::Overdue(timeout) => Registry::default().overdue(timeout, Duration::ZERO),
         _ => {}
     });
-    fuzz(&[application(1, 3)], |damaged: Application, random| {
-        let (mut registry, mut applications) = (Registry::default(), [application(0, 3), damaged, application(2, 3)]);
-        random.shuffle(&mut applications);
-        for application in applications {
-            let _ = registry.apply(application, Duration::ZERO).map(|_| registry.attached());
+    fuzz(&[registration(1, 3)], |damaged: Registration, random| {
+        let (mut registry, mut registrations) =
+            (Registry::default(), [registration(0, 3), damaged, registration(2, 3)]);
+        random.shuffle(&mut registrations);
+        for registration in registrations {
+            let _ = registry.register(registration, Duration::ZERO).map(|_| registry.attached());
         }
         assert!(registry.roster().map_or(registry.failure().is_some(), |roster| roster.is_for(3)));
     });

@@ -15,7 +15,7 @@ pub(crate) struct Part {
 }
 
 #[derive(Debug, PartialEq)]
-pub(crate) enum Snag {
+pub(crate) enum GatherError {
     Malformed { peer: usize },
     OtherStep { peer: usize, theirs: String },
 }
@@ -57,26 +57,26 @@ impl Gather {
         self.next_part()
     }
 
-    pub fn receive(&mut self, peer: usize, part: Part) -> Result<(), Snag> {
+    pub fn receive(&mut self, peer: usize, part: Part) -> Result<(), GatherError> {
         let is_due = self.source(part.hop) == Some(peer) && part.round.wrapping_sub(self.round) <= 1;
         if is_due && self.early.insert((part.round, part.hop), part).is_none() {
             Ok(())
         } else {
-            Err(Snag::Malformed { peer })
+            Err(GatherError::Malformed { peer })
         }
     }
 
     /// Takes every hop whose message has come.
-    pub fn advance(&mut self, mut send: impl FnMut(usize, Part)) -> Result<(), Snag> {
+    pub fn advance(&mut self, mut send: impl FnMut(usize, Part)) -> Result<(), GatherError> {
         while let Some(peer) = self.awaited()
             && let Some(held) = &mut self.held
             && let Some(part) = self.early.remove(&(held.round, held.hop))
         {
             if part.title != held.title {
-                return Err(Snag::OtherStep { peer, theirs: part.title });
+                return Err(GatherError::OtherStep { peer, theirs: part.title });
             }
             if part.values.len() != held.values.len().min(self.size - held.values.len()) {
-                return Err(Snag::Malformed { peer });
+                return Err(GatherError::Malformed { peer });
             }
             held.values.extend(part.values);
             held.hop += 1;

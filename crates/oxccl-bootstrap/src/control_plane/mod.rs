@@ -4,46 +4,43 @@
 //! Failures are flooded over them, so a stopped rank holds up no news. One that closes without a goodbye is a death.
 
 mod census;
-mod courier;
 #[cfg(test)]
 mod crowding;
 #[cfg(test)]
 mod fuzz;
 mod gather;
 mod history;
-mod hub;
 mod node;
+mod shared;
 #[cfg(test)]
 mod simulation;
+mod thread;
 mod trial;
 
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::Ordering::Acquire;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock, PoisonError};
-use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 use std::{fmt, io};
 
+use oxccl_os::{Bell, lock, spawn};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-pub use self::census::Attendance;
-use self::courier::Courier;
 use self::history::{History, Sequence};
-use self::hub::{Hub, Line, State, Use};
-pub use self::node::Mismatch;
-use oxccl_os::{Bell, lock, spawn};
-
 use self::node::{Node, above, neighbours};
-use crate::control::{decode_value, encode_value, title_of};
-use crate::control_block::PATIENCE;
-use crate::id::Secret;
-use crate::net::{DOZE, Desk, Inbox, socket};
-use crate::rendezvous::{LINGER, SetUp, gave_up};
+use self::shared::{Link, Shared, State, Use};
+use self::thread::ControlThread;
+use crate::control_block::uplink::Uplink;
+use crate::net::{DOZE, Inbox, Listener, socket};
 use crate::roster::Roster;
-use crate::team::check_label;
+use crate::secret::Secret;
+use crate::set_up::{LINGER, SetUp, gave_up};
+use crate::step::{check_label, decode_value, encode_value, title_of};
 use crate::wire::{Tcp, Transport, Wire};
-use crate::{ControlBlock, Failure, Member, UniqueId, Wait};
+use crate::{ControlBlock, Failure, Member, PATIENCE, UniqueId, Wait};
+
+pub use self::census::Attendance;
+pub use self::node::Mismatch;
 
 pub(crate) const STAGE: &str = "control plane";
 /// How far a rank can run ahead of a neighbour, and still know whether their calls were the same.
@@ -51,33 +48,17 @@ const CALLS_KEPT: usize = 1024;
 
 /// One rank's connections to the others. It leaves when the rank's [`Team`](crate::Team) does, and fails with it.
 pub struct ControlPlane {
-    hub: Arc<Hub>,
+    shared: Arc<Shared>,
     hosts: Vec<u32>,
     /// Locked for the whole of a collective.
     turn: Mutex<()>,
-}
-
-/// The control block's hold on the control plane's thread.
-pub(crate) struct Uplink {
-    pub bell: Bell,
-    is_leaving: AtomicBool,
-    courier: Mutex<Option<JoinHandle<()>>>,
-}
-
-impl Uplink {
-    /// Returns once the peers have been told.
-    pub fn leave(&self) {
-        self.is_leaving.store(true, Release);
-        self.bell.ring();
-        let _ = lock(&self.courier).take().map(JoinHandle::join);
-    }
 }
 
 impl ControlPlane {
     /// This rank's number among all.
     #[inline]
     pub fn rank(&self) -> usize {
-        self.hub.rank
+        self.shared.rank
     }
 
     /// The number of ranks on all hosts.
@@ -88,7 +69,7 @@ impl ControlPlane {
 
     /// Where each rank runs.
     pub fn members(&self) -> &[Member] {
-        &self.hub.roster.members
+        &self.shared.roster.members
     }
 
     /// Each rank's host, where hosts are numbered by their lowest ranks.
@@ -101,8 +82,9 @@ impl ControlPlane {
     pub fn all_gather<T: Serialize + DeserializeOwned>(&self, step: &str, value: &T) -> Result<Vec<T>, Failure> {
         self.collective(step, "all-gather", |title| {
             let values = self.exchange(title, Some(encode_value(value)?))?;
-            let decode =
-                |(rank, value): (usize, &Vec<u8>)| decode_value(value, title, rank, || self.hub.roster.describe(rank));
+            let decode = |(rank, value): (usize, &Vec<u8>)| {
+                decode_value(value, title, rank, || self.shared.roster.describe(rank))
+            };
             values.iter().enumerate().map(decode).collect()
         })
     }
@@ -124,12 +106,12 @@ impl ControlPlane {
     }
 
     fn exchange(&self, title: &str, value: Option<Vec<u8>>) -> Result<Vec<Vec<u8>>, Failure> {
-        let (hub, started) = (&self.hub, Instant::now());
-        hub.post(|state| hub.obstacle(state).map_or(Ok(()), Err).map(|()| state.node.start(title, value)))?;
-        let mut state = lock(&hub.state);
+        let (shared, started) = (&self.shared, Instant::now());
+        shared.post(|state| shared.obstacle(state).map_or(Ok(()), Err).map(|()| state.node.start(title, value)))?;
+        let mut state = lock(&shared.state);
         let outcome = loop {
             // What a rank does after its part, such as dying, must not spoil a finished step.
-            if let Some(outcome) = state.node.gather.finish().map(Ok).or_else(|| hub.obstacle(&state).map(Err)) {
+            if let Some(outcome) = state.node.gather.finish().map(Ok).or_else(|| shared.obstacle(&state).map(Err)) {
                 break outcome;
             }
             if let Some(peer) = state.node.gather.awaited().filter(|_| started.elapsed() >= PATIENCE) {
@@ -145,13 +127,13 @@ impl ControlPlane {
     }
 
     fn doze<'a>(&self, state: MutexGuard<'a, State>) -> MutexGuard<'a, State> {
-        self.hub.changed.wait_timeout(state, DOZE).unwrap_or_else(PoisonError::into_inner).0
+        self.shared.changed.wait_timeout(state, DOZE).unwrap_or_else(PoisonError::into_inner).0
     }
 
     /// Makes later wires with `transport` and not TCP. All ranks call it, and pass a barrier before any asks for a
     /// wire.
     pub fn set_transport(&self, transport: Arc<dyn Transport>) {
-        lock(&self.hub.state).transport = transport;
+        lock(&self.shared.state).transport = transport;
     }
 
     /// The one wire to `peer` for `purpose`. The first call asks for it, and a later one hands it over, once.
@@ -159,21 +141,21 @@ impl ControlPlane {
     /// It never waits, and the peer need not ask: its end is kept for it. The `rail` of the rank that dials counts.
     pub fn wire(&self, peer: usize, purpose: u32, rail: usize) -> Option<Box<dyn Wire>> {
         assert!(peer < self.size() && peer != self.rank(), "a wire leads to another rank");
-        let (hub, used_for) = (&self.hub, Use::Wire(purpose));
-        let mut state = lock(&hub.state);
-        if let Some(line) = state.lines.get_mut(&(used_for, peer)) {
-            return line.take_wire();
+        let (shared, used_for) = (&self.shared, Use::Wire(purpose));
+        let mut state = lock(&shared.state);
+        if let Some(link) = state.links.get_mut(&(used_for, peer)) {
+            return link.take_wire();
         }
         drop(state);
-        hub.post(|state| [Use::Control, used_for].map(|used_for| hub.connect(state, peer, used_for, rail)));
+        shared.post(|state| [Use::Control, used_for].map(|used_for| shared.connect(state, peer, used_for, rail)));
         None
     }
 
     /// The wires for `purpose` that are ready and not yet handed over, with their peers.
     pub fn take_wires(&self, purpose: u32) -> Vec<(usize, Box<dyn Wire>)> {
-        let (mut state, used_for) = (lock(&self.hub.state), Use::Wire(purpose));
-        let lines = state.lines.range_mut((used_for, 0)..(used_for, usize::MAX));
-        lines.filter_map(|(&(_, peer), line)| Some((peer, line.take_wire()?))).collect()
+        let (mut state, used_for) = (lock(&self.shared.state), Use::Wire(purpose));
+        let links = state.links.range_mut((used_for, 0)..(used_for, usize::MAX));
+        links.filter_map(|(&(_, peer), link)| Some((peer, link.take_wire()?))).collect()
     }
 
     /// Whether a rank that this one is connected to, or has tried to connect to, has left or is no longer there.
@@ -182,18 +164,18 @@ impl ControlPlane {
     /// be on their way in a wire, which says [`Closed`](crate::wire::WireError::Closed) after them.
     #[inline]
     pub fn has_left(&self, rank: usize) -> bool {
-        self.hub.has_left[rank].load(Acquire)
+        self.shared.has_left[rank].load(Acquire)
     }
 
     /// Whether `rank` has left cleanly. Any failure that it knew of is on the control block by then.
     pub fn has_said_goodbye(&self, rank: usize) -> bool {
-        lock(&self.hub.state).said_goodbye.contains(&rank)
+        lock(&self.shared.state).said_goodbye.contains(&rank)
     }
 
     /// A new bell, which rings when a wire is ready, a peer leaves or the team fails.
     pub fn news(&self) -> io::Result<Arc<Bell>> {
         let bell = Arc::new(Bell::new()?);
-        lock(&self.hub.state).listeners.push(Arc::downgrade(&bell));
+        lock(&self.shared.state).listeners.push(Arc::downgrade(&bell));
         Ok(bell)
     }
 
@@ -201,18 +183,18 @@ impl ControlPlane {
     /// it for each of the two. It takes no lock and makes no system call.
     #[inline]
     pub fn record_collective(&self, on_gpu: bool, number: u64, fingerprint: u64) {
-        self.hub.histories[if on_gpu { Sequence::Gpu } else { Sequence::Host } as usize].record(number, fingerprint);
+        self.shared.histories[if on_gpu { Sequence::Gpu } else { Sequence::Host } as usize].record(number, fingerprint);
     }
 
     /// The number of the last collective that was recorded on the GPU, or on host memory; zero if there is none.
     #[inline]
     pub fn latest_collective(&self, on_gpu: bool) -> u64 {
-        self.hub.histories[if on_gpu { Sequence::Gpu } else { Sequence::Host } as usize].latest().unwrap_or(0)
+        self.shared.histories[if on_gpu { Sequence::Gpu } else { Sequence::Host } as usize].latest().unwrap_or(0)
     }
 
     /// The first recorded collective that a neighbour was found to have started as another call.
     pub fn mismatch(&self) -> Option<Mismatch> {
-        lock(&self.hub.state).node.mismatch
+        lock(&self.shared.state).node.mismatch
     }
 
     /// Asks all ranks whether they have reached the collective that this one recorded as `number` and `fingerprint`,
@@ -220,17 +202,17 @@ impl ControlPlane {
     /// times that.
     pub fn attendance(&self, number: u64, fingerprint: u64, patience: Duration) -> Option<Attendance> {
         let is_its_sequence =
-            |sequence: &Sequence| self.hub.histories[*sequence as usize].call(number) == Some(fingerprint);
+            |sequence: &Sequence| self.shared.histories[*sequence as usize].call(number) == Some(fingerprint);
         let (sequence, started) = (Sequence::ALL.into_iter().find(is_its_sequence)?, Instant::now());
-        self.hub.post(|state| state.node.ask(sequence, number));
-        let (mut state, mut missing, mut last_answer) = (lock(&self.hub.state), usize::MAX, started);
+        self.shared.post(|state| state.node.ask(sequence, number));
+        let (mut state, mut missing, mut last_answer) = (lock(&self.shared.state), usize::MAX, started);
         loop {
             let attendance = state.node.attendance(sequence, number)?;
             if std::mem::replace(&mut missing, attendance.missing.len()) != missing {
                 last_answer = Instant::now();
             }
             let is_late = last_answer.elapsed() >= patience || started.elapsed() >= 4 * patience;
-            if missing == 0 || is_late || self.hub.obstacle(&state).is_some() {
+            if missing == 0 || is_late || self.shared.obstacle(&state).is_some() {
                 return Some(attendance);
             }
             state = self.doze(state);
@@ -238,16 +220,16 @@ impl ControlPlane {
     }
 
     /// `id`, for a team whose rank 0 is this control plane's `rank`, and at which the others meet.
-    pub fn meeting_at(&self, rank: usize, id: &UniqueId) -> UniqueId {
-        id.at_rank_zero(&self.hub.roster.contacts[rank].addresses)
+    pub fn rooted_at(&self, rank: usize, id: &UniqueId) -> UniqueId {
+        id.at_rank_zero(&self.shared.roster.endpoints[rank].addresses)
     }
 
     fn control_block(&self) -> &ControlBlock {
-        self.hub.control_block.get().expect("a control plane is handed out with its control block")
+        self.shared.block.get().expect("a control plane is handed out with its control block")
     }
 
     pub(crate) fn start(
-        desk: &'static Desk,
+        listener: &'static Listener,
         secret: Secret,
         rank: usize,
         roster: Roster,
@@ -258,44 +240,44 @@ impl ControlPlane {
         let histories = Arc::new([CALLS_KEPT, CALLS_KEPT, 1].map(History::new));
         let state = State {
             node: Node::new(rank, roster.clone(), histories.clone()),
-            lines: Default::default(),
+            links: Default::default(),
             dialled: Vec::new(),
-            errands: Default::default(),
+            connectors: Default::default(),
             transport: Arc::new(Tcp),
             listeners: Vec::new(),
             said_goodbye: Vec::new(),
             has_told_of_failure: false,
         };
-        let hub = Arc::new(Hub {
-            desk,
+        let shared = Arc::new(Shared {
+            listener,
             secret,
             rank,
             roster,
             histories,
-            uplink: Arc::new(Uplink { bell: Bell::new()?, is_leaving: false.into(), courier: Mutex::default() }),
-            control_block: OnceLock::new(),
+            uplink: Arc::new(Uplink { bell: Bell::new()?, is_leaving: false.into(), thread: Mutex::default() }),
+            block: OnceLock::new(),
             has_left: hosts.iter().map(|_| false.into()).collect(),
             state: Mutex::new(state),
             changed: Condvar::new(),
         });
-        let courier = Courier::new(hub.clone(), inbox);
-        *lock(&hub.uplink.courier) = Some(spawn("oxccl-courier", || courier.run())?);
-        Ok(Self { hub, hosts, turn: Mutex::default() })
+        let thread = ControlThread::new(shared.clone(), inbox);
+        *lock(&shared.uplink.thread) = Some(spawn("oxccl-control", || thread.run())?);
+        Ok(Self { shared, hosts, turn: Mutex::default() })
     }
 
     /// Returns once every neighbour would notice this rank's death.
     pub(crate) fn await_neighbours(&self, set_up: &SetUp<'_>) -> Result<(), Failure> {
-        let (hub, started, mut missed_since) = (&self.hub, Instant::now(), None);
+        let (shared, started, mut missed_since) = (&self.shared, Instant::now(), None);
         let neighbours = neighbours(self.rank(), self.size());
-        let mut state = lock(&hub.state);
-        above(self.rank(), self.size()).for_each(|peer| hub.connect(&mut state, peer, Use::Control, 0));
+        let mut state = lock(&shared.state);
+        above(self.rank(), self.size()).for_each(|peer| shared.connect(&mut state, peer, Use::Control, 0));
         loop {
             let is_met = |peer: &usize| state.node.linked.contains(peer) || state.said_goodbye.contains(peer);
             let unmet: Vec<_> = neighbours.iter().copied().filter(|peer| !is_met(peer)).collect();
             let Some(&first) = unmet.first() else { return Ok(()) };
-            hub.obstacle(&state).or_else(|| set_up.cancelled()).map_or(Ok(()), Err)?;
+            shared.obstacle(&state).or_else(|| set_up.cancelled()).map_or(Ok(()), Err)?;
             if set_up.is_late() {
-                return Err(set_up.stuck(vec![first], &hub.roster.describe(first)));
+                return Err(set_up.stuck(vec![first], &shared.roster.describe(first)));
             }
             // If it left because set-up had failed, the cause is on its way.
             if let Some(&peer) = unmet.iter().find(|peer| state.node.departed.contains(peer))
@@ -305,31 +287,31 @@ impl ControlPlane {
             }
             // One that should have called may have died.
             if started.elapsed() > LINGER / 2 {
-                unmet.into_iter().for_each(|peer| hub.connect(&mut state, peer, Use::Control, 0));
+                unmet.into_iter().for_each(|peer| shared.connect(&mut state, peer, Use::Control, 0));
             }
             state = self.doze(state);
         }
     }
 
     pub(crate) fn failure(&self) -> Option<Failure> {
-        self.hub.obstacle(&lock(&self.hub.state))
+        self.shared.obstacle(&lock(&self.shared.state))
     }
 
     /// Ties the control plane's fate to the control block's.
-    pub(crate) fn attach(&self, control_block: &Arc<ControlBlock>) {
-        control_block.uplink.get_or_init(|| self.hub.uplink.clone());
-        self.hub.post(|_| self.hub.control_block.get_or_init(|| control_block.clone()));
+    pub(crate) fn attach(&self, block: &Arc<ControlBlock>) {
+        block.uplink.get_or_init(|| self.shared.uplink.clone());
+        self.shared.post(|_| self.shared.block.get_or_init(|| block.clone()));
     }
 
     /// Ends a set-up that has failed, and gives its first failure.
     pub(crate) fn abandon(self, failure: Failure) -> Failure {
-        self.hub.post(|state| state.node.fail(failure.clone()));
-        self.hub.uplink.leave();
+        self.shared.post(|state| state.node.fail(failure.clone()));
+        self.shared.uplink.leave();
         self.failure().unwrap_or(failure)
     }
 }
 
-impl Line {
+impl Link {
     fn take_wire(&mut self) -> Option<Box<dyn Wire>> {
         match std::mem::replace(self, Self::InUse) {
             Self::Parked(wire) => return Some(wire),

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::census::{Attendance, Census, UNKNOWN};
-use super::gather::{Gather, Part, Snag};
+use super::gather::{Gather, GatherError, Part};
 use super::history::{History, Sequence};
 use crate::roster::Roster;
 use crate::{Failure, FailureKind};
@@ -121,7 +121,7 @@ impl Node {
             _ if self.failure.is_some() => {}
             Message::Part(part) => match self.gather.receive(peer, part) {
                 Ok(()) => self.advance(),
-                Err(snag) => self.stumble(snag),
+                Err(error) => self.fail_gather(error),
             },
             Message::Calls(sequence, calls) if calls.len() <= CALLS_TOLD => {
                 self.heard.insert((sequence, peer), calls);
@@ -142,8 +142,8 @@ impl Node {
     }
 
     fn advance(&mut self) {
-        if let Err(snag) = self.gather.advance(|peer, part| self.outbox.push((peer, Message::Part(part)))) {
-            self.stumble(snag);
+        if let Err(error) = self.gather.advance(|peer, part| self.outbox.push((peer, Message::Part(part)))) {
+            self.fail_gather(error);
         }
         if let Some(peer) = self.gather.awaited().filter(|peer| self.departed.contains(peer)) {
             let message = format!("{} left, but {} needs every rank", self.roster.describe(peer), self.gather.title());
@@ -151,10 +151,10 @@ impl Node {
         }
     }
 
-    fn stumble(&mut self, snag: Snag) {
-        self.fail(match snag {
-            Snag::Malformed { peer } => self.roster.junk_from(peer),
-            Snag::OtherStep { peer, theirs } => {
+    fn fail_gather(&mut self, error: GatherError) {
+        self.fail(match error {
+            GatherError::Malformed { peer } => self.roster.junk_from(peer),
+            GatherError::OtherStep { peer, theirs } => {
                 let mut sides = [(self.rank, self.gather.title()), (peer, &theirs)];
                 sides.sort_unstable();
                 let [first, other] = sides.map(|(rank, title)| format!("{} is in {title}", self.roster.describe(rank)));

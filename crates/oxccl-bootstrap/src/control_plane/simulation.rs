@@ -6,17 +6,17 @@ use std::time::Duration;
 
 use super::history::{History, Sequence};
 use super::node::{Message, Node, neighbours};
-use crate::meeting::registry::{Application, BRANCHES, Registry};
-use crate::rendezvous::Claim;
-use crate::roster::{Contact, Roster};
+use crate::join::registry::{BRANCHES, Registration, Registry};
+use crate::roster::{Endpoint, Roster};
+use crate::set_up::Claim;
 use crate::{Failure, FailureKind, Member, encode};
 
-pub(crate) fn application(rank: usize, size: usize) -> Application {
+pub(crate) fn registration(rank: usize, size: usize) -> Registration {
     let host = rank as u64 / 8;
     let member = Member { host: format!("node{host}"), pid: rank as u32, process: rank as u128 };
-    let contact = Contact { host, addresses: vec![([10, 0, 0, 1], 1).into()], token: rank as u64 };
+    let endpoint = Endpoint { host, addresses: vec![([10, 0, 0, 1], 1).into()], token: rank as u64 };
     let claim = Claim { rank, size, version: "1".into(), host_id: None, member, world_rank: rank };
-    Application { claim, machine: host, contact: Ok(contact) }
+    Registration { claim, machine: host, endpoint: Ok(endpoint) }
 }
 
 pub(crate) struct Job {
@@ -38,7 +38,7 @@ impl Job {
         let (mut depths, mut children) = (vec![0; size], vec![0; size]);
         for rank in order {
             assert_eq!(registry.roster(), None);
-            let parent = registry.apply(application(rank, size), Duration::ZERO).unwrap().map(|parent| parent.rank);
+            let parent = registry.register(registration(rank, size), Duration::ZERO).unwrap().map(|parent| parent.rank);
             depths[rank] = 1 + parent.map_or(0, |parent| depths[parent]);
             parent.into_iter().for_each(|parent| children[parent] += 1);
             registry.attached();
@@ -129,21 +129,21 @@ fn a_census_finds_the_late_the_stopped_and_the_odd() {
 
 #[test]
 fn the_root_refuses_a_crowded_host_and_one_out_of_reach() {
-    let first_refusal = |change: fn(usize, &mut Contact)| {
+    let first_refusal = |change: fn(usize, &mut Endpoint)| {
         let mut registry = Registry::default();
         let refusal = (0..100).find_map(|rank| {
-            let mut application = application(rank, 100);
-            change(rank, application.contact.as_mut().unwrap());
-            registry.apply(application, Duration::ZERO).err()
+            let mut registration = registration(rank, 100);
+            change(rank, registration.endpoint.as_mut().unwrap());
+            registry.register(registration, Duration::ZERO).err()
         });
         assert!(!registry.is_spent(Duration::from_secs(1)) && registry.is_spent(Duration::from_secs(60)));
         refusal.unwrap()
     };
-    let crowded = first_refusal(|_, contact| contact.host = 0);
+    let crowded = first_refusal(|_, endpoint| endpoint.host = 0);
     assert!(crowded.ranks == [64] && crowded.message.contains("a host takes 64"), "{crowded}");
-    let lonely = first_refusal(|rank, contact| {
+    let lonely = first_refusal(|rank, endpoint| {
         if rank == 2 {
-            contact.addresses = vec![([127, 0, 0, 1], 1).into()];
+            endpoint.addresses = vec![([127, 0, 0, 1], 1).into()];
         }
     });
     assert!(lonely.ranks == [2] && lonely.message.contains("only loopback"), "{lonely}");

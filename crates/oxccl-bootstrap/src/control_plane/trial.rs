@@ -8,12 +8,11 @@ use std::time::Instant;
 use oxccl_os::{lock, sleep_on};
 
 use super::ControlPlane;
-use crate::Failure;
-use crate::control_block::PATIENCE;
 use crate::net::socket::is_hang_up;
 use crate::wire::verbs::Verbs;
 use crate::wire::verbs::probe::{PROBE_PATIENCE, exchange};
 use crate::wire::{Lasting, Tcp, Transport, Wire};
+use crate::{Failure, PATIENCE};
 
 /// Trials take a purpose for each rail, downward from here.
 const LAST_PURPOSE: u32 = u32::MAX;
@@ -62,7 +61,7 @@ impl ControlPlane {
         // A hang-up only echoes an error at the other end.
         let first = errors.into_iter().enumerate().filter_map(|(rank, error)| Some((rank, error?)));
         let reason = first.min_by_key(|(_, (is_echo, _))| *is_echo).map(|(rank, (_, error))| {
-            format!("a test of RDMA between hosts failed on {}: {error}", self.hub.roster.describe(rank))
+            format!("a test of RDMA between hosts failed on {}: {error}", self.shared.roster.describe(rank))
         });
         self.set_transport(if reason.is_none() { verbs.clone() } else { Arc::new(Tcp) });
         self.barrier("choose a transport")?;

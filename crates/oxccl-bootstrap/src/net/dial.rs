@@ -9,10 +9,9 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::handshake::{self, Greeting, Session};
-use super::{Connection, Desk, SILENCE, interfaces, socket};
-use crate::Failure;
-use crate::control_block::PATIENCE;
-use crate::id::Secret;
+use super::{Connection, Listener, SILENCE, interfaces, socket};
+use crate::secret::Secret;
+use crate::{Failure, PATIENCE};
 
 /// The head start of each address over the next.
 const STAGGER: Duration = Duration::from_millis(250);
@@ -88,7 +87,7 @@ impl Attempt {
 
 /// Makes `request` of `callee` once, and gives its answer with the connection.
 pub(crate) fn dial<A: DeserializeOwned>(
-    desk: &Desk,
+    listener: &Listener,
     callee: &Callee<'_>,
     request: &impl Serialize,
     go_on: &dyn Fn() -> Result<(), Failure>,
@@ -96,7 +95,7 @@ pub(crate) fn dial<A: DeserializeOwned>(
     let started = Instant::now();
     // Hosts share some addresses, such as Docker's, so an address is proven only for the host that has all of these.
     let host = interfaces::digest(Vec::from_iter(callee.addresses.iter().map(SocketAddr::ip)));
-    let proven = lock(&desk.proven).get(&host).copied();
+    let proven = lock(&listener.proven).get(&host).copied();
     let is_proven = |address: &SocketAddr| Some(address.ip()) == proven;
     let mut addresses = callee.addresses.to_vec();
     addresses.sort_by_key(|address| !is_proven(address));
@@ -114,7 +113,7 @@ pub(crate) fn dial<A: DeserializeOwned>(
             let error = match attempt.advance(callee.secret, request) {
                 Ok(None) => continue,
                 Ok(Some(answer)) => {
-                    lock(&desk.proven).insert(host, attempt.address.ip());
+                    lock(&listener.proven).insert(host, attempt.address.ip());
                     return Ok((answer, attempt.connection.take().expect("the answer came over it")));
                 }
                 Err(error) => error,

@@ -9,8 +9,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::Connection;
-use crate::id::{Secret, random};
-use crate::sealed::{Nonce, Sealed};
+use crate::secret::{Nonce, Sealed, Secret, random};
 
 /// Holds a claim with the longest failure.
 pub(crate) const MAX_BYTES: usize = 8192;

@@ -1,17 +1,17 @@
 //! TCP between ranks that know one secret: where a process listens, how it is called, and how both prove themselves.
 
 pub(crate) mod connection;
-mod desk;
 mod dial;
 pub(crate) mod handshake;
 pub(crate) mod interfaces;
+mod listener;
 pub(crate) mod socket;
 
 use std::time::Duration;
 
 pub(crate) use connection::{Connection, hang_up};
-pub(crate) use desk::{Desk, Inbox, Reception};
 pub(crate) use dial::{Callee, Miss, dial};
+pub(crate) use listener::{Inbox, Listener, Service};
 
 /// How long a host may go without answering before it counts as vanished. Its kernel answers for a stopped process.
 pub(crate) const SILENCE: Duration = Duration::from_secs(20);

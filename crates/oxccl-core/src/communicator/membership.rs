@@ -36,7 +36,7 @@ impl Communicator {
     pub fn growth_id(&self) -> UniqueId {
         let id = self.next_growth();
         if let Some(control_plane) = &self.0.health.control_plane {
-            return UniqueId(control_plane.meeting_at(0, &id.0));
+            return UniqueId(control_plane.rooted_at(0, &id.0));
         }
         let mut invitation = self.0.invitation.lock();
         let given = invitation.filter(|given| given.0.is_for_same_team(&id.0));
@@ -60,7 +60,7 @@ impl Communicator {
         self.check()?;
         let id = self.take_child_id("grow".into());
         let id = match &self.0.health.control_plane {
-            Some(control_plane) => UniqueId(control_plane.meeting_at(0, &id.0)),
+            Some(control_plane) => UniqueId(control_plane.rooted_at(0, &id.0)),
             None => self.first_invitation(&id)?.unwrap_or(id),
         };
         Self::new(&id, self.rank(), size, config.device(self.device()))
@@ -93,7 +93,7 @@ impl Communicator {
             members.iter().any(|&member| control_plane.hosts()[member] != control_plane.hosts()[self.rank()])
         };
         let control_plane = self.0.health.control_plane.as_deref().filter(spans_hosts);
-        let id = control_plane.map_or(*id, |control_plane| UniqueId(control_plane.meeting_at(members[0], &id.0)));
+        let id = control_plane.map_or(*id, |control_plane| UniqueId(control_plane.rooted_at(members[0], &id.0)));
         Self::new(&id, rank, members.len(), config.device(self.device()))
     }
 }

@@ -109,10 +109,7 @@ impl Communicator {
 
         Watchdog::start(&state.team, health.clone(), Some(&state.windows), config.settings.clone());
         let at_exit = Arc::downgrade(&health);
-        health
-            .control_block
-            .last_words
-            .get_or_init(|| Box::new(move || Health::log_lost_call_at_exit(at_exit.upgrade())));
+        health.control_block.at_exit.get_or_init(|| Box::new(move || Health::log_lost_call_at_exit(at_exit.upgrade())));
         let gpu = engine.map(|engine| (engine.device().clone(), *engine.domain()));
         config.device = Choice::Exactly(gpu.as_ref().map_or(Device::Cpu, |(gpu, _)| Device::Gpu(gpu.info().ordinal)));
         let comm = Self(Arc::new(Shared {

@@ -5,7 +5,7 @@ use std::sync::{Arc, Weak};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-use oxccl_bootstrap::{Failure, Handouts, Team};
+use oxccl_bootstrap::{DescriptorExports, Failure, Team};
 use oxccl_gpu::PeerBuffer;
 use oxccl_gpu::driver::{Address, Device};
 use parking_lot::Mutex;
@@ -18,7 +18,7 @@ const LINGER: Duration = Duration::from_millis(100);
 const NAP: Duration = Duration::from_micros(200);
 
 pub struct Mapper {
-    handouts: Handouts,
+    exports: DescriptorExports,
     device: Arc<dyn Device>,
     retirements: Arc<Retirements>,
     thread: Mutex<Option<JoinHandle<()>>>,
@@ -27,18 +27,18 @@ pub struct Mapper {
 impl Mapper {
     /// With all ranks on this host.
     pub(super) fn new(team: &Team, device: Arc<dyn Device>, retirements: Arc<Retirements>) -> Result<Self, Failure> {
-        Ok(Self { handouts: Handouts::new(team)?, device, retirements, thread: Mutex::default() })
+        Ok(Self { exports: DescriptorExports::new(team)?, device, retirements, thread: Mutex::default() })
     }
 
     /// Has the peers' mappers map an allocation of `len` bytes, and gives where each did so.
     pub(super) fn ask_peers(&self, tenant: Tenant, len: usize, memory: BorrowedFd<'_>) -> Result<Vec<Address>, String> {
-        self.handouts.give(&(tenant, len), memory, PATIENCE)
+        self.exports.give(&(tenant, len), memory, PATIENCE)
     }
 
     /// Starts the thread if a peer is waiting for it. The watchdog must not map, since the driver may take its time.
     pub fn wake(self: &Arc<Self>) {
         let mut thread = self.thread.lock();
-        if self.handouts.has_news() && thread.as_ref().is_none_or(JoinHandle::is_finished) {
+        if self.exports.has_news() && thread.as_ref().is_none_or(JoinHandle::is_finished) {
             let mapper = Arc::downgrade(self);
             // The next tick tries again.
             *thread = oxccl_os::spawn("oxccl-mapper", move || Self::run(&mapper)).ok();
@@ -48,7 +48,7 @@ impl Mapper {
     fn run(mapper: &Weak<Self>) {
         let mut last_news = Instant::now();
         while let Some(mapper) = mapper.upgrade().filter(|_| last_news.elapsed() < LINGER) {
-            mapper.handouts.take(PATIENCE, |owner, (tenant, len): (Tenant, usize), memory| {
+            mapper.exports.take(PATIENCE, |owner, (tenant, len): (Tenant, usize), memory| {
                 let mapping = PeerBuffer::map(&mapper.device, memory.as_fd(), len).map_err(|error| error.0)?;
                 let start = mapping.start;
                 mapper.retirements.keep(tenant, Some(owner), Box::new(mapping));

@@ -12,21 +12,21 @@ use rustix::event::PollFlags;
 
 use super::handshake::{self, Caller, Greeting, Hello, Name, Reply, name_of};
 use super::{Connection, SILENCE, interfaces, socket};
-use crate::id::Secret;
+use crate::secret::Secret;
 
 /// Beyond this many silent connections the oldest makes room. If it was a rank after all, it calls again.
 const MAX_UNPROVEN: usize = 128;
 /// The time that a connection has to prove itself even so.
 const GRACE: Duration = Duration::from_millis(100);
 /// How many of its latest unique ids a process answers for.
-const MAX_STANDING: usize = 1 << 14;
+const MAX_ON_DEMAND: usize = 1 << 14;
 
 /// Starts to serve the callers of an inbox.
-type Opener = fn(&'static Desk, Inbox);
+type Opener = fn(&'static Listener, Inbox);
 
-pub(crate) struct Desk {
+pub(crate) struct Listener {
     bell: Bell,
-    books: Mutex<Books>,
+    routes: Mutex<Routes>,
     /// For each host, the address at which it last answered, which is tried first.
     pub(super) proven: Mutex<HashMap<u64, IpAddr>>,
     /// Since when, and why, no caller can be accepted.
@@ -34,13 +34,13 @@ pub(crate) struct Desk {
 }
 
 #[derive(Default)]
-struct Books {
+struct Routes {
     /// For each filter of interfaces, listeners that last as long as the process.
     lasting: Vec<(Option<String>, Vec<Arc<Port>>)>,
     ports: Vec<Weak<Port>>,
-    inboxes: HashMap<Name, Arc<Tray>>,
+    inboxes: HashMap<Name, Arc<Backlog>>,
     /// Secrets whose inbox opens with their first caller, newest first.
-    standing: VecDeque<(Name, Secret, Opener)>,
+    on_demand: VecDeque<(Name, Secret, Opener)>,
 }
 
 struct Port {
@@ -48,7 +48,7 @@ struct Port {
     address: SocketAddr,
 }
 
-struct Tray {
+struct Backlog {
     secret: Secret,
     callers: Mutex<Vec<Caller>>,
     bell: Bell,
@@ -56,13 +56,13 @@ struct Tray {
 
 /// The callers who know one secret. They are turned away once it is dropped.
 pub(crate) struct Inbox {
-    desk: &'static Desk,
-    tray: Arc<Tray>,
+    listener: &'static Listener,
+    backlog: Arc<Backlog>,
 }
 
-/// Keeps a secret standing, and fixed ports open.
-pub(crate) struct Reception {
-    desk: &'static Desk,
+/// Keeps a secret served on demand, and fixed ports open.
+pub(crate) struct Service {
+    listener: &'static Listener,
     name: Name,
     ports: Vec<Arc<Port>>,
 }
@@ -73,38 +73,38 @@ struct Unproven {
     since: Instant,
 }
 
-impl Desk {
+impl Listener {
     /// It stays for the rest of the process's life.
     pub fn start() -> io::Result<&'static Self> {
-        let desk =
-            Self { bell: Bell::new()?, books: Mutex::default(), proven: Mutex::default(), blockage: Mutex::default() };
-        let desk: &'static Self = Box::leak(Box::new(desk));
-        spawn("oxccl-listener", || desk.serve())?;
-        Ok(desk)
+        let listener =
+            Self { bell: Bell::new()?, routes: Mutex::default(), proven: Mutex::default(), blockage: Mutex::default() };
+        let listener: &'static Self = Box::leak(Box::new(listener));
+        spawn("oxccl-listener", || listener.serve())?;
+        Ok(listener)
     }
 
     /// Where this process listens on the interfaces that `filter` allows.
     pub fn addresses(&self, filter: Option<&str>) -> io::Result<Vec<SocketAddr>> {
-        let mut books = lock(&self.books);
-        let known = books.lasting.iter().position(|(other, _)| other.as_deref() == filter);
-        let index = known.unwrap_or(books.lasting.len());
+        let mut routes = lock(&self.routes);
+        let known = routes.lasting.iter().position(|(other, _)| other.as_deref() == filter);
+        let index = known.unwrap_or(routes.lasting.len());
         if known.is_none() {
-            let ports = self.open(&mut books, interfaces::chosen(filter)?.into_iter().map(|ip| (ip, 0).into()))?;
-            books.lasting.push((filter.map(Into::into), ports));
+            let ports = self.open(&mut routes, interfaces::chosen(filter)?.into_iter().map(|ip| (ip, 0).into()))?;
+            routes.lasting.push((filter.map(Into::into), ports));
         }
-        Ok(books.lasting[index].1.iter().map(|port| port.address).collect())
+        Ok(routes.lasting[index].1.iter().map(|port| port.address).collect())
     }
 
     /// Listens at as many of `addresses` as it can, which must be one at least.
-    fn open(&self, books: &mut Books, addresses: impl Iterator<Item = SocketAddr>) -> io::Result<Vec<Arc<Port>>> {
-        books.ports.retain(|port| port.strong_count() > 0);
+    fn open(&self, routes: &mut Routes, addresses: impl Iterator<Item = SocketAddr>) -> io::Result<Vec<Arc<Port>>> {
+        routes.ports.retain(|port| port.strong_count() > 0);
         let mut open = |address| {
-            if let Some(port) = books.ports.iter().filter_map(Weak::upgrade).find(|port| port.address == address) {
+            if let Some(port) = routes.ports.iter().filter_map(Weak::upgrade).find(|port| port.address == address) {
                 return Ok(port);
             }
             let listener = socket::listen(address).map_err(while_trying(&format!("listen at {address}")))?;
             let port = Arc::new(Port { address: listener.local_addr()?, listener });
-            books.ports.push(Arc::downgrade(&port));
+            routes.ports.push(Arc::downgrade(&port));
             Ok(port)
         };
         let (opened, refused): (Vec<_>, Vec<_>) = addresses.map(&mut open).partition(io::Result::is_ok);
@@ -113,34 +113,35 @@ impl Desk {
     }
 
     pub fn inbox(&'static self, secret: Secret) -> io::Result<Inbox> {
-        self.add_inbox(&mut lock(&self.books), secret)
+        self.add_inbox(&mut lock(&self.routes), secret)
     }
 
-    fn add_inbox(&'static self, books: &mut Books, secret: Secret) -> io::Result<Inbox> {
-        let tray = Arc::new(Tray { secret, callers: Mutex::default(), bell: Bell::new()? });
-        books.inboxes.insert(name_of(&secret), tray.clone());
-        Ok(Inbox { desk: self, tray })
+    fn add_inbox(&'static self, routes: &mut Routes, secret: Secret) -> io::Result<Inbox> {
+        let backlog = Arc::new(Backlog { secret, callers: Mutex::default(), bell: Bell::new()? });
+        routes.inboxes.insert(name_of(&secret), backlog.clone());
+        Ok(Inbox { listener: self, backlog })
     }
 
     /// From now on, a caller who knows `secret` and finds no inbox has `opener` serve a new one.
-    pub fn stand_by(&self, secret: Secret, opener: Opener) {
-        let standing = &mut lock(&self.books).standing;
-        standing.truncate(MAX_STANDING - 1);
-        standing.push_front((name_of(&secret), secret, opener));
+    pub fn serve_on_demand(&self, secret: Secret, opener: Opener) {
+        let on_demand = &mut lock(&self.routes).on_demand;
+        on_demand.truncate(MAX_ON_DEMAND - 1);
+        on_demand.push_front((name_of(&secret), secret, opener));
     }
 
-    /// As [`Self::stand_by`] until the result is dropped, and at fixed addresses too: one of the `needed` at least.
+    /// As [`Self::serve_on_demand`] until the result is dropped, and at fixed addresses too: one of the `needed` at
+    /// least.
     pub fn receive(
         &'static self,
         secret: Secret,
         opener: Opener,
         needed: &[SocketAddr],
         spare: &[SocketAddr],
-    ) -> io::Result<Reception> {
-        let open = |addresses: &[SocketAddr]| self.open(&mut lock(&self.books), addresses.iter().copied());
+    ) -> io::Result<Service> {
+        let open = |addresses: &[SocketAddr]| self.open(&mut lock(&self.routes), addresses.iter().copied());
         let ports = [open(needed)?, open(spare).unwrap_or_default()].concat();
-        self.stand_by(secret, opener);
-        Ok(Reception { desk: self, name: name_of(&secret), ports })
+        self.serve_on_demand(secret, opener);
+        Ok(Service { listener: self, name: name_of(&secret), ports })
     }
 
     fn serve(&'static self) {
@@ -151,7 +152,7 @@ impl Desk {
                 |unproven: &VecDeque<Unproven>| unproven.len() < MAX_UNPROVEN || unproven[0].since.elapsed() >= GRACE;
             let is_accepting = has_room(&unproven) && !std::mem::take(&mut is_blocked);
             let ports: Vec<_> =
-                lock(&self.books).ports.iter().filter(|_| is_accepting).filter_map(Weak::upgrade).collect();
+                lock(&self.routes).ports.iter().filter(|_| is_accepting).filter_map(Weak::upgrade).collect();
             let alarms = unproven.iter().map(|caller| caller.connection.alarm());
             let alarms = alarms.chain(ports.iter().map(|port| (port.listener.as_fd(), PollFlags::IN)));
             let limit = if is_accepting { (!unproven.is_empty()).then_some(SILENCE) } else { Some(GRACE / 4) };
@@ -179,7 +180,7 @@ impl Desk {
                 }
             }
             // So that a port is either closed or found, by whoever opens its address next.
-            let _books = lock(&self.books);
+            let _routes = lock(&self.routes);
             drop(ports);
         }
     }
@@ -198,23 +199,23 @@ impl Desk {
     }
 
     fn pass_on(&'static self, Unproven { mut connection, greeting, .. }: Unproven, hello: Hello) {
-        let (name, mut books) = (hello.to, lock(&self.books));
-        let addressee = match books.inboxes.get(&name) {
-            Some(tray) => Some((tray.secret, None)),
+        let (name, mut routes) = (hello.to, lock(&self.routes));
+        let addressee = match routes.inboxes.get(&name) {
+            Some(backlog) => Some((backlog.secret, None)),
             None => {
-                books.standing.iter().find(|entry| entry.0 == name).map(|&(_, secret, opener)| (secret, Some(opener)))
+                routes.on_demand.iter().find(|entry| entry.0 == name).map(|&(_, secret, opener)| (secret, Some(opener)))
             }
         };
         let proof = addressee.and_then(|(secret, _)| greeting.verify(secret, hello));
         let Some(((secret, opener), (request, session))) = addressee.zip(proof) else {
             return connection.send(&Reply::None);
         };
-        let opened = opener.and_then(|opener| Some((opener, self.add_inbox(&mut books, secret).ok()?)));
-        if let Some(tray) = books.inboxes.get(&name) {
-            lock(&tray.callers).push(Caller { connection, request, session });
-            tray.bell.ring();
+        let opened = opener.and_then(|opener| Some((opener, self.add_inbox(&mut routes, secret).ok()?)));
+        if let Some(backlog) = routes.inboxes.get(&name) {
+            lock(&backlog.callers).push(Caller { connection, request, session });
+            backlog.bell.ring();
         }
-        drop(books);
+        drop(routes);
         if let Some((opener, inbox)) = opened {
             opener(self, inbox);
         }
@@ -222,41 +223,41 @@ impl Desk {
 
     /// Every address at which this process listens for good.
     pub fn lasting_addresses(&self) -> Vec<SocketAddr> {
-        let books = lock(&self.books);
-        books.lasting.iter().flat_map(|(_, ports)| ports).map(|port| port.address).collect()
+        let routes = lock(&self.routes);
+        routes.lasting.iter().flat_map(|(_, ports)| ports).map(|port| port.address).collect()
     }
 }
 
 impl Inbox {
     pub fn secret(&self) -> &Secret {
-        &self.tray.secret
+        &self.backlog.secret
     }
 
     /// Those who have come since the last call.
     pub fn callers(&self) -> Vec<Caller> {
-        self.tray.bell.clear();
-        std::mem::take(&mut lock(&self.tray.callers))
+        self.backlog.bell.clear();
+        std::mem::take(&mut lock(&self.backlog.callers))
     }
 
     pub fn alarm(&self) -> Alarm<'_> {
-        self.tray.bell.alarm()
+        self.backlog.bell.alarm()
     }
 }
 
 impl Drop for Inbox {
     fn drop(&mut self) {
-        lock(&self.desk.books).inboxes.remove(&name_of(&self.tray.secret));
+        lock(&self.listener.routes).inboxes.remove(&name_of(&self.backlog.secret));
     }
 }
 
-impl Drop for Reception {
+impl Drop for Service {
     fn drop(&mut self) {
-        let mut books = lock(&self.desk.books);
-        if let Some(index) = books.standing.iter().position(|entry| entry.0 == self.name) {
-            books.standing.remove(index);
+        let mut routes = lock(&self.listener.routes);
+        if let Some(index) = routes.on_demand.iter().position(|entry| entry.0 == self.name) {
+            routes.on_demand.remove(index);
         }
         self.ports.clear();
         // The listening thread holds the ports while it sleeps.
-        self.desk.bell.ring();
+        self.listener.bell.ring();
     }
 }

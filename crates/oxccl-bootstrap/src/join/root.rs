@@ -1,39 +1,54 @@
 //! The thread that takes the ranks' claims, from the first until the roster has left. It keeps a connection to the
 //! first rank, and to each other only until that is in the tree.
 
+use std::io;
 use std::time::Instant;
 
 use oxccl_os::{sleep_on, spawn};
 
 use super::beacon::Beacon;
-use super::registry::{Application, Registry};
+use super::registry::{Registration, Registry};
 use super::tree::{Branch, News, part};
-use crate::net::{DOZE, Desk, Inbox, SILENCE, socket};
+use crate::UniqueId;
+use crate::id::{Root, RootKind};
+use crate::net::{DOZE, Inbox, Listener, SILENCE, interfaces, socket};
+use crate::process::Process;
 
-/// Without a thread the inbox closes, and its callers try again.
-pub(crate) fn open(desk: &'static Desk, inbox: Inbox) {
-    let _ = spawn("oxccl-root", move || serve(desk, inbox));
+impl UniqueId {
+    /// This id for ranks on any hosts, which meet at this process on the interfaces that `filter` allows, as in
+    /// [`JoinOptions::interfaces`](crate::JoinOptions::interfaces). Without a network it still works on this machine.
+    pub fn served_here(&self, filter: Option<&str>) -> io::Result<Self> {
+        let listener = Process::current()?.listener()?;
+        listener.serve_on_demand(self.secret, open);
+        let addresses = listener.addresses(filter).unwrap_or_default();
+        Ok(Self { root: Root::new(RootKind::Maker, interfaces::machine(), &addresses), ..*self })
+    }
 }
 
-fn serve(desk: &Desk, inbox: Inbox) {
+/// Without a thread the inbox closes, and its callers try again.
+pub(crate) fn open(listener: &'static Listener, inbox: Inbox) {
+    let _ = spawn("oxccl-root", move || serve(listener, inbox));
+}
+
+fn serve(listener: &Listener, inbox: Inbox) {
     socket::allow_many();
     let (started, mut registry) = (Instant::now(), Registry::default());
-    let light = Beacon::of(inbox.secret()).light().unwrap_or_else(|error| {
+    let beacon = Beacon::of(inbox.secret()).bind().unwrap_or_else(|error| {
         registry.fail(error.into(), started.elapsed());
         None
     });
-    let addresses = desk.lasting_addresses();
+    let addresses = listener.lasting_addresses();
     // The flag marks the tree's trunk.
     let mut branches: Vec<(Branch, bool)> = Vec::new();
     let roster = loop {
         let now = started.elapsed();
-        if let Some(Err(error)) = light.as_ref().map(|light| light.show(&addresses)) {
+        if let Some(Err(error)) = beacon.as_ref().map(|beacon| beacon.show(&addresses)) {
             registry.fail(error.into(), now);
         }
         for caller in inbox.callers() {
-            let Some(application) = caller.request::<Application>() else { continue };
-            let peer = Some((application.claim.rank, application.claim.member.clone()));
-            let verdict = registry.apply(application, now);
+            let Some(registration) = caller.request::<Registration>() else { continue };
+            let peer = Some((registration.claim.rank, registration.claim.member.clone()));
+            let verdict = registry.register(registration, now);
             let connection = caller.answer(&verdict);
             branches.extend(verdict.map(|parent| (Branch { connection, peer }, parent.is_none())));
         }
@@ -61,10 +76,10 @@ fn serve(desk: &Desk, inbox: Inbox) {
         }
         let alarms = branches.iter().map(|(branch, _)| branch.connection.alarm());
         let limit = if registry.failure().is_some() { DOZE } else { SILENCE / 10 };
-        sleep_on(alarms.chain(light.iter().map(|light| light.alarm())).chain([inbox.alarm()]), Some(limit));
+        sleep_on(alarms.chain(beacon.iter().map(|beacon| beacon.alarm())).chain([inbox.alarm()]), Some(limit));
     };
     // Closed before any rank can return, so that the id is free to be used again. The next root needs the beacon.
-    drop((light, inbox));
+    drop((beacon, inbox));
     if let Some(roster) = roster {
         let sent = Instant::now();
         let trunk = branches.into_iter().map(|(branch, _)| branch).collect();

@@ -1,7 +1,7 @@
 //! One rank hands a descriptor to all its peers and hears their answers, while their programs make no call.
 //!
-//! The rank opens a door and counts up its word in shared memory. Each peer's background thread sees that and knocks.
-//! So no rank keeps a socket between handouts.
+//! The rank opens a local socket and counts up its word in shared memory. Each peer's background thread sees that and
+//! connects. So no rank keeps a socket between exports.
 
 use std::io;
 use std::os::fd::{BorrowedFd, OwnedFd};
@@ -15,30 +15,30 @@ use oxccl_os::{SharedMemory, lock};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::door::{Answer, Door, knock};
-use crate::id::Secret;
+use crate::local_socket::{Answer, LocalServer, ask};
+use crate::secret::Secret;
 use crate::{ControlBlock, Failure, Team, encode, name_ranks};
 
-/// A rank's means to make handouts, and to take those of its peers. No error here fails the team.
-pub struct Handouts {
-    control_block: Arc<ControlBlock>,
+/// A rank's means to make exports, and to take those of its peers. No error here fails the team.
+pub struct DescriptorExports {
+    block: Arc<ControlBlock>,
     key: Secret,
-    /// How many handouts each rank has opened.
+    /// How many exports each rank has opened.
     opened: SharedMemory,
     /// The last of each rank's that this one has dealt with.
     taken: Vec<AtomicU64>,
-    /// Locked for the whole of a handout.
+    /// Locked for the whole of an export.
     giving: Mutex<()>,
 }
 
-impl Handouts {
+impl DescriptorExports {
     /// With all ranks.
     pub fn new(team: &Team) -> Result<Self, Failure> {
-        // Several teams can have one id, so the doors' names must not follow from it.
-        let key = team.all_gather("agree on a key for handouts", &Secret::generate()?)?[0];
-        let opened = team.share_memory("share the count of handouts", 8 * team.size())?;
+        // Several teams can have one id, so the sockets' names must not follow from it.
+        let key = team.all_gather("agree on a key for exports", &Secret::generate()?)?[0];
+        let opened = team.share_memory("share the count of exports", 8 * team.size())?;
         let taken = (0..team.size()).map(|_| AtomicU64::new(0)).collect();
-        Ok(Self { control_block: team.control_block().clone(), key, opened, taken, giving: Mutex::default() })
+        Ok(Self { block: team.control_block().clone(), key, opened, taken, giving: Mutex::default() })
     }
 
     /// Gives `descriptor` and `note` to every peer, and returns each rank's answer, which is the default for this one.
@@ -49,29 +49,29 @@ impl Handouts {
         descriptor: BorrowedFd<'_>,
         patience: Duration,
     ) -> Result<Vec<A>, String> {
-        let (_giving, own, started) = (lock(&self.giving), self.control_block.rank(), Instant::now());
+        let (_giving, own, started) = (lock(&self.giving), self.block.rank(), Instant::now());
         let number = self.opened.words()[own].load(Relaxed) + 1;
-        let door = Door::open(self.secret(own, number)).map_err(|error| error.to_string())?;
-        let mut door = door.ok_or("the name of a socket is taken")?;
+        let server = LocalServer::open(self.secret(own, number)).map_err(|error| error.to_string())?;
+        let mut server = server.ok_or("the name of a socket is taken")?;
         self.opened.words()[own].store(number, Release);
 
         let mut answers: Vec<_> = (0..self.taken.len()).map(|rank| (rank == own).then(A::default)).collect();
         let mut served: Vec<(usize, Connection)> = Vec::new();
         while answers.iter().any(Option::is_none) {
-            if let Some(failure) = self.control_block.obstacle("a handout", |rank| answers[rank].is_none()) {
+            if let Some(failure) = self.block.obstacle("an export", |rank| answers[rank].is_none()) {
                 return Err(failure.message);
             }
             if started.elapsed() > patience {
                 let silent = (0..answers.len()).filter(|&rank| answers[rank].is_none());
-                let silent: Vec<_> = silent.map(|rank| self.control_block.world_rank(rank)).collect();
+                let silent: Vec<_> = silent.map(|rank| self.block.world_rank(rank)).collect();
                 return Err(format!("{} gave no answer within {patience:?}", name_ranks(&silent)));
             }
-            let visitors = door.visitors::<usize>(served.iter().map(|(_, connection)| connection));
-            for (visitor, rank) in visitors.map_err(|error| error.to_string())? {
-                served.push((rank, door.answer(visitor, note, Some(descriptor)).map_err(|error| error.to_string())?));
+            let requests = server.requests::<usize>(served.iter().map(|(_, connection)| connection));
+            for (client, rank) in requests.map_err(|error| error.to_string())? {
+                served.push((rank, server.answer(client, note, Some(descriptor)).map_err(|error| error.to_string())?));
             }
             for (rank, connection) in &served {
-                let blame = |why| format!("on {}, {why}", self.control_block.describe_rank(*rank));
+                let blame = |why| format!("on {}, {why}", self.block.describe_rank(*rank));
                 answers[*rank] = hear(connection).map_err(blame)?;
             }
             served.retain(|&(rank, _)| answers[rank].is_none());
@@ -84,39 +84,38 @@ impl Handouts {
         self.news().next().is_some()
     }
 
-    /// Sends each peer that has a handout open what `answer` makes of its rank, note and descriptor. It waits for
+    /// Sends each peer that has an export open what `answer` makes of its rank, note and descriptor. It waits for
     /// none of them for longer than `patience`, since one that is stopped must not hold up the others for good.
     pub fn take<N: DeserializeOwned, A: Serialize>(
         &self,
         patience: Duration,
         mut answer: impl FnMut(usize, N, OwnedFd) -> Result<A, String>,
     ) {
-        let own = self.control_block.rank();
+        let own = self.block.rank();
         for (giver, number) in self.news() {
             self.taken[giver].store(number, Relaxed);
             let started = Instant::now();
-            let go_on = || match self.control_block.obstacle("a handout", |rank| rank == own || rank == giver) {
+            let go_on = || match self.block.obstacle("an export", |rank| rank == own || rank == giver) {
                 Some(failure) => Err(failure),
                 None if started.elapsed() > patience => Err(io::Error::from(io::ErrorKind::TimedOut).into()),
                 None => Ok(()),
             };
             // A giver that hears nothing names this rank.
-            if let Ok(Some(Answer { value, descriptor, connection })) = knock(&self.secret(giver, number), &own, &go_on)
-            {
+            if let Ok(Some(Answer { value, descriptor, connection })) = ask(&self.secret(giver, number), &own, &go_on) {
                 let descriptor = descriptor.ok_or_else(|| no_descriptor().to_string());
                 let _ = connection.send(&encode(&descriptor.and_then(|it| answer(giver, value, it))), None);
             }
         }
     }
 
-    /// Each peer with a handout that this rank has not dealt with, and its number.
+    /// Each peer with an export that this rank has not dealt with, and its number.
     fn news(&self) -> impl Iterator<Item = (usize, u64)> {
         let opened = self.opened.words().iter().map(|number| number.load(Acquire)).take(self.taken.len()).enumerate();
-        opened.filter(|&(rank, number)| rank != self.control_block.rank() && number != self.taken[rank].load(Relaxed))
+        opened.filter(|&(rank, number)| rank != self.block.rank() && number != self.taken[rank].load(Relaxed))
     }
 
     fn secret(&self, giver: usize, number: u64) -> Secret {
-        self.key.derive("handout", &encode(&(giver, number)))
+        self.key.derive("export", &encode(&(giver, number)))
     }
 }
 
@@ -140,11 +139,11 @@ mod tests {
     use crate::{JoinOptions, UniqueId};
 
     #[test]
-    fn a_handout_ends_with_an_answer_a_refusal_silence_or_a_departure() {
+    fn an_export_ends_with_an_answer_a_refusal_silence_or_a_departure() {
         let id = UniqueId::generate().unwrap();
         let join = move |rank| {
             let team = Team::join(&id, rank, 2, JoinOptions::default()).unwrap();
-            (Handouts::new(&team).unwrap(), team)
+            (DescriptorExports::new(&team).unwrap(), team)
         };
         let other = thread::spawn(move || join(1));
         let ((giver, team), (taker, other_team)) = (join(0), other.join().unwrap());
@@ -172,7 +171,7 @@ mod tests {
         assert!(give_and_take(0).unwrap_err().ends_with("zero will not do") && !taker.has_news());
 
         let number = giver.opened.words()[0].fetch_add(1, Release) + 1;
-        let _unattended = Door::open(giver.secret(0, number)).unwrap().unwrap();
+        let _unattended = LocalServer::open(giver.secret(0, number)).unwrap().unwrap();
         taker.take(Duration::ZERO, |_, (), _| -> Result<(), _> { panic!("nothing was given") });
         assert!(!taker.has_news());
 

@@ -13,13 +13,14 @@ use std::time::Duration;
 use oxccl_os::{Bell, lock, spawn};
 use serde::{Deserialize, Serialize};
 
+use super::STAGE;
 use super::history::History;
 use super::node::Node;
-use super::{STAGE, Uplink};
-use crate::id::Secret;
+use crate::control_block::uplink::Uplink;
 use crate::net::handshake::Caller;
-use crate::net::{Connection, Desk, Miss, dial, socket};
+use crate::net::{Connection, Listener, Miss, dial, socket};
 use crate::roster::Roster;
+use crate::secret::Secret;
 use crate::wire::{Transport, Wire};
 use crate::{ControlBlock, Failure, FailureKind};
 
@@ -40,7 +41,7 @@ pub(crate) struct Request {
     pub rail: usize,
 }
 
-pub(super) enum Line {
+pub(super) enum Link {
     Dialled,
     /// With a handle by which a transport that waits for its peer can be stopped.
     Opening(TcpStream),
@@ -50,26 +51,26 @@ pub(super) enum Line {
 
 pub(super) struct State {
     pub node: Node,
-    pub lines: BTreeMap<(Use, usize), Line>,
-    /// Control connections that this rank dialled, until the courier takes them on.
+    pub links: BTreeMap<(Use, usize), Link>,
+    /// Control connections that this rank dialled, until the control thread takes them on.
     pub dialled: Vec<(usize, Connection)>,
     /// How many threads are making connections to each peer.
-    pub errands: HashMap<usize, usize>,
+    pub connectors: HashMap<usize, usize>,
     pub transport: Arc<dyn Transport>,
     pub listeners: Vec<Weak<Bell>>,
     pub said_goodbye: Vec<usize>,
     pub has_told_of_failure: bool,
 }
 
-pub(super) struct Hub {
-    pub desk: &'static Desk,
+pub(super) struct Shared {
+    pub listener: &'static Listener,
     pub secret: Secret,
     pub rank: usize,
     pub roster: Arc<Roster>,
     pub histories: Arc<[History; 3]>,
     pub uplink: Arc<Uplink>,
     /// Empty until the host's team has met.
-    pub control_block: OnceLock<Arc<ControlBlock>>,
+    pub block: OnceLock<Arc<ControlBlock>>,
     pub has_left: Vec<AtomicBool>,
     pub state: Mutex<State>,
     pub changed: Condvar,
@@ -81,15 +82,15 @@ impl State {
     }
 
     pub fn stop_opening(&mut self) {
-        for line in self.lines.values() {
-            if let Line::Opening(stream) = line {
+        for link in self.links.values() {
+            if let Link::Opening(stream) = link {
                 let _ = stream.shutdown(Shutdown::Both);
             }
         }
     }
 }
 
-impl Hub {
+impl Shared {
     /// Makes a change, and tells whom it concerns.
     pub fn update<T>(&self, change: impl FnOnce(&mut State) -> T) -> T {
         let mut state = lock(&self.state);
@@ -98,7 +99,8 @@ impl Hub {
             self.share_failure(&mut state);
         }
         // A wire that is still being opened may hold the peer's last messages.
-        let is_news = |&&peer: &&usize| !state.errands.contains_key(&peer) && !self.has_left[peer].swap(true, Release);
+        let is_news =
+            |&&peer: &&usize| !state.connectors.contains_key(&peer) && !self.has_left[peer].swap(true, Release);
         if state.node.departed.iter().filter(is_news).count() > 0 {
             state.ring_listeners();
         }
@@ -106,7 +108,7 @@ impl Hub {
         result
     }
 
-    /// As [`Self::update`], from another thread than the courier, which has to send what comes of it.
+    /// As [`Self::update`], from another thread than the control thread, which has to send what comes of it.
     pub fn post<T>(&self, change: impl FnOnce(&mut State) -> T) -> T {
         let result = self.update(change);
         self.uplink.bell.ring();
@@ -115,13 +117,9 @@ impl Hub {
 
     /// A failure from the network goes on the control block, and one on the control block goes to the network.
     fn share_failure(&self, state: &mut State) {
-        if let Some(control_block) = self.control_block.get()
-            && let Some(failure) = state
-                .node
-                .failure
-                .clone()
-                .map(|failure| control_block.fail(failure))
-                .or_else(|| control_block.failure())
+        if let Some(block) = self.block.get()
+            && let Some(failure) =
+                state.node.failure.clone().map(|failure| block.fail(failure)).or_else(|| block.failure())
         {
             state.node.fail(failure);
             state.has_told_of_failure = true;
@@ -132,11 +130,7 @@ impl Hub {
 
     /// Why this rank makes no more connections or steps.
     pub fn obstacle(&self, state: &State) -> Option<Failure> {
-        let failure = self
-            .control_block
-            .get()
-            .and_then(|control_block| control_block.failure())
-            .or_else(|| state.node.failure.clone());
+        let failure = self.block.get().and_then(|block| block.failure()).or_else(|| state.node.failure.clone());
         let left = || Failure::new(FailureKind::Aborted, vec![self.rank], "this rank has left");
         failure.or_else(|| self.uplink.is_leaving.load(Acquire).then(left))
     }
@@ -146,41 +140,49 @@ impl Hub {
         Failure::new(FailureKind::System, vec![self.rank], format!("{own} cannot connect to {other}: {error}"))
     }
 
-    /// Runs `errand` on a thread of its own, since it may wait for `peer`.
-    fn send_errand(self: &Arc<Self>, state: &mut State, peer: usize, errand: impl FnOnce(&Self) + Send + 'static) {
-        let hub = self.clone();
+    /// Runs `connector` on a thread of its own, since it may wait for `peer`.
+    fn spawn_connector(
+        self: &Arc<Self>,
+        state: &mut State,
+        peer: usize,
+        connector: impl FnOnce(&Self) + Send + 'static,
+    ) {
+        let shared = self.clone();
         let body = move || {
-            errand(&hub);
-            hub.post(|state| {
-                let count = state.errands.remove(&peer).unwrap_or(1) - 1;
-                state.errands.extend((count > 0).then_some((peer, count)));
+            connector(&shared);
+            shared.post(|state| {
+                let count = state.connectors.remove(&peer).unwrap_or(1) - 1;
+                state.connectors.extend((count > 0).then_some((peer, count)));
             });
         };
         match spawn("oxccl-connect", body) {
-            Ok(_) => *state.errands.entry(peer).or_default() += 1,
+            Ok(_) => *state.connectors.entry(peer).or_default() += 1,
             Err(error) => state.node.fail(self.own_failure(peer, error)),
         }
     }
 
     /// Dials, unless there is such a connection already or there can be none.
     pub fn connect(self: &Arc<Self>, state: &mut State, peer: usize, used_for: Use, rail: usize) {
-        let is_needed = !state.lines.contains_key(&(used_for, peer)) && !state.node.departed.contains(&peer);
+        let is_needed = !state.links.contains_key(&(used_for, peer)) && !state.node.departed.contains(&peer);
         if is_needed && self.obstacle(state).is_none() {
-            state.lines.insert((used_for, peer), Line::Dialled);
-            self.send_errand(state, peer, move |hub| hub.call(peer, Request { from: hub.rank, used_for, rail }));
+            state.links.insert((used_for, peer), Link::Dialled);
+            self.spawn_connector(state, peer, move |shared| {
+                shared.call(peer, Request { from: shared.rank, used_for, rail })
+            });
         }
     }
 
     fn call(&self, peer: usize, request: Request) {
         let go_on = || self.obstacle(&lock(&self.state)).map_or(Ok(()), Err);
         let answer = loop {
-            let answer = dial(self.desk, &self.roster.contacts[peer].callee(&self.secret, STAGE), &request, &go_on);
+            let answer =
+                dial(self.listener, &self.roster.endpoints[peer].callee(&self.secret, STAGE), &request, &go_on);
             // The peer's own call is on its way, or its listener is crowded; unless the peer leaves first.
             let is_absent = matches!(answer, Err(Miss::Absent(_)));
             if !(matches!(answer, Ok((false, _))) || is_absent && self.is_in_touch(peer)) {
                 break answer;
             }
-            let is_open = |state: &mut State| matches!(state.lines.get(&(request.used_for, peer)), Some(Line::Dialled));
+            let is_open = |state: &mut State| matches!(state.links.get(&(request.used_for, peer)), Some(Link::Dialled));
             let waited = self.changed.wait_timeout_while(lock(&self.state), REDIAL, is_open);
             if !waited.is_ok_and(|(_, wait)| wait.timed_out()) {
                 break answer;
@@ -190,12 +192,12 @@ impl Hub {
             match answer {
                 Ok((false, _)) => {}
                 Ok((true, connection)) if request.used_for == Use::Control => {
-                    state.lines.insert((Use::Control, peer), Line::InUse);
+                    state.links.insert((Use::Control, peer), Link::InUse);
                     state.dialled.push((peer, connection));
                 }
                 Ok((true, connection)) => return self.prepare(state, peer, request, connection),
                 // Its own call may have got through, and may bring its last words.
-                Err(Miss::Absent(_)) if matches!(state.lines.get(&(Use::Control, peer)), Some(Line::InUse)) => {}
+                Err(Miss::Absent(_)) if matches!(state.links.get(&(Use::Control, peer)), Some(Link::InUse)) => {}
                 Err(Miss::Absent(_)) => state.node.depart(peer),
                 Err(Miss::Unreachable(report)) => state.node.fail(self.roster.out_of_reach(self.rank, peer, &report)),
                 Err(Miss::Ended(..)) if self.obstacle(state).is_some() => {}
@@ -209,23 +211,23 @@ impl Hub {
     /// Whether a control connection shows that `peer` is there, and this rank still has a use for it.
     fn is_in_touch(&self, peer: usize) -> bool {
         let state = lock(&self.state);
-        let has_control = matches!(state.lines.get(&(Use::Control, peer)), Some(Line::InUse));
+        let has_control = matches!(state.links.get(&(Use::Control, peer)), Some(Link::InUse));
         has_control && !state.node.departed.contains(&peer) && self.obstacle(&state).is_none()
     }
 
-    /// Answers a peer's call. A control connection is given back, for the courier.
+    /// Answers a peer's call. A control connection is given back, for the control thread.
     pub fn accept(self: &Arc<Self>, state: &mut State, caller: Caller) -> Option<(usize, Connection)> {
         let is_peer = |request: &Request| request.from < self.has_left.len() && request.from != self.rank;
         let request = caller.request().filter(is_peer)?;
         let (peer, key) = (request.from, (request.used_for, request.from));
-        let counts = state.lines.get(&key).is_none_or(|line| matches!(line, Line::Dialled) && peer < self.rank);
+        let counts = state.links.get(&key).is_none_or(|link| matches!(link, Link::Dialled) && peer < self.rank);
         let connection = Some(caller.answer(&counts)).filter(|_| counts)?;
         if request.used_for == Use::Control {
-            state.lines.insert(key, Line::InUse);
+            state.links.insert(key, Link::InUse);
             return Some((peer, connection));
         }
         let opening = self.prepare(state, peer, request, connection)?;
-        self.send_errand(state, peer, opening);
+        self.spawn_connector(state, peer, opening);
         None
     }
 
@@ -242,18 +244,18 @@ impl Hub {
         }
         let streams = socket::release(connection.stream).and_then(|stream| Ok((stream.try_clone()?, stream)));
         let (handle, stream) = streams.inspect_err(|error| state.node.fail(self.own_failure(peer, error))).ok()?;
-        state.lines.insert((request.used_for, peer), Line::Opening(oxccl_os::keep_from_children(handle)));
+        state.links.insert((request.used_for, peer), Link::Opening(oxccl_os::keep_from_children(handle)));
         let transport = state.transport.clone();
-        Some(move |hub: &Self| hub.park(peer, request.used_for, transport.open(stream, request.rail)))
+        Some(move |shared: &Self| shared.park(peer, request.used_for, transport.open(stream, request.rail)))
     }
 
     fn park(&self, peer: usize, used_for: Use, opened: io::Result<Box<dyn Wire>>) {
         self.post(|state| {
-            state.lines.insert((used_for, peer), Line::InUse);
+            state.links.insert((used_for, peer), Link::InUse);
             match opened {
                 _ if self.uplink.is_leaving.load(Acquire) => {}
                 Ok(wire) => {
-                    state.lines.insert((used_for, peer), Line::Parked(wire));
+                    state.links.insert((used_for, peer), Link::Parked(wire));
                     state.ring_listeners();
                 }
                 // The peer has left or failed, and the control connection says which.

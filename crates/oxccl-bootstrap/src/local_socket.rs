@@ -1,7 +1,7 @@
 //! One request and one answer between processes that have the same user and know the same secret.
 //!
-//! The door sends a nonce. The visitor sends its own nonce and its request, and the door its answer, both signed over
-//! the nonces. So the secret never travels, and no packet is of use on another connection.
+//! The server sends a nonce. The client sends its own nonce and its request, and the server its answer, both signed
+//! over the nonces. So the secret never travels, and no packet is of use on another connection.
 
 use std::collections::VecDeque;
 use std::io;
@@ -12,12 +12,10 @@ use oxccl_os::unix_socket::{Connection, Listener, Received, wait_for_news};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::control_block::PATIENCE;
-use crate::id::{Secret, random};
-use crate::sealed::{Nonce, Sealed};
-use crate::{Failure, FailureKind, MAX_RANKS, encode};
+use crate::secret::{Nonce, Sealed, Secret, random};
+use crate::{Failure, FailureKind, MAX_RANKS, PATIENCE, encode};
 
-/// Beyond this many silent connections the oldest is dropped. If it was a rank after all, it knocks again.
+/// Beyond this many silent connections the oldest is dropped. If it was a rank after all, it calls again.
 const MAX_UNPROVEN: usize = 2 * MAX_RANKS;
 
 fn socket_name(secret: &Secret) -> String {
@@ -33,29 +31,29 @@ fn unseal<T: DeserializeOwned>(secret: &Secret, purpose: &str, nonces: &[u8], pa
 }
 
 /// The listening side. It never waits for any one connection.
-pub(crate) struct Door {
+pub(crate) struct LocalServer {
     secret: Secret,
     listener: Listener,
     unproven: VecDeque<(Connection, Nonce)>,
 }
 
 /// A caller that has proved itself, and waits for its answer.
-pub(crate) struct Visitor {
+pub(crate) struct Client {
     connection: Connection,
     nonces: [Nonce; 2],
 }
 
-impl Door {
-    /// `None` if a door with this secret is already open.
+impl LocalServer {
+    /// `None` if a server with this secret is already open.
     pub fn open(secret: Secret) -> io::Result<Option<Self>> {
         Ok(Listener::bind(&socket_name(&secret))?.map(|listener| Self { secret, listener, unproven: VecDeque::new() }))
     }
 
     /// Waits a short while, or until one of `others` has news, and returns the requests that have come, if any.
-    pub fn visitors<'a, R: DeserializeOwned>(
+    pub fn requests<'a, R: DeserializeOwned>(
         &mut self,
         others: impl Iterator<Item = &'a Connection>,
-    ) -> io::Result<Vec<(Visitor, R)>> {
+    ) -> io::Result<Vec<(Client, R)>> {
         let mut sockets = vec![self.listener.as_fd()];
         sockets.extend(self.unproven.iter().map(|(connection, _)| connection.as_fd()));
         for other in others {
@@ -63,13 +61,13 @@ impl Door {
         }
         let news = wait_for_news(sockets, PATIENCE)?;
 
-        let mut visitors = Vec::new();
+        let mut requests = Vec::new();
         for ((connection, ours), &has_news) in std::mem::take(&mut self.unproven).into_iter().zip(&news[1..]) {
             match if has_news { connection.receive() } else { Ok(Received::NothingYet) } {
                 Ok(Received::NothingYet) => self.unproven.push_back((connection, ours)),
                 Ok(Received::Packet(packet, _)) => {
                     if let Some((theirs, request)) = unseal(&self.secret, "request", &ours, &packet) {
-                        visitors.push((Visitor { connection, nonces: [ours, theirs] }, request));
+                        requests.push((Client { connection, nonces: [ours, theirs] }, request));
                     }
                 }
                 // Whatever a stranger does costs only its own connection.
@@ -79,7 +77,7 @@ impl Door {
         if news[0] {
             self.challenge_newcomers()?;
         }
-        Ok(visitors)
+        Ok(requests)
     }
 
     fn challenge_newcomers(&mut self) -> io::Result<()> {
@@ -100,25 +98,25 @@ impl Door {
     /// Answers, and gives back the connection.
     pub fn answer(
         &self,
-        visitor: Visitor,
+        client: Client,
         answer: &impl Serialize,
         descriptor: Option<BorrowedFd<'_>>,
     ) -> io::Result<Connection> {
-        let packet = seal(&self.secret, "answer", visitor.nonces.as_flattened(), answer);
-        visitor.connection.send(&packet, descriptor)?;
-        Ok(visitor.connection)
+        let packet = seal(&self.secret, "answer", client.nonces.as_flattened(), answer);
+        client.connection.send(&packet, descriptor)?;
+        Ok(client.connection)
     }
 }
 
-/// What a door sent back.
+/// What a server sent back.
 pub(crate) struct Answer<A> {
     pub value: A,
     pub descriptor: Option<OwnedFd>,
     pub connection: Connection,
 }
 
-/// Asks the door of `secret` once. `None` if it is not open, or closed without an answer. `go_on` can end the wait.
-pub(crate) fn knock<A: DeserializeOwned>(
+/// Asks the server of `secret` once. `None` if it is not open, or closed without an answer. `go_on` can end the wait.
+pub(crate) fn ask<A: DeserializeOwned>(
     secret: &Secret,
     request: &impl Serialize,
     go_on: &impl Fn() -> Result<(), Failure>,
@@ -212,14 +210,14 @@ mod tests {
     #[test]
     fn a_request_needs_the_secret_and_this_connections_nonce() {
         let [secret, wrong] = [(); 2].map(|()| Secret::generate().unwrap());
-        let mut door = Door::open(secret).unwrap().unwrap();
+        let mut server = LocalServer::open(secret).unwrap().unwrap();
         for (key, fresh_nonce, expected) in [(wrong, true, 0), (secret, false, 0), (secret, true, 1)] {
-            let visitor = connect(&secret);
-            assert!(door.visitors::<u8>(std::iter::empty()).unwrap().is_empty());
-            let mut nonce = next_packet(&visitor).unwrap();
+            let client = connect(&secret);
+            assert!(server.requests::<u8>(std::iter::empty()).unwrap().is_empty());
+            let mut nonce = next_packet(&client).unwrap();
             nonce[0] ^= u8::from(!fresh_nonce);
-            visitor.send(&seal(&key, "request", &nonce, &(Nonce::default(), 7u8)), None).unwrap();
-            assert_eq!(door.visitors::<u8>(std::iter::empty()).unwrap().len(), expected);
+            client.send(&seal(&key, "request", &nonce, &(Nonce::default(), 7u8)), None).unwrap();
+            assert_eq!(server.requests::<u8>(std::iter::empty()).unwrap().len(), expected);
         }
     }
 

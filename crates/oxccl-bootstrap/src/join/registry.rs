@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::rendezvous::{Claim, LINGER, never_arrived};
-use crate::roster::{Contact, Roster};
+use crate::roster::{Endpoint, Roster};
+use crate::set_up::{Claim, LINGER, never_arrived};
 use crate::{Failure, FailureKind, MAX_RANKS, MAX_WORLD, Member};
 
 /// How many later arrivals attach themselves to a rank.
@@ -17,11 +17,11 @@ const LONG_LINGER: Duration = Duration::from_secs(30);
 
 /// What a rank tells the root.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct Application {
+pub(crate) struct Registration {
     pub claim: Claim,
     pub machine: u64,
     /// Or why the rank cannot take part.
-    pub contact: Result<Contact, Failure>,
+    pub endpoint: Result<Endpoint, Failure>,
 }
 
 /// The earlier arrival to which a rank attaches itself.
@@ -29,7 +29,7 @@ pub(crate) struct Application {
 pub(crate) struct Parent {
     pub rank: usize,
     pub member: Member,
-    pub contact: Contact,
+    pub endpoint: Endpoint,
 }
 
 /// The root's answer. The first rank has no parent, and stays attached to the root.
@@ -39,7 +39,7 @@ pub(crate) type Verdict = Result<Option<Parent>, Failure>;
 pub(crate) struct Registry {
     /// The first to come sets the size and the version.
     first: Option<(Claim, u64)>,
-    admitted: Vec<Option<(Member, Contact)>>,
+    admitted: Vec<Option<(Member, Endpoint)>>,
     arrivals: Vec<usize>,
     attached: usize,
     ranks_on_host: HashMap<u64, usize>,
@@ -53,15 +53,15 @@ pub(crate) struct Registry {
 }
 
 impl Registry {
-    pub fn apply(&mut self, application: Application, now: Duration) -> Verdict {
+    pub fn register(&mut self, registration: Registration, now: Duration) -> Verdict {
         self.heard += 1;
-        self.largest_size = self.largest_size.max(application.claim.size);
-        let verdict = self.failure().cloned().map_or_else(|| self.admit(application), Err);
+        self.largest_size = self.largest_size.max(registration.claim.size);
+        let verdict = self.failure().cloned().map_or_else(|| self.admit(registration), Err);
         verdict.inspect_err(|failure| self.fail(failure.clone(), now))
     }
 
-    fn admit(&mut self, Application { claim, machine, contact }: Application) -> Verdict {
-        let (contact, rank) = (contact?, claim.rank);
+    fn admit(&mut self, Registration { claim, machine, endpoint }: Registration) -> Verdict {
+        let (endpoint, rank) = (endpoint?, claim.rank);
         let misuse = |rank, message| Err(Failure::new(FailureKind::InvalidUsage, vec![rank], message));
         if claim.size > MAX_WORLD || rank >= claim.size {
             return misuse(rank, format!("{} is outside a team of {}", claim.describe(), claim.size.min(MAX_WORLD)));
@@ -75,16 +75,16 @@ impl Registry {
         if let Some((earlier, _)) = &self.admitted[rank] {
             return misuse(rank, claim.rivalry(earlier));
         }
-        let crowd = self.ranks_on_host.entry(contact.host).or_default();
+        let crowd = self.ranks_on_host.entry(endpoint.host).or_default();
         *crowd += 1;
         if *crowd > MAX_RANKS {
             return misuse(rank, format!("{} is one too many: a host takes {MAX_RANKS} ranks", claim.describe()));
         }
         self.spans_machines |= machine != *first_machine;
-        if contact.addresses.iter().map(SocketAddr::ip).all(|address| address.is_loopback()) {
+        if endpoint.addresses.iter().map(SocketAddr::ip).all(|address| address.is_loopback()) {
             self.on_loopback.get_or_insert(rank);
         }
-        self.admitted[rank] = Some((claim.member, contact));
+        self.admitted[rank] = Some((claim.member, endpoint));
         if let Some(Parent { rank, member, .. }) =
             self.on_loopback.filter(|_| self.spans_machines).and_then(|rank| self.entry(rank))
         {
@@ -99,7 +99,7 @@ impl Registry {
     }
 
     fn entry(&self, rank: usize) -> Option<Parent> {
-        self.admitted[rank].clone().map(|(member, contact)| Parent { rank, member, contact })
+        self.admitted[rank].clone().map(|(member, endpoint)| Parent { rank, member, endpoint })
     }
 
     /// An admitted rank is in the tree, where its life is watched from now on.
@@ -121,7 +121,7 @@ impl Registry {
         self.failure.as_ref().map(|(failure, _)| failure)
     }
 
-    /// Whether nobody has applied.
+    /// Whether nobody has registered.
     pub fn is_empty(&self) -> bool {
         self.heard == 0
     }
@@ -138,8 +138,8 @@ impl Registry {
     /// The roster, once every rank is in the tree.
     pub fn roster(&self) -> Option<Roster> {
         (self.failure.is_none() && self.attached > 0 && self.attached == self.admitted.len()).then(|| {
-            let (members, contacts) = self.admitted.iter().flatten().cloned().unzip();
-            Roster { members, contacts }
+            let (members, endpoints) = self.admitted.iter().flatten().cloned().unzip();
+            Roster { members, endpoints }
         })
     }
 }

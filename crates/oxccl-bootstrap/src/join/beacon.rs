@@ -8,39 +8,38 @@ use oxccl_os::unix_socket::{Connection, Listener, Received};
 use oxccl_os::{Alarm, sleep_on};
 use rustix::event::PollFlags;
 
-use crate::control_block::PATIENCE;
-use crate::id::Secret;
-use crate::{Failure, encode};
+use crate::secret::Secret;
+use crate::{Failure, PATIENCE, encode};
 
 pub(super) struct Beacon(String);
 
 /// A beacon that ranks can see.
-pub(super) struct Light(Listener);
+pub(super) struct Bound(Listener);
 
 impl Beacon {
     pub fn of(secret: &Secret) -> Self {
         Self(format!("oxccl-{}", secret.derive("beacon", &[]).public_name()))
     }
 
-    /// `None` if it is lit already.
-    pub fn light(&self) -> io::Result<Option<Light>> {
-        Ok(Listener::bind(&self.0)?.map(Light))
+    /// `None` if it is bound already.
+    pub fn bind(&self) -> io::Result<Option<Bound>> {
+        Ok(Listener::bind(&self.0)?.map(Bound))
     }
 
     fn look(&self) -> Option<Connection> {
-        Connection::connect(&self.0).ok().flatten().filter(|light| light.is_same_user().unwrap_or(false))
+        Connection::connect(&self.0).ok().flatten().filter(|beacon| beacon.is_same_user().unwrap_or(false))
     }
 
-    pub fn is_lit(&self) -> bool {
+    pub fn is_bound(&self) -> bool {
         self.look().is_some()
     }
 
-    /// The root's addresses, if it is lit.
+    /// The root's addresses, if it is bound.
     pub fn read(&self, go_on: &impl Fn() -> Result<(), Failure>) -> Result<Option<Vec<SocketAddr>>, Failure> {
-        let Some(light) = self.look() else { return Ok(None) };
+        let Some(beacon) = self.look() else { return Ok(None) };
         loop {
-            sleep_on([(light.as_fd(), PollFlags::IN)], Some(PATIENCE));
-            match light.receive()? {
+            sleep_on([(beacon.as_fd(), PollFlags::IN)], Some(PATIENCE));
+            match beacon.receive()? {
                 Received::Packet(packet, _) => return Ok(postcard::from_bytes(&packet).ok()),
                 Received::Closed => return Ok(None),
                 Received::NothingYet => go_on()?,
@@ -49,7 +48,7 @@ impl Beacon {
     }
 }
 
-impl Light {
+impl Bound {
     pub fn alarm(&self) -> Alarm<'_> {
         (self.0.as_fd(), PollFlags::IN)
     }

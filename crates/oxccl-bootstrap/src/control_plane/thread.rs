@@ -9,10 +9,10 @@ use std::time::{Duration, Instant};
 use oxccl_os::{lock, sleep_on};
 
 use super::history::Sequence;
-use super::hub::{Hub, State};
 use super::node::Message;
-use crate::control::MAX_VALUE;
+use super::shared::{Shared, State};
 use crate::net::{Connection, Inbox, SILENCE, handshake, hang_up, socket};
+use crate::step::MAX_VALUE;
 use crate::{Failure, FailureKind};
 
 /// How often neighbours hear of new calls, and the control block is looked at for the failures of the host's other
@@ -25,8 +25,8 @@ const PARTING: Duration = Duration::from_millis(300);
 /// The most messages from one peer before the others have their turn.
 const BURST: usize = 64;
 
-pub(super) struct Courier {
-    hub: Arc<Hub>,
+pub(super) struct ControlThread {
+    shared: Arc<Shared>,
     inbox: Inbox,
     links: BTreeMap<usize, Connection>,
 }
@@ -44,29 +44,29 @@ impl Every {
     }
 }
 
-impl Courier {
-    pub fn new(hub: Arc<Hub>, inbox: Inbox) -> Self {
-        Self { hub, inbox, links: BTreeMap::new() }
+impl ControlThread {
+    pub fn new(shared: Arc<Shared>, inbox: Inbox) -> Self {
+        Self { shared, inbox, links: BTreeMap::new() }
     }
 
     pub fn run(mut self) {
-        let hub = self.hub.clone();
+        let shared = self.shared.clone();
         let [mut tick, mut census, mut probe] =
             [TICK, CENSUS_PAUSE, SILENCE / 10].map(|period| Every(period, Instant::now()));
         let mut limit = Duration::ZERO;
-        while !hub.uplink.is_leaving.load(Acquire) {
+        while !shared.uplink.is_leaving.load(Acquire) {
             let alarms =
-                self.links.values().map(Connection::alarm).chain([self.inbox.alarm(), hub.uplink.bell.alarm()]);
+                self.links.values().map(Connection::alarm).chain([self.inbox.alarm(), shared.uplink.bell.alarm()]);
             let news = sleep_on(alarms, Some(limit));
-            hub.uplink.bell.clear();
+            shared.uplink.bell.clear();
             let heard = self.listen(&news, probe.is_due());
-            hub.update(|state| {
+            shared.update(|state| {
                 heard.into_iter().for_each(|(peer, message)| self.deliver(state, peer, message));
                 self.take_on(state);
                 if tick.is_due() {
-                    if let Some(blockage) = hub.desk.blockage() {
-                        let message = format!("{} {blockage}", hub.roster.describe(hub.rank));
-                        state.node.fail(Failure::new(FailureKind::System, vec![hub.rank], message));
+                    if let Some(blockage) = shared.listener.blockage() {
+                        let message = format!("{} {blockage}", shared.roster.describe(shared.rank));
+                        state.node.fail(Failure::new(FailureKind::System, vec![shared.rank], message));
                     }
                     state.node.tell_calls(&[Sequence::Host, Sequence::Gpu]);
                 }
@@ -81,7 +81,7 @@ impl Courier {
     }
 
     fn listen(&mut self, news: &[bool], probes: bool) -> Vec<(usize, io::Result<Message>)> {
-        let limit = handshake::MAX_BYTES + self.hub.has_left.len() * (MAX_VALUE + 2) / 2;
+        let limit = handshake::MAX_BYTES + self.shared.has_left.len() * (MAX_VALUE + 2) / 2;
         let mut heard = Vec::new();
         for ((&peer, link), &has_news) in self.links.iter_mut().zip(news) {
             let messages = std::iter::from_fn(|| link.receive(limit).transpose());
@@ -112,7 +112,7 @@ impl Courier {
                 self.links.remove(&peer);
                 // A peer that leaves while it dials says no goodbye. If it died, its neighbours tell.
                 if state.node.linked.contains(&peer) || !socket::is_hang_up(&error) {
-                    state.node.fail(self.hub.roster.loss(self.hub.rank, peer, &error));
+                    state.node.fail(self.shared.roster.loss(self.shared.rank, peer, &error));
                 }
                 state.node.depart(peer);
             }
@@ -125,11 +125,11 @@ impl Courier {
             self.links.insert(peer, connection);
             state.node.link(peer);
         }
-        self.links.extend(self.inbox.callers().into_iter().filter_map(|caller| self.hub.accept(state, caller)));
+        self.links.extend(self.inbox.callers().into_iter().filter_map(|caller| self.shared.accept(state, caller)));
     }
 
     fn send(&mut self) {
-        let outbox = std::mem::take(&mut lock(&self.hub.state).node.outbox);
+        let outbox = std::mem::take(&mut lock(&self.shared.state).node.outbox);
         for (peer, message) in outbox {
             // What is told again and again must not pile up for a peer that is stopped.
             let is_routine = matches!(message, Message::Calls(..) | Message::Census(_));
@@ -140,8 +140,8 @@ impl Courier {
     }
 
     fn leave(mut self) {
-        let (hub, started) = (self.hub.clone(), Instant::now());
-        hub.update(|state| {
+        let (shared, started) = (self.shared.clone(), Instant::now());
+        shared.update(|state| {
             self.take_on(state);
             // A caller that is not yet ready must hear of a failure too.
             let unready: Vec<_> = self.links.keys().filter(|peer| !state.node.linked.contains(peer)).collect();
@@ -156,8 +156,9 @@ impl Courier {
         links.iter_mut().for_each(|link| link.send(&Message::Goodbye));
         hang_up(links, || started.elapsed() < PARTING);
 
-        let errands = hub.changed.wait_timeout_while(lock(&hub.state), PARTING, |state| !state.errands.is_empty());
-        drop(errands);
-        hub.update(|state| (std::mem::take(&mut state.lines), std::mem::take(&mut state.dialled)));
+        let connectors =
+            shared.changed.wait_timeout_while(lock(&shared.state), PARTING, |state| !state.connectors.is_empty());
+        drop(connectors);
+        shared.update(|state| (std::mem::take(&mut state.links), std::mem::take(&mut state.dialled)));
     }
 }

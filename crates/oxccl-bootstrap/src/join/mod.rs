@@ -1,25 +1,30 @@
 //! Set-up of a job that may span hosts.
 //!
-//! Ranks on the root's machine start the meeting of one host at once, which needs no network. Any other applies at the
-//! root, whose beacon then calls them away to apply too. The root gives each an earlier arrival to attach itself to,
-//! and sends the roster down that tree. With it, each rank connects to its neighbours and joins its own host's team.
+//! Ranks on the root's machine start the bootstrap of one host at once, which needs no network. Any other registers at
+//! the root, whose beacon then calls them away to register too. The root gives each an earlier arrival to attach itself
+//! to, and sends the roster down that tree. With it, each rank connects to its neighbours and joins its own host's
+//! team.
 
-mod applicant;
+mod admission;
 mod beacon;
+mod client;
+mod local;
 pub(crate) mod registry;
 pub(crate) mod root;
 pub(crate) mod tree;
 
 use std::net::SocketAddr;
 
-use self::applicant::{Applicant, STAGE};
 use self::beacon::Beacon;
-use self::registry::Application;
-use crate::door::keep_trying;
-use crate::id::{RootKind, random};
-use crate::net::{Desk, Inbox, Reception, interfaces};
-use crate::rendezvous::{SetUp, is_detour, never_arrived};
-use crate::roster::{Contact, Roster};
+use self::client::{Client, STAGE};
+use self::local::is_detour;
+use self::registry::Registration;
+use crate::id::RootKind;
+use crate::local_socket::keep_trying;
+use crate::net::{Inbox, Listener, Service, interfaces};
+use crate::roster::{Endpoint, Roster};
+use crate::secret::random;
+use crate::set_up::{SetUp, never_arrived};
 use crate::{ControlPlane, Failure, FailureKind, JoinOptions, MAX_RANKS, MAX_WORLD, Team, UniqueId, control_plane};
 
 /// Waits until all `size` ranks have joined with the same `id`, which is then free to be used again. Gives the team of
@@ -34,42 +39,42 @@ pub fn join(
     if size == 1 {
         return Ok((set_up.team(id)?, None));
     }
-    let mut meeting = Meeting { set_up: &set_up, id, machine: interfaces::machine(), reception: None };
+    let mut bootstrap = Bootstrap { set_up: &set_up, id, machine: interfaces::machine(), service: None };
     let beacon = Beacon::of(&id.secret);
     if rank == 0 && matches!(id.root.kind, RootKind::RankZero | RootKind::RankZeroAtPort) {
-        meeting.become_root()?;
+        bootstrap.become_root()?;
     }
-    if size <= MAX_RANKS && (id.root.kind == RootKind::None || id.root.machine == meeting.machine) {
-        match set_up.team_unless(id, &|| beacon.is_lit()) {
+    if size <= MAX_RANKS && (id.root.kind == RootKind::None || id.root.machine == bootstrap.machine) {
+        match set_up.team_unless(id, &|| beacon.is_bound()) {
             Ok(team) => return Ok((team, None)),
             Err(failure) if is_detour(&failure) => {}
-            Err(failure) if beacon.is_lit() => {
-                return Err(meeting.applicant(&beacon)?.withdraw(meeting.machine, failure));
+            Err(failure) if beacon.is_bound() => {
+                return Err(bootstrap.client(&beacon)?.withdraw(bootstrap.machine, failure));
             }
             Err(failure) => return Err(failure),
         }
     }
-    let applicant = meeting.applicant(&beacon)?;
-    let (contact, [meeting_inbox, control_plane_inbox]) = (meeting.contact(applicant.desk))
-        .map_err(|error| applicant.withdraw(meeting.machine, set_up.own(error.into())))?;
-    let application = Application { claim: set_up.claim.clone(), machine: meeting.machine, contact: Ok(contact) };
-    let roster = applicant.apply(&application, &meeting_inbox).inspect_err(|_| meeting.linger(&beacon))?;
-    if !roster.is_for(size) || application.contact.as_ref() != Ok(&roster.contacts[rank]) {
+    let client = bootstrap.client(&beacon)?;
+    let (endpoint, [tree_inbox, control_plane_inbox]) = (bootstrap.endpoint(client.listener))
+        .map_err(|error| client.withdraw(bootstrap.machine, set_up.own(error.into())))?;
+    let registration = Registration { claim: set_up.claim.clone(), machine: bootstrap.machine, endpoint: Ok(endpoint) };
+    let roster = client.register(&registration, &tree_inbox).inspect_err(|_| bootstrap.linger(&beacon))?;
+    if !roster.is_for(size) || registration.endpoint.as_ref() != Ok(&roster.endpoints[rank]) {
         return Err(set_up.own(Failure::new(FailureKind::Remote, vec![], "the roster from the root is malformed")));
     }
-    meeting.reception = None;
-    meeting.connect(applicant.desk, roster, control_plane_inbox)
+    bootstrap.service = None;
+    bootstrap.connect(client.listener, roster, control_plane_inbox)
 }
 
-struct Meeting<'a> {
+struct Bootstrap<'a> {
     set_up: &'a SetUp<'a>,
     id: &'a UniqueId,
     machine: u64,
     /// Held by a rank 0 that is the root.
-    reception: Option<Reception>,
+    service: Option<Service>,
 }
 
-impl<'a> Meeting<'a> {
+impl<'a> Bootstrap<'a> {
     fn filter(&self) -> Option<&str> {
         self.set_up.options.interfaces.as_deref()
     }
@@ -90,28 +95,28 @@ impl<'a> Meeting<'a> {
                 }
             }
         }
-        let receive = |desk: &'static Desk| desk.receive(self.id.secret, root::open, &needed, &spare);
-        let reception = self.set_up.process.desk().and_then(receive);
-        self.reception = Some(reception.map_err(|error| self.set_up.own(error.into()))?);
+        let receive = |listener: &'static Listener| listener.receive(self.id.secret, root::open, &needed, &spare);
+        let service = self.set_up.process.listener().and_then(receive);
+        self.service = Some(service.map_err(|error| self.set_up.own(error.into()))?);
         Ok(())
     }
 
     /// A root that is a rank stays after a failure, to tell the cause to ranks that are on their way.
     fn linger(&self, beacon: &Beacon) {
         let started = std::time::Instant::now();
-        let is_over = || self.reception.is_none() || !beacon.is_lit() || started.elapsed() > crate::rendezvous::LINGER;
+        let is_over = || self.service.is_none() || !beacon.is_bound() || started.elapsed() > crate::set_up::LINGER;
         let _ = keep_trying(&|| Ok(()), || Ok(is_over().then_some(())));
     }
 
-    fn applicant(&mut self, beacon: &Beacon) -> Result<Applicant<'a>, Failure> {
+    fn client(&mut self, beacon: &Beacon) -> Result<Client<'a>, Failure> {
         let (set_up, kind) = (self.set_up, self.id.root.kind);
         let own = |error: std::io::Error| set_up.own(error.into());
-        let desk = set_up.process.desk().map_err(own)?;
+        let listener = set_up.process.listener().map_err(own)?;
         let root = match kind {
             // Ranks on one machine, which count as several hosts.
-            RootKind::None if set_up.claim.rank == 0 && !beacon.is_lit() => {
+            RootKind::None if set_up.claim.rank == 0 && !beacon.is_bound() => {
                 self.become_root()?;
-                desk.addresses(self.filter()).map_err(own)?
+                listener.addresses(self.filter()).map_err(own)?
             }
             RootKind::None => {
                 let late = || set_up.is_late().then(|| never_arrived(vec![0], set_up.options.timeout));
@@ -125,32 +130,33 @@ impl<'a> Meeting<'a> {
             let message = "the process that made the unique id has no interface that other hosts can reach; see NCCL_SOCKET_IFNAME there";
             return Err(set_up.own(Failure::new(FailureKind::InvalidUsage, vec![], message)));
         }
-        Ok(Applicant { set_up, desk, secret: self.id.secret, root, is_root_awaited: kind != RootKind::Maker })
+        Ok(Client { set_up, listener, secret: self.id.secret, root, is_root_awaited: kind != RootKind::Maker })
     }
 
     /// Both inboxes open before any peer can know of them.
-    fn contact(&self, desk: &'static Desk) -> std::io::Result<(Contact, [Inbox; 2])> {
+    fn endpoint(&self, listener: &'static Listener) -> std::io::Result<(Endpoint, [Inbox; 2])> {
         let host = interfaces::digest((self.machine, &self.set_up.options.host_id));
-        let contact = Contact { host, addresses: desk.addresses(self.filter())?, token: u64::from_le_bytes(random()?) };
-        let inbox = |stage| desk.inbox(contact.secret(&self.id.secret, stage));
+        let endpoint =
+            Endpoint { host, addresses: listener.addresses(self.filter())?, token: u64::from_le_bytes(random()?) };
+        let inbox = |stage| listener.inbox(endpoint.secret(&self.id.secret, stage));
         let inboxes = [inbox(STAGE)?, inbox(control_plane::STAGE)?];
-        Ok((contact, inboxes))
+        Ok((endpoint, inboxes))
     }
 
     fn connect(
         &self,
-        desk: &'static Desk,
+        listener: &'static Listener,
         roster: Roster,
         inbox: Inbox,
     ) -> Result<(Team, Option<ControlPlane>), Failure> {
         let (set_up, rank) = (self.set_up, self.set_up.claim.rank);
         let local = roster.beside(rank);
-        let local_id = self.id.derive(&roster.contacts[local[0]].token.to_le_bytes());
+        let local_id = self.id.derive(&roster.endpoints[local[0]].token.to_le_bytes());
         if local.len() == set_up.claim.size {
             return Ok((set_up.team(&local_id)?, None));
         }
-        let control_plane =
-            ControlPlane::start(desk, self.id.secret, rank, roster, inbox).map_err(|error| set_up.own(error.into()))?;
+        let control_plane = ControlPlane::start(listener, self.id.secret, rank, roster, inbox)
+            .map_err(|error| set_up.own(error.into()))?;
         let team = control_plane
             .await_neighbours(set_up)
             .and_then(|()| set_up.local_team(&local_id, &local, &|| control_plane.failure()));

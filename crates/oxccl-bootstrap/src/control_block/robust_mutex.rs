@@ -12,17 +12,17 @@ const FUTEX_WORD: usize = if cfg!(target_env = "musl") { 1 } else { 0 };
 const FUTEX_OWNER_DIED: u32 = 1 << 30;
 
 #[repr(C)]
-pub(crate) struct Lifeline(UnsafeCell<libc::pthread_mutex_t>);
+pub(crate) struct RobustMutex(UnsafeCell<libc::pthread_mutex_t>);
 
 // SAFETY: a pthread mutex is made to be shared, and other threads only load its futex word atomically.
-unsafe impl Sync for Lifeline {}
+unsafe impl Sync for RobustMutex {}
 
-/// Releases the lifeline when dropped, on the thread that took it.
-pub(crate) struct Held<'a>(&'a Lifeline, PhantomData<*const ()>);
+/// Releases the robust mutex when dropped, on the thread that took it.
+pub(crate) struct Held<'a>(&'a RobustMutex, PhantomData<*const ()>);
 
-impl Lifeline {
+impl RobustMutex {
     /// # Safety
-    /// At most one call for a lifeline, over all processes, and the result must be dropped.
+    /// At most one call for a robust mutex, over all processes, and the result must be dropped.
     pub unsafe fn hold(&self) -> io::Result<Held<'_>> {
         let check = |code| if code == 0 { Ok(()) } else { Err(io::Error::from_raw_os_error(code)) };
         let mut attributes = MaybeUninit::uninit();
@@ -41,7 +41,7 @@ impl Lifeline {
     }
 
     /// Whether the holder died. It reads the mark and does not try the lock, so it works on a read-only mapping.
-    pub fn is_cut(&self) -> bool {
+    pub fn has_owner_died(&self) -> bool {
         // SAFETY: the word is inside the mutex and aligned, and libc and the kernel change it as a whole.
         let futex = unsafe { AtomicU32::from_ptr(self.0.get().cast::<u32>().add(FUTEX_WORD)) };
         futex.load(Ordering::Acquire) & FUTEX_OWNER_DIED != 0

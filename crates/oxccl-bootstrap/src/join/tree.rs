@@ -7,8 +7,8 @@ use std::time::{Duration, Instant};
 use serde::{Deserialize, Serialize};
 
 use crate::net::{Connection, handshake, hang_up, socket};
-use crate::rendezvous::gave_up;
 use crate::roster::Roster;
+use crate::set_up::gave_up;
 use crate::{Failure, FailureKind, MAX_WORLD, Member};
 
 const MAX_NEWS: usize = handshake::MAX_BYTES + MAX_WORLD * Roster::BYTES_FOR_A_RANK;

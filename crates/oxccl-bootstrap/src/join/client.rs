@@ -5,28 +5,28 @@ use std::time::{Duration, Instant};
 
 use oxccl_os::sleep_on;
 
-use super::registry::{Application, BRANCHES, Parent, Verdict};
+use super::registry::{BRANCHES, Parent, Registration, Verdict};
 use super::tree::{Branch, News, part};
-use crate::id::Secret;
-use crate::net::{Callee, DOZE, Desk, Inbox, Miss, dial};
-use crate::rendezvous::{LINGER, SetUp, gave_up};
+use crate::net::{Callee, DOZE, Inbox, Listener, Miss, dial};
 use crate::roster::Roster;
+use crate::secret::Secret;
+use crate::set_up::{LINGER, SetUp, gave_up};
 use crate::{Failure, FailureKind, Member};
 
-pub(super) const STAGE: &str = "meeting";
+pub(super) const STAGE: &str = "tree";
 /// How long a rank that has timed out waits for the root to say who is missing.
 const TIME_TO_BE_TOLD: Duration = Duration::from_secs(1);
 
-pub(super) struct Applicant<'a> {
+pub(super) struct Client<'a> {
     pub set_up: &'a SetUp<'a>,
-    pub desk: &'static Desk,
+    pub listener: &'static Listener,
     pub secret: Secret,
     pub root: Vec<SocketAddr>,
     /// Whether the root is rank 0, which may be yet to start.
     pub is_root_awaited: bool,
 }
 
-impl Applicant<'_> {
+impl Client<'_> {
     fn root(&self) -> Callee<'_> {
         Callee { addresses: &self.root, secret: self.secret, is_awaited: self.is_root_awaited }
     }
@@ -34,19 +34,19 @@ impl Applicant<'_> {
     /// Tells the root why this rank cannot take part, if the root can be found quickly.
     pub fn withdraw(&self, machine: u64, failure: Failure) -> Failure {
         let (started, failure) = (Instant::now(), failure.clipped());
-        let application = Application { claim: self.set_up.claim.clone(), machine, contact: Err(failure.clone()) };
+        let registration = Registration { claim: self.set_up.claim.clone(), machine, endpoint: Err(failure.clone()) };
         let go_on = || if started.elapsed() < LINGER { Ok(()) } else { Err(failure.clone()) };
-        let verdict = dial::<Verdict>(self.desk, &self.root(), &application, &go_on);
+        let verdict = dial::<Verdict>(self.listener, &self.root(), &registration, &go_on);
         let first = verdict.ok().and_then(|(verdict, _)| verdict.err());
         first.filter(|_| failure.kind != FailureKind::Aborted).unwrap_or(failure)
     }
 
-    /// Returns once all ranks have applied. Later ones attach themselves through `inbox`.
-    pub fn apply(&self, application: &Application, inbox: &Inbox) -> Result<Roster, Failure> {
-        let answer = dial::<Verdict>(self.desk, &self.root(), application, &|| self.set_up.go_on());
+    /// Returns once all ranks have registered. Later ones attach themselves through `inbox`.
+    pub fn register(&self, registration: &Registration, inbox: &Inbox) -> Result<Roster, Failure> {
+        let answer = dial::<Verdict>(self.listener, &self.root(), registration, &|| self.set_up.go_on());
         let (verdict, connection) = answer.map_err(|miss| match miss {
             Miss::Ended(failure, _) if failure.kind == FailureKind::Aborted => {
-                self.withdraw(application.machine, failure)
+                self.withdraw(registration.machine, failure)
             }
             miss => self.no_root(miss),
         })?;
@@ -85,18 +85,18 @@ impl Applicant<'_> {
 
     fn attach(&self, parent: Option<Parent>, branches: &mut [Branch]) -> Result<(), Failure> {
         let root = &mut branches[0];
-        let Some(Parent { rank, member, contact }) = parent else {
+        let Some(Parent { rank, member, endpoint }) = parent else {
             root.connection.send(&News::Attached);
             return Ok(());
         };
-        let (claim, root_line) = (&self.set_up.claim, std::cell::RefCell::new(root));
-        let go_on = || match root_line.borrow_mut().hear() {
+        let (claim, to_root) = (&self.set_up.claim, std::cell::RefCell::new(root));
+        let go_on = || match to_root.borrow_mut().hear() {
             Some(News::Failed(failure)) => Err(failure),
             _ => self.set_up.go_on(),
         };
-        match dial(self.desk, &contact.callee(&self.secret, STAGE), &(claim.rank, &claim.member), &go_on) {
+        match dial(self.listener, &endpoint.callee(&self.secret, STAGE), &(claim.rank, &claim.member), &go_on) {
             Ok(((), connection)) => {
-                let root = root_line.into_inner();
+                let root = to_root.into_inner();
                 root.connection.send(&News::Attached);
                 *root = Branch { connection, peer: Some((rank, member)) };
                 Ok(())
@@ -107,7 +107,7 @@ impl Applicant<'_> {
             Err(Miss::Ended(failure, _)) => Err(failure),
             Err(Miss::Absent(_)) => {
                 // If it left because set-up had failed, the root knows why.
-                sleep_on([root_line.borrow().connection.alarm()], Some(LINGER));
+                sleep_on([to_root.borrow().connection.alarm()], Some(LINGER));
                 go_on().and(Err(gave_up(rank, &member)))
             }
             Err(Miss::Unreachable(report)) => {

@@ -1,62 +1,25 @@
-//! Joining a team, and what a member knows of it.
+//! The ranks on one host, once they have joined.
+
+mod collectives;
+pub mod export;
+pub mod watcher;
 
 use std::fmt;
-use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
 
-use crate::rendezvous::SetUp;
-use crate::watcher::Watcher;
-use crate::{ControlBlock, Failure, MAX_RANKS, Member, UniqueId};
-
-/// The longest version, host id or step label, in bytes.
-const MAX_LABEL: usize = 256;
-
-/// How to [join](crate::join).
-#[derive(Clone, Debug)]
-pub struct JoinOptions {
-    /// Shown by [`crate::status`]. Rank 0's counts, cut to 256 bytes.
-    pub name: String,
-    /// The library's version, on which all ranks must agree.
-    pub version: String,
-    /// Ranks with different values count as being on different hosts.
-    pub host_id: Option<String>,
-    /// The network interfaces to use between hosts, in the form of `NCCL_SOCKET_IFNAME`.
-    pub interfaces: Option<String>,
-    /// How long to wait for the other ranks; ten minutes by default.
-    pub timeout: Duration,
-    /// Set it to end set-up with [`FailureKind::Aborted`](crate::FailureKind::Aborted), for all that have arrived.
-    pub cancel: Arc<AtomicBool>,
-}
-
-impl Default for JoinOptions {
-    fn default() -> Self {
-        Self {
-            name: String::new(),
-            version: env!("CARGO_PKG_VERSION").into(),
-            host_id: None,
-            interfaces: None,
-            timeout: Duration::from_secs(600),
-            cancel: Arc::default(),
-        }
-    }
-}
+use self::watcher::Watcher;
+use crate::{ControlBlock, Failure, Member, UniqueId};
 
 /// One rank's membership of a team. Dropping it leaves cleanly, as does a normal exit of the process.
 pub struct Team {
     id: UniqueId,
     members: Vec<Member>,
     watcher: Watcher,
-    /// The last round of the control plane. Locked for the whole of a collective.
-    pub(crate) round: Mutex<u64>,
+    /// The last round of its collectives. Locked for the whole of a collective.
+    round: Mutex<u64>,
 }
 
 impl Team {
-    /// As [`join`](crate::join), for ranks that must all be on one host.
-    pub fn join(id: &UniqueId, rank: usize, size: usize, options: JoinOptions) -> Result<Team, Failure> {
-        SetUp::new(rank, size, MAX_RANKS, &options)?.team(id)
-    }
-
     pub(crate) fn new(id: &UniqueId, watcher: Watcher) -> Result<Team, Failure> {
         let size = watcher.control_block().layout().size();
         let members = (0..size).map(|rank| watcher.control_block().layout().member(rank)).collect::<Option<_>>();
@@ -114,14 +77,4 @@ impl fmt::Debug for Team {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Team").field("rank", &self.rank()).field("size", &self.size()).finish_non_exhaustive()
     }
-}
-
-pub(crate) fn check_label(what: &str, label: &str) -> Result<(), Failure> {
-    if label.len() > MAX_LABEL {
-        return Err(Failure::invalid_argument(format!(
-            "the {what} has {} bytes; at most {MAX_LABEL} fit",
-            label.len()
-        )));
-    }
-    Ok(())
 }

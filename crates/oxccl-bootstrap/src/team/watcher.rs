@@ -18,39 +18,39 @@ pub(crate) type Callback = Box<dyn FnMut(&ControlBlock) + Send>;
 
 /// A rank's place in its team: taken on start, and left on drop.
 pub(crate) struct Watcher {
-    control_block: Arc<ControlBlock>,
+    block: Arc<ControlBlock>,
     process: &'static Process,
     /// Dropping the sender ends the thread.
     running: Option<(Sender<Callback>, JoinHandle<()>)>,
 }
 
 impl Watcher {
-    /// Returns once the rank's seat is taken. An error also fails the team.
-    pub fn start(control_block: ControlBlock, process: &'static Process) -> Result<Self, Failure> {
-        let mut watcher = Self { control_block: Arc::new(control_block), process, running: None };
-        process.leave_at_exit(&watcher.control_block);
+    /// Returns once the rank has joined. An error also fails the team.
+    pub fn start(block: ControlBlock, process: &'static Process) -> Result<Self, Failure> {
+        let mut watcher = Self { block: Arc::new(block), process, running: None };
+        process.leave_at_exit(&watcher.block);
         match watcher.spawn() {
             Ok(()) => Ok(watcher),
             Err(error) => {
-                let rank = watcher.control_block.world_rank(watcher.control_block.rank());
+                let rank = watcher.block.world_rank(watcher.block.rank());
                 let message = format!("{}: {error}", process.member().describe(rank));
-                Err(watcher.control_block.fail(Failure::new(FailureKind::System, vec![rank], message)))
+                Err(watcher.block.fail(Failure::new(FailureKind::System, vec![rank], message)))
             }
         }
     }
 
     fn spawn(&mut self) -> io::Result<()> {
         let (callbacks, inbox) = mpsc::channel();
-        let (report, seated) = mpsc::channel();
-        let (control_block, member) = (self.control_block.clone(), self.process.member());
+        let (report, joined) = mpsc::channel();
+        let (block, member) = (self.block.clone(), self.process.member());
         let body = move || {
-            // SAFETY: admission gives a rank's seat to one caller, whose `ControlBlock` this one watcher has taken
+            // SAFETY: admission gives a rank's slot to one caller, whose `ControlBlock` this one watcher has taken
             // over.
-            let seat = unsafe { control_block.take_seat(&member) };
-            match seat {
+            let slot = unsafe { block.join(&member) };
+            match slot {
                 Ok(_held) => {
                     let _ = report.send(Ok(()));
-                    watch(&control_block, &inbox);
+                    watch(&block, &inbox);
                 }
                 Err(error) => drop(report.send(Err(error))),
             }
@@ -58,12 +58,12 @@ impl Watcher {
         let thread = with_signals_blocked(|| thread::Builder::new().name("oxccl-watcher".into()).spawn(body))
             .map_err(while_trying("start the watcher thread"))?;
         self.running = Some((callbacks, thread));
-        seated.recv().map_err(io::Error::other)?
+        joined.recv().map_err(io::Error::other)?
     }
 
     #[inline]
     pub fn control_block(&self) -> &Arc<ControlBlock> {
-        &self.control_block
+        &self.block
     }
 
     pub fn on_tick(&self, callback: Callback) {
@@ -80,8 +80,8 @@ impl Drop for Watcher {
             // A forked child has a copy of this value, but neither the rank nor the thread.
             return std::mem::forget(running);
         }
-        self.control_block.leave();
-        self.process.forget(&self.control_block);
+        self.block.leave();
+        self.process.forget(&self.block);
         if let Some((callbacks, thread)) = running {
             drop(callbacks);
             // The callback may be the team's last owner.
@@ -92,7 +92,7 @@ impl Drop for Watcher {
     }
 }
 
-fn watch(control_block: &ControlBlock, inbox: &Receiver<Callback>) {
+fn watch(block: &ControlBlock, inbox: &Receiver<Callback>) {
     let mut callback = None;
     loop {
         match inbox.recv_timeout(TICK) {
@@ -100,18 +100,12 @@ fn watch(control_block: &ControlBlock, inbox: &Receiver<Callback>) {
             Err(RecvTimeoutError::Timeout) => {}
             Err(RecvTimeoutError::Disconnected) => return,
         }
-        control_block.report_deaths();
-        // Unwinding would release the lifeline, and hide this rank's later death.
-        if callback.as_mut().is_some_and(|callback| catch_unwind(AssertUnwindSafe(|| callback(control_block))).is_err())
-        {
+        block.report_deaths();
+        // Unwinding would release the robust mutex, and hide this rank's later death.
+        if callback.as_mut().is_some_and(|callback| catch_unwind(AssertUnwindSafe(|| callback(block))).is_err()) {
             callback = None;
-            let message =
-                format!("the watcher's callback panicked on {}", control_block.describe_rank(control_block.rank()));
-            control_block.fail(Failure::new(
-                FailureKind::System,
-                vec![control_block.world_rank(control_block.rank())],
-                message,
-            ));
+            let message = format!("the watcher's callback panicked on {}", block.describe_rank(block.rank()));
+            block.fail(Failure::new(FailureKind::System, vec![block.world_rank(block.rank())], message));
         }
     }
 }
