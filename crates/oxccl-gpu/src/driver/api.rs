@@ -1,5 +1,9 @@
 //! What a GPU driver must offer. Every method may be called from any thread, whatever device is current there,
 //! and leaves the thread's current device as it was.
+//!
+//! The unsafe methods take handles and addresses on trust: each must be live, of this device, and used by nothing
+//! that outlasts its release.
+#![allow(clippy::missing_safety_doc)]
 
 use std::ffi::c_void;
 use std::os::fd::{BorrowedFd, OwnedFd};
@@ -76,7 +80,7 @@ pub struct DeviceInfo {
     pub runs_processes_together: bool,
 }
 
-/// Memory from [`Device::find_physical`].
+/// Memory from [`PhysicalApi::find_physical`].
 #[derive(Clone, Copy, Debug)]
 pub struct Backing {
     /// A new handle to the physical memory, which the caller releases.
@@ -117,14 +121,8 @@ pub trait Driver: Send + Sync {
     fn device(&self, ordinal: usize) -> Result<Arc<dyn Device>>;
 }
 
-/// One GPU.
-///
-/// # Safety
-///
-/// The unsafe methods take handles and addresses on trust: each must be live, of this device, and used by nothing
-/// that outlasts its release.
-#[allow(clippy::missing_safety_doc)]
-pub trait Device: Send + Sync {
+/// One GPU: what it is and what it reaches. Its supertraits do the work.
+pub trait Device: KernelApi + PhysicalApi + MappingApi + StreamApi + CopyApi + GraphApi + Send + Sync {
     /// Its fixed facts.
     fn info(&self) -> &DeviceInfo;
     /// Whether its back end has yet to be seen working on hardware, so that set-up should try a collective.
@@ -133,31 +131,61 @@ pub trait Device: Send + Sync {
     }
     /// Whether it can map the memory of the device with this UUID; `None` if this process does not see that device.
     fn can_reach(&self, peer: &[u8; 16]) -> Result<Option<bool>>;
+    /// Whether its kernels' atomics work on the memory of the device with this UUID; `None` if the driver cannot say.
+    fn has_atomics_with(&self, _peer: &[u8; 16]) -> Result<Option<bool>> {
+        Ok(None)
+    }
+    /// Gives the calling thread over to this device for good, which spares each later call some steps.
+    fn adopt_thread(&self) -> Result<()> {
+        Ok(())
+    }
+    /// Its multicast, if it has any.
+    fn multicast(&self) -> Result<Option<&dyn Multicast>> {
+        Ok(None)
+    }
+    /// A queue of a copy engine that kernels feed, with `depth` unfinished slots at most, which is a power of two. It
+    /// is best at copies to other GPUs if `leaves_gpu`. The inner error says why this kind of device has none.
+    fn create_sdma_queue(&self, _depth: usize, _leaves_gpu: bool) -> Result<Offer<Box<dyn SdmaQueue>>> {
+        Ok(Err(format!("it needs a gfx942 or a gfx950, and the GPU is {}", self.info().architecture)))
+    }
+}
+
+/// Loads kernels and runs them.
+pub trait KernelApi {
     /// Compiles a program, or takes it from the cache, and loads the named kernels. The first load of a program may
     /// wait for running kernels; later ones return the same kernels at once.
     fn load(&self, program: &Program<'_>, names: &[&str]) -> Result<Vec<Kernel>>;
     /// How many blocks of a kernel one multiprocessor holds at once.
     fn resident_blocks(&self, kernel: Kernel, threads: usize) -> Result<usize>;
+    /// Enqueues a kernel. It allocates nothing and never waits.
+    unsafe fn launch(&self, launch: &Launch<'_>) -> Result<()>;
+    /// Waits for this process's kernels so far, in whatever stream. No capture may be under way.
+    fn await_kernels(&self) -> Result<()>;
+}
 
+/// Physical memory, and its passing between processes.
+pub trait PhysicalApi {
     /// New physical memory that other processes can import. Its content is undefined.
     fn create_physical(&self, len: usize) -> Result<Physical>;
     /// As [`Self::create_physical`], for flags and other memory that running kernels of several devices share. Only
-    /// [`Self::locate`] knows where a mapping of it lies, and it can be imported only while its maker has it.
+    /// [`MappingApi::locate`] knows where a mapping of it lies, and it can be imported only while its maker has it.
     fn create_coherent(&self, len: usize) -> Result<Physical> {
         self.create_physical(len)
     }
     /// A descriptor that keeps the memory alive and that [`Self::import`] takes, in any process.
     unsafe fn export(&self, physical: Physical) -> Result<OwnedFd>;
     /// A dma-buf of a whole mapping, through which another device can reach it.
-    unsafe fn export_dma_buf(&self, _start: Address, _len: usize) -> Result<OwnedFd> {
-        Err(DriverError("the driver lacks dma-buf".into()))
-    }
+    unsafe fn export_dma_buf(&self, start: Address, len: usize) -> Result<OwnedFd>;
     /// A handle to exported memory.
     fn import(&self, descriptor: BorrowedFd<'_>) -> Result<Physical>;
     /// Gives up a handle.
     unsafe fn release(&self, physical: Physical) -> Result<()>;
     /// The exportable physical memory mapped at an address, if that is what is there.
     fn find_physical(&self, address: Address) -> Result<Option<Backing>>;
+}
+
+/// The addresses at which kernels find device memory and pinned host memory.
+pub trait MappingApi {
     /// Reserves addresses with nothing behind them.
     fn reserve(&self, len: usize) -> Result<Address>;
     /// Gives back a whole reservation in which nothing is mapped.
@@ -182,23 +210,45 @@ pub trait Device: Send + Sync {
     /// Whether this device's kernels can use the byte at a pointer of the user's. It is on every call's path, and is
     /// allowed during any capture.
     fn can_access(&self, address: Address) -> bool;
+}
 
+/// Streams, and the events that order one after another.
+pub trait StreamApi {
     /// A new stream that does not synchronise with the default one.
     fn create_stream(&self) -> Result<Stream>;
+    /// As [`Self::create_stream`], for work that running kernels wait for: it goes ahead of other streams' where it
+    /// can.
+    fn create_urgent_stream(&self) -> Result<Stream> {
+        self.create_stream()
+    }
     /// Destroys a stream once its work is done, without waiting.
     unsafe fn destroy_stream(&self, stream: Stream) -> Result<()>;
+    /// What tells a stream from an earlier one that had its handle, if the driver gives that away while the earlier one
+    /// still has work. HIP finishes a stream before it destroys it. It is on every eager call's path.
+    unsafe fn stream_id(&self, _stream: Stream) -> Result<u64> {
+        Ok(0)
+    }
     /// Whether all work in a stream is done.
     unsafe fn is_idle(&self, stream: Stream) -> Result<bool>;
-    /// Waits for this process's kernels so far, in whatever stream. No capture may be under way.
-    fn await_kernels(&self) -> Result<()>;
     /// Waits until all work in a stream is done.
     unsafe fn synchronize(&self, stream: Stream) -> Result<()>;
-    /// Enqueues a kernel. It allocates nothing and never waits.
-    unsafe fn launch(&self, launch: &Launch<'_>) -> Result<()>;
+    /// A new event.
+    fn create_event(&self) -> Result<Event>;
+    /// Destroys an event without waiting.
+    unsafe fn destroy_event(&self, event: Event) -> Result<()>;
+    /// Marks the present end of a stream.
+    unsafe fn record(&self, event: Event, stream: Stream) -> Result<()>;
+    /// Holds a stream until an event's last mark is reached.
+    unsafe fn wait_for_event(&self, stream: Stream, event: Event) -> Result<()>;
+}
+
+/// What a stream does to memory without a kernel of ours.
+pub trait CopyApi {
     /// Enqueues a copy between any two addresses of the host or a device.
     unsafe fn copy(&self, to: Address, from: Address, len: usize, stream: Stream) -> Result<()>;
     /// As [`Self::copy`] from pinned memory, and out of the queues of kernels if the driver allows. There it could land
-    /// behind a launch that follows the very kernel that waits for it. Writes that come next in the stream stay out too.
+    /// behind a launch that follows the very kernel that waits for it. Writes that come next in the stream stay out
+    /// too.
     unsafe fn upload_past_kernels(&self, to: Address, from: Address, len: usize, stream: Stream) -> Result<()> {
         // SAFETY: the caller's promises are the same.
         unsafe { self.copy(to, from, len, stream) }
@@ -215,51 +265,13 @@ pub trait Device: Send + Sync {
     unsafe fn wait_for_count(&self, stream: Stream, counter: Address, value: u32) -> Result<()>;
     /// Enqueues a write of `value` to the 32-bit counter at `counter`, using no multiprocessor. Whoever sees it, on the
     /// host or any device, also sees all that the stream did before.
-    unsafe fn write_count(&self, _stream: Stream, _counter: Address, _value: u32) -> Result<()> {
-        Err(DriverError("the driver lacks writes from a stream".into()))
-    }
-
+    unsafe fn write_count(&self, stream: Stream, counter: Address, value: u32) -> Result<()>;
     /// As [`Self::write_count`], for an aligned 64-bit word, which changes as a whole.
-    unsafe fn write_word(&self, _stream: Stream, _word: Address, _value: u64) -> Result<()> {
-        Err(DriverError("the driver lacks 64-bit writes from a stream".into()))
-    }
-    /// As [`Self::create_stream`], for work that running kernels wait for: it goes ahead of other streams' where it can.
-    fn create_urgent_stream(&self) -> Result<Stream> {
-        self.create_stream()
-    }
-    /// Gives the calling thread over to this device for good, which spares each later call some steps.
-    fn adopt_thread(&self) -> Result<()> {
-        Ok(())
-    }
-    /// Whether its kernels' atomics work on the memory of the device with this UUID; `None` if the driver cannot say.
-    fn has_atomics_with(&self, _peer: &[u8; 16]) -> Result<Option<bool>> {
-        Ok(None)
-    }
-    /// A queue of a copy engine that kernels feed, with `depth` unfinished slots at most, which is a power of two. It
-    /// is best at copies to other GPUs if `leaves_gpu`. The inner error says why this kind of device has none.
-    fn create_sdma_queue(&self, _depth: usize, _leaves_gpu: bool) -> Result<Offer<Box<dyn SdmaQueue>>> {
-        Ok(Err(format!("it needs a gfx942 or a gfx950, and the GPU is {}", self.info().architecture)))
-    }
-    /// Its multicast, if it has any.
-    fn multicast(&self) -> Result<Option<&dyn Multicast>> {
-        Ok(None)
-    }
+    unsafe fn write_word(&self, stream: Stream, word: Address, value: u64) -> Result<()>;
+}
 
-    /// A new event.
-    fn create_event(&self) -> Result<Event>;
-    /// Destroys an event without waiting.
-    unsafe fn destroy_event(&self, event: Event) -> Result<()>;
-    /// Marks the present end of a stream.
-    unsafe fn record(&self, event: Event, stream: Stream) -> Result<()>;
-    /// Holds a stream until an event's last mark is reached.
-    unsafe fn wait_for_event(&self, stream: Stream, event: Event) -> Result<()>;
-
-    /// What tells a stream from an earlier one that had its handle, if the driver gives that away while the earlier one
-    /// still has work. HIP finishes a stream before it destroys it. It is on every eager call's path.
-    unsafe fn stream_id(&self, _stream: Stream) -> Result<u64> {
-        Ok(0)
-    }
-
+/// Stream capture and graphs.
+pub trait GraphApi {
     /// The id of the capture that a stream is in, if any. It is on every call's path.
     unsafe fn capture_id(&self, stream: Stream) -> Result<Option<u64>>;
     /// Keeps `value` until the graph that `stream` is being captured into, and every executable made from it, is
@@ -305,9 +317,8 @@ pub trait SdmaQueue: Send + Sync {
     fn consumed(&self) -> u64;
 }
 
-/// Objects that stand for memory on several devices at once. A [`Device`] exports, imports, maps and releases them as it
-/// does physical memory, in the same granularity and under the same rules of safety.
-#[allow(clippy::missing_safety_doc)]
+/// Objects that stand for memory on several devices at once. A [`Device`] exports, imports, maps and releases them as
+/// it does physical memory, in the same granularity and under the same rules of safety.
 pub trait Multicast: Send + Sync {
     /// A new object of `len` bytes for that many devices.
     fn create(&self, devices: usize, len: usize) -> Result<Physical>;

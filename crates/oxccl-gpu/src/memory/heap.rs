@@ -17,7 +17,7 @@ const TABLE_BYTES: usize = 8 * 2 * MAX_RANKS;
 
 /// All ranks' heaps as one rank sees them, zeroed.
 pub struct Heaps {
-    /// A reserved address; see [`Device::locate`].
+    /// A reserved address; see [`MappingApi::locate`].
     pub start: Address,
     pub stride: usize,
     memory: Memory,

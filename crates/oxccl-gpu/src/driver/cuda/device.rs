@@ -13,14 +13,11 @@ use super::memory::{DESCRIPTOR, Memory};
 use super::multicast::CudaMulticast;
 use super::probe::{self, Probe};
 use super::{ENGINE_UPLOAD_BYTES, Installation, capture};
+use crate::driver::api::*;
 use crate::driver::cache::{Entry, Key};
 use crate::driver::library::c_string;
 use crate::driver::nvrtc::{self, Nvrtc};
 use crate::driver::once_map::OnceMap;
-use crate::driver::{
-    Address, Backing, Device, DeviceInfo, DriverError, Event, Graph, Kernel, Launch, Marker, Multicast, Physical,
-    Program, Result, Stream,
-};
 
 pub(super) struct CudaDevice {
     installation: Installation,
@@ -112,6 +109,22 @@ impl Device for CudaDevice {
         probe::can_reach(self.memory.device, peer)
     }
 
+    fn has_atomics_with(&self, peer: &[u8; 16]) -> Result<Option<bool>> {
+        probe::has_atomics_with(self.memory.device, peer)
+    }
+
+    fn adopt_thread(&self) -> Result<()> {
+        self.context.enter().map(std::mem::forget)
+    }
+
+    fn multicast(&self) -> Result<Option<&dyn Multicast>> {
+        let probe = Probe { functions: &self.installation.functions, device: self.memory.device };
+        let found = self.multicast.get_or_init(|| CudaMulticast::find(&probe, self.info.granularity));
+        Ok(found.as_ref().map_err(Clone::clone)?.as_ref().map(|multicast| multicast as _))
+    }
+}
+
+impl KernelApi for CudaDevice {
     fn load(&self, program: &Program<'_>, names: &[&str]) -> Result<Vec<Kernel>> {
         let key = nvrtc::cache_key(program, &self.info.architecture, self.installation.major);
         let module = self.modules.get_or_make(key.clone(), || self.load_module(program, key))?;
@@ -126,6 +139,30 @@ impl Device for CudaDevice {
         Ok(blocks as usize)
     }
 
+    unsafe fn launch(&self, launch: &Launch<'_>) -> Result<()> {
+        let mut overlap = abi::OVERLAP;
+        let config = LaunchConfig {
+            grid: [launch.blocks as c_uint, 1, 1],
+            block: [launch.threads as c_uint, 1, 1],
+            shared_bytes: 0,
+            stream: raw(launch.stream),
+            attributes: &mut overlap,
+            attribute_count: (launch.overlaps && self.overlaps_launches).into(),
+        };
+        let mut arguments = [launch.argument.as_ptr().cast_mut().cast::<c_void>()];
+        let (enqueue, function) = (self.installation.functions.launch, launch.kernel.0 as CUfunction);
+        check(
+            "cuLaunchKernelEx",
+            in_context!(self, enqueue(&config, function, arguments.as_mut_ptr(), ptr::null_mut())),
+        )
+    }
+
+    fn await_kernels(&self) -> Result<()> {
+        in_context!(self, call!(cuCtxSynchronize()))
+    }
+}
+
+impl PhysicalApi for CudaDevice {
     fn create_physical(&self, len: usize) -> Result<Physical> {
         let _entered = self.context.enter_relaxed()?;
         self.memory.create(len)
@@ -165,7 +202,9 @@ impl Device for CudaDevice {
         let _entered = self.context.enter_relaxed()?;
         self.memory.find(address)
     }
+}
 
+impl MappingApi for CudaDevice {
     fn reserve(&self, len: usize) -> Result<Address> {
         in_context!(relaxed self, fetch!(cuMemAddressReserve(len, self.info.granularity, 0, 0)))
     }
@@ -205,14 +244,28 @@ impl Device for CudaDevice {
     fn can_access(&self, address: Address) -> bool {
         self.context.enter().is_ok_and(|_entered| self.memory.can_access(address))
     }
+}
 
+impl StreamApi for CudaDevice {
     fn create_stream(&self) -> Result<Stream> {
         let flags = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as c_uint;
         in_context!(relaxed self, fetch!(cuStreamCreate(flags))).map(|stream| Stream(stream as usize))
     }
 
+    fn create_urgent_stream(&self) -> Result<Stream> {
+        // The driver clamps the priority to its highest.
+        let (flags, priority) = (sys::CUstream_flags::CU_STREAM_NON_BLOCKING as c_uint, -100);
+        in_context!(relaxed self, fetch!(cuStreamCreateWithPriority(flags, priority)))
+            .map(|stream| Stream(stream as usize))
+    }
+
     unsafe fn destroy_stream(&self, stream: Stream) -> Result<()> {
         in_context!(relaxed self, call!(cuStreamDestroy_v2(raw(stream))))
+    }
+
+    unsafe fn stream_id(&self, stream: Stream) -> Result<u64> {
+        let mut id = 0;
+        in_context!(self, call!(cuStreamGetId(raw(stream), &mut id))).map(|()| id)
     }
 
     unsafe fn is_idle(&self, stream: Stream) -> Result<bool> {
@@ -222,32 +275,29 @@ impl Device for CudaDevice {
         }
     }
 
-    fn await_kernels(&self) -> Result<()> {
-        in_context!(self, call!(cuCtxSynchronize()))
-    }
-
     unsafe fn synchronize(&self, stream: Stream) -> Result<()> {
         in_context!(relaxed self, call!(cuStreamSynchronize(raw(stream))))
     }
 
-    unsafe fn launch(&self, launch: &Launch<'_>) -> Result<()> {
-        let mut overlap = abi::OVERLAP;
-        let config = LaunchConfig {
-            grid: [launch.blocks as c_uint, 1, 1],
-            block: [launch.threads as c_uint, 1, 1],
-            shared_bytes: 0,
-            stream: raw(launch.stream),
-            attributes: &mut overlap,
-            attribute_count: (launch.overlaps && self.overlaps_launches).into(),
-        };
-        let mut arguments = [launch.argument.as_ptr().cast_mut().cast::<c_void>()];
-        let (enqueue, function) = (self.installation.functions.launch, launch.kernel.0 as CUfunction);
-        check(
-            "cuLaunchKernelEx",
-            in_context!(self, enqueue(&config, function, arguments.as_mut_ptr(), ptr::null_mut())),
-        )
+    fn create_event(&self) -> Result<Event> {
+        let flags = sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as c_uint;
+        in_context!(relaxed self, fetch!(cuEventCreate(flags))).map(|event| Event(event as usize))
     }
 
+    unsafe fn destroy_event(&self, event: Event) -> Result<()> {
+        in_context!(relaxed self, call!(cuEventDestroy_v2(event.0 as CUevent)))
+    }
+
+    unsafe fn record(&self, event: Event, stream: Stream) -> Result<()> {
+        in_context!(self, call!(cuEventRecord(event.0 as CUevent, raw(stream))))
+    }
+
+    unsafe fn wait_for_event(&self, stream: Stream, event: Event) -> Result<()> {
+        in_context!(self, call!(cuStreamWaitEvent(raw(stream), event.0 as CUevent, 0)))
+    }
+}
+
+impl CopyApi for CudaDevice {
     unsafe fn copy(&self, to: Address, from: Address, len: usize, stream: Stream) -> Result<()> {
         in_context!(relaxed self, call!(cuMemcpyAsync(to, from, len, raw(stream))))
     }
@@ -288,50 +338,9 @@ impl Device for CudaDevice {
         let write = self.installation.functions.write_word;
         check("cuStreamWriteValue64", in_context!(relaxed self, write(raw(stream), word, value, 0)))
     }
+}
 
-    fn create_urgent_stream(&self) -> Result<Stream> {
-        // The driver clamps the priority to its highest.
-        let (flags, priority) = (sys::CUstream_flags::CU_STREAM_NON_BLOCKING as c_uint, -100);
-        in_context!(relaxed self, fetch!(cuStreamCreateWithPriority(flags, priority)))
-            .map(|stream| Stream(stream as usize))
-    }
-
-    fn adopt_thread(&self) -> Result<()> {
-        self.context.enter().map(std::mem::forget)
-    }
-
-    fn has_atomics_with(&self, peer: &[u8; 16]) -> Result<Option<bool>> {
-        probe::has_atomics_with(self.memory.device, peer)
-    }
-
-    fn multicast(&self) -> Result<Option<&dyn Multicast>> {
-        let probe = Probe { functions: &self.installation.functions, device: self.memory.device };
-        let found = self.multicast.get_or_init(|| CudaMulticast::find(&probe, self.info.granularity));
-        Ok(found.as_ref().map_err(Clone::clone)?.as_ref().map(|multicast| multicast as _))
-    }
-
-    fn create_event(&self) -> Result<Event> {
-        let flags = sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as c_uint;
-        in_context!(relaxed self, fetch!(cuEventCreate(flags))).map(|event| Event(event as usize))
-    }
-
-    unsafe fn destroy_event(&self, event: Event) -> Result<()> {
-        in_context!(relaxed self, call!(cuEventDestroy_v2(event.0 as CUevent)))
-    }
-
-    unsafe fn record(&self, event: Event, stream: Stream) -> Result<()> {
-        in_context!(self, call!(cuEventRecord(event.0 as CUevent, raw(stream))))
-    }
-
-    unsafe fn wait_for_event(&self, stream: Stream, event: Event) -> Result<()> {
-        in_context!(self, call!(cuStreamWaitEvent(raw(stream), event.0 as CUevent, 0)))
-    }
-
-    unsafe fn stream_id(&self, stream: Stream) -> Result<u64> {
-        let mut id = 0;
-        in_context!(self, call!(cuStreamGetId(raw(stream), &mut id))).map(|()| id)
-    }
-
+impl GraphApi for CudaDevice {
     unsafe fn capture_id(&self, stream: Stream) -> Result<Option<u64>> {
         Ok(in_context!(self, capture::current(&self.installation.functions, raw(stream)))?.map(|(id, _)| id))
     }

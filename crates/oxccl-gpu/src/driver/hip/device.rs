@@ -12,13 +12,10 @@ use super::physical::Memory;
 use super::runtime::{Gpu, Runtime, call, fetch, on_gpu};
 use super::streams::{self, Priority, Streams};
 use super::{hiprtc, kfd, probe};
+use crate::driver::api::*;
 use crate::driver::cache::{Entry, Key};
 use crate::driver::library::c_string;
 use crate::driver::once_map::OnceMap;
-use crate::driver::{
-    Address, Backing, Device, DeviceInfo, DriverError, Event, Graph, Kernel, Launch, Marker, Offer, Physical, Program,
-    Result, SdmaQueue, Stream,
-};
 
 /// The one kernel of the driver's own, and its name.
 pub fn counter_program() -> (Program<'static>, &'static [&'static str]) {
@@ -115,7 +112,9 @@ impl Device for HipDevice {
         let engines = self.sdma.get_or_init(|| kfd::Engines::new(self.runtime.kfd, &self.info.bus_id));
         engines.as_ref().map_err(Clone::clone)?.queue(depth, leaves_gpu).map(Ok)
     }
+}
 
+impl KernelApi for HipDevice {
     /// The driver's own kernel is loaded with the first program, since an enqueue must not load anything.
     fn load(&self, program: &Program<'_>, names: &[&str]) -> Result<Vec<Kernel>> {
         self.await_count()?;
@@ -130,6 +129,29 @@ impl Device for HipDevice {
         Ok(blocks as usize)
     }
 
+    /// HIP has no programmatic dependent launch.
+    unsafe fn launch(&self, launch: &Launch<'_>) -> Result<()> {
+        let Launch { kernel, blocks, threads, argument, stream, overlaps: _ } = *launch;
+        let (len, blocks, threads) = (argument.len(), blocks as c_uint, threads as c_uint);
+        let mut extra = [
+            HIP_LAUNCH_PARAM_BUFFER_POINTER as *mut c_void,
+            argument.as_ptr() as _,
+            HIP_LAUNCH_PARAM_BUFFER_SIZE as _,
+            &raw const len as _,
+            HIP_LAUNCH_PARAM_END as _,
+        ];
+        let (runtime, none, extra) = (self.runtime, ptr::null_mut(), extra.as_mut_ptr());
+        on_gpu!(self.gpu, {
+            call!(runtime, hipModuleLaunchKernel(kernel.0, blocks, 1, 1, threads, 1, 1, 0, stream.0, none, extra))
+        })
+    }
+
+    fn await_kernels(&self) -> Result<()> {
+        on_gpu!(self.gpu, call!(self.runtime, hipDeviceSynchronize()))
+    }
+}
+
+impl PhysicalApi for HipDevice {
     fn create_physical(&self, len: usize) -> Result<Physical> {
         if self.mappings.has_virtual_memory {
             return Memory::create_virtual(self.gpu, len).map(into_handle);
@@ -165,7 +187,9 @@ impl Device for HipDevice {
     fn find_physical(&self, address: Address) -> Result<Option<Backing>> {
         Ok(self.mappings.find(address))
     }
+}
 
+impl MappingApi for HipDevice {
     fn reserve(&self, len: usize) -> Result<Address> {
         self.mappings.reserve(len)
     }
@@ -207,7 +231,9 @@ impl Device for HipDevice {
     fn can_access(&self, address: Address) -> bool {
         self.mappings.can_access(address)
     }
+}
 
+impl StreamApi for HipDevice {
     fn create_stream(&self) -> Result<Stream> {
         self.streams.take(self.gpu, Priority::Normal)
     }
@@ -226,31 +252,28 @@ impl Device for HipDevice {
         unsafe { streams::is_idle(self.gpu, stream) }
     }
 
-    fn await_kernels(&self) -> Result<()> {
-        on_gpu!(self.gpu, call!(self.runtime, hipDeviceSynchronize()))
-    }
-
     unsafe fn synchronize(&self, stream: Stream) -> Result<()> {
         on_gpu!(relaxed self.gpu, call!(self.runtime, hipStreamSynchronize(stream.0)))
     }
 
-    /// HIP has no programmatic dependent launch.
-    unsafe fn launch(&self, launch: &Launch<'_>) -> Result<()> {
-        let Launch { kernel, blocks, threads, argument, stream, overlaps: _ } = *launch;
-        let (len, blocks, threads) = (argument.len(), blocks as c_uint, threads as c_uint);
-        let mut extra = [
-            HIP_LAUNCH_PARAM_BUFFER_POINTER as *mut c_void,
-            argument.as_ptr() as _,
-            HIP_LAUNCH_PARAM_BUFFER_SIZE as _,
-            &raw const len as _,
-            HIP_LAUNCH_PARAM_END as _,
-        ];
-        let (runtime, none, extra) = (self.runtime, ptr::null_mut(), extra.as_mut_ptr());
-        on_gpu!(self.gpu, {
-            call!(runtime, hipModuleLaunchKernel(kernel.0, blocks, 1, 1, threads, 1, 1, 0, stream.0, none, extra))
-        })
+    fn create_event(&self) -> Result<Event> {
+        on_gpu!(relaxed self.gpu, fetch!(self.runtime, hipEventCreateWithFlags(hipEventDisableTiming))).map(Event)
     }
 
+    unsafe fn destroy_event(&self, event: Event) -> Result<()> {
+        on_gpu!(relaxed self.gpu, call!(self.runtime, hipEventDestroy(event.0)))
+    }
+
+    unsafe fn record(&self, event: Event, stream: Stream) -> Result<()> {
+        on_gpu!(self.gpu, call!(self.runtime, hipEventRecord(event.0, stream.0)))
+    }
+
+    unsafe fn wait_for_event(&self, stream: Stream, event: Event) -> Result<()> {
+        on_gpu!(self.gpu, call!(self.runtime, hipStreamWaitEvent(stream.0, event.0, 0)))
+    }
+}
+
+impl CopyApi for HipDevice {
     unsafe fn copy(&self, to: Address, from: Address, len: usize, stream: Stream) -> Result<()> {
         on_gpu!(relaxed self.gpu, {
             call!(self.runtime, hipMemcpyAsync(to as _, from as _, len, hipMemcpyDefault, stream.0))
@@ -290,23 +313,9 @@ impl Device for HipDevice {
     unsafe fn write_word(&self, stream: Stream, word: Address, value: u64) -> Result<()> {
         on_gpu!(relaxed self.gpu, call!(self.runtime, hipStreamWriteValue64(stream.0, word as _, value, 0)))
     }
+}
 
-    fn create_event(&self) -> Result<Event> {
-        on_gpu!(relaxed self.gpu, fetch!(self.runtime, hipEventCreateWithFlags(hipEventDisableTiming))).map(Event)
-    }
-
-    unsafe fn destroy_event(&self, event: Event) -> Result<()> {
-        on_gpu!(relaxed self.gpu, call!(self.runtime, hipEventDestroy(event.0)))
-    }
-
-    unsafe fn record(&self, event: Event, stream: Stream) -> Result<()> {
-        on_gpu!(self.gpu, call!(self.runtime, hipEventRecord(event.0, stream.0)))
-    }
-
-    unsafe fn wait_for_event(&self, stream: Stream, event: Event) -> Result<()> {
-        on_gpu!(self.gpu, call!(self.runtime, hipStreamWaitEvent(stream.0, event.0, 0)))
-    }
-
+impl GraphApi for HipDevice {
     unsafe fn capture_id(&self, stream: Stream) -> Result<Option<u64>> {
         Ok(on_gpu!(self.gpu, self.runtime.capture(stream))?.map(|capture| capture.id))
     }

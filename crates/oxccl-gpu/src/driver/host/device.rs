@@ -15,14 +15,11 @@ use super::op::{Op, Task};
 use super::physical::Allocation;
 use super::streams::Streams;
 use super::{BLOCKS_PER_MULTIPROCESSOR, GRANULARITY, Machine};
+use crate::driver::api::*;
 use crate::driver::cache::Key;
 use crate::driver::cuda::ENGINE_UPLOAD_BYTES;
 use crate::driver::library::Library;
 use crate::driver::once_map::OnceMap;
-use crate::driver::{
-    Address, Backing, Device, DeviceInfo, DriverError, Event, Graph, Kernel, Launch, Marker, Physical, Program, Result,
-    Stream,
-};
 
 pub(super) struct HostDevice {
     machine: Arc<Machine>,
@@ -90,7 +87,7 @@ impl HostDevice {
     /// waited for.
     ///
     /// # Safety
-    /// As for [`Device::copy`].
+    /// As for [`CopyApi::copy`].
     unsafe fn copy_by(&self, entrance: Entrance, to: Address, from: Address, len: usize, stream: Stream) -> Result<()> {
         let is_live = self.streams().capture_id(self.info.ordinal, stream)?.is_none();
         if len == 0 {
@@ -132,7 +129,9 @@ impl Device for HostDevice {
     fn can_reach(&self, peer: &[u8; 16]) -> Result<Option<bool>> {
         Ok((0..self.machine.options.devices).find(|&ordinal| uuid(ordinal) == *peer).map(|peer| self.reaches(peer)))
     }
+}
 
+impl KernelApi for HostDevice {
     fn load(&self, program: &Program<'_>, names: &[&str]) -> Result<Vec<Kernel>> {
         let options = &self.machine.options;
         let compiler = Compiler { wave: options.wave, cache_dir: options.cache_dir.as_deref() };
@@ -151,6 +150,19 @@ impl Device for HostDevice {
         Ok(if threads <= MAX_THREADS { BLOCKS_PER_MULTIPROCESSOR } else { 0 })
     }
 
+    unsafe fn launch(&self, launch: &Launch<'_>) -> Result<()> {
+        // SAFETY: the caller vouches for the kernel and its argument.
+        let grid = unsafe { Grid::new(launch, self.info.ordinal) }?;
+        self.enqueue(Entrance::Connection, launch.stream, Op::Kernel(Arc::new(grid)))
+    }
+
+    fn await_kernels(&self) -> Result<()> {
+        self.machine.scheduler.wait_for_kernels(self.info.ordinal);
+        Ok(())
+    }
+}
+
+impl PhysicalApi for HostDevice {
     fn create_physical(&self, len: usize) -> Result<Physical> {
         self.streams().check_not_capturing("allocating memory")?;
         check_granular(len)?;
@@ -189,7 +201,9 @@ impl Device for HostDevice {
             len: allocation.len,
         }))
     }
+}
 
+impl MappingApi for HostDevice {
     fn reserve(&self, len: usize) -> Result<Address> {
         check_granular(len)?;
         self.machine.addresses.write().reserve(len)
@@ -234,7 +248,9 @@ impl Device for HostDevice {
             .mapping(address)
             .map_or_else(|| addresses.is_pinned(address), |(_, at)| at.device == self.info.ordinal)
     }
+}
 
+impl StreamApi for HostDevice {
     fn create_stream(&self) -> Result<Stream> {
         Ok(self.streams().create(self.info.ordinal, self.machine.options.reuses_stream_handles))
     }
@@ -243,14 +259,13 @@ impl Device for HostDevice {
         self.streams().destroy(self.info.ordinal, stream)
     }
 
+    unsafe fn stream_id(&self, stream: Stream) -> Result<u64> {
+        self.streams().id(self.info.ordinal, stream)
+    }
+
     unsafe fn is_idle(&self, stream: Stream) -> Result<bool> {
         let end = self.streams().end(self.info.ordinal, stream)?;
         Ok(self.machine.scheduler.is_reached(end))
-    }
-
-    fn await_kernels(&self) -> Result<()> {
-        self.machine.scheduler.wait_for_kernels(self.info.ordinal);
-        Ok(())
     }
 
     unsafe fn synchronize(&self, stream: Stream) -> Result<()> {
@@ -259,12 +274,24 @@ impl Device for HostDevice {
         Ok(())
     }
 
-    unsafe fn launch(&self, launch: &Launch<'_>) -> Result<()> {
-        // SAFETY: the caller vouches for the kernel and its argument.
-        let grid = unsafe { Grid::new(launch, self.info.ordinal) }?;
-        self.enqueue(Entrance::Connection, launch.stream, Op::Kernel(Arc::new(grid)))
+    fn create_event(&self) -> Result<Event> {
+        Ok(self.streams().create_event(self.info.ordinal))
     }
 
+    unsafe fn destroy_event(&self, event: Event) -> Result<()> {
+        self.streams().destroy_event(event)
+    }
+
+    unsafe fn record(&self, event: Event, stream: Stream) -> Result<()> {
+        self.streams().record(self.info.ordinal, event, stream)
+    }
+
+    unsafe fn wait_for_event(&self, stream: Stream, event: Event) -> Result<()> {
+        self.streams().wait_for_event(self.info.ordinal, stream, event)
+    }
+}
+
+impl CopyApi for HostDevice {
     unsafe fn copy(&self, to: Address, from: Address, len: usize, stream: Stream) -> Result<()> {
         let is_mapped = |address| self.machine.addresses.read().mapping(address).is_some();
         let takes_engine = !is_mapped(to) || (!is_mapped(from) && len >= ENGINE_UPLOAD_BYTES);
@@ -305,27 +332,9 @@ impl Device for HostDevice {
         self.check_counter(word | u64::from(!word.is_multiple_of(8)))?;
         self.enqueue(Entrance::Unchanged, stream, Op::Task(Task::WriteWord { word, value }))
     }
+}
 
-    fn create_event(&self) -> Result<Event> {
-        Ok(self.streams().create_event(self.info.ordinal))
-    }
-
-    unsafe fn destroy_event(&self, event: Event) -> Result<()> {
-        self.streams().destroy_event(event)
-    }
-
-    unsafe fn record(&self, event: Event, stream: Stream) -> Result<()> {
-        self.streams().record(self.info.ordinal, event, stream)
-    }
-
-    unsafe fn wait_for_event(&self, stream: Stream, event: Event) -> Result<()> {
-        self.streams().wait_for_event(self.info.ordinal, stream, event)
-    }
-
-    unsafe fn stream_id(&self, stream: Stream) -> Result<u64> {
-        self.streams().id(self.info.ordinal, stream)
-    }
-
+impl GraphApi for HostDevice {
     unsafe fn capture_id(&self, stream: Stream) -> Result<Option<u64>> {
         self.streams().capture_id(self.info.ordinal, stream)
     }
