@@ -190,7 +190,7 @@ export! {
                 tasks.push(Task::blocking(&comm.clone(), move || {
                     // A split that waits for peers holds the communicator, and is cancelled rather than awaited.
                     if let (Ok(core), false) = (comm.core(), comm.has_set_up_in_background()) {
-                        raw::close(core);
+                        core.close();
                     }
                     comm.end(handle);
                     Ok(())

@@ -25,4 +25,3 @@ mod rms_norm;
 mod setup;
 mod task;
 mod versioned;
-mod withdrawal;

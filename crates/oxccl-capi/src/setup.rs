@@ -9,12 +9,12 @@ use oxccl_core::{Communicator, Config, Device, UniqueId};
 
 use crate::boundary::caught;
 use crate::comm::{COMMS, Comm};
-use crate::error::{Error, Result};
+use crate::error::{Code, Error, Result};
 use crate::handle::Handle;
 use crate::pointer::{In, Out};
 use crate::task::Task;
 use crate::versioned::{self, Body, CommConfig, UNDEFINED, Versioned};
-use crate::{group, refused, withdrawal};
+use crate::{group, refused};
 
 const NO_COLOR: c_int = -1;
 const SHRINK_ABORT: c_int = 1;
@@ -112,8 +112,13 @@ impl Nursery<'_> {
         config: Versioned<CommConfig>,
     ) -> Result<()> {
         let (number, ranks) = place_in_team(rank, size)?;
-        let options =
-            Options::read(config, None).inspect_err(|error| withdrawal::announce(&id.0, number, ranks, error))?;
+        let options = Options::read(config, None).inspect_err(|error| {
+            let cause = match error.clone().into_parts() {
+                (Code::InvalidArgument, message) => oxccl_core::Error::argument(message),
+                (_, message) => oxccl_core::Error::usage(message),
+            };
+            let _ = UniqueId::from_bytes(&id.0).map(|id| raw::withdraw(id, number, ranks, cause));
+        })?;
         self.join(id, rank, size, options.with(raw::on_current_device))
     }
 }
@@ -163,7 +168,7 @@ fn excluded_ranks(core: &Communicator, list: In<c_int>, count: c_int) -> Result<
 fn init_all(nursery: &mut Nursery<'_>, size: c_int, devices: In<c_int>) -> Result<()> {
     let ranks = size_of_team("ndev", size)?;
     let has_gpus = raw::load_driver(Settings::get()?)?.is_some();
-    let id = Id(raw::local_id()?.to_bytes());
+    let id = Id(UniqueId::local()?.to_bytes());
     (0..size).try_for_each(|rank| {
         let ordinal = if devices.is_null() { rank } else { devices.slice("devlist", ranks)?[rank as usize] };
         let device = match usize::try_from(ordinal) {

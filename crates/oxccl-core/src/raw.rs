@@ -3,16 +3,6 @@
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
-pub use crate::communicator::facts::{MAX_WORLD, hash_of, is_growth_id, is_in_call, local_id, place_on_host};
-pub use crate::communicator::registered::{deregister_buffer, register_buffer};
-pub use crate::communicator::window::{close_window, open_window};
-pub use crate::exec::across::predict_across;
-pub use crate::exec::batch::{Batch, Segments};
-pub use crate::exec::interrupt::interrupt_waits_with;
-pub use crate::exec::one_sided::{OneSided, Payload};
-pub use crate::exec::rms_norm::{RmsNorm, all_reduce_rms_norm};
-pub use crate::exec::run::submit;
-pub use crate::memory::allocation::Memory;
 pub use oxccl_gpu::device_api as device_abi;
 pub use oxccl_gpu::driver;
 pub use oxccl_gpu::driver::Stream;
@@ -20,8 +10,10 @@ pub use oxccl_gpu::{SIGNALS, Scale};
 pub use oxccl_plan::cluster::Shape;
 pub use oxccl_plan::{Call, Collective, DataType, Op, Plan};
 
-pub use crate::communicator::window::WindowRegistration;
-pub use crate::communicator::window::allocate;
+pub use crate::communicator::facts::{MAX_WORLD, hash_of, is_growth_id, is_in_call, place_on_host};
+pub use crate::communicator::registered::{deregister_buffer, register_buffer};
+pub use crate::communicator::window::{WindowRegistration, allocate, close_window, open_window};
+pub use crate::communicator::withdrawal::withdraw;
 pub use crate::config::device::driver as load_driver;
 pub use crate::config::launcher::size_variables;
 pub use crate::config::log::logged;
@@ -31,23 +23,20 @@ pub use crate::device_api::kernel_queues::{NoGda, find_nic as find_gda_nic, regi
 pub use crate::device_api::{DevComm, Granted, Reach, Resource, WindowAddresses};
 pub use crate::device_api::{create_device_comm, destroy_device_comm, gin_type_of, reach_of, window_addresses};
 pub use crate::exec::Request;
+pub use crate::exec::across::predict_across;
 pub use crate::exec::background::Background;
+pub use crate::exec::batch::{Batch, Segments};
 pub use crate::exec::check::refusal;
+pub use crate::exec::one_sided::{OneSided, Payload};
+pub use crate::exec::rms_norm::RmsNorm;
+pub use crate::exec::run::submit;
 pub use crate::health::explain::describe_call;
+pub use crate::health::interrupt::interrupt_waits_with;
+pub use crate::memory::allocation::Memory;
 pub use crate::memory::buffers::BufferId;
 pub use crate::memory::windows::WindowId;
 pub use crate::transport::{NoRdma, survey as survey_rdma};
-use crate::{Communicator, Config, Device, Error};
-
-/// An error of kind `InvalidArgument`.
-pub fn invalid_argument(message: impl Into<String>) -> Error {
-    Error::argument(message)
-}
-
-/// An error of kind `InvalidUsage`.
-pub fn invalid_usage(message: impl Into<String>) -> Error {
-    Error::usage(message)
-}
+use crate::{Communicator, Config, Device};
 
 /// The settings that `config` will use, to change them.
 pub fn settings_of(config: &mut Config) -> &mut Settings {
@@ -90,11 +79,6 @@ pub fn predict(comm: &Communicator, call: &Call, in_windows: bool) -> (Plan, f32
     let domain = comm.0.gpu.as_ref().map_or(&comm.0.cpu_domain, |(_, domain)| domain);
     let plan = domain.plan(call);
     (plan, domain.predict(&plan, in_windows))
-}
-
-/// Completes the calls issued so far, unless the communicator has failed, and leaves, whatever clones remain.
-pub fn close(comm: &Communicator) {
-    comm.close();
 }
 
 /// For tests of the wrap of sequence numbers on a GPU. All ranks must be idle, and give the same number.

@@ -88,7 +88,7 @@ impl Communicator {
     /// Every rank of a new communicator, one on each of `devices`. One thread drives them all inside a
     /// [`group`](crate::group).
     pub fn new_all(devices: &[Device], config: &Config) -> Result<Vec<Self>> {
-        let id = raw::local_id()?;
+        let id = UniqueId::local()?;
         let start = |(rank, &device)| Self::start_new(&id, rank, devices.len(), config.clone().device(device));
         let outcomes: Vec<_> =
             devices.iter().enumerate().map(start).collect::<Vec<_>>().into_iter().map(Pending::wait).collect();

@@ -4,7 +4,7 @@ use cudarc::driver::{CudaSlice, CudaStream, CudaView, CudaViewMut, DevicePtr, De
 use oxccl_core::raw::Stream;
 use smallvec::SmallVec;
 
-use crate::{DeviceBuffer, DeviceWindow, Element, Error, Result, Window};
+use crate::{Element, Error, Result};
 
 /// A buffer on loan.
 #[derive(Clone, Copy)]
@@ -82,8 +82,8 @@ pub mod sealed {
     }
 }
 
-/// Memory that a call can read: a slice, array, `Vec` or [`Window`]; or cudarc's `CudaSlice`, `CudaView` or
-/// `CudaViewMut`, or a [`DeviceWindow`] or [`DeviceBuffer`].
+/// Memory that a call can read: a slice, array, `Vec` or [`Window`](crate::Window); or cudarc's `CudaSlice`, `CudaView`
+/// or `CudaViewMut`, or a [`DeviceWindow`](crate::DeviceWindow) or [`DeviceBuffer`](crate::DeviceBuffer).
 pub trait Buffer<T>: sealed::Buffer<T> {}
 impl<T, B: sealed::Buffer<T> + ?Sized> Buffer<T> for B {}
 
@@ -108,7 +108,7 @@ macro_rules! host_buffers {
     )*};
 }
 
-host_buffers! { [T]; Vec<T>; Box<[T]>; Window<T>; [T; N] where const N; }
+host_buffers! { [T]; Vec<T>; Box<[T]>; [T; N] where const N; }
 
 macro_rules! device_buffers {
     (read $($readable:ty),*; write $($writable:ty),*) => {
@@ -127,19 +127,23 @@ macro_rules! device_buffers {
 
 device_buffers!(read CudaSlice<T>, CudaView<'_, T>, CudaViewMut<'_, T>; write CudaSlice<T>, CudaViewMut<'_, T>);
 
-macro_rules! registered_buffers {
-    ($($type:ty),*) => {$(
-        impl<T: Element> sealed::Buffer<T> for $type {
-            fn lend<'a>(&'a self, loans: &mut Loans<'a>) -> Lent {
-                loans.read(&*self.slice)
+/// Makes a type a buffer by lending a part of it.
+macro_rules! lends {
+    ($type:ty: |$this:ident| $part:expr) => {
+        impl<T: Element> crate::buffer::sealed::Buffer<T> for $type {
+            #[inline]
+            fn lend<'a>(&'a self, loans: &mut crate::buffer::Loans<'a>) -> crate::buffer::Lent {
+                let $this = self;
+                $part.lend(loans)
             }
         }
-        impl<T: Element> sealed::BufferMut<T> for $type {
-            fn lend_mut<'a>(&'a mut self, loans: &mut Loans<'a>) -> Lent {
-                loans.write(&mut *self.slice)
+        impl<T: Element> crate::buffer::sealed::BufferMut<T> for $type {
+            #[inline]
+            fn lend_mut<'a>(&'a mut self, loans: &mut crate::buffer::Loans<'a>) -> crate::buffer::Lent {
+                let $this = self;
+                $part.lend_mut(loans)
             }
         }
-    )*};
+    };
 }
-
-registered_buffers!(DeviceWindow<T>, DeviceBuffer<T>);
+pub(crate) use lends;

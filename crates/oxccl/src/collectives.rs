@@ -6,7 +6,7 @@ use oxccl_core::raw::{self, Call, Collective, Op, RmsNorm, Scale, Segments, refu
 
 use crate::buffer::{Lent, Loans};
 use crate::modes::{Issue, Work};
-use crate::{Buffer, BufferMut, CallOptions, Element, Reduction, Result, WithOptions};
+use crate::{Buffer, BufferMut, CallOptions, Communicator, Element, OnStream, Reduction, Result, WithOptions};
 
 /// The calls of a communicator, with NCCL's semantics. Buffers are borrowed for `'a`, which in a
 /// [`group`](crate::group) is the whole group.
@@ -267,6 +267,10 @@ pub trait Collectives<'a>: Issue<'a> {
         self.issue(|loans| Ok(transfer::<T>(Collective::Recv, output.lend_mut(loans), peer)))
     }
 }
+
+impl<'a> Collectives<'a> for Communicator {}
+impl<'a, 's: 'a> Collectives<'a> for OnStream<'s> {}
+impl<'a, C: Issue<'a> + ?Sized> Collectives<'a> for WithOptions<'_, C> {}
 
 fn transfer<T: Element>(collective: Collective, buffer: Lent, peer: usize) -> Work<'static> {
     Work::Call(

@@ -37,6 +37,7 @@ mod element;
 mod group;
 mod modes;
 mod one_sided;
+mod reduction;
 mod registered;
 mod window;
 
@@ -46,7 +47,7 @@ pub use collectives::Collectives;
 pub use communicator::Communicator;
 pub use cudarc;
 pub use device_comm::{DeviceComm, DeviceCommHandle, DeviceKernel, WindowHandle};
-pub use element::{Element, Op, Reduction, ScaledSum, ScaledSumAt};
+pub use element::Element;
 pub use float8::{F8E4M3, F8E5M2};
 pub use group::{Group, InGroup, group, simulate};
 pub use half::{bf16, f16};
@@ -55,5 +56,6 @@ pub use modes::{OnStream, WithOptions};
 pub use oxccl_core::{
     CallOptions, Config, Device, DeviceRequirements, Error, ErrorKind, GinType, MemoryUse, Result, UniqueId, settings,
 };
+pub use reduction::{Op, Reduction, ScaledSum, ScaledSumAt};
 pub use registered::DeviceBuffer;
 pub use window::{DeviceWindow, Window};

@@ -4,7 +4,7 @@ use cudarc::driver::CudaStream;
 use oxccl_core::raw::{self, Batch, Call, DataType, Request, RmsNorm, Scale, Segments, Stream};
 
 use crate::buffer::Loans;
-use crate::{CallOptions, Collectives, Communicator, Device, Error, Result};
+use crate::{CallOptions, Communicator, Device, Error, Result};
 
 /// A call whose buffers are on loan and long enough.
 pub enum Work<'w> {
@@ -37,7 +37,7 @@ impl Work<'_> {
     }
 }
 
-/// What [`Collectives`] needs. It cannot be named outside the crate.
+/// What [`Collectives`](crate::Collectives) needs. It cannot be named outside the crate.
 pub trait Issue<'a> {
     #[doc(hidden)]
     fn communicator(&self) -> &Communicator;
@@ -84,7 +84,6 @@ pub fn complete(comm: &Communicator, stream: &CudaStream) -> Result<()> {
     comm.check()
 }
 
-impl<'a> Collectives<'a> for Communicator {}
 impl<'a> Issue<'a> for Communicator {
     #[inline]
     fn communicator(&self) -> &Communicator {
@@ -118,7 +117,6 @@ impl Communicator {
     }
 }
 
-impl<'a, 's: 'a> Collectives<'a> for OnStream<'s> {}
 impl<'a, 's: 'a> Issue<'a> for OnStream<'s> {
     fn communicator(&self) -> &Communicator {
         self.comm
@@ -134,14 +132,13 @@ impl<'a, 's: 'a> Issue<'a> for OnStream<'s> {
     }
 }
 
-/// Issues calls as `C` does, with options; from [`Collectives::with_options`].
+/// Issues calls as `C` does, with options; from [`Collectives::with_options`](crate::Collectives::with_options).
 #[derive(Debug)]
 pub struct WithOptions<'c, C: ?Sized> {
     pub(crate) issuer: &'c C,
     pub(crate) options: CallOptions,
 }
 
-impl<'a, C: Issue<'a> + ?Sized> Collectives<'a> for WithOptions<'_, C> {}
 impl<'a, C: Issue<'a> + ?Sized> Issue<'a> for WithOptions<'_, C> {
     fn communicator(&self) -> &Communicator {
         self.issuer.communicator()

@@ -6,6 +6,7 @@ use cudarc::driver::{CudaStream, CudaView, CudaViewMut};
 use oxccl_core::raw::{self, BufferId, Memory, allocate};
 
 use crate::allocation::{TrackedSlice, own_stream};
+use crate::buffer::lends;
 use crate::{Communicator, Element, Result};
 
 /// GPU memory that is registered with communicators, from [`Communicator::device_buffer`]. A large collective is
@@ -25,7 +26,7 @@ use crate::{Communicator, Element, Result};
 /// ```
 pub struct DeviceBuffer<T> {
     // In the order in which they must end.
-    pub(crate) slice: TrackedSlice<T>,
+    slice: TrackedSlice<T>,
     registrations: Vec<BufferRegistration>,
     memory: Memory,
 }
@@ -74,6 +75,8 @@ impl<T> DeviceBuffer<T> {
         }
     }
 }
+
+lends!(DeviceBuffer<T>: |buffer| buffer.slice);
 
 impl Communicator {
     /// On this rank alone: allocates and registers `len` zeros on the GPU, which belong to `stream` as a `CudaSlice`

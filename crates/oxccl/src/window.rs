@@ -8,6 +8,7 @@ use cudarc::driver::{CudaStream, CudaView, CudaViewMut};
 use oxccl_core::raw::{WindowId, WindowRegistration};
 
 use crate::allocation::{TrackedSlice, own_stream};
+use crate::buffer::lends;
 use crate::{Communicator, Element, Result};
 
 /// A slice in host memory on which large calls are zero-copy, from [`Communicator::window`].
@@ -46,7 +47,7 @@ impl<T: Element> DerefMut for Window<T> {
 ///
 /// Dropping it waits for the work that uses it.
 pub struct DeviceWindow<T> {
-    pub(crate) slice: TrackedSlice<T>,
+    slice: TrackedSlice<T>,
     registration: WindowRegistration,
 }
 
@@ -65,6 +66,9 @@ impl<T> DeviceWindow<T> {
         self.registration.id_in(comm)
     }
 }
+
+lends!(Window<T>: |window| window[..]);
+lends!(DeviceWindow<T>: |window| window.slice);
 
 impl Communicator {
     /// With all ranks: allocates a window of `len` zeros in host memory. Ranks may give different lengths.

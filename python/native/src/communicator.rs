@@ -192,7 +192,7 @@ impl Communicator {
             return Ok(());
         }
         Self::wait_for(this, |comm| {
-            raw::close(comm);
+            comm.close();
             Ok(())
         })
     }

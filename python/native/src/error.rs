@@ -1,6 +1,6 @@
 //! The library's errors as the exceptions of `oxccl._errors`.
 
-use oxccl_core::{Error, ErrorKind, raw};
+use oxccl_core::{Error, ErrorKind};
 use pyo3::prelude::*;
 
 #[cold]
@@ -24,12 +24,12 @@ pub fn raise(error: Error) -> PyErr {
 
 #[cold]
 pub fn bad_argument(message: impl Into<String>) -> PyErr {
-    raise(raw::invalid_argument(message))
+    raise(Error::argument(message))
 }
 
 #[cold]
 pub fn bad_usage(message: impl Into<String>) -> PyErr {
-    raise(raw::invalid_usage(message))
+    raise(Error::usage(message))
 }
 
 /// For an argument of the call `call`.

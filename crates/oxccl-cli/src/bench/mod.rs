@@ -20,7 +20,7 @@ use std::{env, thread};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use oxccl::cudarc::driver::CudaContext;
-use oxccl::{Communicator, Config, Device};
+use oxccl::{Communicator, Config, Device, UniqueId};
 use oxccl_core::raw::driver::Driver;
 use oxccl_core::raw::{self, Settings};
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
@@ -114,7 +114,7 @@ impl Bench {
 
     /// The first error ends the process, since the other ranks may be waiting inside a library that never gives up.
     fn start_threads(self, ranks: usize) -> Result<ExitCode> {
-        let (id, gpus, bench) = (raw::local_id()?, self.gpu_count()?, Arc::new(self));
+        let (id, gpus, bench) = (UniqueId::local()?, self.gpu_count()?, Arc::new(self));
         let (sender, outcomes) = mpsc::channel();
         let start = |rank: usize| {
             let (bench, sender) = (bench.clone(), sender.clone());

@@ -1,6 +1,6 @@
 //! What the C interface tells its callers about communicators.
 
-use crate::{Communicator, Result, UniqueId};
+use crate::{Communicator, UniqueId};
 
 /// The most ranks of a communicator.
 pub const MAX_WORLD: usize = oxccl_plan::MAX_WORLD;
@@ -20,11 +20,6 @@ pub fn hash_of(comm: &Communicator) -> u64 {
 /// This rank's place among those on its host, and their number.
 pub fn place_on_host(comm: &Communicator) -> (usize, usize) {
     (comm.0.health.local_rank, comm.0.health.rank_table.local.len())
-}
-
-/// A new id for ranks that are all on this machine, whatever `NCCL_COMM_ID` says.
-pub fn local_id() -> Result<UniqueId> {
-    UniqueId::local()
 }
 
 /// Whether `id` is the one for the communicator's next growth, from any of its ranks.

@@ -7,8 +7,7 @@ use oxccl_bootstrap::ControlPlane;
 use crate::{Communicator, Config, Error, Result, UniqueId};
 
 impl Communicator {
-    /// With all ranks: makes a communicator for each `color`, with ranks in the order of their `key` and then of their
-    /// number here. A rank without a color gets none.
+    /// With all ranks: makes a communicator for each `color`.
     pub fn split(&self, color: Option<u32>, key: i64, config: Config) -> Result<Option<Self>> {
         let choices = self.0.lock()?.all_gather("split", &(color, key));
         let choices = choices.map_err(|failure| self.0.health.fail_here(failure))?;
@@ -19,8 +18,7 @@ impl Communicator {
         self.join_child(&id.derive(format_args!("{color}")), &members, config).map(Some)
     }
 
-    /// With all ranks but the `excluded`: makes a communicator of them, in their present order. It works on a
-    /// communicator that has failed or been aborted.
+    /// With all ranks but the `excluded`: makes a communicator of them, even if this one has failed.
     pub fn shrink(&self, excluded: &[usize], config: Config) -> Result<Self> {
         if let Some(&rank) = excluded.iter().find(|&&rank| rank >= self.size() || rank == self.rank()) {
             let why = if rank == self.rank() { "is the caller" } else { "does not exist" };
@@ -31,8 +29,7 @@ impl Communicator {
         self.join_child(&self.take_child_id(format!("shrink without {excluded:?}")), &survivors, config)
     }
 
-    /// The id with which newcomers join the next [`Self::grow`], through [`Self::new`]. If they bring the communicator
-    /// its second host, only one rank may ask for it.
+    /// The id with which newcomers join the next [`Self::grow`].
     pub fn growth_id(&self) -> UniqueId {
         let id = self.next_growth();
         if let Some(control_plane) = &self.0.health.control_plane {
@@ -48,8 +45,7 @@ impl Communicator {
         self.child_id(&self.0.offspring.lock(), "grow")
     }
 
-    /// With all ranks: makes a communicator of `size` ranks, in which they keep their numbers and newcomers take the
-    /// rest.
+    /// With all ranks: makes a communicator of them and of newcomers.
     pub fn grow(&self, size: usize, config: Config) -> Result<Self> {
         if size <= self.size() {
             return Err(Error::argument(format!(

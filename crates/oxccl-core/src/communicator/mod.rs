@@ -6,6 +6,7 @@ pub mod registered;
 pub mod state;
 pub mod suspension;
 pub mod window;
+pub mod withdrawal;
 
 use std::fmt;
 use std::sync::Arc;
@@ -57,8 +58,7 @@ pub struct Shared {
 }
 
 impl Communicator {
-    /// Joins the job that `oxccl run`, torchrun, mpirun or srun started, with each host's GPUs dealt out to its
-    /// ranks. Without a launcher, this process is the only rank.
+    /// Joins the job that a launcher started.
     pub fn from_env() -> Result<Self> {
         Self::from_env_with(Config::new())
     }
@@ -77,7 +77,7 @@ impl Communicator {
         Self::new(&id, place.rank, place.size, config)
     }
 
-    /// Joins as `rank`, and returns when all `size` ranks have joined with the same `id`.
+    /// Joins, and waits for all ranks.
     pub fn new(id: &UniqueId, rank: usize, size: usize, config: Config) -> Result<Self> {
         logged(|| Self::connect(id, rank, size, config))
     }
@@ -158,7 +158,7 @@ impl Communicator {
         Config { cancel: Arc::default(), ..self.0.config.clone() }
     }
 
-    /// The error that has failed the communicator, if any. It does not wait for calls that are in a stream.
+    /// The error that has failed the communicator, if any.
     pub fn check(&self) -> Result<()> {
         self.0.health.check()
     }
@@ -185,9 +185,7 @@ impl Communicator {
         self.check()
     }
 
-    /// Ends this rank's calls, from any thread, and leaves. It waits neither for peers nor for graphs.
-    ///
-    /// Peers get an error from any call that needs this rank. [`Self::shrink`] still works afterwards.
+    /// Ends this rank's calls, from any thread, and leaves.
     pub fn abort(&self) {
         if self.0.is_inherited() {
             return;
@@ -210,8 +208,8 @@ impl Communicator {
         }
     }
 
-    /// Completes the calls issued so far, unless the communicator has failed, and leaves.
-    pub(crate) fn close(&self) {
+    /// Completes the calls issued so far, unless the communicator has failed, and leaves, whatever clones remain.
+    pub fn close(&self) {
         if self.0.is_inherited() {
             return;
         }

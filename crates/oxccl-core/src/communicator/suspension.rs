@@ -6,7 +6,7 @@ use crate::{Communicator, Error, Result};
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct MemoryUse {
-    /// What [`Communicator::suspend`] gives back.
+    /// What `Communicator::suspend` gives back.
     pub suspendable: usize,
     /// What stays.
     pub persistent: usize,
@@ -15,8 +15,7 @@ pub struct MemoryUse {
 }
 
 impl Communicator {
-    /// With all ranks: completes the calls so far and frees the staging memory on the GPU. Calls are refused, and
-    /// graphs must not be replayed, until [`Self::resume`]. Messages that are sent but not yet received are kept.
+    /// With all ranks: completes the calls so far and frees the staging memory on the GPU.
     pub fn suspend(&self) -> Result<()> {
         self.synchronize()?;
         let mut state = self.0.lock()?;
@@ -34,7 +33,7 @@ impl Communicator {
         Ok(())
     }
 
-    /// With all ranks: undoes [`Self::suspend`]. Addresses are as before, so graphs that were captured earlier work.
+    /// With all ranks: undoes [`Self::suspend`], at the same addresses.
     pub fn resume(&self) -> Result<()> {
         let mut state = self.0.lock_even_if_failed()?;
         let state = &mut *state;

@@ -8,14 +8,15 @@ use oxccl_os::SharedMemory;
 use crate::communicator::state::CommState;
 use crate::config::log::logged;
 use crate::device_api::kernel_queues::register_window;
-use crate::exec::check::{Span, check_range};
+use crate::exec::check::check_range;
+use crate::memory::Span;
 use crate::memory::allocation::{Memory, find_host_memory};
 use crate::memory::retirements::Mappings;
 use crate::memory::windows::{RegisteredWindow, WindowId};
 use crate::{Communicator, Error, Result};
 
 /// With all ranks: registers memory as a window, so that large calls on it need no staging. Unless every rank's buffer
-/// lies in a [`Memory`](super::Memory), or on a GPU in other exportable memory, the window works but is staged.
+/// lies in a [`Memory`], or on a GPU in other exportable memory, the window works but is staged.
 pub fn open_window(comm: &Communicator, address: *mut u8, bytes: usize, on_gpu: bool) -> Result<WindowId> {
     check_range("a window", address, bytes)?;
     let mut state = comm.0.lock()?;

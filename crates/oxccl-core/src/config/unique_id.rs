@@ -2,9 +2,8 @@
 
 use std::fmt;
 use std::hash::{DefaultHasher, Hasher};
-use std::net::SocketAddr;
+use std::net::{SocketAddr, ToSocketAddrs};
 
-use crate::config::launcher;
 use crate::config::settings::Settings;
 use crate::{Error, Result};
 
@@ -20,13 +19,14 @@ impl UniqueId {
         // A malformed setting is reported after the ranks have met.
         let settings = Settings::get().cloned().unwrap_or_default();
         match &settings.root {
-            Some(root) => Ok(Self::named(root, &settings).served_at(&launcher::named_root(root)?)),
+            Some(root) => Ok(Self::named(root, &settings).served_at(&named_root(root)?)),
             None => Self::local()?.served_here(&settings),
         }
     }
 
-    /// A new random id for ranks on this machine.
-    pub(crate) fn local() -> Result<Self> {
+    /// A new random id for ranks on this machine, whatever `NCCL_COMM_ID` says.
+    #[doc(hidden)]
+    pub fn local() -> Result<Self> {
         oxccl_bootstrap::UniqueId::generate().map(Self).map_err(Error::of)
     }
 
@@ -66,4 +66,10 @@ impl UniqueId {
         hasher.write(&self.derive(format_args!("nickname")).to_bytes());
         format!("{:06x}", hasher.finish() >> 40)
     }
+}
+
+/// The addresses that a value of `NCCL_COMM_ID` stands for.
+pub fn named_root(value: &str) -> Result<Vec<SocketAddr>> {
+    let addresses = value.to_socket_addrs().map(Vec::from_iter);
+    addresses.map_err(|error| Error::argument(format!("NCCL_COMM_ID is {value:?}, which cannot be resolved: {error}")))
 }

@@ -13,7 +13,7 @@ const MOST_DEPTH: u32 = 1 << 16;
 /// Allocations are at least this aligned.
 const MOST_ALIGNMENT: usize = 64 << 10;
 
-/// What kernels need of a [`DeviceComm`](crate::DeviceComm). The fields are those of `ncclDevCommRequirements`.
+/// What kernels need of a `DeviceComm`. The fields are those of `ncclDevCommRequirements`.
 #[derive(Clone, Copy, Debug, Default)]
 #[non_exhaustive]
 pub struct DeviceRequirements {

@@ -171,7 +171,7 @@ impl Batch {
     /// communicator does not hold back the others; the first is returned.
     ///
     /// # Safety
-    /// As for [`submit`](super::submit), for every call.
+    /// As for [`submit`](crate::raw::submit), for every call.
     pub unsafe fn run(&mut self) -> Result<()> {
         // SAFETY: the caller's promises are the same.
         let outcome = unsafe { self.run_members() };

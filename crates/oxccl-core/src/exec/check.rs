@@ -8,24 +8,8 @@ use oxccl_plan::cluster::Shape;
 use oxccl_plan::{Call, Collective, Domain, MAX_COUNT, Plan};
 
 use crate::exec::Request;
+pub use crate::memory::Span;
 use crate::{Error, Result};
-
-/// A checked buffer; null and empty where it is unused.
-#[derive(Clone, Copy, Default)]
-pub struct Span {
-    pub address: usize,
-    pub bytes: usize,
-}
-
-impl Span {
-    /// Where `part` starts in this span, if all of it lies there.
-    #[inline]
-    pub fn offset_of(self, part: Self) -> Option<usize> {
-        part.address
-            .checked_sub(self.address)
-            .filter(|&offset| offset < self.bytes && part.bytes <= self.bytes - offset)
-    }
-}
 
 /// A checked and planned collective.
 #[derive(Clone, Copy)]

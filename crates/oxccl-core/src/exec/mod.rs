@@ -6,7 +6,6 @@ pub mod batch;
 pub mod check;
 pub mod copy_engines;
 pub mod gin_collectives;
-pub mod interrupt;
 pub mod network;
 pub mod one_sided;
 pub mod options;

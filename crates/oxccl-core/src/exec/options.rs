@@ -9,7 +9,7 @@ use crate::communicator::Shared;
 use crate::config::log::logged;
 use crate::exec::check::Planned;
 
-/// Options for the calls made through [`Collectives::with_options`](crate::Collectives::with_options), as NCCL's
+/// Options for the calls made through `Collectives::with_options`, as NCCL's
 /// `ncclCollConfig_t` has them. They concern collectives on a GPU; sends, receives and the fused norm ignore them.
 ///
 /// All ranks must give the same. A difference that would change a call fails the communicator, and the error names it.

@@ -4,10 +4,9 @@ use oxccl_gpu::driver::Stream;
 use oxccl_plan::{Call, Collective, DataType, MAX_COUNT, Norm};
 
 use super::Request;
-use super::batch::Batch;
+use crate::Result;
 use crate::communicator::Shared;
 use crate::exec::check::{Planned, Span, refusal};
-use crate::{Communicator, Result};
 
 /// One call with its buffers. `weight` has `hidden` elements, and the others `tokens` rows of as many.
 ///
@@ -24,15 +23,6 @@ pub struct RmsNorm {
     pub hidden: usize,
     pub epsilon: f32,
     pub data_type: DataType,
-}
-
-/// Checks one call, and runs it on host memory or enqueues it in `stream`.
-///
-/// # Safety
-/// As for [`submit`](super::submit).
-pub unsafe fn all_reduce_rms_norm(comm: &Communicator, request: &RmsNorm, stream: Option<Stream>) -> Result<()> {
-    // SAFETY: the caller's promises are the same.
-    unsafe { Batch::with_spare(|batch| batch.push_rms_norm(comm, request, stream)) }
 }
 
 /// The norm of a checked call, which follows its allreduce.

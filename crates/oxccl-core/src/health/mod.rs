@@ -1,6 +1,7 @@
 //! Whether a communicator still works, and why not.
 
 pub mod explain;
+pub mod interrupt;
 pub mod watchdog;
 
 use std::collections::BTreeMap;
@@ -213,7 +214,7 @@ impl Health {
 
 impl oxccl_cpu::Monitor for Health {
     fn has_failed(&self) -> bool {
-        if crate::exec::interrupt::is_interrupted() {
+        if interrupt::is_interrupted() {
             self.control_block.fail(self.rank_table.abortion());
             self.close();
         }

@@ -4,3 +4,20 @@ pub mod allocation;
 pub mod buffers;
 pub mod retirements;
 pub mod windows;
+
+/// A checked buffer; null and empty where it is unused.
+#[derive(Clone, Copy, Default)]
+pub struct Span {
+    pub address: usize,
+    pub bytes: usize,
+}
+
+impl Span {
+    /// Where `part` starts in this span, if all of it lies there.
+    #[inline]
+    pub fn offset_of(self, part: Self) -> Option<usize> {
+        part.address
+            .checked_sub(self.address)
+            .filter(|&offset| offset < self.bytes && part.bytes <= self.bytes - offset)
+    }
+}

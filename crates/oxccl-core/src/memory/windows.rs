@@ -7,7 +7,7 @@ use oxccl_gpu::device_api::MulticastWindow;
 use oxccl_gpu::driver::Reaped;
 use oxccl_gpu::{Engine, MAX_WINDOWS};
 
-use crate::exec::check::Span;
+use crate::memory::Span;
 use crate::memory::buffers::Buffers;
 use crate::memory::retirements::{Mappings, Retirements, Tenant};
 

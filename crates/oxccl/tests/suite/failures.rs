@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use oxccl::ErrorKind::{Aborted, InvalidArgument, InvalidUsage, Remote, Timeout};
 use oxccl::{Communicator, Device};
-use oxccl_core::raw::{self, Call, Collective, DataType, Op};
+use oxccl_core::raw::{Call, Collective, DataType, Op};
 
 use crate::case::Case;
 use crate::harness::{EVERYWHERE, Ending, GPUS, HOST, Job, Target};
@@ -145,7 +145,7 @@ pub fn a_needed_rank_has_left(seat: &Seat) {
     let call = |collective, root| Call { root, ..Call::new(collective, 100, DataType::U8) };
     if rank.rank == 2 {
         rank.submit(call(Collective::Send, 0), data, data).unwrap();
-        raw::close(&rank.comm);
+        rank.comm.close();
         return seat.post("left", &[]);
     }
     seat.await_post("left");

@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use oxccl::{Communicator, ErrorKind, UniqueId};
-use oxccl_core::raw::{self, Call, Collective, DataType};
+use oxccl_core::raw::{Call, Collective, DataType};
 
 use crate::harness::{EVERYWHERE, Ending, HOST, Job, Target, UNDER_MPS};
 use crate::rank::{Rank, Seat, assert_fails};
@@ -74,7 +74,7 @@ fn dropping_completes_calls(seat: &Seat) {
     let data = rank.buffer(&vec![1u32; 1 << 18], true);
     std::thread::sleep(std::time::Duration::from_millis(100 * rank.rank as u64));
     (0..3).for_each(|_| rank.submit(Call::new(Collective::AllReduce, 1 << 18, DataType::U32), data, data).unwrap());
-    raw::close(&rank.comm);
+    rank.comm.close();
     assert!(rank.read::<u32>(data, 1 << 18).iter().all(|&sum| sum == 27));
 }
 

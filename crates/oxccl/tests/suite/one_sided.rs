@@ -1,7 +1,7 @@
 //! Puts and signals.
 
 use oxccl::ErrorKind::{InvalidArgument, InvalidUsage, Remote, Timeout};
-use oxccl_core::raw::{self, Batch, DataType, OneSided, Payload};
+use oxccl_core::raw::{Batch, DataType, OneSided, Payload};
 
 use crate::case::random_size;
 use crate::harness::{EVERYWHERE, HOST, Job, Target};
@@ -80,7 +80,7 @@ fn puts_are_checked(seat: &Seat) {
     seat.meet("refused");
     if rank.rank == 1 {
         issue(&rank, [OneSided::Put { payload: None, peer: 0, signal: 3 }]).unwrap();
-        return raw::close(&rank.comm);
+        return rank.comm.close();
     }
     let wait = OneSided::Wait { count: 1, peer: 1, signal: 3 };
     issue(&rank, [wait]).unwrap();

@@ -327,7 +327,7 @@ fn falls_back(seat: &Seat) {
         receive(&rank, 0, OWN);
         seat.await_post("gave-up");
         Telltale::await_mappings(seat, 0);
-        raw::close(&rank.comm);
+        rank.comm.close();
         return seat.post("left", &[]);
     }
     let (telltale, comm) = (Telltale::new(&rank), &rank.comm);

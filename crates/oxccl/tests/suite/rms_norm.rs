@@ -114,7 +114,7 @@ const GUARD: u64 = 0x1234;
 
 fn submit(rank: &Rank, request: &RmsNorm) -> oxccl::Result<()> {
     // SAFETY: the buffers are in the arenas, which outlive their calls.
-    unsafe { raw::all_reduce_rms_norm(&rank.comm, request, rank.stream) }
+    unsafe { raw::Batch::with_spare(|batch| batch.push_rms_norm(&rank.comm, request, rank.stream)) }
 }
 
 fn results(seat: &Seat) {

@@ -62,7 +62,7 @@ pub fn a_graph_outlives_its_communicator(seat: &Seat) {
         return;
     }
     seat.await_post("replaying");
-    raw::close(&rank.comm);
+    rank.comm.close();
     rank.replay(graph);
     rank.replay(graph);
     assert!(rank.read::<f32>(data, COUNT).iter().all(|sum| sum.is_nan()));

@@ -7,6 +7,7 @@ use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
 use std::os::fd::BorrowedFd;
 
 use crate::config::settings::{Settings, read, text, whole_number};
+use crate::config::unique_id::named_root;
 use crate::{Error, Result, UniqueId};
 
 /// Where a job's own ports are picked: below those that Linux hands out, and below torchrun's.
@@ -184,12 +185,6 @@ fn at_ports_of(job: &str, addresses: impl Iterator<Item = SocketAddr>) -> Vec<So
     let is_routable = |ip: &IpAddr| !matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local());
     let ips = addresses.map(|address| address.ip()).filter(is_routable);
     ips.flat_map(|ip| [0, 16].map(|salt| SocketAddr::new(ip, port(salt)))).collect()
-}
-
-/// The addresses that a value of `NCCL_COMM_ID` stands for.
-pub fn named_root(value: &str) -> Result<Vec<SocketAddr>> {
-    let addresses = value.to_socket_addrs().map(Vec::from_iter);
-    addresses.map_err(|error| Error::argument(format!("NCCL_COMM_ID is {value:?}, which cannot be resolved: {error}")))
 }
 
 /// Slurm writes `gpu[07-09,12],login1` for five hosts.

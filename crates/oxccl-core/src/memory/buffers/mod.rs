@@ -16,7 +16,7 @@ use oxccl_bootstrap::{Failure, Team};
 use oxccl_gpu::driver::{Address, Device, Stream};
 use oxccl_gpu::{DeviceStatus, Engine, MAX_BUFFERS, MAX_WINDOWS};
 
-use crate::exec::check::Span;
+use crate::memory::Span;
 use crate::memory::retirements::{Retirements, Tenant};
 
 /// The CPU's engine names a peer's buffer by a slot that all ranks must hold alike.

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use oxccl::Communicator;
 use oxccl::ErrorKind::{self, InvalidUsage, Remote, Timeout};
-use oxccl_core::raw::{self, Batch, Call, Collective, DataType, Op, Request};
+use oxccl_core::raw::{Batch, Call, Collective, DataType, Op, Request};
 use placed::Placed;
 
 use crate::harness::{Ending, GPUS, HOST, Job, Target};
@@ -240,7 +240,7 @@ fn stand_up(seat: &Seat, kind: ErrorKind, phrases: &[&str], instead: impl FnOnce
 }
 
 fn a_rank_has_left(seat: &Seat) {
-    stand_up(seat, Remote, &["rank 1", "has left", "all_gather"], |rank| raw::close(&rank.comm));
+    stand_up(seat, Remote, &["rank 1", "has left", "all_gather"], |rank| rank.comm.close());
 }
 
 fn timeout(seat: &Seat) {
