@@ -10,7 +10,8 @@ const LAYERS: &str = "oxccl-os oxccl-topo oxccl-plan oxccl-bootstrap oxccl-trans
 
 /// The crates in which the entries of a folder may not import one another in a circle. A folder's `mod.rs` counts as
 /// the folder, so its entries may use it and it may use them.
-const WITHOUT_CIRCLES: [&str; 4] = ["oxccl-os", "oxccl-bootstrap", "oxccl-core", "oxccl"];
+const WITHOUT_CIRCLES: [&str; 6] =
+    ["oxccl-os", "oxccl-bootstrap", "oxccl-transport", "oxccl-proxy", "oxccl-core", "oxccl"];
 
 /// The imports in `oxccl-core` that still close a circle, as (user, used). The search passes over them.
 const TOLERATED: &[(&str, &str)] = &[
@@ -22,7 +23,6 @@ const TOLERATED: &[(&str, &str)] = &[
     ("exec", "device_api"),
     ("exec::across", "exec::batch"),
     ("exec::run", "exec::batch"),
-    ("proxy", "device_api"),
 ];
 
 type Module = Vec<String>;

@@ -10,14 +10,15 @@ use oxccl_gpu::driver::Device;
 
 use crate::communicator::state::Gpu;
 use crate::config::log::logged;
-use crate::config::settings::Settings;
 use crate::device_api::kernel_queues::{KernelQueues, Registry};
 use crate::device_api::{Held, Reach};
 use crate::exec::check::Span;
 use crate::exec::remote_signals::RemoteSignals;
 use crate::health::Health;
 use crate::memory::windows::{RegisteredWindow, Windows};
-use crate::proxy::{Proxy, Region, Worker};
+use crate::{Config, port};
+use oxccl_proxy::{Proxy, Region};
+use oxccl_transport::tcp::Tcp;
 
 /// The proxy goes first, so that it has stopped before anything is freed.
 pub struct Access {
@@ -31,19 +32,15 @@ pub struct Access {
     pub registry: Option<Registry>,
     /// Whether windows get multicast mappings.
     pub uses_multicast: bool,
-    /// Whether the proxy has its wires within this host.
-    pub has_local_wires: bool,
+    /// Whether the proxy has its sockets within this host.
+    pub has_local_sockets: bool,
     is_settled: bool,
 }
 
 impl Access {
     /// With all ranks, which must pass a barrier before they use it.
-    pub fn new(
-        team: &Team,
-        health: &Arc<Health>,
-        engine: Option<&Engine>,
-        settings: &Settings,
-    ) -> Result<Self, Failure> {
+    pub fn new(team: &Team, health: &Arc<Health>, engine: Option<&Engine>, config: &Config) -> Result<Self, Failure> {
+        let (settings, device) = (&config.settings, engine.map(Engine::device));
         let mut access = Self {
             proxy: None,
             remote: None,
@@ -52,26 +49,29 @@ impl Access {
             device_comms: Vec::new(),
             registry: None,
             uses_multicast: false,
-            has_local_wires: false,
+            has_local_sockets: false,
             is_settled: false,
         };
         if let Some(control_plane) = &health.control_plane {
-            let proxy = access.ensure_proxy(&[], health, engine.map(Engine::device))?;
+            let choose =
+                || port::transport::choose(control_plane, settings, device.map(|it| it.info().bus_id.as_str()));
+            let transport = config.transport.clone().map_or_else(choose, Ok)?;
+            let proxy = access.proxy.insert(port::start(health, transport, device)?);
             access.remote = Some(RemoteSignals::new(proxy, control_plane.rank(), control_plane.size(), engine)?);
         }
         Ok(access)
     }
 
+    /// Starts the proxy of a communicator on one host, unless it has one.
     pub fn ensure_proxy(
         &mut self,
         windows: &[RegisteredWindow],
         health: &Arc<Health>,
-        device: Option<&Arc<dyn Device>>,
+        device: &Arc<dyn Device>,
     ) -> Result<&Proxy, Failure> {
         if self.proxy.is_none() {
-            let mut worker = Worker::new(health, device)?;
-            windows.iter().for_each(|window| worker.add_region(window.id.key(), self.region(window)));
-            self.proxy = Some(Proxy::start(worker)?);
+            self.proxy = Some(port::start(health, Arc::new(Tcp::new(0)), Some(device))?);
+            windows.iter().for_each(|window| self.add_region(window));
         }
         Ok(self.proxy.as_ref().expect("it has just been started"))
     }
@@ -80,9 +80,12 @@ impl Access {
         window.shared.as_ref().ok().map(|(parts, _)| &parts[self.reach.first_local_rank..][..self.reach.lsa_size])
     }
 
-    fn region(&self, window: &RegisteredWindow) -> Region {
+    fn add_region(&self, window: &RegisteredWindow) {
+        let Some(proxy) = &self.proxy else { return };
+        let span = |&Span { address, bytes }| oxccl_proxy::Span { address, bytes };
+        let parts = self.lsa_parts(window).unwrap_or_default().iter().map(span).collect();
         // SAFETY: whoever registers memory keeps it until the window is withdrawn, or the proxy has stopped.
-        unsafe { Region::new(window.own, window.on_gpu, self.lsa_parts(window).unwrap_or_default().to_vec()) }
+        proxy.add_region(window.id.key(), unsafe { Region::window(span(&window.own), window.on_gpu, parts) });
     }
 
     /// With all ranks on this host: makes a new window known to kernels and to the proxy.
@@ -99,9 +102,7 @@ impl Access {
             }
             self.describe(window, engine)?;
         }
-        self.proxy
-            .iter()
-            .for_each(|proxy| proxy.with(|worker| worker.add_region(window.id.key(), self.region(window))));
+        self.add_region(window);
         Ok(())
     }
 
@@ -148,9 +149,7 @@ impl Access {
     /// Ends the proxy's use of a window, after what kernels have asked of it, and hides it from `ncclFindWindow`.
     pub fn withdraw(&mut self, window: &RegisteredWindow, engine: Option<&Engine>) {
         if let Some(proxy) = &self.proxy {
-            // After a failure, the proxy does nothing more.
-            let _ = proxy.flush();
-            proxy.with(|worker| worker.remove_region(window.id.key()));
+            proxy.remove_region(window.id.key());
         }
         self.device_comms.iter().filter_map(|held| held.queues.as_ref()).for_each(KernelQueues::drain);
         self.registry.iter().zip(engine).for_each(|(registry, engine)| registry.withdraw(window.id, engine));

@@ -11,9 +11,8 @@ mod error;
 mod exec;
 mod health;
 mod memory;
-mod proxy;
+mod port;
 pub mod raw;
-mod transport;
 
 pub use communicator::Communicator;
 pub use communicator::suspension::MemoryUse;

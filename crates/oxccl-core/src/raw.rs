@@ -35,7 +35,8 @@ pub use crate::health::interrupt::interrupt_waits_with;
 pub use crate::memory::allocation::Memory;
 pub use crate::memory::buffers::BufferId;
 pub use crate::memory::windows::WindowId;
-pub use crate::transport::{NoRdma, survey as survey_rdma};
+pub use crate::port::net_buffer::NetBuffer;
+pub use crate::port::transport::{NoRdma, survey as survey_rdma};
 use crate::{Communicator, Config, Device};
 
 /// The settings that `config` will use, to change them.
@@ -49,7 +50,7 @@ pub fn with_driver(config: Config, driver: Arc<dyn driver::Driver>) -> Config {
 }
 
 /// Uses this transport between hosts, and not the one that set-up would choose. All ranks must do alike.
-pub fn with_transport(config: Config, transport: Arc<dyn oxccl_bootstrap::wire::Transport>) -> Config {
+pub fn with_transport(config: Config, transport: Arc<dyn oxccl_transport::Transport>) -> Config {
     Config { transport: Some(transport), ..config }
 }
 

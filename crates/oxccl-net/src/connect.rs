@@ -27,6 +27,8 @@ pub struct Options {
     pub gin: Option<GinMeans>,
     /// What the control plane makes its wires with.
     pub transport: Arc<dyn Transport>,
+    /// The line rate of the RDMA port.
+    pub rdma_gigabits: Option<f64>,
     /// What the engines report to.
     pub monitor: Arc<dyn Monitor>,
 }
@@ -60,10 +62,8 @@ impl Network {
     ) -> Result<Self, Failure> {
         let setup =
             Setup { team, control_plane, layout: HostLayout::new(control_plane.hosts()).map_err(misuse)?, options };
-        let costs = |domain, on_gpu| HostCosts {
-            domain,
-            network: NetworkCosts::of_transport(options.transport.rdma_gigabits(), on_gpu),
-        };
+        let costs =
+            |domain, on_gpu| HostCosts { domain, network: NetworkCosts::of_transport(options.rdma_gigabits, on_gpu) };
         let own = (costs(oxccl_cpu::domain(team.size()), false), gpu.as_ref().map(|gpu| costs(*gpu.domain(), true)));
         let choices = [format!("{:?}", options.filter), options.is_reproducible.to_string()];
         let all = control_plane.all_gather("agree on plans", &(choices, own, options.gin))?;

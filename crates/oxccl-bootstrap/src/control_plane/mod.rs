@@ -15,8 +15,9 @@ mod shared;
 #[cfg(test)]
 mod simulation;
 mod thread;
-mod trial;
 
+use std::net::TcpStream;
+use std::ops::Range;
 use std::sync::atomic::Ordering::Acquire;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::{Duration, Instant};
@@ -136,6 +137,11 @@ impl ControlPlane {
         lock(&self.shared.state).transport = transport;
     }
 
+    /// What wires are made with.
+    pub fn transport(&self) -> Arc<dyn Transport> {
+        lock(&self.shared.state).transport.clone()
+    }
+
     /// The one wire to `peer` for `purpose`. The first call asks for it, and a later one hands it over, once.
     ///
     /// It never waits, and the peer need not ask: its end is kept for it. The `rail` of the rank that dials counts.
@@ -156,6 +162,26 @@ impl ControlPlane {
         let (mut state, used_for) = (lock(&self.shared.state), Use::Wire(purpose));
         let links = state.links.range_mut((used_for, 0)..(used_for, usize::MAX));
         links.filter_map(|(&(_, peer), link)| Some((peer, link.take_wire()?))).collect()
+    }
+
+    /// Asks for the one stream to `peer` for `purpose`, unless there is or was one. It never waits, and the peer need not
+    /// ask: its end is kept for it.
+    pub fn dial(&self, peer: usize, purpose: u32) {
+        self.watch(peer);
+        self.shared.post(|state| self.shared.connect(state, peer, Use::Stream(purpose), 0));
+    }
+
+    /// The streams for `purposes` that are ready and not yet handed over, each with its peer and its purpose. Both of a
+    /// stream's ends have proved that they know the job's secret.
+    pub fn take_streams(&self, purposes: Range<u32>) -> Vec<(usize, u32, TcpStream)> {
+        lock(&self.shared.state).streams.extract_if(.., |(_, purpose, _)| purposes.contains(purpose)).collect()
+    }
+
+    /// Makes sure that [`Self::has_left`] will tell of `peer`.
+    pub fn watch(&self, peer: usize) {
+        if peer != self.rank() {
+            self.shared.post(|state| self.shared.connect(state, peer, Use::Control, 0));
+        }
     }
 
     /// Whether a rank that this one is connected to, or has tried to connect to, has left or is no longer there.
@@ -242,6 +268,7 @@ impl ControlPlane {
             node: Node::new(rank, roster.clone(), histories.clone()),
             links: Default::default(),
             dialled: Vec::new(),
+            streams: Vec::new(),
             connectors: Default::default(),
             transport: Arc::new(Tcp),
             listeners: Vec::new(),
@@ -293,7 +320,8 @@ impl ControlPlane {
         }
     }
 
-    pub(crate) fn failure(&self) -> Option<Failure> {
+    /// Why this rank makes no more connections or steps.
+    pub fn failure(&self) -> Option<Failure> {
         self.shared.obstacle(&lock(&self.shared.state))
     }
 

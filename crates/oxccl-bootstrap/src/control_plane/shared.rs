@@ -31,6 +31,7 @@ const REDIAL: Duration = Duration::from_millis(100);
 pub(crate) enum Use {
     Control,
     Wire(u32),
+    Stream(u32),
 }
 
 /// What a rank asks when it dials. The answer is whether this connection is the one that counts.
@@ -54,6 +55,8 @@ pub(super) struct State {
     pub links: BTreeMap<(Use, usize), Link>,
     /// Control connections that this rank dialled, until the control thread takes them on.
     pub dialled: Vec<(usize, Connection)>,
+    /// Streams that have not been handed over, with their peers and purposes.
+    pub streams: Vec<(usize, u32, TcpStream)>,
     /// How many threads are making connections to each peer.
     pub connectors: HashMap<usize, usize>,
     pub transport: Arc<dyn Transport>,
@@ -240,6 +243,15 @@ impl Shared {
         connection: Connection,
     ) -> Option<impl FnOnce(&Self) + use<>> {
         if self.obstacle(state).is_some() {
+            return None;
+        }
+        if let Use::Stream(purpose) = request.used_for {
+            state.links.insert((request.used_for, peer), Link::InUse);
+            match socket::release(connection.stream) {
+                Ok(stream) => state.streams.push((peer, purpose, stream)),
+                Err(error) => state.node.fail(self.own_failure(peer, error)),
+            }
+            state.ring_listeners();
             return None;
         }
         let streams = socket::release(connection.stream).and_then(|stream| Ok((stream.try_clone()?, stream)));

@@ -159,6 +159,8 @@ impl ControlThread {
         let connectors =
             shared.changed.wait_timeout_while(lock(&shared.state), PARTING, |state| !state.connectors.is_empty());
         drop(connectors);
-        shared.update(|state| (std::mem::take(&mut state.links), std::mem::take(&mut state.dialled)));
+        shared.update(|state| {
+            (std::mem::take(&mut state.links), std::mem::take(&mut state.streams), std::mem::take(&mut state.dialled))
+        });
     }
 }

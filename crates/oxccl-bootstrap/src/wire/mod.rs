@@ -2,7 +2,6 @@
 
 mod crew;
 mod tcp;
-pub mod verbs;
 
 use std::io;
 use std::net::TcpStream;

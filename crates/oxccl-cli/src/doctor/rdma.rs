@@ -1,8 +1,9 @@
 //! Whether ranks on this host can use RDMA, as set-up would find.
 
 use anyhow::{Context, Result};
-use oxccl_bootstrap::wire::verbs::Verbs;
 use oxccl_core::raw::{NoRdma, Settings, survey_rdma};
+use oxccl_transport::trial;
+use oxccl_transport::verbs::Verbs;
 
 use super::Answer::{self, Absent, Present};
 use super::Finding;
@@ -25,7 +26,7 @@ fn probe(settings: &Settings, warnings: &mut Vec<String>) -> Result<Answer> {
     for port in survey.ports {
         lines.push(format!("{port} carried a test message to itself"));
         let name = port.to_string();
-        Verbs::new(vec![port], None).try_alone().with_context(|| format!("{name} cannot send to itself"))?;
+        trial::alone(&Verbs::new(vec![port], None)).with_context(|| format!("{name} cannot send to itself"))?;
     }
     lines.extend(survey.unusable.iter().map(|reason| format!("not {reason}")));
     Ok(Present(lines.join("\n")))

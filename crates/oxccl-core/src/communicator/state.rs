@@ -73,11 +73,11 @@ impl CommState {
             let mut gpu = device.map(|device| connect_gpu(&team, health, &device, &config.settings)).transpose()?;
             let windows = Windows::new(&team, gpu.as_ref().map(|gpu| &gpu.engine), control_plane.is_some())?;
             let signals = Signals::new(&team)?;
-            let network = control_plane
-                .as_ref()
-                .map(|control_plane| Network::connect(&team, control_plane, gpu.as_mut(), health, config))
-                .transpose()?;
-            let access = Access::new(&team, health, gpu.as_ref().map(|gpu| &gpu.engine), &config.settings)?;
+            let access = Access::new(&team, health, gpu.as_ref().map(|gpu| &gpu.engine), config)?;
+            let network = control_plane.as_ref().zip(access.proxy.as_ref()).map(|(control_plane, proxy)| {
+                Network::connect(&team, control_plane, gpu.as_mut(), health, config, proxy)
+            });
+            let network = network.transpose()?;
             barrier(&team, control_plane.as_deref(), "finish set-up")?;
             Ok::<_, Failure>((network, access, cpu, gpu, windows, signals, salts[0].unwrap_or_default()))
         };

@@ -28,7 +28,7 @@ pub struct Config {
     /// A malformed setting is reported after the ranks have met, so that all of them hear of it.
     pub(crate) malformed: Option<Error>,
     pub(crate) driver: Option<Arc<dyn Driver>>,
-    pub(crate) transport: Option<Arc<dyn oxccl_bootstrap::wire::Transport>>,
+    pub(crate) transport: Option<Arc<dyn oxccl_transport::Transport>>,
     pub(crate) cancel: Arc<AtomicBool>,
 }
 

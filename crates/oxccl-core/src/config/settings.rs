@@ -7,7 +7,7 @@ use std::sync::LazyLock;
 use std::time::Duration;
 
 use oxccl_bootstrap::JoinOptions;
-use oxccl_bootstrap::wire::verbs::PortFilter;
+use oxccl_transport::verbs::PortFilter;
 use tracing::level_filters::LevelFilter;
 
 use crate::{Error, Result};

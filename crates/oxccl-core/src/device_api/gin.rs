@@ -4,7 +4,7 @@
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 
-use oxccl_bootstrap::{Failure, FailureKind, Team, wire};
+use oxccl_bootstrap::{Failure, FailureKind, Team};
 use oxccl_gpu::device_api::{DevComm, ProxyKernels, QUEUE_COUNTS_BYTES, QUEUE_DONE};
 
 use super::requirements::GinPlan;
@@ -12,9 +12,9 @@ use super::{GinType, Reach, Together, engine_of, kernel_queues, settle_complaint
 use crate::Error;
 use crate::communicator::Shared;
 use crate::communicator::state::CommState;
-use crate::exec::remote_signals::new_rings;
+use crate::exec::remote_signals::{new_rings, queue_in};
 use crate::memory::windows::WindowId;
-use crate::proxy::{Carrier, Proxy, Queue};
+use oxccl_proxy::{Carrier, Proxy};
 
 /// With all ranks: fills in GIN's part of `comm`, whose resources are `window`.
 pub fn connect(
@@ -58,27 +58,28 @@ pub fn connect(
     }
 
     let rings = new_rings(engine_of(state), 2 * plan.contexts, plan.depth)?;
-    let needs_wires = kind == GinType::Proxy || reach.lsa_size < reach.size;
+    let (needs_connections, mut expected) = (kind == GinType::Proxy || reach.lsa_size < reach.size, None);
     if kind != GinType::Gda {
-        let lacks_wires = needs_wires && !std::mem::replace(&mut state.access.has_local_wires, true);
-        let proxy = state.access.ensure_proxy(&state.windows.registered, &shared.health, Some(&device))?;
-        if lacks_wires {
-            add_local_wires(proxy, reach.rank, state.control_plane.is_none().then_some(&state.team))?;
+        let needs_sockets = needs_connections && state.control_plane.is_none();
+        let lacks_sockets = needs_sockets && !std::mem::replace(&mut state.access.has_local_sockets, true);
+        let proxy = state.access.ensure_proxy(&state.windows.registered, &shared.health, &device)?;
+        if lacks_sockets {
+            add_local_sockets(proxy, &state.team)?;
         }
-        proxy.with(|worker| {
-            if kind == GinType::CopyEngine {
-                let shares_gpu = lsa_gpus.iter().map(|gpu| *gpu == gpus[reach.rank]).collect();
-                worker.use_engines(&device, settings.gin_channels, first_rank, shares_gpu)?;
-            }
-            for number in 0..2 * plan.contexts {
-                let carrier =
-                    if number % 2 == 0 { Carrier::Engine(number / 2 % settings.gin_channels) } else { Carrier::Wires };
-                let done_at = comm.resources + (plan.queues + number * QUEUE_COUNTS_BYTES + QUEUE_DONE) as u64;
-                worker.add_queue(Queue::for_kernels(window.key(), carrier, &rings, number, plan.depth, done_at));
-            }
-            // SAFETY: the resources have that room.
-            unsafe { worker.rehearse(comm.resources + plan.scratch as u64) }
-        })?;
+        if kind == GinType::CopyEngine {
+            let shares_gpu = lsa_gpus.iter().map(|gpu| *gpu == gpus[reach.rank]).collect();
+            proxy.use_engines(settings.gin_channels, first_rank, shares_gpu)?;
+        }
+        for number in 0..2 * plan.contexts {
+            let carrier =
+                if number % 2 == 0 { Carrier::Engine(number / 2 % settings.gin_channels) } else { Carrier::OneSided };
+            let done = comm.resources + (plan.queues + number * QUEUE_COUNTS_BYTES + QUEUE_DONE) as u64;
+            // SAFETY: the count is in the resources, which are that window.
+            proxy.add_queue(unsafe { queue_in(&rings, number, plan.depth, window.key(), carrier, done) });
+        }
+        // SAFETY: the resources have that room.
+        unsafe { proxy.rehearse(comm.resources + plan.scratch as u64) }?;
+        expected = Some(proxy.handle().expect_kernels());
     }
 
     let sharers = gpus.iter().filter(|gpu| **gpu == gpus[reach.rank]).count();
@@ -95,7 +96,7 @@ pub fn connect(
         roomy_blocks: (device.info().multiprocessors / sharers) as u32,
         lsa_back_end: kind as u32,
         other_back_end: if kind == GinType::Gda { kind } else { GinType::Proxy } as u32,
-        proxies_address_signals: needs_wires.into(),
+        proxies_address_signals: needs_connections.into(),
         ..*comm
     };
     let queues = match kernel_queues::connect(shared, state, plan, kind, &rings, comm)? {
@@ -103,7 +104,7 @@ pub fn connect(
         Err(refusal) => return Ok(Err(refusal)),
     };
     let held = state.access.device_comms.last_mut().expect("this one is the newest");
-    (held.rings, held.queues) = (Some(rings), queues);
+    (held.rings, held.queues, held.expected) = (Some(rings), queues, expected);
     tracing::info!(
         "GIN has {} contexts, with back end {kind:?} within each LSA team of {}",
         plan.contexts,
@@ -134,20 +135,16 @@ fn check_links(state: &CommState, reach: &Reach, plan: &GinPlan, window: WindowI
     settle_complaints(state, "judge the links for GIN", complaint)
 }
 
-/// A socket to this rank itself and, where there is no control plane to make wires, to each other rank of `team`.
-fn add_local_wires(proxy: &Proxy, rank: usize, team: Option<&Team>) -> Result<(), Failure> {
-    let add =
-        |peer, socket| wire::over_unix_socket(socket).map(|wire| proxy.with(|worker| worker.add_wire(peer, wire)));
-    let (near, far) = UnixStream::pair()?;
-    add(rank, near).and(add(rank, far))?;
-    let Some(team) = team else { return Ok(()) };
+/// A socket to each other rank of `team`, where there is no control plane to make streams.
+fn add_local_sockets(proxy: &Proxy, team: &Team) -> Result<(), Failure> {
+    let rank = team.rank();
     // In each round, a rank offers one end of a pair to the rank that far above it.
     for distance in 1..team.size() {
         let pair = (rank + distance < team.size()).then(UnixStream::pair).transpose()?;
         team.share_descriptors("connect the proxies", pair.as_ref().map(|(_, far)| far.as_fd()), |peer, socket| {
-            if peer + distance == rank { Ok(add(peer, socket.into())?) } else { Ok(()) }
+            if peer + distance == rank { proxy.add_socket(peer, socket.into()) } else { Ok(()) }
         })?;
-        pair.map(|(near, _)| add(rank + distance, near)).transpose()?;
+        pair.map(|(near, _)| proxy.add_socket(rank + distance, near)).transpose()?;
     }
     Ok(())
 }

@@ -31,6 +31,8 @@ pub struct Held {
     pub queues: Option<kernel_queues::KernelQueues>,
     memory: Allocation,
     rings: Option<Arc<PinnedPages>>,
+    /// Keeps the proxy looking at them.
+    expected: Option<oxccl_proxy::KernelsExpected>,
 }
 
 /// An inner error is the same on all ranks, and leaves the communicator as it was.
@@ -123,7 +125,7 @@ fn create(
     let Some(window) = open(state, memory.address() as usize, layout.bytes, true)? else {
         return Ok(Err(too_many_windows()));
     };
-    state.access.device_comms.push(Held { window, queues: None, memory, rings: None });
+    state.access.device_comms.push(Held { window, queues: None, memory, rings: None, expected: None });
     let connected = connect(shared, state, &layout, window);
     if !matches!(connected, Ok(Ok(_))) {
         discard(state, state.access.device_comms.len() - 1);

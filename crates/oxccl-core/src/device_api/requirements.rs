@@ -5,7 +5,7 @@ use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use oxccl_gpu::device_api::{CELL_BYTES, QUEUE_COUNTS_BYTES, QueueRecord, RESOURCE_UNIT, lsa_barrier_bytes};
 
 use super::{GinType, Reach, gin_type_of};
-use crate::proxy::REHEARSAL_BYTES;
+use oxccl_proxy::REHEARSAL_BYTES;
 
 const MOST_BYTES: usize = 16 << 30;
 const MOST_CONTEXTS: u32 = 1024;

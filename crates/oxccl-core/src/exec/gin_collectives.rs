@@ -7,7 +7,6 @@
 
 use std::sync::Arc;
 
-use oxccl_bootstrap::wire::verbs::mlx5::Mlx5;
 use oxccl_bootstrap::{Failure, FailureKind, name_ranks};
 use oxccl_gpu::device_api::{DevComm, GinLauncher, RESOURCE_UNIT};
 use oxccl_gpu::driver::{self, Stream};
@@ -16,6 +15,7 @@ use oxccl_plan::cluster::{
     AlgorithmFilter, GIN_BLOCKS, GIN_COLLECTIVES, GinBackEnd, GinMeans, GinPlanner, GinWish, NetworkCosts,
 };
 use oxccl_plan::{Call, Collective, MAX_RANKS};
+use oxccl_transport::verbs::mlx5::Mlx5;
 
 use crate::access::Access;
 use crate::communicator::Shared;

@@ -29,23 +29,21 @@ impl Network {
         gpu: Option<&mut Gpu>,
         health: &Arc<Health>,
         config: &Config,
+        proxy: &oxccl_proxy::Proxy,
     ) -> Result<Self, Failure> {
         let settings = &config.settings;
-        let bus_id = gpu.as_ref().map(|gpu| gpu.engine.device().info().bus_id.as_str());
         let options = Options {
             filter: gin_collectives::filter(settings),
             gin: gpu.as_deref().and_then(|gpu| gin_collectives::offer(settings, gpu, team.rank())),
             is_reproducible: settings.is_reproducible,
             allows_gpu_direct: settings.allows_gpu_direct,
-            transport: match &config.transport {
-                Some(transport) => {
-                    control_plane.set_transport(transport.clone());
-                    transport.clone()
-                }
-                None => crate::transport::choose(control_plane, settings, bus_id)?,
-            },
+            transport: control_plane.transport(),
+            rdma_gigabits: proxy.transport().rdma_gigabits(),
             monitor: health.clone(),
         };
+        if let Some(gpu) = &gpu {
+            crate::port::net_buffer::NetBuffer::for_gpu(proxy, control_plane, &gpu.engine, settings, 4096)?;
+        }
         let engines = oxccl_net::Network::connect(team, control_plane, gpu.map(|gpu| &mut gpu.engine), &options)?;
         Ok(Self { engines, job: Job::default() })
     }

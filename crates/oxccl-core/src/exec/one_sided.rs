@@ -8,8 +8,8 @@ use crate::communicator::Shared;
 use crate::communicator::state::CommState;
 use crate::exec::check::{Span, refusal};
 use crate::memory::windows::WindowId;
-use crate::proxy::place;
 use crate::{Error, Result};
+use oxccl_proxy::place;
 
 /// The data of a put.
 #[derive(Clone, Copy, Debug)]

@@ -13,14 +13,14 @@ use oxccl_gpu::{Allocation, Engine, SIGNALS};
 use oxccl_os::SharedMemory;
 
 use crate::exec::check::Span;
-use crate::memory::windows::WindowId;
-use crate::proxy::{Carrier, Proxy, Queue, REHEARSAL_BYTES, Region, place};
+use crate::memory::windows::OwnKey;
+use oxccl_proxy::{Carrier, KernelsExpected, Proxy, Queue, REHEARSAL_BYTES, Region, place};
 
 const DEPTH: usize = 256;
 
 /// Signals arrive in a window of the library's own, one for calls on the host and one for those in streams.
 fn key(on_gpu: bool) -> u64 {
-    WindowId::SPARE_KEY + u64::from(on_gpu)
+    if on_gpu { OwnKey::GpuSignals } else { OwnKey::HostSignals }.key()
 }
 
 fn offset(sender: usize, signal: usize) -> usize {
@@ -43,7 +43,7 @@ struct OnGpu {
     memory: Allocation,
     ring: Arc<PinnedPages>,
     /// The proxy gets the queue at the first call, since it must wake up often from then on.
-    is_served: bool,
+    expected: Option<KernelsExpected>,
 }
 
 /// Zeroed room for `count` rings.
@@ -53,6 +53,23 @@ pub fn new_rings(engine: &Engine, count: usize, depth: usize) -> Result<Arc<Pinn
     Ok(Arc::new(pages))
 }
 
+/// The proxy's end of ring `number` of those in `rings`, whose count of descriptors done is at `done`.
+///
+/// # Safety
+/// That ring must be there, and the count must be in the region `owner` or last as long.
+pub unsafe fn queue_in(
+    rings: &Arc<PinnedPages>,
+    number: usize,
+    depth: usize,
+    owner: u64,
+    carrier: Carrier,
+    done: u64,
+) -> Queue {
+    let ring = rings.words()[number * depth * DESCRIPTOR_WORDS..].as_ptr() as usize;
+    // SAFETY: passed on from the caller.
+    unsafe { Queue::of_region(owner, carrier, ring, depth, done, rings.clone()) }
+}
+
 impl RemoteSignals {
     /// The result must outlive the proxy.
     pub fn new(proxy: &Proxy, rank: usize, size: usize, engine: Option<&Engine>) -> Result<Self, Failure> {
@@ -60,8 +77,9 @@ impl RemoteSignals {
         let arrived = SharedMemory::create(table_bytes)?;
         let add_region = |address, on_gpu| {
             // SAFETY: the memory is that long, and is kept in the result.
-            let region = unsafe { Region::new(Span { address, bytes: table_bytes }, on_gpu, Vec::new()) };
-            proxy.with(|worker| worker.add_region(key(on_gpu), region));
+            let region =
+                unsafe { Region::window(oxccl_proxy::Span { address, bytes: table_bytes }, on_gpu, Vec::new()) };
+            proxy.add_region(key(on_gpu), region);
         };
         let on_gpu = |engine: &Engine| {
             let (kernels, ring) = (ProxyKernels::load(engine)?, new_rings(engine, 1, DEPTH)?);
@@ -70,10 +88,10 @@ impl RemoteSignals {
             // SAFETY: the allocation is that long.
             unsafe {
                 engine.clear(memory.address(), bytes)?;
-                proxy.with(|worker| worker.rehearse(memory.address() + bytes as u64))?;
+                proxy.rehearse(memory.address() + bytes as u64)?;
             }
             add_region(memory.address() as usize, true);
-            Ok::<_, Failure>(OnGpu { kernels, memory, ring, is_served: false })
+            Ok::<_, Failure>(OnGpu { kernels, memory, ring, expected: None })
         };
         let gpu = engine.map(on_gpu).transpose()?;
         add_region(arrived.as_ptr().addr(), false);
@@ -121,29 +139,24 @@ impl RemoteSignals {
     ) -> Result<(), Failure> {
         if let Some(((engine, stream), gpu)) = in_stream.zip(self.gpu.as_mut()) {
             let counts = gpu.memory.address() + 2 * self.table_bytes as u64;
-            if !std::mem::replace(&mut gpu.is_served, true) {
-                let queue =
-                    Queue::for_kernels(key(true), Carrier::Wires, &gpu.ring, 0, DEPTH, counts + QUEUE_DONE as u64);
-                proxy.with(|worker| worker.add_queue(queue));
-            }
+            gpu.expected.get_or_insert_with(|| {
+                let done = counts + QUEUE_DONE as u64;
+                // SAFETY: this outlives the proxy.
+                proxy.add_queue(unsafe { queue_in(&gpu.ring, 0, DEPTH, key(true), Carrier::OneSided, done) });
+                proxy.handle().expect_kernels()
+            });
             let queue = [counts, gpu.ring.address(), DEPTH as u64];
             // SAFETY: the queue is kept with the engine's graphs, and the caller vouches for the rest.
             return Ok(unsafe { gpu.kernels.enqueue(engine, RemoteCall { queue, descriptors, stream }) }?);
         }
         if descriptors.iter().all(|call| call.kind() != Descriptor::AWAITS) {
             // SAFETY: the caller vouches for the inputs.
-            return unsafe { proxy.put(descriptors) };
+            return unsafe { proxy.put_one_sided(descriptors) };
         }
         descriptors.iter().try_for_each(|wait| {
-            let (count, mut is_watched) = (self.awaited.entry(wait.signal).or_default(), false);
+            let count = self.awaited.entry(wait.signal).or_default();
             *count += wait.addend;
-            proxy.drive(|worker| {
-                let has_come = worker.total(wait.signal) >= *count;
-                if !has_come && !std::mem::replace(&mut is_watched, true) {
-                    worker.watch(wait.peer as usize, wait.signal, *count);
-                }
-                has_come
-            })
+            proxy.wait_for_signal(wait.peer as usize, wait.signal, *count)
         })
     }
 }

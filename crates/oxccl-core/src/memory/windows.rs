@@ -27,12 +27,24 @@ pub struct WindowId {
 }
 
 impl WindowId {
-    /// The first key that no window has.
-    pub(crate) const SPARE_KEY: u64 = GENERATIONS as u64 * MAX_WINDOWS as u64;
-
     /// Its name in descriptors and on wires, which the slot's next 15 windows do not have.
     pub(crate) fn key(self) -> u64 {
         u64::from(self.generation) * MAX_WINDOWS as u64 + self.slot as u64
+    }
+}
+
+/// The library's own regions, whose keys no window has.
+#[derive(Clone, Copy)]
+pub enum OwnKey {
+    HostSignals,
+    GpuSignals,
+    CpuNetBuffer,
+    GpuNetBuffer,
+}
+
+impl OwnKey {
+    pub fn key(self) -> u64 {
+        GENERATIONS as u64 * MAX_WINDOWS as u64 + self as u64
     }
 }
 

@@ -1,4 +1,4 @@
-// A queue of descriptors from kernels to the proxy thread. `proxy/descriptor.rs` reads them.
+// A queue of descriptors from kernels to the proxy thread. `oxccl-proxy` reads them.
 //
 // The ring is in host memory. Its two counts, of tickets taken and of descriptors done, are in device memory. The top
 // bit of every word tells the ring's lap, so that the words need no order among themselves.
@@ -29,6 +29,8 @@ enum : u32 {
   kRefused = 1 << 7,
   // The communicator has queues for kernels to drive, and this one was compiled without them.
   kLacksQueues = 1 << 8,
+  // `addend` is stored at `signal`, after the data.
+  kSetsSignal = 1 << 9,
 };
 
 struct Descriptor {

@@ -1,7 +1,8 @@
-//! The layouts of `kernels/device/types.h` and `queue.h`, whose comments explain the fields.
+//! The layouts of `kernels/device/types.h`, whose comments explain the fields.
 #![allow(missing_docs)]
 
 use bytemuck::{Pod, Zeroable};
+pub use oxccl_proxy::{DESCRIPTOR_WORDS, Descriptor, OFFSET_BITS};
 
 /// Marks the structs of our headers, which differ from NVIDIA's.
 pub const MAGIC: u32 = 0x6f78_6463;
@@ -15,8 +16,6 @@ pub const CELL_BYTES: usize = 32;
 pub const QUEUE_COUNTS_BYTES: usize = 256;
 /// Where among a queue's counts the proxy writes.
 pub const QUEUE_DONE: usize = QUEUE_COUNTS_BYTES / 2;
-pub const DESCRIPTOR_WORDS: usize = 8;
-pub const OFFSET_BITS: u32 = 47;
 
 pub const fn lsa_barrier_bytes(ranks: usize) -> usize {
     24 + 8 * ranks
@@ -76,61 +75,6 @@ pub struct DevComm {
     pub lsa_back_end: u32,
     pub other_back_end: u32,
     pub proxies_address_signals: u32,
-}
-
-/// What a kernel asks of the proxy thread. A place is a window's key above an offset.
-#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
-#[repr(C)]
-pub struct Descriptor {
-    pub flags: u32,
-    pub peer: u32,
-    pub remote: u64,
-    pub local: u64,
-    pub bytes: u64,
-    pub signal: u64,
-    pub addend: u64,
-    pub counter: u64,
-}
-
-impl Descriptor {
-    pub const PUT: u32 = 1;
-    pub const GET: u32 = 2;
-    pub const PUT_VALUE: u32 = 3;
-    pub const PUT_FROM_ADDRESS: u32 = 4;
-    pub const AWAITS: u32 = 5;
-    pub const RAISES_SIGNAL: u32 = 1 << 3;
-    pub const SIGNALS_IN_PLACE: u32 = 1 << 4;
-    pub const RAISES_COUNTER: u32 = 1 << 5;
-    pub const CROWDED: u32 = 1 << 6;
-    pub const REFUSED: u32 = 1 << 7;
-    pub const LACKS_QUEUES: u32 = 1 << 8;
-
-    /// The descriptor in a ring's words, if all of them are of the lap that `lap` marks.
-    pub fn decode(words: [u64; DESCRIPTOR_WORDS], lap: bool) -> Option<Self> {
-        if words.iter().any(|word| (word >> 63 == 1) != lap) {
-            return None;
-        }
-        let [head, remote, local, bytes, signal, addend, counter, top_bits] = words.map(|word| word << 1 >> 1);
-        let (local, addend) = (local | top_bits << 63, addend | top_bits >> 1 << 63);
-        Some(Self {
-            flags: (head as u16).into(),
-            peer: (head >> 16) as u32,
-            remote,
-            local,
-            bytes,
-            signal,
-            addend,
-            counter,
-        })
-    }
-
-    pub fn kind(&self) -> u32 {
-        self.flags & 7
-    }
-
-    pub fn has(&self, flag: u32) -> bool {
-        self.flags & flag != 0
-    }
 }
 
 impl crate::DeviceStatus {

@@ -1,14 +1,14 @@
-//! Wires that use GPU memory. Sockets reach the test driver's, so they stand in for a NIC.
+//! Connections that use GPU memory. Sockets reach the test driver's, so they stand in for a NIC.
 
 use std::io;
 use std::net::TcpStream;
-use std::os::fd::BorrowedFd;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use oxccl::Communicator;
-use oxccl_bootstrap::wire::{Lasting, Signals, Span, Tag, Tcp, Transport, Wire, WireError};
 use oxccl_core::raw;
-use rustix::event::PollFlags;
+use oxccl_os::Alarm;
+use oxccl_transport::tcp::Tcp;
+use oxccl_transport::{Connection, Error, Header, Memory, Progress, Registration, Target, Transport};
 
 use crate::case::Case;
 use crate::harness::{Ending, HOST, Job};
@@ -20,95 +20,68 @@ pub fn jobs() -> Vec<Job> {
     vec![
         job("gpu_direct", |seat| assert!(uses_gpu_memory(seat, false))),
         job("gpu_direct_forbidden", |seat| assert!(!uses_gpu_memory(seat, false))).with("NCCL_NET_GDR_LEVEL", "loc"),
-        job("gpu_direct_loses_writes", |seat| assert!(!uses_gpu_memory(seat, seat.rank == 3))).judged_by(warned_once),
+        job("gpu_direct_loses_writes", |seat| assert!(!uses_gpu_memory(seat, seat.rank != 0))).judged_by(warned_once),
     ]
 }
 
 fn warned_once(ending: &Ending) {
     assert!(ending.statuses.iter().all(|status| status.success()));
-    assert_eq!(ending.output.matches("on rank 3, what rank 0 wrote to GPU memory is lost; all ranks stage").count(), 1);
+    assert_eq!(
+        ending.output.matches("failed on rank 0: a test message was lost or damaged; all ranks stage").count(),
+        1
+    );
 }
 
-/// Checks some calls, and says whether their messages came into GPU memory.
+/// Checks some calls, and says whether their net buffer is in GPU memory.
 fn uses_gpu_memory(seat: &Seat, loses_writes: bool) -> bool {
-    let nic = Arc::new(Nic { loses_writes, gpu: Arc::default() });
+    let nic = Arc::new(Nic { loses_writes, gpu_regions: Arc::default() });
     let config = raw::with_transport(seat.config(), nic.clone());
     let comm = Communicator::new(&seat.id, seat.rank, seat.job.ranks, config).unwrap();
-    nic.gpu.lock().unwrap().messages = 0;
     let (rank, mut random) = (Rank::without_window(comm, 8 << 20), seat.random());
     run_cases(&rank, (0..12).map(|_| Case::random(&mut random, seat.job.ranks, 256 << 10)));
-    nic.gpu.lock().unwrap().messages > 0
-}
-
-#[derive(Default)]
-struct GpuMemory {
-    span: Span,
-    messages: usize,
+    Arc::strong_count(&nic.gpu_regions) > 1
 }
 
 struct Nic {
     loses_writes: bool,
-    gpu: Arc<Mutex<GpuMemory>>,
+    /// Held by each registration of GPU memory.
+    gpu_regions: Arc<()>,
 }
 
-struct NicWire {
-    wire: Box<dyn Wire>,
-    nic: Nic,
-    /// Where lost writes go.
-    elsewhere: Vec<Vec<u8>>,
-}
-
-/// Forgets the GPU memory when it is dropped.
-struct Registration(Arc<Mutex<GpuMemory>>);
-
-impl Drop for Registration {
-    fn drop(&mut self) {
-        self.0.lock().unwrap().span = Span::default();
-    }
-}
+/// Drops the data of its first message, which is the trial's.
+struct Lossy(Box<dyn Connection>, bool);
 
 impl Transport for Nic {
-    fn describe(&self) -> String {
-        "a stand-in".into()
+    fn open(&self, stream: TcpStream, rail: usize) -> io::Result<Box<dyn Connection>> {
+        let is_trial = Arc::strong_count(&self.gpu_regions) > 1;
+        Ok(Box::new(Lossy(Tcp::new(0).open(stream, rail)?, self.loses_writes && is_trial)))
     }
 
-    fn open(&self, stream: TcpStream, rail: usize) -> io::Result<Box<dyn Wire>> {
-        let nic = Nic { gpu: self.gpu.clone(), ..*self };
-        Ok(Box::new(NicWire { wire: Tcp.open(stream, rail)?, nic, elsewhere: Vec::new() }))
+    fn register(&self, _: u64, memory: Memory<'_>) -> io::Result<Registration> {
+        Ok(Box::new(matches!(memory, Memory::Gpu(..)).then(|| self.gpu_regions.clone())))
     }
 
-    fn adopt(&self, memory: Lasting<'_>) -> io::Result<Box<dyn Send + Sync>> {
-        let Lasting::Gpu(span, _) = memory else { return Tcp.adopt(memory) };
-        self.gpu.lock().unwrap().span = span;
-        Ok(Box::new(Registration(self.gpu.clone())))
+    fn gpu_obstacle(&self) -> Option<&str> {
+        None
     }
 }
 
-impl Wire for NicWire {
-    unsafe fn put(&mut self, tag: Tag, spans: &[Span]) {
+impl Connection for Lossy {
+    unsafe fn send(&mut self, header: Header, source: usize) {
+        let bytes = if std::mem::take(&mut self.1) { 0 } else { header.bytes };
         // SAFETY: passed on from the caller.
-        unsafe { self.wire.put(tag, spans) }
+        unsafe { self.0.send(Header { bytes, ..header }, source) }
     }
 
-    unsafe fn expect(&mut self, tag: Tag, spans: &[Span]) {
-        let (mut gpu, mut spans) = (self.nic.gpu.lock().unwrap(), spans.to_vec());
-        let Span { address, bytes } = gpu.span;
-        for span in spans.iter_mut().filter(|span| (address..address + bytes).contains(&span.address)) {
-            gpu.messages += 1;
-            if self.nic.loses_writes {
-                self.elsewhere.push(vec![0; span.bytes]);
-                span.address = self.elsewhere.last_mut().unwrap().as_mut_ptr().addr();
-            }
-        }
-        // SAFETY: passed on from the caller, and the wire's own memory outlives the inner wire.
-        unsafe { self.wire.expect(tag, &spans) }
+    fn poll(&mut self, target: &mut dyn Target, may_be_readable: bool) -> Result<Progress, Error> {
+        self.0.poll(target, may_be_readable)
     }
 
-    fn poll(&mut self) -> Result<Signals, WireError> {
-        self.wire.poll()
+    fn alarms(&mut self, add: &mut dyn FnMut(Alarm<'_>)) {
+        self.0.alarms(add);
     }
 
-    fn alarm(&mut self) -> (BorrowedFd<'_>, PollFlags) {
-        self.wire.alarm()
+    fn is_delivered(&self) -> bool {
+        self.0.is_delivered()
     }
 }

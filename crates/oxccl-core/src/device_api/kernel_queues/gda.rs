@@ -3,18 +3,18 @@
 use std::sync::Arc;
 use std::{fmt, io};
 
-use oxccl_bootstrap::wire::Span;
-use oxccl_bootstrap::wire::verbs::Survey;
-use oxccl_bootstrap::wire::verbs::mlx5::{Address, DirectQueue, Gpu, GpuPages, Mlx5};
 use oxccl_gpu::device_api::PinnedPages;
 use oxccl_gpu::driver::Device;
+use oxccl_transport::Span;
+use oxccl_transport::verbs::Survey;
+use oxccl_transport::verbs::mlx5::{Address, DirectQueue, Gpu, GpuPages, Mlx5};
 use parking_lot::Mutex;
 
 use super::{Driven, Engine, Registry, Settled};
 use crate::communicator::state::CommState;
 use crate::config::settings::Settings;
 use crate::device_api::{engine_of, settle_complaints};
-use crate::transport::{NoRdma, fastest, nearest, usable_ports};
+use crate::port::transport::{NoRdma, fastest, nearest, usable_ports};
 
 /// So many fit into one rank's part of an all-gather.
 const ADDRESSES_AT_ONCE: usize = 48;

@@ -15,10 +15,10 @@ use std::sync::Arc;
 
 use bytemuck::Zeroable;
 pub use gda::{NoGda, find_nic, open_registry};
-use oxccl_bootstrap::wire::verbs::mlx5::DirectQueue;
 use oxccl_bootstrap::{Failure, FailureKind};
 use oxccl_gpu::device_api::{DevComm, PinnedPages, QueueRecord};
 use oxccl_gpu::driver::SdmaQueue;
+use oxccl_transport::verbs::mlx5::DirectQueue;
 pub use registry::{Registry, register, register_window};
 pub use watch::KernelQueues;
 
@@ -99,12 +99,6 @@ impl Driven {
 pub fn refusal(kind: GinType, reason: &str) -> Error {
     let name = if kind == GinType::Gda { "GDA" } else { "SDMA" };
     Error::new(FailureKind::System, format!("GIN's {name} back end does not work: {reason}"))
-}
-
-/// For a kernel that was compiled without the code for the back end of this `name`.
-pub fn lack_of_queues(rank: usize, name: &str) -> Failure {
-    let message = format!("a kernel of rank {rank} uses {name}, but lacks -DOXCCL_GIN_KERNEL_QUEUES=1");
-    Failure::new(FailureKind::InvalidUsage, vec![rank], message)
 }
 
 /// With all ranks: gives kernels their queues in `comm`, which is otherwise complete and has the proxy's `rings`. There

@@ -5,20 +5,21 @@ use std::os::fd::AsFd;
 use std::sync::Arc;
 
 use bytemuck::Zeroable;
-use oxccl_bootstrap::wire::Span;
-use oxccl_bootstrap::wire::verbs::mlx5::{Mlx5, Registration};
 use oxccl_bootstrap::{Failure, FailureKind};
 use oxccl_gpu::device_api::{Descriptor, PinnedPages, RegisteredPart, dma_buf_around};
 use oxccl_gpu::driver::Device;
 use oxccl_gpu::{Allocation, Engine, MAX_WINDOWS};
+use oxccl_transport::Span;
+use oxccl_transport::verbs::mlx5::{Mlx5, Registration};
 use parking_lot::Mutex;
 
 use crate::communicator::state::CommState;
 use crate::config::log::logged;
 use crate::device_api::requirements::GinPlan;
 use crate::device_api::{engine_of, settle_complaints};
+use crate::exec::remote_signals::queue_in;
 use crate::memory::windows::{RegisteredWindow, WindowId, has_slot};
-use crate::proxy::{Carrier, Miss, Queue, peer_of, split};
+use oxccl_proxy::{Carrier, Miss, Queue, lack_of_queues, peer_of, split};
 
 /// Every rank's part and this rank's registration, or why the NICs cannot reach the window.
 type Entry = Result<(Vec<RegisteredPart>, Registration), String>;
@@ -77,7 +78,8 @@ impl Registry {
 
     /// A kernel hands what it refuses to its context's queue for the proxy, which has no other use under GDA.
     pub fn refusals(&self, plan: &GinPlan, rings: &Arc<PinnedPages>) -> Refusals {
-        let queue = |context| Queue::for_kernels(0, Carrier::Wires, rings, 2 * context + 1, plan.depth, 0);
+        // SAFETY: no proxy gets these, so their counts are never written.
+        let queue = |context| unsafe { queue_in(rings, 2 * context + 1, plan.depth, 0, Carrier::OneSided, 0) };
         Refusals { queues: (0..plan.contexts).map(queue).collect(), entries: self.entries.clone() }
     }
 }
@@ -132,7 +134,7 @@ impl Refusals {
         let entries = self.entries.lock();
         let invalid = |message| Failure::new(FailureKind::InvalidArgument, vec![rank], message);
         if !request.has(Descriptor::REFUSED) {
-            return Some(super::lack_of_queues(rank, "GDA"));
+            return Some(lack_of_queues(rank, "GDA"));
         }
         let peer = match peer_of(&request, rank, ranks) {
             Ok(peer) => peer,

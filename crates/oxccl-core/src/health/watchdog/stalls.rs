@@ -15,10 +15,8 @@ use crate::health::explain::RankTable;
 /// What is held up.
 #[derive(Clone, Copy, Debug)]
 pub enum Cause {
-    /// A call waits for a peer's one-sided signal to reach a count.
-    Signal { peer: usize, count: u64 },
-    /// Nothing moves on the proxy's wire to a peer.
-    Wire { peer: usize },
+    /// A wait for a one-sided signal, or a connection.
+    Port(oxccl_proxy::Stall),
     /// A driver can put a copy behind a launch that follows the very kernel that waits for the copy.
     Copy,
     /// A NIC or a copy engine does not end what kernels have posted for a peer.
@@ -50,10 +48,12 @@ impl Stall {
     fn explain(&self, rank_table: &RankTable) -> Failure {
         let (Self { cause, age, .. }, rank) = (*self, rank_table.rank);
         let (blamed, what) = match cause {
-            Cause::Signal { peer, count } => {
+            Cause::Port(oxccl_proxy::Stall::Signal { peer, count }) => {
                 (peer, format!("has not come for {age:.1?}, while rank {rank} is in wait_signal({count}, from {peer})"))
             }
-            Cause::Wire { peer } => (peer, format!("has not taken the puts or gets of rank {rank} for {age:.1?}")),
+            Cause::Port(oxccl_proxy::Stall::Connection { peer }) => {
+                (peer, format!("has not taken the puts or gets of rank {rank} for {age:.1?}"))
+            }
             Cause::Hop { peer } => {
                 (peer, format!("has not sent rank {rank} its next part of a collective over GIN for {age:.1?}"))
             }
@@ -138,7 +138,6 @@ impl Timer {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::proxy::Worker;
     use crate::{Communicator, Config, Device, ErrorKind, UniqueId, raw};
 
     const SECOND: Duration = Duration::from_secs(1);
@@ -154,8 +153,8 @@ mod tests {
         let (comm, start) = (alone(None), Instant::now());
         let settings = Settings { warn_after: 2 * SECOND, timeout: Some(5 * SECOND), ..Settings::default() };
         for cause in [
-            Cause::Signal { peer: 0, count: 1 },
-            Cause::Wire { peer: 0 },
+            Cause::Port(oxccl_proxy::Stall::Signal { peer: 0, count: 1 }),
+            Cause::Port(oxccl_proxy::Stall::Connection { peer: 0 }),
             Cause::Copy,
             Cause::Queue { peer: 0 },
             Cause::Hop { peer: 0 },
@@ -176,13 +175,13 @@ mod tests {
     fn the_proxys_wait_times_out_only_as_far_as_it_has_seen_it() {
         let timeout = Duration::from_secs(1);
         let comm = alone(Some(timeout));
-        let mut worker = Worker::new(&comm.0.health, None).unwrap();
-        worker.watch(0, 0, 7);
-        worker.step();
+        let since = Instant::now();
+        let seen_now = || Stall::new(Cause::Port(oxccl_proxy::Stall::Signal { peer: 0, count: 7 }), since);
+        let watch = comm.0.health.watches.add(Some(seen_now()));
         std::thread::sleep(timeout * 5 / 4);
         comm.check().unwrap();
 
-        worker.step();
+        *watch.lock() = Some(seen_now());
         let naps = std::iter::repeat_n(Duration::from_millis(10), 3000).map(std::thread::sleep);
         let error = naps.filter_map(|()| comm.check().err()).next().expect("the stall is noticed");
         assert_eq!(error.kind(), ErrorKind::Timeout);

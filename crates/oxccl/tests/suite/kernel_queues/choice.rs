@@ -1,12 +1,13 @@
-//! The planner's own choice of collectives over GDA, on hosts whose usual wires are slow.
+//! The planner's own choice of collectives over GDA, on hosts whose usual connections are slow.
 
 use std::io;
 use std::net::TcpStream;
 use std::sync::Arc;
 
 use oxccl::{Communicator, bf16};
-use oxccl_bootstrap::wire::{Lasting, Tcp, Transport, Wire};
 use oxccl_core::raw::{self, Call, Collective, DataType, Settings};
+use oxccl_transport::tcp::Tcp;
+use oxccl_transport::{Connection, Memory, Registration, Transport};
 
 use super::gda::{requests, set_temper};
 use crate::case::Case;
@@ -38,20 +39,16 @@ pub fn jobs() -> Vec<Job> {
 struct Slow;
 
 impl Transport for Slow {
-    fn describe(&self) -> String {
-        Tcp.describe()
+    fn open(&self, stream: TcpStream, rail: usize) -> io::Result<Box<dyn Connection>> {
+        Tcp::new(0).open(stream, rail)
     }
 
-    fn open(&self, stream: TcpStream, rail: usize) -> io::Result<Box<dyn Wire>> {
-        Tcp.open(stream, rail)
+    fn register(&self, key: u64, memory: Memory<'_>) -> io::Result<Registration> {
+        Tcp::new(0).register(key, memory)
     }
 
-    fn adopt(&self, memory: Lasting<'_>) -> io::Result<Box<dyn Send + Sync>> {
-        Tcp.adopt(memory)
-    }
-
-    fn may_reach_gpus(&self) -> bool {
-        false
+    fn gpu_obstacle(&self) -> Option<&str> {
+        Some("it is TCP")
     }
 
     fn rdma_gigabits(&self) -> Option<f64> {

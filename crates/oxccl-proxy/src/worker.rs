@@ -1,0 +1,283 @@
+//! One round of the proxy's work, and all of its state.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Release;
+use std::time::{Duration, Instant};
+
+use oxccl_bootstrap::{ControlBlock, ControlPlane, Failure, FailureKind};
+use oxccl_transport::Transport;
+
+use crate::descriptor::Descriptor;
+use crate::engines::Engines;
+use crate::gpu::Gpu;
+use crate::memory::Memory;
+use crate::message::{Job, Origin};
+use crate::peer::ONE_SIDED;
+use crate::peers::Peers;
+use crate::queue::{Carrier, Queue};
+use crate::refusal::{lack_of_queues, peer_of};
+use crate::staging::Staging;
+
+/// How long after its connection has closed a peer must be known to have left or died.
+const TIME_TO_SAY_GOODBYE: Duration = Duration::from_secs(10);
+/// If a peer that is gone without a goodbye has died, its neighbours have told by then.
+const TIME_TO_HEAR_OF_DEATH: Duration = Duration::from_millis(500);
+
+/// What is held up, outside any wait of a collective.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub enum Stall {
+    /// A call waits for a peer's one-sided signal to reach a count.
+    Signal { peer: usize, count: u64 },
+    /// Nothing moves on a connection to a peer.
+    Connection { peer: usize },
+}
+
+/// The communicator, as the proxy sees it.
+pub trait Monitor: Send + Sync {
+    /// Names a rank in a message.
+    fn describe(&self, rank: usize) -> String;
+    /// Takes the oldest stall that lasts now, and its start.
+    fn report(&self, stall: Option<(Stall, Instant)>);
+    /// Fails the communicator if the program has interrupted the calling thread.
+    fn heed_interrupt(&self);
+}
+
+/// What a proxy is made from.
+#[allow(missing_docs)]
+pub struct Setup {
+    pub rank: usize,
+    pub ranks: usize,
+    pub control_block: Arc<ControlBlock>,
+    /// Makes the connections. Without one, they must be [added](crate::Proxy::add_socket).
+    pub control_plane: Option<Arc<ControlPlane>>,
+    pub transport: Arc<dyn Transport>,
+    pub gpu: Option<Arc<dyn Gpu>>,
+    pub monitor: Arc<dyn Monitor>,
+}
+
+/// A call's wait for a one-sided signal, which may outlast its peer or its time.
+struct Awaited {
+    /// Of the peer state.
+    index: usize,
+    place: u64,
+    count: u64,
+    since: Instant,
+}
+
+/// Fields are dropped in this order, so that nothing still uses the memory.
+pub struct Worker {
+    pub peers: Peers,
+    pub engines: Option<Engines>,
+    pub memory: Memory,
+    pub queues: BTreeMap<usize, Queue>,
+    pub queues_made: usize,
+    finished: Vec<Job>,
+    awaited: Vec<Awaited>,
+    /// Whether stalls on the rails count. Until the rank leaves, its collectives time their own waits.
+    pub is_leaving: bool,
+    has_stall: bool,
+    is_halted: bool,
+    /// For each rank: whether it has left, and all that it sent has been delivered.
+    pub ended: Arc<[AtomicBool]>,
+    pub setup: Setup,
+}
+
+impl Worker {
+    pub fn new(setup: Setup) -> Result<Self, Failure> {
+        Ok(Self {
+            peers: Peers::new(setup.rank, setup.control_plane.clone(), setup.transport.clone())?,
+            engines: None,
+            memory: Memory::new(setup.gpu.clone().map(Staging::new).transpose()?),
+            queues: BTreeMap::new(),
+            queues_made: 0,
+            finished: Vec::new(),
+            awaited: Vec::new(),
+            is_leaving: false,
+            has_stall: false,
+            is_halted: false,
+            ended: (0..setup.ranks).map(|_| false.into()).collect(),
+            setup,
+        })
+    }
+
+    /// Waits for the copies and writes in all streams.
+    pub fn drain(&mut self) -> Result<(), Failure> {
+        let channels = self.engines.iter_mut().flat_map(|engines| &mut engines.channels);
+        let staged = self.memory.staging.as_mut().map_or(Ok(()), Staging::drain);
+        channels.map(|channel| channel.drain()).fold(staged, Result::and)
+    }
+
+    /// Queues a request of a host thread's. Gives its peer state, and the count there at which it is done.
+    pub fn submit(&mut self, request: Descriptor, rail: usize) -> Result<(usize, u64), Failure> {
+        let index = self.peers.find(request.peer as usize, rail)?;
+        let state = &mut self.peers.all[index];
+        state.jobs.push_back(Job::new(request, Origin::Host(index)));
+        state.issued += 1;
+        Ok((index, state.issued))
+    }
+
+    /// Fails the communicator if `peer` leaves, or the time runs out, before the signal at `place` reaches `count`.
+    pub fn watch(&mut self, peer: usize, place: u64, count: u64) -> Result<(), Failure> {
+        let index = self.peers.find(peer, ONE_SIDED)?;
+        self.awaited.push(Awaited { index, place, count, since: Instant::now() });
+        Ok(())
+    }
+
+    /// Whether the last step has left work that no descriptor tells of.
+    pub fn awaits_gpu(&self) -> bool {
+        self.memory.staging.as_ref().is_some_and(|staging| staging.is_awaited)
+    }
+
+    /// Says whether the communicator has failed. If so, no memory is touched after this.
+    pub fn halt_if_failed(&mut self) -> bool {
+        if !self.is_halted && self.setup.control_block.has_failed() {
+            self.is_halted = true;
+            self.peers.all.iter_mut().for_each(|state| state.connection = None);
+            // A source that is an address may be freed as soon as its call has failed.
+            let _ = self.memory.staging.as_mut().map(Staging::drain);
+        }
+        self.is_halted
+    }
+
+    /// Says whether there was anything to do. After a failure there never is.
+    pub fn step(&mut self) -> bool {
+        if self.halt_if_failed() {
+            return false;
+        }
+        self.advance().unwrap_or_else(|failure| {
+            self.setup.control_block.fail(failure);
+            !self.halt_if_failed()
+        })
+    }
+
+    fn advance(&mut self) -> Result<bool, Failure> {
+        self.memory.staging.iter_mut().for_each(|staging| staging.is_awaited = false);
+        let has_taken = self.take_requests()?;
+        if has_taken && self.engines.is_some() {
+            // What the copy engines have taken must not wait for the connections' system calls.
+            self.publish()?;
+        }
+        let has_worked = self.peers.poll(&mut self.memory, &mut self.finished)? | has_taken;
+        if has_worked {
+            self.publish()?;
+        }
+        let has_news = self.review_departures()?;
+        self.review_stalls().map(|()| has_worked | has_news)
+    }
+
+    fn take_requests(&mut self) -> Result<bool, Failure> {
+        let (rank, mut has_taken, mut waits) = (self.setup.rank, false, Vec::new());
+        for (&number, queue) in &mut self.queues {
+            while let Some((request, ticket)) = queue.take() {
+                has_taken = true;
+                if request.has(Descriptor::LACKS_QUEUES) {
+                    return Err(lack_of_queues(rank, "SDMA"));
+                }
+                let peer = peer_of(&request, rank, self.setup.ranks)?;
+                match (queue.carrier, &mut self.engines) {
+                    (Carrier::Engine(channel), Some(engines)) => {
+                        engines.start(channel, &request, &self.memory, rank)?
+                    }
+                    (_, Some(engines)) if request.has(Descriptor::REFUSED) => {
+                        return Err(engines.explain_refusal(&request, &self.memory, rank));
+                    }
+                    _ if request.kind() == Descriptor::AWAITS => waits.push(request),
+                    (carrier, _) => {
+                        let rail = if let Carrier::Rail(rail) = carrier { rail } else { ONE_SIDED };
+                        let index = self.peers.find(peer, rail)?;
+                        self.peers.all[index].jobs.push_back(Job::new(request, Origin::Queue(number, ticket)));
+                        continue;
+                    }
+                }
+                queue.finish(ticket);
+            }
+        }
+        waits.into_iter().try_for_each(|wait| self.watch(wait.peer as usize, wait.signal, wait.addend))?;
+        Ok(has_taken)
+    }
+
+    /// Tells kernels and host threads what is done. A count on the GPU is written by the stream that has the work.
+    fn publish(&mut self) -> Result<(), Failure> {
+        let rank = self.setup.rank;
+        for Job { request, origin, .. } in self.finished.drain(..) {
+            if request.has(Descriptor::RAISES_COUNTER) {
+                self.memory.add(request.counter, 1)?.map_err(|miss| miss.blame(rank, "a counter", rank))?;
+            }
+            match origin {
+                Origin::Queue(number, ticket) => _ = self.queues.get_mut(&number).map(|queue| queue.finish(ticket)),
+                Origin::Host(index) => self.peers.all[index].done += 1,
+                Origin::Peer => {}
+            }
+        }
+        for queue in self.queues.values_mut().filter(|queue| queue.published < queue.done) {
+            queue.published = queue.done;
+            // SAFETY: the queue's maker vouches for the count, and its region is removed only after streams have drained.
+            unsafe {
+                match (queue.carrier, &mut self.engines) {
+                    (Carrier::Engine(channel), Some(engines)) => {
+                        engines.channels[channel].write(queue.done_at.address, queue.done)
+                    }
+                    _ => self.memory.store_word(queue.done_at, queue.done),
+                }
+            }?;
+        }
+        Ok(())
+    }
+
+    fn blame(&self, peer: usize, what: &str) -> Failure {
+        Failure::new(FailureKind::Remote, vec![peer], format!("{} {what}", self.setup.monitor.describe(peer)))
+    }
+
+    /// Settles what depends on peers that have gone, and says whether there was any such news.
+    fn review_departures(&mut self) -> Result<bool, Failure> {
+        let (Setup { control_plane, control_block, rank, .. }, mut has_news) = (&self.setup, false);
+        for index in std::mem::take(&mut self.peers.closed) {
+            let state = &mut self.peers.all[index];
+            let (peer, age) = (state.peer, state.closed_at.map(|since| since.elapsed()).unwrap_or_default());
+            state.is_gone = match control_plane {
+                Some(plane) => plane.has_left(peer) && (age > TIME_TO_HEAR_OF_DEATH || plane.has_said_goodbye(peer)),
+                None => control_block.has_left(peer),
+            };
+            if state.is_gone {
+                has_news = true;
+            } else if age > TIME_TO_SAY_GOODBYE {
+                return Err(self.blame(peer, &format!("has lost its connection to rank {rank}")));
+            } else {
+                self.peers.closed.push(index);
+            }
+        }
+        for peer in std::mem::take(&mut self.peers.leaving) {
+            if self.peers.has_connection_to(peer) {
+                self.peers.leaving.push(peer);
+            } else {
+                self.ended[peer].store(true, Release);
+                has_news = true;
+            }
+        }
+        Ok(has_news)
+    }
+
+    /// Shows the monitor what is held up.
+    fn review_stalls(&mut self) -> Result<(), Failure> {
+        self.awaited.retain(|wait| self.memory.total(wait.place) < wait.count);
+        let all = &self.peers.all;
+        if let Some(wait) = self.awaited.iter().find(|wait| all[wait.index].is_gone) {
+            let (rank, peer, count) = (self.setup.rank, all[wait.index].peer, wait.count);
+            return Err(self.blame(peer, &format!("has left, but rank {rank} is in wait_signal({count}, from {peer})")));
+        }
+        let waits = self.awaited.iter();
+        let waits = waits.map(|wait| (Stall::Signal { peer: all[wait.index].peer, count: wait.count }, wait.since));
+        let states = self.peers.listed.iter().map(|&index| &all[index]);
+        let connections = states
+            .filter(|state| state.rail >= ONE_SIDED || self.is_leaving)
+            .filter_map(|state| Some((Stall::Connection { peer: state.peer }, state.stalled_at?)));
+        let oldest = waits.chain(connections).min_by_key(|&(_, since)| since);
+        if std::mem::replace(&mut self.has_stall, oldest.is_some()) || oldest.is_some() {
+            self.setup.monitor.report(oldest);
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,197 @@
+//! A connection over a queue pair: how it opens, receives, sleeps and ends.
+
+use std::io;
+use std::net::{Shutdown, TcpStream};
+use std::os::fd::AsFd;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use oxccl_os::{Alarm, while_trying};
+use rustix::event::PollFlags;
+
+use super::abi::Completion;
+use super::control::{Control, Record, violation};
+use super::memory::Nic;
+use super::queues::NOTICE;
+use super::sender::{CREDITS, RING_BYTES, Sender};
+use crate::decoder::Decoder;
+use crate::{Connection, Error, Header, Progress, Target};
+
+/// The stream and the NIC take different paths, so the first word of an end waits this long for what it overtook.
+const GRACE: Duration = Duration::from_millis(20);
+
+#[derive(Clone, Copy, PartialEq)]
+enum Stage {
+    AwaitsHello,
+    AwaitsReady,
+    Open,
+}
+
+pub struct VerbsConnection {
+    sender: Sender,
+    control: Control,
+    stage: Stage,
+    decoder: Decoder,
+    /// Counts of the bytes that have come into the ring, been taken out, and been given back to the peer.
+    arrived: u64,
+    consumed: u64,
+    credited: u64,
+    /// Why the peer is out of reach, and since when.
+    end: Option<(Error, Instant)>,
+}
+
+impl VerbsConnection {
+    pub fn open(nic: Arc<Nic>, stream: TcpStream) -> io::Result<Self> {
+        let (sender, control) = (Sender::new(nic)?, Control::new(stream)?);
+        control.send(&Record::Hello {
+            address: sender.pair.address,
+            ring: sender.pages.keys().remote(sender.pages.at(0)),
+        })?;
+        let (stage, decoder) = (Stage::AwaitsHello, Decoder::default());
+        Ok(Self { sender, control, stage, decoder, arrived: 0, consumed: 0, credited: 0, end: None })
+    }
+
+    /// Keeps the first cause, since later errors only say that the queue pair has stopped. But a peer that closes makes
+    /// requests fail too, so that explains any.
+    fn lose_peer(&mut self, cause: Error) {
+        match &mut self.end {
+            Some((first, _)) if matches!(cause, Error::Closed) => *first = cause,
+            Some(_) => {}
+            None => self.end = Some((cause, Instant::now())),
+        }
+    }
+
+    fn hear(&mut self, record: Record) -> Result<(), Error> {
+        let Self { sender, control, stage, .. } = self;
+        match (record, *stage) {
+            (Record::Hello { address, ring }, Stage::AwaitsHello) => {
+                (sender.peer_ring, *stage) = (ring, Stage::AwaitsReady);
+                let connected = sender.pair.connect(&sender.nic.port, &address);
+                connected.and_then(|()| control.send(&Record::Ready)).map_err(Error::Broken)?;
+            }
+            (Record::Ready, Stage::AwaitsReady) => *stage = Stage::Open,
+            (Record::Ask(key), Stage::Open) => {
+                control.send(&Record::Answer(key, sender.nic.offer(key))).map_err(Error::Broken)?;
+            }
+            (Record::Answer(key, region), _) if sender.asked == Some(key) => {
+                sender.regions.insert(key, region);
+                sender.asked = None;
+            }
+            _ => return Err(violation("a record out of turn")),
+        }
+        Ok(())
+    }
+
+    fn read_stream(&mut self) -> Result<bool, Error> {
+        let mut has_heard = false;
+        loop {
+            match self.control.receive() {
+                Ok(Some(record)) => has_heard = self.hear(record).map(|()| true)?,
+                Ok(None) => return Ok(has_heard),
+                Err(Error::Closed) => {
+                    self.lose_peer(Error::Closed);
+                    return Ok(has_heard);
+                }
+                Err(error) => return Err(error),
+            }
+        }
+    }
+
+    fn take_notice(&mut self, immediate: u32) -> Result<(), Error> {
+        if let Some(Err(error)) = self.end.is_none().then(|| self.sender.pair.await_notice()) {
+            self.lose_peer(Error::Broken(error));
+        }
+        if immediate & CREDITS != 0 {
+            return self.sender.take_credits(immediate - CREDITS);
+        }
+        self.arrived += u64::from(immediate);
+        if self.arrived - self.consumed > RING_BYTES as u64 {
+            Err(violation("more than the ring holds"))
+        } else {
+            Ok(())
+        }
+    }
+
+    fn reap(&mut self) -> Result<bool, Error> {
+        let mut room = [Completion::default(); 32];
+        let taken = self.sender.completions.take(&mut room).map_err(Error::Broken)?;
+        for completion in taken {
+            match self.sender.completions.outcome(completion) {
+                Err(error) => {
+                    let action = format!("reach the peer from {}", self.sender.nic.port);
+                    self.lose_peer(Error::Broken(while_trying(&action)(error)));
+                }
+                Ok(()) if completion.wr_id == NOTICE => self.take_notice(u32::from_be(completion.imm_data))?,
+                Ok(()) => self.sender.complete(),
+            }
+        }
+        Ok(!taken.is_empty())
+    }
+
+    fn read_ring(&mut self, target: &mut dyn Target) -> Result<bool, Error> {
+        if self.arrived == self.consumed && !self.decoder.is_held {
+            return Ok(false);
+        }
+        let offset = (self.consumed % RING_BYTES as u64) as usize;
+        let bytes = ((self.arrived - self.consumed) as usize).min(RING_BYTES - offset);
+        // SAFETY: they are in the ring, and the peer has no credit to write them again.
+        let unread = unsafe { std::slice::from_raw_parts(self.sender.pages.at(offset) as *const u8, bytes) };
+        let (taken, has_moved) = self.decoder.feed(unread, target)?;
+        self.consumed += taken as u64;
+        // Credits also tell the peer that its direct writes would pass nothing, so they wait for a held message.
+        if !self.decoder.is_held {
+            self.sender.owed += (self.consumed - std::mem::replace(&mut self.credited, self.consumed)) as usize;
+        }
+        Ok(has_moved)
+    }
+}
+
+impl Connection for VerbsConnection {
+    unsafe fn send(&mut self, header: Header, source: usize) {
+        self.sender.push(header, source);
+    }
+
+    fn poll(&mut self, target: &mut dyn Target, may_be_readable: bool) -> Result<Progress, Error> {
+        let had_ended = self.end.is_some();
+        // This is read before the last look for completions, since the thread may be held up at any point.
+        let is_over = self.end.as_ref().is_some_and(|(_, since)| since.elapsed() >= GRACE);
+        let mut has_moved = (may_be_readable || self.end.is_some()) && self.read_stream()?;
+        has_moved |= self.reap()? | self.read_ring(target)?;
+        if self.stage == Stage::Open && self.end.is_none() {
+            match self.sender.advance(&self.control) {
+                Ok(has_posted) => has_moved |= has_posted,
+                Err(error) => self.lose_peer(Error::Broken(error)),
+            }
+        }
+        match self.end.take_if(|_| is_over && !has_moved && !self.decoder.is_held) {
+            Some((cause, _)) => Err(cause),
+            None => {
+                // A new end changes what there is to sleep on.
+                let has_moved = has_moved || had_ended != self.end.is_some();
+                Ok(Progress { sent: self.sender.sent, has_moved, is_idle: false })
+            }
+        }
+    }
+
+    fn alarms(&mut self, add: &mut dyn FnMut(Alarm<'_>)) {
+        if let Err(error) = self.sender.completions.arm() {
+            self.lose_peer(Error::Broken(error));
+        }
+        add((self.sender.completions.descriptor(), PollFlags::IN));
+        // A stream can always be written to, so that keeps ringing until the grace has passed.
+        add((self.control.stream.as_fd(), if self.end.is_some() { PollFlags::OUT } else { PollFlags::IN }));
+    }
+
+    fn is_delivered(&self) -> bool {
+        true
+    }
+}
+
+impl Drop for VerbsConnection {
+    fn drop(&mut self) {
+        // A forked child may hold the stream open, but must not end it.
+        if !self.sender.completions.is_inherited() {
+            let _ = self.control.stream.shutdown(Shutdown::Write);
+        }
+    }
+}
