@@ -66,6 +66,13 @@ pub(crate) fn crashed(ranks: Vec<usize>, described: &str) -> Failure {
     Failure::new(FailureKind::Remote, ranks, format!("{described} crashed or was killed"))
 }
 
+/// Describes the first few of `ranks`, which are in ascending order, and names the rest.
+pub(crate) fn describe_all(ranks: &[usize], describe: impl Fn(usize) -> String) -> String {
+    let (first, rest) = ranks.split_at(ranks.len().min(8));
+    let rest = (!rest.is_empty()).then(|| name_ranks(rest));
+    first.iter().map(|&rank| describe(rank)).chain(rest).collect::<Vec<_>>().join(" and ")
+}
+
 /// Reads "rank 3" or "ranks 0-2, 5", for ranks in ascending order. A long list is cut short.
 pub fn name_ranks(ranks: &[usize]) -> String {
     const MAX_RUNS: usize = 32;

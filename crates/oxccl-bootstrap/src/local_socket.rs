@@ -74,10 +74,11 @@ impl LocalServer {
                 Ok(Received::Closed) | Err(_) => {}
             }
         }
-        if news[0] {
-            self.challenge_newcomers()?;
+        match if news[0] { self.challenge_newcomers() } else { Ok(()) } {
+            // While connections are open, there is a descriptor that will come free.
+            Err(error) if news.len() == 1 && self.unproven.is_empty() => Err(error),
+            _ => Ok(requests),
         }
-        Ok(requests)
     }
 
     fn challenge_newcomers(&mut self) -> io::Result<()> {

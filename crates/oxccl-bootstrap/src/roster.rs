@@ -6,8 +6,8 @@ use std::net::SocketAddr;
 
 use serde::{Deserialize, Serialize};
 
-use crate::failure::{crashed, name_ranks};
-use crate::net::{Callee, SILENCE, socket};
+use crate::failure::{crashed, describe_all, name_ranks};
+use crate::net::{Callee, SILENCE};
 use crate::secret::Secret;
 use crate::{Failure, FailureKind, Member};
 
@@ -66,15 +66,18 @@ impl Roster {
         self.members[rank].describe(rank)
     }
 
-    /// Why `rank`'s connection to `peer` ended without a goodbye.
+    /// Why `rank`'s connection to `peer` broke, though the peer did not close it.
     pub fn loss(&self, rank: usize, peer: usize, error: &io::Error) -> Failure {
-        if socket::is_hang_up(error) {
-            return crashed(vec![peer], &self.describe(peer));
-        }
         if error.kind() == io::ErrorKind::InvalidData {
             return self.junk_from(peer);
         }
         self.out_of_reach(rank, peer, &format!("no answer for {SILENCE:?}"))
+    }
+
+    /// For `ranks`, in ascending order, whose processes have ended.
+    pub fn deaths(&self, ranks: Vec<usize>) -> Failure {
+        let who = describe_all(&ranks, |rank| self.describe(rank));
+        crashed(ranks, &who)
     }
 
     pub fn junk_from(&self, peer: usize) -> Failure {

@@ -1,7 +1,7 @@
 //! What every stage of set-up needs: its options, this rank's claim, and the words for its failures.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
@@ -85,6 +85,8 @@ pub(crate) struct SetUp<'a> {
     pub options: &'a JoinOptions,
     pub process: &'static Process,
     pub start: Instant,
+    /// Set by a thread that has found why this set-up can never end.
+    pub obstacle: OnceLock<Failure>,
 }
 
 impl<'a> SetUp<'a> {
@@ -98,16 +100,19 @@ impl<'a> SetUp<'a> {
         check_label("version", &options.version)?;
         check_label("host id", options.host_id.as_deref().unwrap_or_default())?;
         let process = Process::current()?;
+        process.make_room();
         let (version, host_id) = (options.version.clone(), options.host_id.clone());
         let claim = Claim { rank, size, version, host_id, member: process.member(), world_rank: rank };
-        Ok(Self { claim, options, process, start: Instant::now() })
+        Ok(Self { claim, options, process, start: Instant::now(), obstacle: OnceLock::new() })
     }
 
+    /// Why set-up is to end before its time.
     pub fn cancelled(&self) -> Option<Failure> {
-        self.options.cancel.load(Ordering::Relaxed).then(|| {
+        let aborted = self.options.cancel.load(Ordering::Relaxed).then(|| {
             let message = format!("set-up was aborted on {}", self.claim.describe());
             Failure::new(FailureKind::Aborted, vec![self.claim.rank], message)
-        })
+        });
+        aborted.or_else(|| self.obstacle.get().cloned())
     }
 
     pub fn is_late(&self) -> bool {

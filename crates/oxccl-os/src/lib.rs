@@ -21,6 +21,7 @@ pub use thread::{lock, spawn, with_signals_blocked};
 pub fn while_trying<E: Into<io::Error>>(action: &str) -> impl FnOnce(E) -> io::Error {
     move |error| {
         let error = error.into();
-        io::Error::new(error.kind(), format!("cannot {action}: {error}"))
+        let hint = if error.raw_os_error() == Some(libc::EMFILE) { " (see `ulimit -n`)" } else { "" };
+        io::Error::new(error.kind(), format!("cannot {action}: {error}{hint}"))
     }
 }

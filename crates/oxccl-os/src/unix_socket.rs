@@ -19,10 +19,32 @@ const MAX_PACKET: usize = 8192;
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 const BACKLOG: i32 = 256;
 
-fn new_socket(name: &str) -> io::Result<(OwnedFd, SocketAddrUnix)> {
-    let socket = net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, FLAGS, None)
-        .map_err(while_trying("open a Unix socket"))?;
+fn new_socket(kind: SocketType, name: &str) -> io::Result<(OwnedFd, SocketAddrUnix)> {
+    let socket =
+        net::socket_with(AddressFamily::UNIX, kind, FLAGS, None).map_err(while_trying("open a Unix socket"))?;
     Ok((socket, SocketAddrUnix::new_abstract_name(name.as_bytes())?))
+}
+
+/// Holds an abstract name until it is dropped or its process ends. Unlike a pid, it means the same in every container
+/// that shares the network namespace.
+pub struct Presence {
+    _socket: OwnedFd,
+}
+
+impl Presence {
+    /// Takes `name`, which must be free.
+    pub fn new(name: &str) -> io::Result<Self> {
+        let (socket, address) = new_socket(SocketType::DGRAM, name)?;
+        net::bind(&socket, &address).map_err(while_trying("name an abstract Unix socket"))?;
+        Ok(Self { _socket: keep_from_children(socket) })
+    }
+
+    /// Whether `name` is known to be free.
+    pub fn is_gone(name: &str) -> bool {
+        new_socket(SocketType::DGRAM, name).is_ok_and(|(socket, address)| {
+            matches!(net::connect(&socket, &address), Err(Errno::CONNREFUSED | Errno::NOENT))
+        })
+    }
 }
 
 /// A socket that listens on an abstract name.
@@ -31,7 +53,7 @@ pub struct Listener(OwnedFd);
 impl Listener {
     /// `None` if the name is taken.
     pub fn bind(name: &str) -> io::Result<Option<Self>> {
-        let (socket, address) = new_socket(name)?;
+        let (socket, address) = new_socket(SocketType::SEQPACKET, name)?;
         match net::bind(&socket, &address).and_then(|()| net::listen(&socket, BACKLOG)) {
             // A forked child would keep the name taken.
             Ok(()) => Ok(Some(Self(keep_from_children(socket)))),
@@ -79,7 +101,7 @@ pub struct Connection(OwnedFd);
 impl Connection {
     /// `None` if nobody listens there, or the queue is full.
     pub fn connect(name: &str) -> io::Result<Option<Self>> {
-        let (socket, address) = new_socket(name)?;
+        let (socket, address) = new_socket(SocketType::SEQPACKET, name)?;
         match net::connect(&socket, &address) {
             Ok(()) => Ok(Some(Self(socket))),
             Err(Errno::CONNREFUSED | Errno::CONNRESET | Errno::NOENT | Errno::AGAIN | Errno::INTR) => Ok(None),

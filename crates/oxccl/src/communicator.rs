@@ -76,7 +76,8 @@ impl Communicator {
     }
 
     /// With all ranks but the `excluded`: makes a communicator of them, in their present order. It works on a
-    /// communicator that has failed or been aborted.
+    /// communicator that has failed or been aborted. If another rank is dead too, the error names it by its number
+    /// here, as those of [`Self::split`] and [`Self::grow`] do.
     pub fn shrink(&self, excluded: &[usize], config: Config) -> Result<Self> {
         self.0.shrink(excluded, config).map(Self)
     }

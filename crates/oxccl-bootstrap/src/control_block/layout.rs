@@ -20,7 +20,7 @@ use crate::{Failure, FailureKind, MAX_RANKS, Member};
 /// The name by which control blocks are found under /proc.
 pub(crate) const FILE_NAME: &str = "oxccl-control-block";
 /// The last byte is the version: raise it with any change to this file's structures or their meaning.
-pub(crate) const MAGIC: u64 = u64::from_le_bytes(*b"oxcclbd\x02");
+pub(crate) const MAGIC: u64 = u64::from_le_bytes(*b"oxcclbd\x03");
 pub(crate) const RECENT_CALLS: usize = 16;
 pub(crate) const OUTBOX_BYTES: usize = 2560;
 const NAME_BYTES: usize = 256;
@@ -55,6 +55,8 @@ pub(crate) struct Layout {
 pub(super) struct RankSlot {
     pub presence: AtomicU32,
     pub mutex: RobustMutex,
+    /// Random: names the socket that shows the rank's handle to exist.
+    pub token: AtomicU64,
     pub calls: Alone<Calls>,
     /// Number, call, missing ranks, the awaited rank of the whole job plus one, and the time when it began, which is
     /// zero if there is no wait.

@@ -11,6 +11,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 use std::{fmt, io};
 
+use oxccl_os::unix_socket::Presence;
 use oxccl_os::{READ_WRITE, lock, while_trying};
 use rustix::thread::futex;
 use serde::{Deserialize, Serialize};
@@ -19,6 +20,7 @@ use self::layout::{JOINED, LEFT, Layout, MappedLayout, RECENT_CALLS, RankSlot, m
 use self::robust_mutex::Held;
 use self::uplink::Uplink;
 use crate::failure::crashed;
+use crate::secret::random;
 use crate::{Failure, FailureKind, MAX_RANKS, Member, PATIENCE, encode};
 
 /// Whether a rank is there.
@@ -63,6 +65,8 @@ pub struct ControlBlock {
     /// Kept open so that [`crate::status`] can find the control block.
     file: OwnedFd,
     rank: usize,
+    /// Outlasts the membership, since a rank that has left can still join a child of its communicator.
+    socket: (u64, Presence),
     /// Makes this rank's threads a single writer.
     writing: Mutex<()>,
     /// Runs if the process exits while this rank is a member.
@@ -104,6 +108,11 @@ impl ControlBlock {
     /// Whether `rank`'s process ended without leaving.
     pub fn is_dead(&self, rank: usize) -> bool {
         self.layout.state(rank) == RankState::Dead
+    }
+
+    /// Whether `rank`, which has joined, has dropped its view of the block or has ended, before or after leaving.
+    pub(crate) fn is_gone(&self, rank: usize) -> bool {
+        Presence::is_gone(&socket_name(self.layout.slots[rank].token.load(Relaxed)))
     }
 
     /// Adds `call` to this rank's recent calls. Calls from two threads at once may lose one of the two.
@@ -157,7 +166,9 @@ impl ControlBlock {
     }
 
     pub(crate) fn open(file: OwnedFd, rank: usize) -> io::Result<Self> {
+        let token = u64::from_le_bytes(random()?);
         Ok(Self {
+            socket: (token, Presence::new(&socket_name(token))?),
             layout: MappedLayout::open(file.as_fd(), READ_WRITE)?,
             file,
             rank,
@@ -194,6 +205,7 @@ impl ControlBlock {
         let slot = self.slot();
         // SAFETY: passed on to the caller.
         let held = unsafe { slot.mutex.hold() }.map_err(while_trying("take a robust mutex"))?;
+        slot.token.store(self.socket.0, Relaxed);
         slot.member.write(&encode(member));
         slot.presence.store(JOINED, Release);
         Ok(held)
@@ -298,6 +310,10 @@ impl ControlBlock {
         outcome?;
         Ok(slots.iter().map(|slot| slot.outbox.read(round)).collect())
     }
+}
+
+fn socket_name(token: u64) -> String {
+    format!("oxccl-rank-{token:016x}")
 }
 
 impl fmt::Debug for ControlBlock {

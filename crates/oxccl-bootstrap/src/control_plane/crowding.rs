@@ -46,14 +46,14 @@ fn pair() -> ([ControlPlane; 2], Arc<AtomicUsize>) {
     let endpoint = |(token, address)| Endpoint { host: token, addresses: vec![address], token };
     let endpoints = (0..).zip([direct, relay(direct, Arc::clone(&hang_ups))]).map(endpoint).collect();
     let roster = Roster { members: vec![Member { host: "node".into(), pid: 1, process: 1 }; 2], endpoints };
-    let meshes = [0, 1].map(|rank| {
+    let planes = [0, 1].map(|rank| {
         let inbox = listener.inbox(roster.endpoints[rank].secret(&secret, STAGE)).unwrap();
-        ControlPlane::start(listener, secret, rank, roster.clone(), inbox).unwrap()
+        ControlPlane::start(listener, secret, rank, roster.clone(), (inbox, listener.presence(secret))).unwrap()
     });
-    let shared = &meshes[0].shared;
+    let shared = &planes[0].shared;
     shared.post(|state| shared.connect(state, 1, Use::Control, 0));
     eventually("the ranks meet", || lock(&shared.state).node.linked.contains(&1));
-    (meshes, hang_ups)
+    (planes, hang_ups)
 }
 
 fn eventually(what: &str, mut has_happened: impl FnMut() -> bool) {

@@ -11,6 +11,7 @@ mod fuzz;
 mod gather;
 mod history;
 mod node;
+mod presence;
 mod shared;
 #[cfg(test)]
 mod simulation;
@@ -32,7 +33,7 @@ use self::node::{Node, above, neighbours};
 use self::shared::{Link, Shared, State, Use};
 use self::thread::ControlThread;
 use crate::control_block::uplink::Uplink;
-use crate::net::{DOZE, Inbox, Listener, socket};
+use crate::net::{DOZE, Inbox, Listener, Presence, socket};
 use crate::roster::Roster;
 use crate::secret::Secret;
 use crate::set_up::{LINGER, SetUp, gave_up};
@@ -42,6 +43,7 @@ use crate::{ControlBlock, Failure, Member, PATIENCE, UniqueId, Wait};
 
 pub use self::census::Attendance;
 pub use self::node::Mismatch;
+pub(crate) use self::presence::PRESENCE;
 
 pub(crate) const STAGE: &str = "control plane";
 /// How far a rank can run ahead of a neighbour, and still know whether their calls were the same.
@@ -53,6 +55,7 @@ pub struct ControlPlane {
     hosts: Vec<u32>,
     /// Locked for the whole of a collective.
     turn: Mutex<()>,
+    _presence: Presence,
 }
 
 impl ControlPlane {
@@ -259,7 +262,7 @@ impl ControlPlane {
         secret: Secret,
         rank: usize,
         roster: Roster,
-        inbox: Inbox,
+        (inbox, presence): (Inbox, Presence),
     ) -> io::Result<Self> {
         socket::allow_many();
         let (hosts, roster) = (roster.hosts(), Arc::new(roster));
@@ -273,6 +276,7 @@ impl ControlPlane {
             transport: Arc::new(Tcp),
             listeners: Vec::new(),
             said_goodbye: Vec::new(),
+            lost: Vec::new(),
             has_told_of_failure: false,
         };
         let shared = Arc::new(Shared {
@@ -289,7 +293,7 @@ impl ControlPlane {
         });
         let thread = ControlThread::new(shared.clone(), inbox);
         *lock(&shared.uplink.thread) = Some(spawn("oxccl-control", || thread.run())?);
-        Ok(Self { shared, hosts, turn: Mutex::default() })
+        Ok(Self { shared, hosts, turn: Mutex::default(), _presence: presence })
     }
 
     /// Returns once every neighbour would notice this rank's death.

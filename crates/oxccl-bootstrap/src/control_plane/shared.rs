@@ -62,6 +62,8 @@ pub(super) struct State {
     pub transport: Arc<dyn Transport>,
     pub listeners: Vec<Weak<Bell>>,
     pub said_goodbye: Vec<usize>,
+    /// The peers whose connections closed without a goodbye, until their death is told.
+    pub lost: Vec<usize>,
     pub has_told_of_failure: bool,
 }
 
@@ -144,7 +146,7 @@ impl Shared {
     }
 
     /// Runs `connector` on a thread of its own, since it may wait for `peer`.
-    fn spawn_connector(
+    pub fn spawn_connector(
         self: &Arc<Self>,
         state: &mut State,
         peer: usize,

@@ -64,8 +64,8 @@ impl ControlThread {
                 heard.into_iter().for_each(|(peer, message)| self.deliver(state, peer, message));
                 self.take_on(state);
                 if tick.is_due() {
-                    if let Some(blockage) = shared.listener.blockage() {
-                        let message = format!("{} {blockage}", shared.roster.describe(shared.rank));
+                    if let Some(shortage) = shared.listener.shortage() {
+                        let message = format!("{} {shortage}", shared.roster.describe(shared.rank));
                         state.node.fail(Failure::new(FailureKind::System, vec![shared.rank], message));
                     }
                     state.node.tell_calls(&[Sequence::Host, Sequence::Gpu]);
@@ -110,10 +110,12 @@ impl ControlThread {
             }
             Err(error) => {
                 self.links.remove(&peer);
-                // A peer that leaves while it dials says no goodbye. If it died, its neighbours tell.
-                if state.node.linked.contains(&peer) || !socket::is_hang_up(&error) {
+                if !socket::is_hang_up(&error) {
                     state.node.fail(self.shared.roster.loss(self.shared.rank, peer, &error));
+                } else if state.node.linked.contains(&peer) {
+                    return self.shared.report_death(state, peer);
                 }
+                // A peer that leaves while it dials says no goodbye. If it died, its neighbours tell.
                 state.node.depart(peer);
             }
         }

@@ -60,7 +60,11 @@ impl Client<'_> {
                 part(branches, &News::Roster(roster.clone()), || self.set_up.go_on().is_ok());
                 Ok(roster)
             }
-            Err(failure) => {
+            Err(mut failure) => {
+                if self.is_root_awaited && failure.kind == FailureKind::Remote && failure.ranks.is_empty() {
+                    // Only the root's connection has no rank to its name.
+                    failure.ranks.push(0);
+                }
                 let failure = self.set_up.own(failure);
                 part(branches, &News::Failed(failure.clone()), || false);
                 Err(failure)

@@ -5,6 +5,7 @@
 
 use std::time::Duration;
 
+use oxccl_os::Bell;
 use oxccl_os::unix_socket::{Connection, Received, no_descriptor};
 
 use super::admission::{Admission, DETOUR, Progress};
@@ -134,8 +135,7 @@ impl LocalBootstrap<'_> {
     }
 
     fn host(&self, mut server: LocalServer) -> Result<Watcher, Failure> {
-        let file = MappedLayout::create_file(&self.set_up.options.name, self.world_ranks, self.set_up.claim.size)?;
-        let watcher = Watcher::start(ControlBlock::open(file, 0)?, self.set_up.process)?;
+        let watcher = self.create().map_err(|failure| self.refuse_all(&mut server, self.set_up.own(failure)))?;
         let block = watcher.control_block();
         let outcome = self.admit_all(&mut server, block).map_err(|failure| block.fail_during("set-up", failure));
         // Closed before any rank can return, so that the id is free to be used again.
@@ -143,6 +143,26 @@ impl LocalBootstrap<'_> {
         outcome?;
         block.finish_set_up();
         Ok(watcher)
+    }
+
+    fn create(&self) -> Result<Watcher, Failure> {
+        // Held meanwhile, so that one descriptor is known to be left for admitting ranks.
+        let _room = Bell::new()?;
+        let file = MappedLayout::create_file(&self.set_up.options.name, self.world_ranks, self.set_up.claim.size)?;
+        Watcher::start(ControlBlock::open(file, 0)?, self.set_up.process)
+    }
+
+    /// Without a control block, the ranks learn of `failure` only by asking. So rank 0 waits for them as it would have.
+    fn refuse_all(&self, server: &mut LocalServer, failure: Failure) -> Failure {
+        let (mut untold, verdict) = (Vec::from_iter(1..self.claim.size), Verdict::Err(failure.clone().clipped()));
+        while !untold.is_empty() && !self.is_late() && self.set_up.cancelled().or_else(self.interruption).is_none() {
+            let Ok(requests) = server.requests::<Claim>(std::iter::empty()) else { break };
+            for (client, claim) in requests {
+                let _ = server.answer(client, &verdict, None);
+                untold.retain(|&rank| rank != claim.rank);
+            }
+        }
+        failure
     }
 
     fn admit_all(&self, server: &mut LocalServer, block: &ControlBlock) -> Result<(), Failure> {

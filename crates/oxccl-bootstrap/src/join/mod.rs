@@ -9,6 +9,8 @@ mod admission;
 mod beacon;
 mod client;
 mod local;
+mod parent;
+mod patrol;
 pub(crate) mod registry;
 pub(crate) mod root;
 pub(crate) mod tree;
@@ -18,10 +20,12 @@ use std::net::SocketAddr;
 use self::beacon::Beacon;
 use self::client::{Client, STAGE};
 use self::local::is_detour;
+pub use self::parent::Parent;
+use self::patrol::patrolled;
 use self::registry::Registration;
 use crate::id::RootKind;
 use crate::local_socket::keep_trying;
-use crate::net::{Inbox, Listener, Service, interfaces};
+use crate::net::{Inbox, Listener, Presence, Service, interfaces};
 use crate::roster::{Endpoint, Roster};
 use crate::secret::random;
 use crate::set_up::{SetUp, never_arrived};
@@ -35,11 +39,30 @@ pub fn join(
     size: usize,
     options: JoinOptions,
 ) -> Result<(Team, Option<ControlPlane>), Failure> {
+    join_from(None, id, rank, size, options)
+}
+
+/// As [`join`], for ranks that come from a `parent` job. It fails as soon as one of those is gone.
+pub fn join_from(
+    parent: Option<Parent<'_>>,
+    id: &UniqueId,
+    rank: usize,
+    size: usize,
+    options: JoinOptions,
+) -> Result<(Team, Option<ControlPlane>), Failure> {
     let set_up = SetUp::new(rank, size, MAX_WORLD, &options)?;
     if size == 1 {
         return Ok((set_up.team(id)?, None));
     }
-    let mut bootstrap = Bootstrap { set_up: &set_up, id, machine: interfaces::machine(), service: None };
+    match parent {
+        Some(parent) => patrolled(|patrol| parent.watch(&set_up, patrol), || bootstrap(&set_up, id)),
+        None => bootstrap(&set_up, id),
+    }
+}
+
+fn bootstrap(set_up: &SetUp<'_>, id: &UniqueId) -> Result<(Team, Option<ControlPlane>), Failure> {
+    let (rank, size) = (set_up.claim.rank, set_up.claim.size);
+    let mut bootstrap = Bootstrap { set_up, id, machine: interfaces::machine(), service: None };
     let beacon = Beacon::of(&id.secret);
     if rank == 0 && matches!(id.root.kind, RootKind::RankZero | RootKind::RankZeroAtPort) {
         bootstrap.become_root()?;
@@ -55,7 +78,7 @@ pub fn join(
         }
     }
     let client = bootstrap.client(&beacon)?;
-    let (endpoint, [tree_inbox, control_plane_inbox]) = (bootstrap.endpoint(client.listener))
+    let (endpoint, tree_inbox, for_control_plane) = (bootstrap.endpoint(client.listener))
         .map_err(|error| client.withdraw(bootstrap.machine, set_up.own(error.into())))?;
     let registration = Registration { claim: set_up.claim.clone(), machine: bootstrap.machine, endpoint: Ok(endpoint) };
     let roster = client.register(&registration, &tree_inbox).inspect_err(|_| bootstrap.linger(&beacon))?;
@@ -63,7 +86,7 @@ pub fn join(
         return Err(set_up.own(Failure::new(FailureKind::Remote, vec![], "the roster from the root is malformed")));
     }
     bootstrap.service = None;
-    bootstrap.connect(client.listener, roster, control_plane_inbox)
+    bootstrap.connect(client.listener, roster, for_control_plane)
 }
 
 struct Bootstrap<'a> {
@@ -133,21 +156,21 @@ impl<'a> Bootstrap<'a> {
         Ok(Client { set_up, listener, secret: self.id.secret, root, is_root_awaited: kind != RootKind::Maker })
     }
 
-    /// Both inboxes open before any peer can know of them.
-    fn endpoint(&self, listener: &'static Listener) -> std::io::Result<(Endpoint, [Inbox; 2])> {
+    /// All that peers will call is there before they can know of it.
+    fn endpoint(&self, listener: &'static Listener) -> std::io::Result<(Endpoint, Inbox, (Inbox, Presence))> {
         let host = interfaces::digest((self.machine, &self.set_up.options.host_id));
         let endpoint =
             Endpoint { host, addresses: listener.addresses(self.filter())?, token: u64::from_le_bytes(random()?) };
-        let inbox = |stage| listener.inbox(endpoint.secret(&self.id.secret, stage));
-        let inboxes = [inbox(STAGE)?, inbox(control_plane::STAGE)?];
-        Ok((endpoint, inboxes))
+        let [tree, control, presence] =
+            [STAGE, control_plane::STAGE, control_plane::PRESENCE].map(|stage| endpoint.secret(&self.id.secret, stage));
+        Ok((endpoint, listener.inbox(tree)?, (listener.inbox(control)?, listener.presence(presence))))
     }
 
     fn connect(
         &self,
         listener: &'static Listener,
         roster: Roster,
-        inbox: Inbox,
+        routes: (Inbox, Presence),
     ) -> Result<(Team, Option<ControlPlane>), Failure> {
         let (set_up, rank) = (self.set_up, self.set_up.claim.rank);
         let local = roster.beside(rank);
@@ -155,7 +178,7 @@ impl<'a> Bootstrap<'a> {
         if local.len() == set_up.claim.size {
             return Ok((set_up.team(&local_id)?, None));
         }
-        let control_plane = ControlPlane::start(listener, self.id.secret, rank, roster, inbox)
+        let control_plane = ControlPlane::start(listener, self.id.secret, rank, roster, routes)
             .map_err(|error| set_up.own(error.into()))?;
         let team = control_plane
             .await_neighbours(set_up)

@@ -33,15 +33,23 @@ pub(crate) fn open(listener: &'static Listener, inbox: Inbox) {
 fn serve(listener: &Listener, inbox: Inbox) {
     socket::allow_many();
     let (started, mut registry) = (Instant::now(), Registry::default());
-    let beacon = Beacon::of(inbox.secret()).bind().unwrap_or_else(|error| {
-        registry.fail(error.into(), started.elapsed());
-        None
-    });
+    let mut beacon = None;
     let addresses = listener.lasting_addresses();
     // The flag marks the tree's trunk.
     let mut branches: Vec<(Branch, bool)> = Vec::new();
     let roster = loop {
         let now = started.elapsed();
+        if let Some(error) = registry.failure().is_none().then(|| listener.shortage()).flatten() {
+            let message = format!("the process at which the ranks meet (pid {}) {error}", std::process::id());
+            registry.fail(io::Error::other(message).into(), now);
+        }
+        // Tried again after a failure, since the ranks on this machine hear of that only through it.
+        if beacon.is_none() {
+            beacon = Beacon::of(inbox.secret()).bind().unwrap_or_else(|error| {
+                registry.fail(error.into(), now);
+                None
+            });
+        }
         if let Some(Err(error)) = beacon.as_ref().map(|beacon| beacon.show(&addresses)) {
             registry.fail(error.into(), now);
         }
@@ -75,8 +83,7 @@ fn serve(listener: &Listener, inbox: Inbox) {
             break roster;
         }
         let alarms = branches.iter().map(|(branch, _)| branch.connection.alarm());
-        let limit = if registry.failure().is_some() { DOZE } else { SILENCE / 10 };
-        sleep_on(alarms.chain(beacon.iter().map(|beacon| beacon.alarm())).chain([inbox.alarm()]), Some(limit));
+        sleep_on(alarms.chain(beacon.iter().map(|beacon| beacon.alarm())).chain([inbox.alarm()]), Some(DOZE));
     };
     // Closed before any rank can return, so that the id is free to be used again. The next root needs the beacon.
     drop((beacon, inbox));

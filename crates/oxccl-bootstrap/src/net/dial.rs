@@ -4,7 +4,7 @@ use std::io::{self, ErrorKind};
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
-use oxccl_os::{lock, sleep_on};
+use oxccl_os::{lock, sleep_on, while_trying};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -119,8 +119,7 @@ pub(crate) fn dial<A: DeserializeOwned>(
                 Err(error) => error,
             };
             if matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE)) {
-                let failure = io::Error::other(format!("cannot open a socket: {error} (see `ulimit -n`)"));
-                return Err(Miss::Ended(failure.into(), String::new()));
+                return Err(Miss::Ended(while_trying("open a socket")(error).into(), String::new()));
             }
             attempt.hang_ups += u32::from(socket::is_hang_up(&error));
             attempt.is_over = !callee.is_awaited && (!socket::is_hang_up(&error) || attempt.hang_ups == MAX_HANG_UPS);

@@ -2,7 +2,7 @@
 
 use std::collections::{HashMap, VecDeque};
 use std::io;
-use std::net::{IpAddr, SocketAddr, TcpListener, TcpStream};
+use std::net::{IpAddr, SocketAddr, TcpListener};
 use std::os::fd::AsFd;
 use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant};
@@ -18,6 +18,10 @@ use crate::secret::Secret;
 const MAX_UNPROVEN: usize = 128;
 /// The time that a connection has to prove itself even so.
 const GRACE: Duration = Duration::from_millis(100);
+/// How long callers wait for a descriptor to come free, before the reserve is given up for them.
+const BLOCKAGE: Duration = Duration::from_millis(500);
+/// Enough for a root to tell a failure, while a rank in its process hears it.
+const RESERVE: usize = 8;
 /// How many of its latest unique ids a process answers for.
 const MAX_ON_DEMAND: usize = 1 << 14;
 
@@ -29,8 +33,8 @@ pub(crate) struct Listener {
     routes: Mutex<Routes>,
     /// For each host, the address at which it last answered, which is tried first.
     pub(super) proven: Mutex<HashMap<u64, IpAddr>>,
-    /// Since when, and why, no caller can be accepted.
-    blockage: Mutex<Option<(Instant, io::Error)>>,
+    /// Descriptors that are given up when the process runs out, so that it can still tell its peers so.
+    reserve: Mutex<Vec<Bell>>,
 }
 
 #[derive(Default)]
@@ -41,6 +45,8 @@ struct Routes {
     inboxes: HashMap<Name, Arc<Backlog>>,
     /// Secrets whose inbox opens with their first caller, newest first.
     on_demand: VecDeque<(Name, Secret, Opener)>,
+    /// Secrets whose callers are only told that they have found it.
+    present: HashMap<Name, Secret>,
 }
 
 struct Port {
@@ -67,6 +73,12 @@ pub(crate) struct Service {
     ports: Vec<Arc<Port>>,
 }
 
+/// Shows ranks on other hosts that a rank's handle exists.
+pub(crate) struct Presence {
+    listener: &'static Listener,
+    name: Name,
+}
+
 struct Unproven {
     connection: Connection,
     greeting: Greeting,
@@ -76,8 +88,12 @@ struct Unproven {
 impl Listener {
     /// It stays for the rest of the process's life.
     pub fn start() -> io::Result<&'static Self> {
-        let listener =
-            Self { bell: Bell::new()?, routes: Mutex::default(), proven: Mutex::default(), blockage: Mutex::default() };
+        let listener = Self {
+            bell: Bell::new()?,
+            routes: Mutex::default(),
+            proven: Mutex::default(),
+            reserve: Mutex::new(reserve()?),
+        };
         let listener: &'static Self = Box::leak(Box::new(listener));
         spawn("oxccl-listener", || listener.serve())?;
         Ok(listener)
@@ -144,9 +160,16 @@ impl Listener {
         Ok(Service { listener: self, name: name_of(&secret), ports })
     }
 
+    /// Answers those who call with `secret`, until the result is dropped.
+    pub fn presence(&'static self, secret: Secret) -> Presence {
+        let name = name_of(&secret);
+        lock(&self.routes).present.insert(name, secret);
+        Presence { listener: self, name }
+    }
+
     fn serve(&'static self) {
         let mut unproven = VecDeque::<Unproven>::new();
-        let mut is_blocked = false;
+        let (mut is_blocked, mut blocked_since) = (false, None);
         loop {
             let has_room =
                 |unproven: &VecDeque<Unproven>| unproven.len() < MAX_UNPROVEN || unproven[0].since.elapsed() >= GRACE;
@@ -172,12 +195,16 @@ impl Listener {
                 for _ in 0..MAX_UNPROVEN / 8 {
                     let accepted = if has_room(&unproven) { socket::accept(&port.listener) } else { Ok(None) };
                     is_blocked |= accepted.is_err();
-                    let (Some(stream), Ok(greeting)) = (self.note_blockage(accepted), Greeting::new()) else { break };
+                    blocked_since = accepted.is_err().then(|| blocked_since.unwrap_or_else(Instant::now));
+                    let (Ok(Some(stream)), Ok(greeting)) = (accepted, Greeting::new()) else { break };
                     let mut connection = Connection::new(stream);
                     connection.send(&greeting);
                     unproven.drain(..(unproven.len() + 1).saturating_sub(MAX_UNPROVEN));
                     unproven.push_back(Unproven { connection, greeting, since: Instant::now() });
                 }
+            }
+            if blocked_since.take_if(|since| since.elapsed() > BLOCKAGE).is_some() {
+                self.make_room();
             }
             // So that a port is either closed or found, by whoever opens its address next.
             let _routes = lock(&self.routes);
@@ -185,32 +212,36 @@ impl Listener {
         }
     }
 
-    fn note_blockage(&self, accepted: io::Result<Option<TcpStream>>) -> Option<TcpStream> {
-        let mut blockage = lock(&self.blockage);
-        let since = blockage.take().map_or_else(Instant::now, |(since, _)| since);
-        accepted.map_err(|error| *blockage = Some((since, error))).ok()?
+    /// Gives up the reserve, if the process has no such number of descriptors besides.
+    pub fn make_room(&self) {
+        if reserve().is_err() {
+            lock(&self.reserve).clear();
+        }
     }
 
-    /// Why callers have long been kept waiting, as they would be for ever.
-    pub fn blockage(&self) -> Option<String> {
-        let blockage = lock(&self.blockage);
-        let (_, error) = blockage.as_ref().filter(|(since, _)| since.elapsed() > SILENCE / 4)?;
-        Some(format!("cannot accept a connection: {error} (see `ulimit -n`)"))
+    /// What is wrong, if the reserve was given up and cannot be had back.
+    pub fn shortage(&self) -> Option<io::Error> {
+        let mut kept = lock(&self.reserve);
+        let error = kept.is_empty().then(|| reserve().map(|new| *kept = new))?.err()?;
+        Some(io::Error::other(format!("has run out of descriptors: {error}")))
     }
 
     fn pass_on(&'static self, Unproven { mut connection, greeting, .. }: Unproven, hello: Hello) {
         let (name, mut routes) = (hello.to, lock(&self.routes));
-        let addressee = match routes.inboxes.get(&name) {
-            Some(backlog) => Some((backlog.secret, None)),
-            None => {
-                routes.on_demand.iter().find(|entry| entry.0 == name).map(|&(_, secret, opener)| (secret, Some(opener)))
-            }
-        };
+        let on_demand = || routes.on_demand.iter().find(|entry| entry.0 == name);
+        let addressee = (routes.inboxes.get(&name).map(|backlog| &backlog.secret).or(routes.present.get(&name)))
+            .map(|&secret| (secret, None))
+            .or_else(|| on_demand().map(|&(_, secret, opener)| (secret, Some(opener))));
         let proof = addressee.and_then(|(secret, _)| greeting.verify(secret, hello));
         let Some(((secret, opener), (request, session))) = addressee.zip(proof) else {
             return connection.send(&Reply::None);
         };
-        let opened = opener.and_then(|opener| Some((opener, self.add_inbox(&mut routes, secret).ok()?)));
+        if routes.present.contains_key(&name) {
+            return connection.send(&session.reply(&()));
+        }
+        // If there is no room for an inbox, the caller is dropped and calls again.
+        let mut open = || self.add_inbox(&mut routes, secret).inspect_err(|_| self.make_room()).ok();
+        let opened = opener.and_then(|opener| Some((opener, open()?)));
         if let Some(backlog) = routes.inboxes.get(&name) {
             lock(&backlog.callers).push(Caller { connection, request, session });
             backlog.bell.ring();
@@ -226,6 +257,10 @@ impl Listener {
         let routes = lock(&self.routes);
         routes.lasting.iter().flat_map(|(_, ports)| ports).map(|port| port.address).collect()
     }
+}
+
+fn reserve() -> io::Result<Vec<Bell>> {
+    (0..RESERVE).map(|_| Bell::new()).collect()
 }
 
 impl Inbox {
@@ -259,5 +294,11 @@ impl Drop for Service {
         self.ports.clear();
         // The listening thread holds the ports while it sleeps.
         self.listener.bell.ring();
+    }
+}
+
+impl Drop for Presence {
+    fn drop(&mut self) {
+        lock(&self.listener.routes).present.remove(&self.name);
     }
 }

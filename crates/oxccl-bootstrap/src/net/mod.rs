@@ -11,7 +11,7 @@ use std::time::Duration;
 
 pub(crate) use connection::{Connection, hang_up};
 pub(crate) use dial::{Callee, Miss, dial};
-pub(crate) use listener::{Inbox, Listener, Service};
+pub(crate) use listener::{Inbox, Listener, Presence, Service};
 
 /// How long a host may go without answering before it counts as vanished. Its kernel answers for a stopped process.
 pub(crate) const SILENCE: Duration = Duration::from_secs(20);

@@ -2,8 +2,10 @@
 
 use std::collections::BTreeSet;
 
-use oxccl_bootstrap::ControlPlane;
+use oxccl_bootstrap::{ControlPlane, Failure, Parent, name_ranks};
 
+use crate::config::log::logged;
+use crate::health::Health;
 use crate::{Communicator, Config, Error, Result, UniqueId};
 
 impl Communicator {
@@ -15,7 +17,7 @@ impl Communicator {
         let Some(color) = color else { return Ok(None) };
         let mut members: Vec<_> = (0..self.size()).filter(|&rank| choices[rank].0 == Some(color)).collect();
         members.sort_by_key(|&rank| choices[rank].1);
-        self.join_child(&id.derive(format_args!("{color}")), &members, config).map(Some)
+        self.join_subset("split", &id.derive(format_args!("{color}")), &members, config).map(Some)
     }
 
     /// With all ranks but the `excluded`: makes a communicator of them, even if this one has failed.
@@ -26,7 +28,7 @@ impl Communicator {
         }
         let excluded = BTreeSet::from_iter(excluded.iter().copied());
         let survivors: Vec<_> = (0..self.size()).filter(|rank| !excluded.contains(rank)).collect();
-        self.join_child(&self.take_child_id(format!("shrink without {excluded:?}")), &survivors, config)
+        self.join_subset("shrink", &self.take_child_id(format!("shrink without {excluded:?}")), &survivors, config)
     }
 
     /// The id with which newcomers join the next [`Self::grow`].
@@ -59,7 +61,7 @@ impl Communicator {
             Some(control_plane) => UniqueId(control_plane.rooted_at(0, &id.0)),
             None => self.first_invitation(&id)?.unwrap_or(id),
         };
-        Self::new(&id, self.rank(), size, config.device(self.device()))
+        self.join_as_child("grow", &id, &Vec::from_iter(0..self.size()), size, config)
     }
 
     /// With all ranks: `id` as the lowest rank that has given it out serves it, which is where newcomers call.
@@ -83,13 +85,32 @@ impl Communicator {
         id
     }
 
-    fn join_child(&self, id: &UniqueId, members: &[usize], config: Config) -> Result<Self> {
-        let rank = members.iter().position(|&rank| rank == self.rank()).expect("the caller is a member");
+    fn join_subset(&self, call: &str, id: &UniqueId, members: &[usize], config: Config) -> Result<Self> {
         let spans_hosts = |control_plane: &&ControlPlane| {
             members.iter().any(|&member| control_plane.hosts()[member] != control_plane.hosts()[self.rank()])
         };
         let control_plane = self.0.health.control_plane.as_deref().filter(spans_hosts);
         let id = control_plane.map_or(*id, |control_plane| UniqueId(control_plane.rooted_at(members[0], &id.0)));
-        Self::new(&id, rank, members.len(), config.device(self.device()))
+        self.join_as_child(call, &id, members, members.len(), config)
+    }
+
+    /// Joins a communicator whose first ranks are `ranks` of this one. An error counts in this one's ranks, since the
+    /// program never gets the other.
+    fn join_as_child(&self, call: &str, id: &UniqueId, ranks: &[usize], size: usize, config: Config) -> Result<Self> {
+        let Health { control_block, control_plane, rank_table, .. } = &*self.0.health;
+        let parent =
+            Parent { control_block, control_plane: control_plane.as_deref(), members: &rank_table.members, ranks };
+        let rank = ranks.iter().position(|&rank| rank == self.rank()).expect("the caller is a member");
+        logged(|| Self::connect(Some(parent), id, rank, size, config.device(self.device()))).map_err(|error| {
+            let mut failure = error.into_failure();
+            let mut blamed = Vec::from_iter(failure.ranks.iter().map(|&rank| *ranks.get(rank).unwrap_or(&rank)));
+            blamed.sort_unstable();
+            if ranks.iter().enumerate().any(|(new, &old)| new != old) && !blamed.is_empty() {
+                let (who, name) = (name_ranks(&blamed), &rank_table.name);
+                failure.message =
+                    format!("{call} failed because of {who} of communicator {name:?}. In the new ranks: {failure}");
+            }
+            Error::of(Failure { ranks: blamed, ..failure })
+        })
     }
 }

@@ -12,6 +12,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use oxccl_bootstrap::Parent;
 use oxccl_gpu::driver::{self, Stream};
 use oxccl_plan::Domain;
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
@@ -79,16 +80,22 @@ impl Communicator {
 
     /// Joins, and waits for all ranks.
     pub fn new(id: &UniqueId, rank: usize, size: usize, config: Config) -> Result<Self> {
-        logged(|| Self::connect(id, rank, size, config))
+        logged(|| Self::connect(None, id, rank, size, config))
     }
 
-    fn connect(id: &UniqueId, rank: usize, size: usize, mut config: Config) -> Result<Self> {
+    fn connect(
+        parent: Option<Parent<'_>>,
+        id: &UniqueId,
+        rank: usize,
+        size: usize,
+        mut config: Config,
+    ) -> Result<Self> {
         let started = Instant::now();
         let name = config.name.take().unwrap_or_else(|| id.nickname());
         let cancel = std::mem::take(&mut config.cancel);
         let options = oxccl_bootstrap::JoinOptions { name: name.clone(), cancel, ..config.settings.join_options() };
-        let (team, control_plane) =
-            oxccl_bootstrap::join(&id.0, rank, size, options).map_err(|failure| config.blame(Error::of(failure)))?;
+        let (team, control_plane) = oxccl_bootstrap::join_from(parent, &id.0, rank, size, options)
+            .map_err(|failure| config.blame(Error::of(failure)))?;
         let health = Arc::new(Health::new(name, &team, control_plane.map(Arc::new)));
         let setup_settings = Settings { timeout: Some(config.settings.setup_timeout), ..config.settings.clone() };
         Watchdog::start(&team, health.clone(), None, setup_settings);

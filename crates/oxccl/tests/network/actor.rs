@@ -117,15 +117,14 @@ pub fn all_say(answers: impl IntoIterator<Item = String>, phrases: &[&str]) {
     }
 }
 
-/// Gives each actor its place in the list as its rank, with an id that the first makes. They have yet to answer.
-pub fn start_joining(actors: &mut [Actor], size: usize) {
-    let id = actors[0].ask("id");
+/// Gives each actor its place in the list as its rank. They have yet to answer.
+pub fn start_joining(actors: &mut [Actor], size: usize, id: &str) {
     actors.iter_mut().enumerate().for_each(|(rank, actor)| actor.tell(&format!("join {rank} {size} {id}")));
 }
 
 pub fn joined(mut actors: Vec<Actor>) -> Vec<Actor> {
-    let size = actors.len();
-    start_joining(&mut actors, size);
+    let (size, id) = (actors.len(), actors[0].ask("id"));
+    start_joining(&mut actors, size, &id);
     all_say(actors.iter_mut().map(Actor::answer), &["ok"]);
     actors
 }
@@ -191,6 +190,12 @@ fn obey(current: &mut Option<Communicator>, words: &[&str]) -> oxccl::Result<Str
             setrlimit(Resource::Nofile, Rlimit { current: Some(64), maximum: Some(64) }).unwrap();
             std::iter::from_fn(|| fs::File::open("/dev/null").ok()).for_each(std::mem::forget);
         }
+        "forbid-files-to-grow" => {
+            // SAFETY: ignoring a signal is always sound.
+            unsafe { libc::signal(libc::SIGXFSZ, libc::SIG_IGN) };
+            setrlimit(Resource::Fsize, Rlimit { current: Some(0), maximum: Some(0) }).unwrap();
+        }
+        "abort" => comm().abort(),
         "check" => comm().check()?,
         "leave" => *current = None,
         "exit" => std::process::exit(0),

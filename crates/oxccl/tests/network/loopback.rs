@@ -33,7 +33,7 @@ pub const SLOW_TESTS: &[Test] = &[
 ];
 
 /// An actor for each letter, on the host of that name.
-fn actors_with(hosts: &str, variables: &[(&str, &str)]) -> Vec<Actor> {
+pub fn actors_with(hosts: &str, variables: &[(&str, &str)]) -> Vec<Actor> {
     let start = |host: char| {
         let mut command = Actor::command();
         command.env("NCCL_HOSTID", host.to_string()).env("NCCL_SOCKET_IFNAME", "=lo");
@@ -42,7 +42,7 @@ fn actors_with(hosts: &str, variables: &[(&str, &str)]) -> Vec<Actor> {
     hosts.chars().map(start).collect()
 }
 
-fn actors(hosts: &str) -> Vec<Actor> {
+pub fn actors(hosts: &str) -> Vec<Actor> {
     actors_with(hosts, &[])
 }
 
@@ -236,7 +236,7 @@ fn nccl_comm_id_needs_the_same_secret() {
     all_say([actors[2].ask(&format!("join 1 2 {}", ids[2]))], &["Timeout [0]"]);
     all_say([actors[1].ask(&format!("join 1 2 {}", ids[1])), actors[0].answer()], &["ok"]);
     all_do(&mut actors[..2], "sum 1000");
-    start_joining(&mut actors[..2], 2);
+    start_joining(&mut actors[..2], 2, &ids[0]);
     all_say(actors[..2].iter_mut().map(Actor::answer), &["ok"]);
 }
 

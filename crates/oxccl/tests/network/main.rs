@@ -6,6 +6,7 @@
 mod actor;
 mod loopback;
 mod namespaces;
+mod recovery;
 
 use std::time::Instant;
 
@@ -48,6 +49,7 @@ fn trials() -> Vec<Trial> {
         ("slow::loopback", loopback::SLOW_TESTS, has_time),
         ("slow::namespaces", namespaces::SLOW_TESTS, has_time && has_namespaces),
         ("loopback", loopback::TESTS, true),
+        ("recovery", recovery::TESTS, true),
         ("namespaces", namespaces::TESTS, has_namespaces),
     ];
     let mut trials = Vec::new();

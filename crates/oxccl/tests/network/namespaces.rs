@@ -125,7 +125,8 @@ fn an_interface_that_cannot_work_is_named() {
     {
         let mut actors = [(0, first), (1, second)]
             .map(|(host, filter)| site.hosts[host].actor(&format!("NCCL_SOCKET_IFNAME={filter}")));
-        crate::actor::start_joining(&mut actors, 2);
+        let id = actors[0].ask("id");
+        crate::actor::start_joining(&mut actors, 2, &id);
         all_say([actors[1].answer()], &["InvalidUsage [1]", cause, "NCCL_SOCKET_IFNAME"]);
     }
 }

@@ -1,0 +1,59 @@
+//! Asks whether a rank on any host still exists. That needs no connection to it, and works after both have left.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use oxccl_os::lock;
+
+use super::ControlPlane;
+use super::shared::{Shared, State};
+use crate::Failure;
+use crate::net::{Miss, dial};
+
+pub(crate) const PRESENCE: &str = "presence";
+/// Processes that are killed together end within this time of one another.
+const TOGETHER: Duration = Duration::from_millis(20);
+/// The longest that news of a death is held back, in order to name those who died with it.
+const INQUIRY: Duration = Duration::from_millis(200);
+
+impl ControlPlane {
+    /// Whether `rank`'s handle, process or host is known to be gone. It waits for a stopped one while `goes_on`.
+    pub(crate) fn is_gone(&self, rank: usize, goes_on: &dyn Fn() -> bool) -> bool {
+        self.shared.is_gone(rank, goes_on)
+    }
+}
+
+impl Shared {
+    fn is_gone(&self, rank: usize, goes_on: &dyn Fn() -> bool) -> bool {
+        let callee = self.roster.endpoints[rank].callee(&self.secret, PRESENCE);
+        let go_on = || if goes_on() { Ok(()) } else { Err(Failure::invalid_argument("no more time")) };
+        matches!(dial::<()>(self.listener, &callee, &(), &go_on), Err(Miss::Absent(_) | Miss::Unreachable(_)))
+    }
+
+    /// Fails the job for the death of `peer`, and of all that die with it, so that one shrink can leave them all out.
+    pub fn report_death(self: &Arc<Self>, state: &mut State, peer: usize) {
+        state.lost.push(peer);
+        if state.lost.len() == 1 {
+            self.spawn_connector(state, peer, Self::name_the_dead);
+        }
+    }
+
+    fn name_the_dead(&self) {
+        let started = Instant::now();
+        std::thread::sleep(TOGETHER);
+        let mut dead = BTreeSet::from_iter(lock(&self.state).lost.clone());
+        // A host with a survivor names its own dead, from its control block.
+        for host in BTreeSet::from_iter(dead.iter().map(|&rank| self.roster.beside(rank))) {
+            if host.iter().all(|rank| dead.contains(rank) || self.is_gone(*rank, &|| started.elapsed() < INQUIRY)) {
+                dead.extend(host);
+            }
+        }
+        self.post(|state| {
+            let lost = std::mem::take(&mut state.lost);
+            dead.extend(&lost);
+            state.node.fail(self.roster.deaths(Vec::from_iter(dead)));
+            lost.into_iter().for_each(|peer| state.node.depart(peer));
+        });
+    }
+}

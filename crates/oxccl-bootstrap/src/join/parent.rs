@@ -1,0 +1,88 @@
+//! The job that a split, a shrink or a growth starts from, which knows where to look for the ranks that have not come.
+//!
+//! Each rank looks for itself, since the root may be the one that is gone, or may have given up before this rank came.
+
+use std::collections::BTreeSet;
+use std::sync::Mutex;
+
+use oxccl_os::lock;
+
+use super::patrol::{Patrol, spawn};
+use crate::failure::{crashed, describe_all};
+use crate::set_up::SetUp;
+use crate::{ControlBlock, ControlPlane, Failure, FailureKind, Member};
+
+/// How many ranks on other hosts a rank asks at a time, besides the root.
+const PROBES: usize = 16;
+
+/// One rank's view of the parent job, which may have failed or been left.
+#[derive(Clone, Copy)]
+pub struct Parent<'a> {
+    /// That of its team.
+    pub control_block: &'a ControlBlock,
+    /// If it has other hosts.
+    pub control_plane: Option<&'a ControlPlane>,
+    /// Where each of its ranks runs.
+    pub members: &'a [Member],
+    /// The number that each of the new job's ranks has in it. Any further ranks are newcomers.
+    pub ranks: &'a [usize],
+}
+
+impl Parent<'_> {
+    /// Ends `set_up` once some of its ranks are gone.
+    pub(super) fn watch(&self, set_up: &SetUp<'_>, patrol: &Patrol) {
+        let (block, own, count) = (self.control_block, set_up.claim.rank, self.ranks.len());
+        let local_rank = |rank: usize| (0..block.layout().size()).find(|&at| block.world_rank(at) == self.ranks[rank]);
+        // Each rank starts after itself, so that in a large job every one is being asked by some other.
+        let others = (1..count).map(|step| (own + step) % count);
+        let here: Vec<_> = others.clone().filter_map(|rank| Some((rank, local_rank(rank)?))).collect();
+        let mut shares = vec![Vec::new(); 1 + PROBES];
+        for (index, rank) in others.filter(|&rank| local_rank(rank).is_none()).enumerate() {
+            shares[if rank == 0 { PROBES } else { index % PROBES }].push(rank);
+        }
+        let far_gone = &Mutex::new(BTreeSet::new());
+        std::thread::scope(|scope| {
+            for share in shares.into_iter().filter(|share| !share.is_empty()) {
+                spawn(scope, move || self.probe(&share, patrol, far_gone));
+            }
+            while patrol.pause() {
+                let among_local = |test: fn(&ControlBlock, usize) -> bool| {
+                    Vec::from_iter(here.iter().filter(|&&(_, at)| test(block, at)).map(|&(rank, _)| rank))
+                };
+                // One that merely left may have done so for a death, which is then the cause to name.
+                let (dead, mut gone) = (among_local(ControlBlock::is_dead), lock(far_gone).clone());
+                gone.extend(if dead.is_empty() { among_local(ControlBlock::is_gone) } else { dead.clone() });
+                if !gone.is_empty() {
+                    set_up.obstacle.get_or_init(|| self.loss(gone.len() == dead.len(), Vec::from_iter(gone)));
+                    return;
+                }
+            }
+        });
+    }
+
+    fn probe(&self, share: &[usize], patrol: &Patrol, gone: &Mutex<BTreeSet<usize>>) {
+        let Some(control_plane) = self.control_plane else { return };
+        // In a small job, each round asks all.
+        for ranks in share.chunks(4).cycle() {
+            for &rank in ranks {
+                // A crowded listener can seem absent once.
+                if (0..2).all(|_| control_plane.is_gone(self.ranks[rank], &|| patrol.goes_on())) {
+                    lock(gone).insert(rank);
+                }
+            }
+            if !patrol.pause() {
+                return;
+            }
+        }
+    }
+
+    fn loss(&self, have_crashed: bool, ranks: Vec<usize>) -> Failure {
+        let who = describe_all(&ranks, |rank| self.members[self.ranks[rank]].describe(rank));
+        match have_crashed {
+            true => crashed(ranks, &who),
+            false => {
+                Failure::new(FailureKind::Remote, ranks, format!("{who} died or destroyed the parent communicator"))
+            }
+        }
+    }
+}
