@@ -22,7 +22,7 @@ use oxccl_transport::tcp::Tcp;
 
 /// The proxy goes first, so that it has stopped before anything is freed.
 pub struct Access {
-    /// There is one once the communicator spans hosts or uses GIN.
+    /// There is one once the communicator spans hosts, or uses GIN or the copy engines.
     pub proxy: Option<Proxy>,
     pub remote: Option<RemoteSignals>,
     pub reach: Reach,

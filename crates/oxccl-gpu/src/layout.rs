@@ -82,9 +82,9 @@ shared_constants! {
     WAIT_KINDS = 4;
     /// For each block of a collective over GIN and each peer: the signal's count, during a long wait for it.
     STATUS_HOPS = STATUS_WAITS + 16 * WAIT_KINDS * MAX_RANKS;
-    /// For calls on the copy engines: the last gate that the host has opened, and the one that the stream has come to.
-    STATUS_GATE_OPEN = 64;
-    STATUS_GATE_REACHED = 192;
+    /// For calls on the copy engines: the last barrier that the host has opened, and the one that the stream has come to.
+    STATUS_BARRIER_OPEN = 64;
+    STATUS_BARRIER_REACHED = 192;
 
     NORM_LANES = Norm::LANES;
     NORM_GROUPS = Norm::GROUPS;

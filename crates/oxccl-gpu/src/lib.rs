@@ -20,7 +20,7 @@ mod modelled;
 mod self_check;
 
 pub use connect::Options;
-pub use copies::{Copier, MAX_COPY_HOSTS, Parcel, Schedule, Segment};
+pub use copies::{COPY_SLOTS_BYTES, Chunk, Copier, MAX_COPY_HOSTS, Schedule, Segment};
 pub use engine::Engine;
 pub use launch::collective::{Buffer, Collective, Scale};
 pub use launch::relay::{Far, Relay, RelayLauncher};

@@ -1,4 +1,6 @@
-//! The kinds of message that proxies send one another beside plain puts, and the requests that they come from.
+//! Requests, and the kinds of message that proxies make of them beside plain puts.
+
+use oxccl_transport::Span;
 
 use crate::descriptor::Descriptor;
 
@@ -15,6 +17,25 @@ pub const REPLY: u64 = 6;
 
 /// The most gets that may await their answers on a connection.
 pub const MOST_GETS: usize = 4096;
+
+/// A put from host memory.
+#[derive(Clone, Copy, Debug)]
+pub struct Put {
+    /// Any rank.
+    pub peer: usize,
+    /// Any number.
+    pub rail: usize,
+    /// It may be empty.
+    pub source: Span,
+    /// The place that it goes to.
+    pub remote: u64,
+    /// The place of an aligned word, and the value to store there after the data.
+    pub signal: Option<(u64, u64)>,
+}
+
+/// Names a put that a host thread has made.
+#[derive(Clone, Copy, Debug)]
+pub struct Ticket(pub(crate) usize, pub(crate) u64);
 
 /// Who learns that a job is done.
 #[derive(Clone, Copy)]

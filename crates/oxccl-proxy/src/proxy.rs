@@ -8,17 +8,18 @@ use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use oxccl_bootstrap::{Failure, FailureKind};
-use oxccl_transport::{RAILS, Span, Transport};
+use oxccl_transport::Transport;
 use parking_lot::{Mutex, MutexGuard};
 
 use crate::descriptor::Descriptor;
 use crate::engines::Engines;
 use crate::gpu::rehearse;
 use crate::memory::Region;
+use crate::message::{Put, Ticket};
 use crate::peer::ONE_SIDED;
 use crate::queue::Queue;
 use crate::thread::{ALERT, Alarms, Handle, NAPS, pause};
-use crate::worker::{Setup, Worker};
+use crate::worker::{Setup, Stall, Task, Worker};
 
 /// One rank's proxy. Dropping it stops its thread, and drops what has not been sent.
 pub struct Proxy {
@@ -27,25 +28,6 @@ pub struct Proxy {
     transport: Arc<dyn Transport>,
     thread: Option<JoinHandle<()>>,
 }
-
-/// A put from host memory.
-#[derive(Clone, Copy, Debug)]
-pub struct Put {
-    /// Any rank.
-    pub peer: usize,
-    /// Any number.
-    pub rail: usize,
-    /// It may be empty.
-    pub source: Span,
-    /// The place that it goes to.
-    pub remote: u64,
-    /// The place of an aligned word, and the value to store there after the data.
-    pub signal: Option<(u64, u64)>,
-}
-
-/// Names a put that a host thread has made.
-#[derive(Clone, Copy, Debug)]
-pub struct Ticket(usize, u64);
 
 /// A host thread's hold on the connections. What it leaves unsent, the progress thread sends.
 pub struct Port<'a> {
@@ -117,6 +99,11 @@ impl Proxy {
         worker.queues_made += 1;
     }
 
+    /// Has it run `task` in every round of its work, until it stops.
+    pub fn set_task(&self, task: Box<dyn Task>) {
+        self.port().worker.task = Some(task);
+    }
+
     /// Takes a stream for users' puts and gets to a rank on this host, where there is no control plane to make one.
     pub fn add_socket(&self, peer: usize, socket: UnixStream) -> Result<(), Failure> {
         self.port().worker.peers.add_local(peer, ONE_SIDED, socket)
@@ -153,7 +140,7 @@ impl Proxy {
     /// The sources must be readable.
     pub unsafe fn put_one_sided(&self, puts: &[Descriptor]) -> Result<(), Failure> {
         let mut port = self.port();
-        let tickets: Vec<_> = puts.iter().map(|&put| port.submit(put, ONE_SIDED)).collect();
+        let tickets: Vec<_> = puts.iter().map(|&put| port.worker.submit(put, ONE_SIDED)).collect();
         port.wait_until(|port| tickets.iter().all(|&ticket| port.is_done(ticket)))
     }
 
@@ -176,7 +163,7 @@ impl Proxy {
         let (rank, states) = (port.worker.setup.rank, port.worker.peers.all.iter());
         let peers: Vec<_> = states.filter(|it| it.lacks_receipt && it.peer != rank).map(|it| it.peer as u32).collect();
         for peer in peers {
-            port.submit(Descriptor { flags: Descriptor::GET, peer, ..Descriptor::default() }, ONE_SIDED);
+            port.worker.submit(Descriptor { flags: Descriptor::GET, peer, ..Descriptor::default() }, ONE_SIDED);
         }
         let mut started = None;
         port.wait_until(|port| {
@@ -187,7 +174,7 @@ impl Proxy {
             let mut open = peers.all.iter().filter_map(|state| Some((state.peer, state.connection.as_ref()?)));
             let late = open.find(|(_, connection)| !connection.is_delivered()).map(|(peer, _)| peer);
             let since = *started.get_or_insert_with(Instant::now);
-            port.worker.setup.monitor.report(late.map(|peer| (crate::Stall::Connection { peer }, since)));
+            port.worker.setup.monitor.report(late.map(|peer| (Stall::Connection { peer }, since)));
             late.is_none()
         })
     }
@@ -208,25 +195,13 @@ impl Port<'_> {
     /// The source must stay readable until the put is done, or the communicator has failed and a port has been dropped.
     #[inline]
     pub unsafe fn put(&mut self, put: Put) -> Ticket {
-        let ((signal, addend), Span { address, bytes }) = (put.signal.unwrap_or_default(), put.source);
-        let flags = Descriptor::PUT_FROM_ADDRESS | put.signal.map_or(0, |_| Descriptor::SETS_SIGNAL);
-        let (peer, remote, local, bytes) = (put.peer as u32, put.remote, address as u64, bytes as u64);
-        self.submit(Descriptor { flags, peer, remote, local, bytes, signal, addend, counter: 0 }, put.rail % RAILS)
-    }
-
-    fn submit(&mut self, request: Descriptor, rail: usize) -> Ticket {
-        let submitted = self.worker.submit(request, rail);
-        let (index, count) = submitted.unwrap_or_else(|failure| {
-            self.worker.setup.control_block.fail(failure);
-            (usize::MAX, 0)
-        });
-        Ticket(index, count)
+        self.worker.put(put)
     }
 
     /// Whether the put's source may be reused.
     #[inline]
-    pub fn is_done(&self, Ticket(index, count): Ticket) -> bool {
-        self.worker.peers.all.get(index).is_some_and(|state| state.done >= count)
+    pub fn is_done(&self, ticket: Ticket) -> bool {
+        self.worker.is_done(ticket)
     }
 
     /// Moves what can be moved now, and says whether anything did.

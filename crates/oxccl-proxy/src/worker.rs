@@ -3,17 +3,17 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Release;
+use std::sync::atomic::Ordering::{Acquire, Release};
 use std::time::{Duration, Instant};
 
 use oxccl_bootstrap::{ControlBlock, ControlPlane, Failure, FailureKind};
-use oxccl_transport::Transport;
+use oxccl_transport::{RAILS, Transport};
 
 use crate::descriptor::Descriptor;
 use crate::engines::Engines;
 use crate::gpu::Gpu;
 use crate::memory::Memory;
-use crate::message::{Job, Origin};
+use crate::message::{Job, Origin, Put, Ticket};
 use crate::peer::ONE_SIDED;
 use crate::peers::Peers;
 use crate::queue::{Carrier, Queue};
@@ -45,6 +45,36 @@ pub trait Monitor: Send + Sync {
     fn heed_interrupt(&self);
 }
 
+/// Work for the host that a stream waits for, as it would for a kernel. Whoever drives the proxy runs it.
+pub trait Task: Send {
+    /// Does what it can without waiting, and says whether there was any. It is told whether any data has just moved, and
+    /// is also called after a failure.
+    fn poll(&mut self, port: &mut TaskPort<'_>, has_moved: bool) -> bool;
+}
+
+/// The part of a [`Port`](crate::Port) that a [`Task`] may use.
+pub struct TaskPort<'a>(&'a mut Worker);
+
+impl TaskPort<'_> {
+    /// Queues a put.
+    ///
+    /// # Safety
+    /// The source must stay readable until the put is done, or the proxy has stopped.
+    pub unsafe fn put(&mut self, put: Put) -> Ticket {
+        self.0.put(put)
+    }
+
+    /// Whether the put's source may be reused.
+    pub fn is_done(&self, ticket: Ticket) -> bool {
+        self.0.is_done(ticket)
+    }
+
+    /// As [`Handle::has_ended`](crate::Handle::has_ended), for a peer to which the task has made a put.
+    pub fn has_ended(&self, peer: usize) -> bool {
+        self.0.ended[peer].load(Acquire)
+    }
+}
+
 /// What a proxy is made from.
 #[allow(missing_docs)]
 pub struct Setup {
@@ -69,6 +99,7 @@ struct Awaited {
 
 /// Fields are dropped in this order, so that nothing still uses the memory.
 pub struct Worker {
+    pub task: Option<Box<dyn Task>>,
     pub peers: Peers,
     pub engines: Option<Engines>,
     pub memory: Memory,
@@ -89,6 +120,7 @@ impl Worker {
     pub fn new(setup: Setup) -> Result<Self, Failure> {
         Ok(Self {
             peers: Peers::new(setup.rank, setup.control_plane.clone(), setup.transport.clone())?,
+            task: None,
             engines: None,
             memory: Memory::new(setup.gpu.clone().map(Staging::new).transpose()?),
             queues: BTreeMap::new(),
@@ -110,13 +142,28 @@ impl Worker {
         channels.map(|channel| channel.drain()).fold(staged, Result::and)
     }
 
-    /// Queues a request of a host thread's. Gives its peer state, and the count there at which it is done.
-    pub fn submit(&mut self, request: Descriptor, rail: usize) -> Result<(usize, u64), Failure> {
-        let index = self.peers.find(request.peer as usize, rail)?;
+    /// Queues a request of a host thread's.
+    pub fn submit(&mut self, request: Descriptor, rail: usize) -> Ticket {
+        let found = self.peers.find(request.peer as usize, rail);
+        let Ok(index) = found.map_err(|failure| self.setup.control_block.fail(failure)) else {
+            return Ticket(usize::MAX, 0);
+        };
         let state = &mut self.peers.all[index];
         state.jobs.push_back(Job::new(request, Origin::Host(index)));
         state.issued += 1;
-        Ok((index, state.issued))
+        Ticket(index, state.issued)
+    }
+
+    pub fn put(&mut self, put: Put) -> Ticket {
+        let (signal, addend) = put.signal.unwrap_or_default();
+        let flags = Descriptor::PUT_FROM_ADDRESS | put.signal.map_or(0, |_| Descriptor::SETS_SIGNAL);
+        let (peer, remote, local, bytes) =
+            (put.peer as u32, put.remote, put.source.address as u64, put.source.bytes as u64);
+        self.submit(Descriptor { flags, peer, remote, local, bytes, signal, addend, counter: 0 }, put.rail % RAILS)
+    }
+
+    pub fn is_done(&self, Ticket(index, count): Ticket) -> bool {
+        self.peers.all.get(index).is_some_and(|state| state.done >= count)
     }
 
     /// Fails the communicator if `peer` leaves, or the time runs out, before the signal at `place` reaches `count`.
@@ -142,15 +189,17 @@ impl Worker {
         self.is_halted
     }
 
-    /// Says whether there was anything to do. After a failure there never is.
+    /// Says whether there was anything to do. After a failure only the task can have any.
     pub fn step(&mut self) -> bool {
-        if self.halt_if_failed() {
-            return false;
-        }
-        self.advance().unwrap_or_else(|failure| {
+        let outcome = if self.halt_if_failed() { Ok(false) } else { self.advance() };
+        let has_moved = outcome.unwrap_or_else(|failure| {
             self.setup.control_block.fail(failure);
             !self.halt_if_failed()
-        })
+        });
+        let Some(mut task) = self.task.take() else { return has_moved };
+        let has_advanced = task.poll(&mut TaskPort(self), has_moved);
+        self.task = Some(task);
+        has_moved || has_advanced
     }
 
     fn advance(&mut self) -> Result<bool, Failure> {

@@ -73,7 +73,13 @@ impl CommState {
             let mut gpu = device.map(|device| connect_gpu(&team, health, &device, &config.settings)).transpose()?;
             let windows = Windows::new(&team, gpu.as_ref().map(|gpu| &gpu.engine), control_plane.is_some())?;
             let signals = Signals::new(&team)?;
-            let access = Access::new(&team, health, gpu.as_ref().map(|gpu| &gpu.engine), config)?;
+            let mut access = Access::new(&team, health, gpu.as_ref().map(|gpu| &gpu.engine), config)?;
+            if let Some(Gpu { engine, copy_engines, .. }) = &mut gpu {
+                let (is_wanted, device) = (config.settings.copy_engines == Some(true), engine.device().clone());
+                *copy_engines = CopyEngines::connect(&team, health, engine, is_wanted, || {
+                    access.ensure_proxy(&[], health, &device)
+                })?;
+            }
             let network = control_plane.as_ref().zip(access.proxy.as_ref()).map(|(control_plane, proxy)| {
                 Network::connect(&team, control_plane, gpu.as_mut(), health, config, proxy)
             });
@@ -156,9 +162,8 @@ fn connect_gpu(
         peer_access: !settings.no_peer_access,
         machine: &|bus_ids| machine(bus_ids, settings, health.rank_table.rank),
     };
-    let mut engine = oxccl_gpu::Engine::connect(device, team, &options)?;
-    let copy_engines = CopyEngines::connect(team, health, &mut engine, settings.copy_engines == Some(true))?;
-    Ok(Gpu { engine, transfers: Vec::new(), copy_engines, gin: None })
+    let engine = oxccl_gpu::Engine::connect(device, team, &options)?;
+    Ok(Gpu { engine, transfers: Vec::new(), copy_engines: None, gin: None })
 }
 
 /// Each host's first rank calls this.

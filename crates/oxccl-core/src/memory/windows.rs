@@ -40,6 +40,7 @@ pub enum OwnKey {
     GpuSignals,
     CpuNetBuffer,
     GpuNetBuffer,
+    CopyEngines,
 }
 
 impl OwnKey {

@@ -47,13 +47,24 @@ impl NetBuffer {
         let key = OwnKey::GpuNetBuffer.key();
         let Some((registration, memory)) = try_gpu(&**proxy.transport(), control_plane, engine, settings, key, bytes)?
         else {
-            let pages = PinnedPages::take(engine.device(), bytes)?;
-            pages.words().iter().for_each(|word| word.store(0, Relaxed));
-            return Self { key, bytes, backing: Backing::Pinned(pages) }.publish(proxy, control_plane, None);
+            return Self::pinned(proxy, control_plane, engine, OwnKey::GpuNetBuffer, bytes);
         };
         // SAFETY: the range is the whole allocation.
         unsafe { engine.clear(memory.address(), memory.bytes()) }?;
         Self { key, bytes, backing: Backing::Gpu(memory) }.publish(proxy, control_plane, Some(registration))
+    }
+
+    /// With all ranks: one in pinned host memory.
+    pub(crate) fn pinned(
+        proxy: &Proxy,
+        control_plane: &ControlPlane,
+        engine: &Engine,
+        key: OwnKey,
+        bytes: usize,
+    ) -> Result<Arc<Self>, Failure> {
+        let pages = PinnedPages::take(engine.device(), bytes)?;
+        pages.words().iter().for_each(|word| word.store(0, Relaxed));
+        Self { key: key.key(), bytes, backing: Backing::Pinned(pages) }.publish(proxy, control_plane, None)
     }
 
     fn publish(

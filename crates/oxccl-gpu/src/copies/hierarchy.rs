@@ -1,18 +1,14 @@
 //! All-gather and all-to-all on the copy engines of several hosts with equally many ranks.
 //!
 //! A rail is the ranks with the same local rank on every host, and only they talk across hosts. The engines copy to and
-//! from slots in pinned memory, and the host sends those as parcels while the next are filled.
-
-use std::ops::Range;
-use std::sync::Arc;
+//! from slots in pinned memory, and the host sends those as chunks while the next are filled.
 
 use super::schedule::{Schedule, Segment};
-use crate::driver::{Address, Device, Result};
+use crate::driver::Address;
 use crate::layout::SHARE_ALIGNMENT;
-use crate::memory::pinned::PinnedPages;
 
 /// Two alternating sets of slots for each direction, with a slot for every other host.
-const FAR_BYTES: usize = 16 << 20;
+pub const COPY_SLOTS_BYTES: usize = 16 << 20;
 /// More would leave the slots too small.
 pub const MAX_COPY_HOSTS: usize = 64;
 
@@ -21,16 +17,21 @@ pub struct Rails {
     /// The ranks of each other host, by local rank.
     others: Vec<Vec<usize>>,
     own: Vec<usize>,
-    pages: PinnedPages,
+    own_host: usize,
+    /// The first slot, as the GPU names it.
+    start: Address,
     slot_bytes: usize,
 }
 
-/// What the host starts to send and receive at a gate. The next gate stays shut until that is done.
-pub struct Parcel {
-    /// The gate, counted from one within its call.
-    pub gate: u32,
-    /// For each other host in order: the host memory to send to the rail's rank there, and to receive into.
-    pub ranges: Vec<[Range<usize>; 2]>,
+/// What the host starts to send and receive at a barrier. The next barrier stays shut until that is done.
+#[derive(Default)]
+pub struct Chunk {
+    /// The barrier, counted from one within its call.
+    pub barrier: u32,
+    /// How much goes to each other host, and comes from it.
+    pub bytes: usize,
+    /// For each other host in order: the offsets among the slots from which it goes, and to which it goes there.
+    pub offsets: Vec<[usize; 2]>,
 }
 
 #[derive(Clone, Copy)]
@@ -40,10 +41,10 @@ enum Direction {
 }
 
 impl Rails {
-    pub(super) fn new(device: &Arc<dyn Device>, mut hosts: Vec<Vec<usize>>, own_host: usize) -> Result<Self> {
+    pub(super) fn new(mut hosts: Vec<Vec<usize>>, own_host: usize, start: Address) -> Self {
         let own = hosts.remove(own_host);
-        let slot_bytes = FAR_BYTES / 4 / hosts.len() / SHARE_ALIGNMENT * SHARE_ALIGNMENT;
-        Ok(Self { others: hosts, own, pages: PinnedPages::take(device, FAR_BYTES)?, slot_bytes })
+        let slot_bytes = COPY_SLOTS_BYTES / 4 / hosts.len() / SHARE_ALIGNMENT * SHARE_ALIGNMENT;
+        Self { others: hosts, own, own_host, start, slot_bytes }
     }
 
     /// Rails gather their segments in their outputs, and then each rank fetches the other rails' from its own host.
@@ -63,7 +64,7 @@ impl Rails {
                 schedule.cross_bus(self.slot(Direction::In, round - 1, host), piece);
             }
         }
-        schedule.gate();
+        schedule.barrier();
         for peer in schedule.peers() {
             for sender in self.others.iter().chain([&self.own]).map(|ranks| ranks[peer]) {
                 schedule.copy(segment(peer, sender).address, segment(local_rank, sender));
@@ -79,7 +80,7 @@ impl Rails {
         let chunk = self.slot_bytes / local_ranks / SHARE_ALIGNMENT * SHARE_ALIGNMENT;
         let segment = |buffer: Address, rank: usize| Segment { address: buffer + (rank * bytes) as u64, bytes };
         let pairs = || (0..self.others.len()).flat_map(|host| (0..local_ranks).map(move |sender| (host, sender)));
-        schedule.gate();
+        schedule.barrier();
         for round in 0..=bytes.div_ceil(chunk) {
             for (host, sender) in pairs() {
                 let piece = segment(inputs[sender], self.others[host][local_rank]).part(round, chunk);
@@ -102,25 +103,23 @@ impl Rails {
         schedule.closed()
     }
 
-    /// Adds the gate of a round, with `bytes` for each host from the slot that `source` gives for it.
+    /// Adds the barrier of a round, with `bytes` for each host from the slot that `source` gives for it.
     fn post(&self, schedule: &mut Schedule, round: usize, bytes: usize, source: impl Fn(usize) -> usize) {
-        schedule.gate();
-        let range = |direction, index| {
-            let start = self.pages.words().as_ptr().addr() + self.offset(direction, round, index);
-            start..start + bytes
-        };
+        schedule.barrier();
+        // A host has no slot for itself, so those before this one have this one's a place earlier.
+        let slot_there = |host| self.offset(Direction::In, round, self.own_host - usize::from(host < self.own_host));
+        let offsets =
+            (0..self.others.len()).map(|host| [self.offset(Direction::Out, round, source(host)), slot_there(host)]);
         if bytes > 0 {
-            let ranges =
-                (0..self.others.len()).map(|host| [range(Direction::Out, source(host)), range(Direction::In, host)]);
-            schedule.parcels.push(Parcel { gate: schedule.gates(), ranges: ranges.collect() });
+            schedule.chunks.push(Chunk { barrier: schedule.barriers(), bytes, offsets: offsets.collect() });
         }
     }
 
     fn slot(&self, direction: Direction, round: usize, index: usize) -> Address {
-        self.pages.address() + self.offset(direction, round, index) as u64
+        self.start + self.offset(direction, round, index) as u64
     }
 
     fn offset(&self, direction: Direction, round: usize, index: usize) -> usize {
-        (2 * direction as usize + round % 2) * (FAR_BYTES / 4) + index * self.slot_bytes
+        (2 * direction as usize + round % 2) * (COPY_SLOTS_BYTES / 4) + index * self.slot_bytes
     }
 }

@@ -1,6 +1,6 @@
-//! Collectives that the GPU's copy engines carry out: copies in the caller's stream, between gates that the host opens.
+//! Collectives that the GPU's copy engines carry out: copies in the caller's stream, between barriers that the host opens.
 
-mod gates;
+mod barriers;
 mod hierarchy;
 mod schedule;
 
@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use bytemuck::Zeroable;
 use hierarchy::Rails;
-pub use hierarchy::{MAX_COPY_HOSTS, Parcel};
+pub use hierarchy::{COPY_SLOTS_BYTES, Chunk, MAX_COPY_HOSTS};
 use oxccl_bootstrap::{Failure, FailureKind, Team};
 use oxccl_plan::Call;
 use parking_lot::Mutex;
@@ -19,7 +19,9 @@ use crate::driver::{Address, Device, Kernel, Launch, Result, Stream};
 use crate::engine::Engine;
 use crate::kernels::slots_program;
 use crate::launch::collective::plain_sum_factor;
-use crate::layout::{self, CollectiveArgs, STATE_FINISHED_BLOCKS, STATUS_GATE_OPEN, STATUS_GATE_REACHED, SlotArgs};
+use crate::layout::{
+    self, CollectiveArgs, STATE_FINISHED_BLOCKS, STATUS_BARRIER_OPEN, STATUS_BARRIER_REACHED, SlotArgs,
+};
 use crate::memory::geometry::even_share;
 use crate::memory::heap::Heaps;
 
@@ -29,14 +31,14 @@ const SLOT_ALIGNMENT: usize = 4096;
 
 /// Makes schedules and enqueues them.
 pub struct Copier {
-    means: Means,
+    staging: Staging,
     slots: Slots,
-    last_gate: u32,
+    last_barrier: u32,
 }
 
-enum Means {
+enum Staging {
     OneHost { staging: Arc<Mutex<Heaps>>, reduce: Kernel },
-    Hosts(Arc<Rails>),
+    Hosts(Rails),
 }
 
 impl Engine {
@@ -45,7 +47,7 @@ impl Engine {
         if self.through_host {
             return Some("the GPUs do not map one another's memory".into());
         }
-        let reached = self.device_status().address() + STATUS_GATE_REACHED as u64;
+        let reached = self.device_status().address() + STATUS_BARRIER_REACHED as u64;
         // SAFETY: the word is in the device status, and zero already.
         let probe = unsafe { self.device.write_count(self.stream.handle, reached, 0) };
         probe.and_then(|()| self.stream.synchronize()).err().map(|error| error.0)
@@ -64,22 +66,21 @@ impl Engine {
         let staging = Arc::new(Mutex::new(heaps));
         self.keep_for_graphs(Box::new(staging.clone()));
         self.device_bytes[0] += stride;
-        Ok(Copier { means: Means::OneHost { staging, reduce }, slots, last_gate: 0 })
-    }
-
-    /// For a rank of `own_host`, where `hosts` lists equally many ranks for each, by local rank.
-    pub fn open_copier_across(&self, team: &Team, hosts: Vec<Vec<usize>>, own_host: usize) -> Result<Copier> {
-        let rails = Arc::new(Rails::new(&self.device, hosts, own_host)?);
-        self.keep_for_graphs(Box::new(rails.clone()));
-        let slots = Slots { rank: team.rank(), ranks: team.size(), ..Slots::default() };
-        Ok(Copier { means: Means::Hosts(rails), slots, last_gate: 0 })
+        Ok(Copier { staging: Staging::OneHost { staging, reduce }, slots, last_barrier: 0 })
     }
 }
 
 impl Copier {
+    /// For a rank of `own_host`, where `hosts` lists equally many ranks for each, by local rank. Its slots are
+    /// [`COPY_SLOTS_BYTES`] of pinned memory at `start`.
+    pub fn across(team: &Team, hosts: Vec<Vec<usize>>, own_host: usize, start: Address) -> Self {
+        let slots = Slots { rank: team.rank(), ranks: team.size(), ..Slots::default() };
+        Self { staging: Staging::Hosts(Rails::new(hosts, own_host, start)), slots, last_barrier: 0 }
+    }
+
     /// What fills in schedules if there are several hosts. A schedule's own methods are for one.
     pub fn rails(&self) -> Option<&Rails> {
-        if let Means::Hosts(rails) = &self.means { Some(rails) } else { None }
+        if let Staging::Hosts(rails) = &self.staging { Some(rails) } else { None }
     }
 
     /// An empty schedule for a call.
@@ -87,12 +88,12 @@ impl Copier {
         Schedule::new(call, self.slots)
     }
 
-    /// The number of the last gate that was enqueued.
-    pub fn last_gate(&self) -> u32 {
-        self.last_gate
+    /// The number of the last barrier that was enqueued.
+    pub fn last_barrier(&self) -> u32 {
+        self.last_barrier
     }
 
-    /// Enqueues a schedule behind the communicator's earlier calls. Its gates follow [`Self::last_gate`].
+    /// Enqueues a schedule behind the communicator's earlier calls. Its barriers follow [`Self::last_barrier`].
     ///
     /// # Safety
     /// `stream` must be live and in no capture, and the schedule's addresses valid until it has run.
@@ -113,10 +114,18 @@ impl Copier {
                     Step::Reduce { own, slots, to } => {
                         self.reduce(device, team, &schedule.call, [own, device.locate(slots)], to, stream)
                     }
-                    Step::Gate => {
-                        self.last_gate = self.last_gate.wrapping_add(1);
-                        device.write_count(stream, team.device_status + STATUS_GATE_REACHED as u64, self.last_gate)?;
-                        device.wait_for_count(stream, team.device_status + STATUS_GATE_OPEN as u64, self.last_gate)
+                    Step::Barrier => {
+                        self.last_barrier = self.last_barrier.wrapping_add(1);
+                        device.write_count(
+                            stream,
+                            team.device_status + STATUS_BARRIER_REACHED as u64,
+                            self.last_barrier,
+                        )?;
+                        device.wait_for_count(
+                            stream,
+                            team.device_status + STATUS_BARRIER_OPEN as u64,
+                            self.last_barrier,
+                        )
                     }
                 })?;
                 device.write_count(stream, team.state + STATE_FINISHED_BLOCKS as u64, finished_blocks)
@@ -133,7 +142,7 @@ impl Copier {
         to: Segment,
         stream: Stream,
     ) -> Result<()> {
-        let Means::OneHost { reduce: kernel, .. } = self.means else { unreachable!("only one host reduces") };
+        let Staging::OneHost { reduce: kernel, .. } = self.staging else { unreachable!("only one host reduces") };
         let share = even_share(to.bytes, team.channels as usize).max(16 << 10);
         let call = CollectiveArgs {
             team,
@@ -157,13 +166,13 @@ impl Copier {
 
     /// As [`Engine::suspend`], for the slots.
     pub fn suspend(&self, engine: &Engine) -> std::result::Result<(), Failure> {
-        let Means::OneHost { staging, .. } = &self.means else { return Ok(()) };
+        let Staging::OneHost { staging, .. } = &self.staging else { return Ok(()) };
         Ok(staging.lock().suspend(self.slots.rank, &engine.stream)?)
     }
 
     /// With all ranks: undoes [`Self::suspend`].
     pub fn resume(&self, engine: &Engine, team: &Team) -> std::result::Result<(), Failure> {
-        let Means::OneHost { staging, .. } = &self.means else { return Ok(()) };
+        let Staging::OneHost { staging, .. } = &self.staging else { return Ok(()) };
         staging.lock().resume(&engine.device, team, &engine.stream)
     }
 }

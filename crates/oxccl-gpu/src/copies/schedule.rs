@@ -1,11 +1,11 @@
-//! The copies and gates of one rank's part in a collective.
+//! The copies and barriers of one rank's part in a collective.
 //!
 //! Enqueued copies cannot be withdrawn, so they run even if the call fails. Hence a rank only ever reads a peer's
 //! buffer, and only ever writes to a peer's staging slots.
 
 use oxccl_plan::{Call, Collective, Route};
 
-use super::Parcel;
+use super::Chunk;
 use crate::driver::Address;
 use crate::memory::geometry::even_share;
 
@@ -42,8 +42,8 @@ pub(super) enum Step {
         slots: Address,
         to: Segment,
     },
-    /// Holds the stream until every rank's has come to as many gates, or to its last.
-    Gate,
+    /// Holds the stream until every rank's has come to as many barriers, or to its last.
+    Barrier,
 }
 
 /// Every rank's staging memory: two alternating sets, each with a slot for every sender.
@@ -56,29 +56,29 @@ pub(super) struct Slots {
     pub ranks: usize,
 }
 
-/// What a rank enqueues for one call. It has at least two gates, and ends with one.
+/// What a rank enqueues for one call. It has at least two barriers, and ends with one.
 pub struct Schedule {
     pub(super) call: Call,
     pub(super) steps: Vec<Step>,
-    /// What goes to other hosts, in the order of its gates.
-    pub parcels: Vec<Parcel>,
-    gates: u32,
+    /// What goes to other hosts, in the order of its barriers.
+    pub chunks: Vec<Chunk>,
+    barriers: u32,
     slots: Slots,
 }
 
 impl Schedule {
     pub(super) fn new(call: Call, slots: Slots) -> Self {
-        Self { call, steps: Vec::new(), parcels: Vec::new(), gates: 0, slots }
+        Self { call, steps: Vec::new(), chunks: Vec::new(), barriers: 0, slots }
     }
 
-    /// How many gates the host must open.
-    pub fn gates(&self) -> u32 {
-        self.gates
+    /// How many barriers the host must open.
+    pub fn barriers(&self) -> u32 {
+        self.barriers
     }
 
-    pub(super) fn gate(&mut self) {
-        self.gates += 1;
-        self.steps.push(Step::Gate)
+    pub(super) fn barrier(&mut self) {
+        self.barriers += 1;
+        self.steps.push(Step::Barrier)
     }
 
     /// An all-gather or a broadcast: senders put their segments in their own outputs, where the others fetch them.
@@ -89,7 +89,7 @@ impl Schedule {
         if route.senders.contains(rank) {
             self.copy(input, from(rank));
         }
-        self.gate();
+        self.barrier();
         for sender in self.peers().filter(|&peer| route.senders.contains(peer)) {
             self.copy(outputs[sender] + offset(sender), from(sender));
         }
@@ -99,7 +99,7 @@ impl Schedule {
     /// An all-to-all in which each rank fetches its segments from the others' inputs.
     pub fn through_inputs(mut self, inputs: &[Address], output: Address) -> Self {
         let (rank, bytes) = (self.slots.rank, self.call.segment_bytes());
-        self.gate();
+        self.barrier();
         for sender in self.peers().chain([rank]) {
             let to = Segment { address: output + (sender * bytes) as u64, bytes };
             self.copy(inputs[sender] + (rank * bytes) as u64, to);
@@ -147,7 +147,7 @@ impl Schedule {
                 self.steps.push(Step::Reduce { own: own.address, slots: self.slot(rank, round, 0), to });
             }
         }
-        self.gate();
+        self.barrier();
         for owner in self.peers() {
             self.copy(slice(outputs[owner], owner).address, slice(outputs[rank], owner));
         }
@@ -155,13 +155,13 @@ impl Schedule {
     }
 
     /// Fills this rank's slot at every peer, and waits for all to have done so. A set is free again two rounds later,
-    /// since its owner empties it before it comes to the next gate.
+    /// since its owner empties it before it comes to the next barrier.
     fn deposit(&mut self, round: usize, segment_for: impl Fn(usize) -> Segment) {
         for peer in self.peers() {
             let piece = segment_for(peer).part(round, self.slots.slot_bytes);
             self.copy(piece.address, Segment { address: self.slot(peer, round, self.slots.rank), ..piece });
         }
-        self.gate();
+        self.barrier();
     }
 
     fn slot(&self, owner: usize, round: usize, sender: usize) -> Address {
@@ -189,9 +189,9 @@ impl Schedule {
         self.steps.extend((to.bytes > 0).then_some(Step::CrossBus { from, to }));
     }
 
-    /// Past the last gate no peer uses this rank's buffers, and every slot is free.
+    /// Past the last barrier no peer uses this rank's buffers, and every slot is free.
     pub(super) fn closed(mut self) -> Self {
-        self.gate();
+        self.barrier();
         self
     }
 }

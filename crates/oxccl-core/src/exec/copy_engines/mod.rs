@@ -1,19 +1,20 @@
-//! Collectives on the GPU's copy engines: which calls take them, and the hand-over to the thread that opens their
-//! gates.
+//! Collectives on the GPU's copy engines: which calls take them, and their hand-over to the progress thread.
 
-mod gatekeeper;
+mod abandon;
+mod barriers;
 mod rail;
 mod scoreboard;
 
-use std::collections::HashSet;
+use std::collections::{HashSet, VecDeque};
 use std::sync::Arc;
-use std::sync::mpsc::Sender;
+use std::sync::mpsc::{self, Sender};
 
-use gatekeeper::{Gatekeeper, Pending};
+use barriers::StreamBarriers;
 use oxccl_bootstrap::{ControlPlane, Failure, Team, name_ranks};
 use oxccl_gpu::driver::{self, Address, Stream};
-use oxccl_gpu::{Copier, Engine, MAX_COPY_HOSTS, Schedule, Segment};
-use oxccl_plan::{Collective, Op};
+use oxccl_gpu::{Chunk, Copier, Engine, MAX_COPY_HOSTS, Schedule, Segment};
+use oxccl_plan::{Collective, Fingerprint, Op};
+use oxccl_proxy::{Handle, KernelsExpected, Proxy};
 use rail::Rail;
 use scoreboard::{Place, Scoreboard};
 
@@ -21,14 +22,30 @@ use crate::communicator::state::{Gpu, all_gather};
 use crate::config::log::logged;
 use crate::exec::check::{Planned, Span, Transfer};
 use crate::health::Health;
-use crate::memory::windows::Windows;
+use crate::memory::windows::{OwnKey, Windows};
+use crate::port::net_buffer::NetBuffer;
 
 /// One rank's way to the copy engines.
 pub struct CopyEngines {
     copier: Copier,
-    gatekeeper: Sender<Pending>,
+    calls: Sender<Pending>,
+    proxy: Handle,
     /// The calls that have been left to kernels, and why. Each is logged once.
     declined: HashSet<(Collective, &'static str)>,
+}
+
+/// A call that is in a stream.
+struct Pending {
+    call: Fingerprint,
+    place: Place,
+    /// In an all-to-all-v, the send to each rank and then the receive from each.
+    transfers: Vec<Fingerprint>,
+    outputs: Vec<Span>,
+    /// The number of the barrier ahead of the call's own.
+    barrier_before: u32,
+    barriers: u32,
+    chunks: VecDeque<Chunk>,
+    _expected: KernelsExpected,
 }
 
 /// A call that the copy engines can carry out.
@@ -68,11 +85,12 @@ impl Gpu {
 
 impl CopyEngines {
     /// With all ranks. There are none unless every rank asks for them and can have them.
-    pub fn connect(
+    pub fn connect<'p>(
         team: &Team,
         health: &Arc<Health>,
         engine: &mut Engine,
         is_wanted: bool,
+        start_proxy: impl FnOnce() -> Result<&'p Proxy, Failure>,
     ) -> Result<Option<Self>, Failure> {
         let control_plane = health.control_plane.as_deref();
         let wishes = all_gather(team, control_plane, "agree on copy engines", &is_wanted)?;
@@ -97,16 +115,21 @@ impl CopyEngines {
             }
             return Ok(None);
         }
-        let rail = health.control_plane.clone().map(|control_plane| {
-            let peers = hosts.iter().map(|ranks| ranks[team.rank()]).filter(|&peer| peer != health.rank_table.rank);
-            Rail::new(control_plane, team.rank(), peers)
-        });
-        let copier = match control_plane {
-            Some(_) => engine.open_copier_across(team, hosts, own_host)?,
-            None => engine.open_copier(team)?,
+        let proxy = start_proxy()?;
+        let (copier, rail) = match &health.control_plane {
+            Some(control_plane) => {
+                let bytes = Rail::bytes(hosts.len());
+                let buffer = NetBuffer::pinned(proxy, control_plane, engine, OwnKey::CopyEngines, bytes)?;
+                engine.keep_for_graphs(Box::new(buffer.clone()));
+                let rail =
+                    Rail::new(control_plane.clone(), buffer.clone(), hosts.iter().map(|ranks| ranks[team.rank()]));
+                (Copier::across(team, hosts, own_host, buffer.address()), Some(rail))
+            }
+            None => (engine.open_copier(team)?, None),
         };
-        let gatekeeper = Gatekeeper::start(Scoreboard::new(team)?, rail, health.clone(), engine)?;
-        Ok(Some(Self { copier, gatekeeper, declined: HashSet::new() }))
+        let (calls, intake) = mpsc::channel();
+        proxy.set_task(Box::new(StreamBarriers::new(Scoreboard::new(team)?, rail, health.clone(), engine, intake)));
+        Ok(Some(Self { copier, calls, proxy: proxy.handle().clone(), declined: HashSet::new() }))
     }
 
     /// Works out a call's copies, unless it is one for the kernels. Its result must be the next to be enqueued.
@@ -144,9 +167,10 @@ impl CopyEngines {
             place,
             transfers: transfers.iter().map(|transfer| transfer.call.fingerprint()).collect(),
             outputs: receives.chain([work.output]).filter(|output| output.bytes > 0).collect(),
-            gate_before: self.copier.last_gate(),
-            gates: schedule.gates(),
-            parcels: std::mem::take(&mut schedule.parcels),
+            barrier_before: self.copier.last_barrier(),
+            barriers: schedule.barriers(),
+            chunks: std::mem::take(&mut schedule.chunks).into(),
+            _expected: self.proxy.expect_kernels(),
         };
         Ok(Some(Accepted(schedule, pending)))
     }
@@ -155,8 +179,9 @@ impl CopyEngines {
     /// The call must be checked, and its buffers valid until it has run; its stream must be live.
     pub unsafe fn enqueue(&mut self, engine: &mut Engine, call: Accepted, stream: Stream) -> driver::Result<()> {
         let Accepted(schedule, pending) = call;
-        // The thread hears first, so that it is opening gates if the driver's queue fills up.
-        self.gatekeeper.send(pending).expect("the thread outlives its sender");
+        // The thread hears first, so that it is opening barriers if the driver's queue fills up.
+        self.calls.send(pending).map_err(|_| driver::DriverError("the progress thread has stopped".into()))?;
+        self.proxy.kernel_enqueued();
         // SAFETY: a peer's buffer lies within its window; the caller vouches for the rest.
         unsafe { self.copier.enqueue(engine, &schedule, stream) }
     }

@@ -19,20 +19,23 @@ const OFFSET: usize = 4;
 const SENDS: usize = 8;
 const ROW_WORDS: usize = SENDS + MAX_RANKS;
 
-/// A gate of a call, in the order in which streams come to them.
+/// A barrier of a call, in the order in which streams come to them.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Progress(u64);
 
 impl Progress {
-    const GATE_BITS: u32 = 24;
+    const BARRIER_BITS: u32 = 24;
 
-    /// Gates count from one. A rank's last stands for all that its peers have yet to pass.
-    pub fn new(number: u64, gate: u32, gates: u32) -> Self {
-        Self(number << Self::GATE_BITS | if gate == gates { (1 << Self::GATE_BITS) - 1 } else { gate.into() })
+    /// Barriers count from one. A rank's last stands for all that its peers have yet to pass.
+    pub fn new(number: u64, barrier: u32, barriers: u32) -> Self {
+        Self(
+            number << Self::BARRIER_BITS
+                | if barrier == barriers { (1 << Self::BARRIER_BITS) - 1 } else { barrier.into() },
+        )
     }
 }
 
-/// A rank's call stays shown until every rank has come to its last gate, and so has compared it.
+/// A rank's call stays shown until every rank has come to its last barrier, and so has compared it.
 pub struct Scoreboard {
     memory: SharedMemory,
     pub rank: usize,
@@ -46,7 +49,7 @@ impl Scoreboard {
         Ok(Self { memory, rank: team.rank(), ranks: team.size() })
     }
 
-    /// Peers see this once they see the call's first gate reached.
+    /// Peers see this once they see the call's first barrier reached.
     pub fn show_call(&self, call: Fingerprint, place: Place, sends: &[Fingerprint]) {
         let (window, offset) = place.map_or((0, 0), |(slot, offset)| (slot as u64 + 1, offset as u64));
         let sends = (SENDS..).zip(sends.iter().map(|send| send.0));

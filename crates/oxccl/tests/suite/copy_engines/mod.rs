@@ -19,7 +19,7 @@ const KINDS: [Collective; 7] = {
 
 pub fn jobs() -> Vec<Job> {
     let with_policy = |job: Job| {
-        // Streams that a real driver queues behind one another would wait at their gates for good.
+        // Streams that a real driver queues behind one another would wait at their barriers for good.
         let patience = if job.target == Target::Cuda { "8" } else { "" };
         job.with("NCCL_CTA_POLICY", "ZERO").with("NCCL_DEBUG", "INFO").with("OXCCL_TIMEOUT", patience)
     };

@@ -1,11 +1,11 @@
-//! The words of the device status through which a host thread holds a stream at gates, and speaks for it as a kernel
+//! The words of the device status through which a host thread holds a stream at barriers, and speaks for it as a kernel
 //! would.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use oxccl_plan::{Fingerprint, MAX_RANKS, RankSet};
 
-use crate::layout::{STATUS_GATE_OPEN, STATUS_GATE_REACHED, STATUS_GAVE_UP, STATUS_WAITS, WAIT_KINDS};
+use crate::layout::{STATUS_BARRIER_OPEN, STATUS_BARRIER_REACHED, STATUS_GAVE_UP, STATUS_WAITS, WAIT_KINDS};
 use crate::memory::device_status::DeviceStatus;
 
 /// The kinds of wait, as the kernels number them.
@@ -13,14 +13,14 @@ const FOR_ARRIVAL: usize = 0;
 const FOR_DATA: usize = WAIT_KINDS - 1;
 
 impl DeviceStatus {
-    /// Whether the stream is at the gate with this number. Gates are numbered over all calls, and wrap.
-    pub fn is_at_gate(&self, gate: u32) -> bool {
-        self.word(STATUS_GATE_REACHED).load(Acquire) as u32 == gate
+    /// Whether the stream is at the barrier with this number. Barriers are numbered over all calls, and wrap.
+    pub fn is_at_barrier(&self, barrier: u32) -> bool {
+        self.word(STATUS_BARRIER_REACHED).load(Acquire) as u32 == barrier
     }
 
-    /// Lets the stream through every gate up to this one.
-    pub fn open_gates(&self, last: u32) {
-        self.word(STATUS_GATE_OPEN).store(last.into(), Release);
+    /// Lets the stream through every barrier up to this one.
+    pub fn open_barriers(&self, last: u32) {
+        self.word(STATUS_BARRIER_OPEN).store(last.into(), Release);
     }
 
     /// Says that a call ends without its result.
