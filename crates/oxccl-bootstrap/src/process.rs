@@ -93,7 +93,7 @@ fn install_hooks() -> io::Result<()> {
     }
     extern "C" fn in_forked_child() {
         CURRENT.store(null_mut(), Relaxed);
-        oxccl_os::close_in_forked_child();
+        oxccl_os::in_forked_child();
     }
 
     if !INSTALLED.load(Relaxed) {

@@ -94,7 +94,7 @@ pub fn launched_blocks(comm: &Communicator) -> u32 {
     comm.0.lock_even_if_failed().unwrap().gpu.as_ref().unwrap().engine.launched_blocks()
 }
 
-/// The thread for the communicator's calls in the background.
-pub fn background_of(comm: &Communicator) -> &Background {
-    &comm.0.background
+/// The thread for the communicator's calls in the background, which a forked child lacks.
+pub fn background_of(comm: &Communicator) -> crate::Result<&Background> {
+    comm.0.check_process().map(|()| &comm.0.background)
 }

@@ -1,4 +1,4 @@
-//! Sockets that do not outlive their process in a forked child.
+//! What a forked child must not take over from its parent: sockets, and the right to speak for a rank.
 
 use std::os::fd::{AsFd, AsRawFd};
 use std::sync::atomic::Ordering::Relaxed;
@@ -7,6 +7,15 @@ use std::sync::atomic::{AtomicU32, AtomicUsize};
 /// The inode of the socket that each descriptor was last seen to be. It may have been closed since, by a transport too.
 static INODES: [AtomicU32; 1 << 18] = [const { AtomicU32::new(0) }; 1 << 18];
 static INODES_IN_USE: AtomicUsize = AtomicUsize::new(0);
+
+static FORKS: AtomicU32 = AtomicU32::new(0);
+
+/// Differs between a process and its forked children, once [`in_forked_child`] is their handler. It makes no system
+/// call.
+#[inline]
+pub fn fork_count() -> u32 {
+    FORKS.load(Relaxed)
+}
 
 /// Keeps `socket` from forked children, in which it would hide the end of this process from its peers.
 pub fn keep_from_children<S: AsFd>(socket: S) -> S {
@@ -18,8 +27,10 @@ pub fn keep_from_children<S: AsFd>(socket: S) -> S {
     socket
 }
 
-/// Puts a blank socket in the place of each, so that the numbers stay valid for the values that own them.
-pub fn close_in_forked_child() {
+/// Counts the fork, and puts a blank socket in the place of each that is kept from children, so that the numbers stay
+/// valid for the values that own them.
+pub fn in_forked_child() {
+    FORKS.fetch_add(1, Relaxed);
     for (number, inode) in (0..).zip(&INODES[..INODES_IN_USE.swap(0, Relaxed)]) {
         let inode = inode.swap(0, Relaxed);
         // SAFETY: plain system calls, which are allowed after a fork, on a descriptor that is checked to be ours.

@@ -12,7 +12,7 @@ pub mod unix_socket;
 use std::io;
 
 pub use bell::Bell;
-pub use fork::{close_in_forked_child, keep_from_children};
+pub use fork::{fork_count, in_forked_child, keep_from_children};
 pub use memory::{READ_WRITE, SharedMemory, create_file};
 pub use poll::{Alarm, sleep_on};
 pub use thread::{lock, spawn, with_signals_blocked};

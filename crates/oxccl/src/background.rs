@@ -68,11 +68,18 @@ impl Communicator {
     ) -> Pending<B> {
         let comm = self.clone();
         let (pending, job) = Pending::of(move || {
+            let background = match raw::background_of(&comm) {
+                Ok(background) => background,
+                Err(refusal) => return Ok(Err(refusal)),
+            };
             let outcome = catch_unwind(AssertUnwindSafe(|| calls(&comm, &mut buffers).map(|()| buffers)));
-            raw::background_of(&comm).finish_job();
+            background.finish_job();
             outcome
         });
-        raw::background_of(self).push(Box::new(job));
+        match raw::background_of(self) {
+            Ok(background) => background.push(Box::new(job)),
+            Err(_) => job(),
+        }
         pending
     }
 

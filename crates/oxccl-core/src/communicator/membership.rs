@@ -22,6 +22,7 @@ impl Communicator {
 
     /// With all ranks but the `excluded`: makes a communicator of them, even if this one has failed.
     pub fn shrink(&self, excluded: &[usize], config: Config) -> Result<Self> {
+        self.0.check_process()?;
         if let Some(&rank) = excluded.iter().find(|&&rank| rank >= self.size() || rank == self.rank()) {
             let why = if rank == self.rank() { "is the caller" } else { "does not exist" };
             return Err(Error::argument(format!("shrink: the excluded rank {} {why}", rank as isize)));

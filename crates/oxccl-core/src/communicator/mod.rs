@@ -14,6 +14,7 @@ use std::time::{Duration, Instant};
 
 use oxccl_bootstrap::Parent;
 use oxccl_gpu::driver::{self, Stream};
+use oxccl_os::fork_count;
 use oxccl_plan::Domain;
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 
@@ -50,7 +51,8 @@ pub struct Shared {
     pub reach: crate::device_api::Reach,
     /// Locked for the whole of a call, and empty once the rank has left.
     state: Mutex<Option<CommState>>,
-    process: u32,
+    /// The process's id and count of forks.
+    process: (u32, u32),
     pub background: Background,
     /// The label of each communicator that was made from this one.
     pub offspring: Mutex<Vec<String>>,
@@ -129,7 +131,7 @@ impl Communicator {
             gpu,
             reach: state.access.reach,
             state: Mutex::new(Some(state)),
-            process: std::process::id(),
+            process: (std::process::id(), fork_count()),
             background: Background::default(),
             offspring: Mutex::default(),
             invitation: Mutex::default(),
@@ -167,11 +169,13 @@ impl Communicator {
 
     /// The error that has failed the communicator, if any.
     pub fn check(&self) -> Result<()> {
+        self.0.check_process()?;
         self.0.health.check()
     }
 
     /// Waits for every call so far that is in a stream, in a graph's replay or in the background.
     pub fn synchronize(&self) -> Result<()> {
+        self.0.check_process()?;
         self.0.background.wait_until_idle();
         // The lock is given up between rounds, so that another thread can abort.
         let round = || Instant::now() + Duration::from_millis(50);
@@ -231,6 +235,7 @@ impl Shared {
     /// Starts a call.
     #[inline(always)]
     pub fn lock(&self) -> Result<MappedMutexGuard<'_, CommState>> {
+        self.check_process()?;
         self.background.wait_until_idle();
         let state = self.lock_even_if_failed()?;
         self.health.check()?;
@@ -239,6 +244,7 @@ impl Shared {
 
     #[inline(always)]
     pub fn lock_even_if_failed(&self) -> Result<MappedMutexGuard<'_, CommState>> {
+        self.check_process()?;
         MutexGuard::try_map(self.state.lock(), Option::as_mut).map_err(|_| self.health.error())
     }
 
@@ -253,12 +259,22 @@ impl Shared {
 
     /// A forked child has a copy, which it may drop, but it does not speak for the rank.
     fn is_inherited(&self) -> bool {
-        std::process::id() != self.process
+        (std::process::id(), fork_count()) != self.process
+    }
+
+    /// Refuses a forked child, before it can touch what it shares with its parent or wait for a thread that it lacks.
+    #[inline(always)]
+    pub fn check_process(&self) -> Result<()> {
+        match fork_count() == self.process.1 {
+            true => Ok(()),
+            false => Err(Error::usage("this process was forked from the communicator's: a child must make its own")),
+        }
     }
 
     /// For calls on the GPU if there is a stream, and on host memory if not.
     #[inline(always)]
     pub fn checker(&self, stream: Option<Stream>) -> Result<Checker<'_>> {
+        self.check_process()?;
         let (rank, ranks) = (self.health.rank_table.rank, self.health.rank_table.members.len());
         match (stream, &self.gpu) {
             (None, _) => Ok(Checker { rank, ranks, domain: &self.cpu_domain, gpu: None }),

@@ -8,7 +8,7 @@ use std::process::{Child, ChildStdout, Command, Stdio};
 use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
-use oxccl::{Collectives, Communicator, Config, Op, UniqueId};
+use oxccl::{Collectives, Communicator, Config, ErrorKind, Op, UniqueId};
 use rustix::process::{Resource, Rlimit, setrlimit};
 
 pub const ROLE: &str = "NETWORK_TEST_ROLE";
@@ -206,7 +206,31 @@ fn obey(current: &mut Option<Communicator>, words: &[&str]) -> oxccl::Result<Str
                 libc::_exit(0);
             }
         },
+        "call-in-forked-child" => return Ok(format!("{} refused", count_refusals_in_child(comm()))),
         other => panic!("{other:?} is no order"),
     }
     Ok(format!("ok after {:.1?}", started.elapsed()))
+}
+
+fn count_refusals_in_child(comm: &Communicator) -> i32 {
+    let mut status = 0;
+    // SAFETY: the child makes only calls that are to be refused, and ends without running its parent's exit handlers.
+    unsafe {
+        if libc::fork() == 0 {
+            libc::alarm(20);
+            let outcomes = [
+                comm.all_reduce_in_place(&mut [1000u64], Op::Sum),
+                comm.send(&[1u8], 1),
+                comm.start([1000u64], |comm, data| comm.all_reduce_in_place(data, Op::Sum)).wait().map(drop),
+                comm.synchronize(),
+                comm.split(None, 0, Config::new()).map(drop),
+                comm.shrink(&[], Config::new()).map(drop),
+            ];
+            let is_refusal =
+                |error: &oxccl::Error| error.kind() == ErrorKind::InvalidUsage && error.to_string().contains("forked");
+            libc::_exit(outcomes.into_iter().filter_map(Result::err).filter(is_refusal).count() as i32);
+        }
+        libc::wait(&mut status);
+    }
+    libc::WEXITSTATUS(status)
 }

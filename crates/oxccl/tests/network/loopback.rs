@@ -14,6 +14,7 @@ pub const TESTS: &[Test] = &[
         "a_death_is_hidden_neither_by_a_fork_nor_by_stopped_ranks",
         a_death_is_hidden_neither_by_a_fork_nor_by_stopped_ranks,
     ),
+    ("a_forked_child_is_refused", a_forked_child_is_refused),
     ("a_death_during_set_up_is_named", a_death_during_set_up_is_named),
     ("the_maker_of_the_id_must_stay", the_maker_of_the_id_must_stay),
     ("leaving_fails_only_calls_that_need_the_rank", leaving_fails_only_calls_that_need_the_rank),
@@ -102,6 +103,15 @@ fn a_death_is_hidden_neither_by_a_fork_nor_by_stopped_ranks() {
     actors[..7].iter_mut().for_each(|actor| actor.tell("await-failure"));
     [0, 1, 5, 6].into_iter().for_each(|rank| actors[rank].signal(libc::SIGSTOP));
     kill_and_hear(&mut actors, 7, 2..5);
+}
+
+fn a_forked_child_is_refused() {
+    for hosts in ["aa", "ab"] {
+        let mut actors = joined(actors(hosts));
+        actors[1].tell("sum 1");
+        assert_eq!(actors[0].ask("call-in-forked-child"), "6 refused");
+        all_say([actors[0].ask("sum 1"), actors[1].answer()], &["ok"]);
+    }
 }
 
 fn a_death_during_set_up_is_named() {
