@@ -109,6 +109,20 @@ def test_operators_that_gloo_lacks(rank: Rank) -> None:
     assert (flags.view(torch.uint8).item(), mean.item(), scaled.item(), given.tolist()) == (1, 1, 6, [8] * 3)
 
 
+def test_all_to_all_single_keeps_rows_whole(rank: Rank) -> None:
+    rank.join_torch()
+    uneven, even = torch.ones(2, 3, device=rank.device), torch.ones(6, device=rank.device)
+    for is_async in (False, True):
+        with pytest.raises(oxccl.InvalidArgumentError, match="input's 2 rows do not divide evenly among 3"):
+            dist.all_to_all_single(even, uneven, async_op=is_async)
+        with pytest.raises(oxccl.InvalidArgumentError, match="output's 2 rows do not divide evenly among 3"):
+            dist.all_to_all_single(uneven, even, async_op=is_async)
+        with pytest.raises(oxccl.InvalidArgumentError, match="does not split the input's 6 rows"):
+            dist.all_to_all_single(even.clone(), even, [2, 2, 2], [1, 1, 1], async_op=is_async)
+    dist.all_to_all_single(even, full(rank, 6, float(rank.number)))
+    assert even.tolist() == [0, 0, 1, 1, 2, 2]
+
+
 def test_uneven_lists(rank: Rank) -> None:
     rank.join_torch()
     me, ranks = rank.number, range(rank.size)

@@ -1,8 +1,13 @@
 """Overlap, sends and receives, sub-groups, and the failures and ends of process groups."""
 
+import logging.handlers
 import os
+import subprocess
+import sys
 import threading
+import time
 from datetime import timedelta
+from pathlib import Path
 
 import pytest
 import torch
@@ -215,3 +220,58 @@ def test_a_group_can_be_made_again_on_the_same_store(new_rank: Rank) -> None:
         for work in forgotten:
             with pytest.raises(oxccl.AbortedError):
                 work.wait()
+
+
+@pytest.mark.parametrize("then", ["call", "end", "wait"])
+def test_a_mismatch_that_nobody_waits_for_is_logged_and_raised(new_rank: Rank, then: str) -> None:
+    new_rank.join_torch()
+    log = logging.handlers.BufferingHandler(10)
+    logging.getLogger("oxccl").addHandler(log)
+    if new_rank.number > 0:
+        new_rank.await_flag("started")
+    work = dist.all_reduce(torch.ones(1 + new_rank.number), async_op=True)
+    if new_rank.number == 0:
+        dist.all_reduce(torch.ones(1), async_op=True)
+        new_rank.flag("started")
+    while not log.buffer:
+        time.sleep(0.005)
+    assert "differs between ranks" in log.buffer[0].getMessage()
+    if then == "wait":
+        with pytest.raises(oxccl.InvalidUsageError):
+            work.wait()
+    else:
+        with pytest.raises(oxccl.InvalidUsageError, match="differs between ranks"):
+            dist.all_reduce(torch.ones(1), async_op=True) if then == "call" else dist.destroy_process_group()
+    # An error that the program has seen is not raised again.
+    dist.destroy_process_group()
+
+
+def test_an_unread_mismatch_fails_the_process_at_its_exit(tmp_path: Path) -> None:
+    program = f"""
+import sys, torch, torch.distributed as dist
+rank = int(sys.argv[1])
+dist.init_process_group("oxccl", init_method="file://{tmp_path}/store", rank=rank, world_size=2)
+dist.all_reduce(torch.ones(1 + rank), async_op=True)
+"""
+    environment = {**os.environ, "NCCL_SOCKET_IFNAME": "lo"}
+    commands = [[sys.executable, "-c", program, rank] for rank in "01"]
+    for process in [subprocess.Popen(it, env=environment, stderr=subprocess.PIPE, text=True) for it in commands]:
+        assert "differs between ranks" in process.communicate(timeout=TIMEOUT)[1] and process.returncode == 1
+
+
+def test_a_forked_child_is_refused(new_rank: Rank) -> None:
+    new_rank.join_torch()
+    data = torch.ones(1)
+    dist.all_reduce(data, async_op=True).wait()
+    if (child := os.fork()) == 0:
+        refusals = 0
+        try:
+            for is_async in (False, True):
+                with pytest.raises(oxccl.InvalidUsageError, match="forked"):
+                    dist.all_reduce(data, async_op=is_async)
+                refusals += 1
+        finally:
+            os._exit(refusals)
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 2
+    dist.all_reduce(data)
+    assert data.item() == 16

@@ -148,6 +148,20 @@ def scatter_list(comm: Communicator, output: Tensor, inputs: Sequence[Tensor], r
     write_back(output, out)
 
 
+def check_rows(size: int, name: str, tensor: Tensor, rows: list[int]) -> None:
+    """An all-to-all splits the first dimension, so a part is whole rows."""
+    if tensor.dim() == 0:
+        raise InvalidArgumentError(f"all_to_all_single: the {name} has no dimension to split")
+    if rows and (len(rows) != size or min(rows) < 0 or sum(rows) != len(tensor)):
+        raise InvalidArgumentError(
+            f"all_to_all_single: {rows} does not split the {name}'s {len(tensor)} rows among {size} ranks"
+        )
+    if not rows and len(tensor) % size:
+        raise InvalidArgumentError(
+            f"all_to_all_single: the {name}'s {len(tensor)} rows do not divide evenly among {size} ranks"
+        )
+
+
 def all_to_all(comm: Communicator, output: Tensor, tensor: Tensor, rows_in: list[int], rows_out: list[int]) -> None:
     """`rows_in` and `rows_out` split the first dimensions of `output` and of `tensor`, which is even without them."""
     out = dense(output)

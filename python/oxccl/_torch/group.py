@@ -1,7 +1,7 @@
 """The process group. PyTorch calls its methods from Python and from C++, by these names."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -9,11 +9,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .._errors import InvalidArgumentError
+from .._errors import InvalidArgumentError, InvalidUsageError
 from . import calls
 from .link import Job
 from .links import CPU, Links
-from .work import NO_TIMEOUT, Done, Several
+from .work import NO_TIMEOUT, Done, Several, Work
 
 Tensors = list[Tensor]
 
@@ -35,11 +35,13 @@ class ProcessGroup(dist.ProcessGroup):
         super().__init__(rank, size)
         self._store = store
         self._links = Links(store, rank, size, timeout.total_seconds(), name)
+        self._unread = self._links.unread
         self._name, self._description = name, ""
         self._coalesced: list[dist.Work] | None = None
 
     def _run(self, job: Job, results: Sequence[Tensor], inputs: Sequence[Tensor], opts: Any) -> dist.Work:
         """Without options, as in PyTorch's own groups, a call is asynchronous."""
+        self._unread.check()
         first = (results or inputs)[0]
         link = self._links.host if first.is_cpu else self._links.on_gpu(first)
         if opts is None or opts.asyncOp or link.worker.jobs:
@@ -47,7 +49,8 @@ class ProcessGroup(dist.ProcessGroup):
         link.call(job)
         return _DONE
 
-    def _note(self, work: dist.Work) -> dist.Work:
+    def _note(self, work: Work, kind: type[Exception] = Exception) -> Work:
+        self._unread.watch(work, kind)
         if self._coalesced is not None:
             self._coalesced.append(work)
         return work
@@ -122,6 +125,8 @@ class ProcessGroup(dist.ProcessGroup):
         self, output: Tensor, tensor: Tensor, rows_in: Sequence[int], rows_out: Sequence[int], opts: Any = None
     ) -> dist.Work:
         splits = list(rows_in), list(rows_out)
+        calls.check_rows(self.size(), "output", output, splits[0])
+        calls.check_rows(self.size(), "input", tensor, splits[1])
         return self._run(lambda comm: calls.all_to_all(comm, output, tensor, *splits), [output], [tensor], opts)
 
     # Their names in PyTorch 2.11.
@@ -133,6 +138,7 @@ class ProcessGroup(dist.ProcessGroup):
 
     def barrier(self, opts: Any = None) -> dist.Work:
         """Like NCCL's, it holds the thread until the rank's work on the GPU is done too."""
+        self._unread.check()
         if self._links.gpu is not None:
             self._links.gpu.synchronize()
         host = self._links.host
@@ -140,6 +146,7 @@ class ProcessGroup(dist.ProcessGroup):
             host.call(lambda comm: comm.barrier())
             return _DONE
         work = host.start(lambda comm: comm.barrier(), (), ())
+        self._unread.watch(work, Exception)
         if opts is not None and not opts.asyncOp:
             work.wait(opts.timeout)
         return work
@@ -148,10 +155,15 @@ class ProcessGroup(dist.ProcessGroup):
         self.barrier().wait(timeout)
 
     def send(self, tensors: Tensors, peer: int, tag: int) -> dist.Work:
-        return self._note(self._links.send(_only(tensors), peer, tag))
+        return self._transfer(self._links.send, tensors, peer, tag)
 
     def recv(self, tensors: Tensors, peer: int, tag: int) -> dist.Work:
-        return self._note(self._links.recv(_only(tensors), peer, tag))
+        return self._transfer(self._links.recv, tensors, peer, tag)
+
+    def _transfer(self, start: Callable[[Tensor, int, int], Work], tensors: Tensors, peer: int, tag: int) -> Work:
+        """A program may leave a transfer unmatched on purpose, so only a mismatch must be read."""
+        self._unread.check()
+        return self._note(start(_only(tensors), peer, tag), InvalidUsageError)
 
     def recv_anysource(self, tensors: Tensors, tag: int) -> dist.Work:
         raise InvalidArgumentError("the oxccl backend cannot receive from any rank: name the sender with `src`")
@@ -164,8 +176,7 @@ class ProcessGroup(dist.ProcessGroup):
         return Several(parts)
 
     def shutdown(self) -> None:
-        self._links.host.worker.submit(lambda: None).result()
-        self._links.leave(gently=True)
+        self._links.end(patience=None)
 
     def abort(self) -> None:
         self._links.leave(gently=False)

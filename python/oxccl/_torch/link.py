@@ -9,7 +9,7 @@ from weakref import WeakSet
 import torch
 import torch.distributed as dist
 
-from .._errors import AbortedError, Error, RankTimeoutError
+from .._errors import AbortedError, Error, InvalidArgumentError, InvalidUsageError, RankTimeoutError
 from .._native import Communicator, unique_id
 from .work import GpuWork, Work
 from .worker import Worker
@@ -50,7 +50,7 @@ class Link:
         self.device = device
         self._meeting = meeting
         self._comm: Communicator | None = None
-        self._has_left = False
+        self._has_left = self._has_raised = False
 
     def connect(self) -> Communicator:
         if self._comm is None:
@@ -65,6 +65,7 @@ class Link:
         try:
             job(comm)
         except Error as error:
+            self._has_raised |= not isinstance(error, InvalidArgumentError)
             self._renumber(error)
             raise
 
@@ -80,6 +81,16 @@ class Link:
                 self.call(job)
 
         return Work(self.worker.submit(run), results)
+
+    def raise_unseen_mismatch(self) -> None:
+        """A call in a stream, or a broadcast's root, can return before the ranks' calls are known to differ."""
+        if self._comm is not None and not self._has_raised and not self.worker.is_busy():
+            try:
+                self.call(Communicator.synchronize)
+            except InvalidUsageError:
+                raise
+            except Error:
+                pass
 
     def leave(self, *, gently: bool) -> None:
         """Gently, it completes the calls in streams, unless one still waits on the thread."""
@@ -197,7 +208,8 @@ class GpuConduit(GpuLink):
 
 class ConduitWork(GpuWork):
     def synchronize(self) -> None:
-        event = self._outcome.result()
+        self.is_read = True
+        event = self.outcome.result()
         # A stream that waits could likewise block a transfer that is yet to be launched, and that the peer needs first.
         if _UNLAUNCHED and not torch.cuda.is_current_stream_capturing():
             event.synchronize()

@@ -1,9 +1,11 @@
 """The communicators of one process group: one for each kind of device, and conduits for sends and receives."""
 
 import atexit
+import concurrent.futures
 import os
 import sys
 import threading
+import traceback
 from collections.abc import Sequence
 
 import torch
@@ -11,7 +13,8 @@ import torch.distributed as dist
 
 from .._errors import InvalidArgumentError
 from . import calls, mail
-from .link import GpuConduit, GpuLink, Link, Meeting
+from .link import STOP_SECONDS, GpuConduit, GpuLink, Link, Meeting
+from .unread import Unread
 from .work import Work
 
 CPU = torch.device("cpu")
@@ -25,6 +28,7 @@ class Links:
         self.host = Link(self._meeting, CPU)
         self.gpu: GpuLink | None = None
         self._conduits: dict[tuple[int, int, bool], Link] = {}
+        self.unread = Unread()
         self._inboxes: dict[int, mail.Inbox] = {}
         self._making = threading.RLock()
         self._process = os.getpid()
@@ -51,17 +55,41 @@ class Links:
             return self._inboxes[peer].receive(tensor, tag)
         return conduit.start(lambda comm: calls.recv(comm, tensor), [tensor], [])
 
+    def end(self, patience: float | None) -> None:
+        """Waits so many seconds for the collectives so far, leaves, and raises any error that is unread."""
+        if os.getpid() != self._process:
+            return
+        try:
+            if self.host.worker.jobs:
+                concurrent.futures.wait([self.host.worker.submit(lambda: None)], patience)
+            self.unread.check()
+            for link in self._all():
+                link.raise_unseen_mismatch()
+        finally:
+            self.leave(gently=True)
+
     def leave(self, *, gently: bool) -> None:
         atexit.unregister(self._leave_at_exit)
         self._has_left = True
-        for link in [*self._conduits.values(), self.gpu, self.host]:
-            if link is not None:
-                link.leave(gently=gently)
+        for link in self._all():
+            link.leave(gently=gently)
+
+    def _all(self) -> list[Link]:
+        return [link for link in [*self._conduits.values(), self.gpu, self.host] if link is not None]
 
     def _leave_at_exit(self) -> None:
         """A thread that is inside PyTorch when the interpreter ends would crash the process."""
-        if os.getpid() == self._process:
-            self.leave(gently=not hasattr(sys, "last_value"))
+        if hasattr(sys, "last_value") and os.getpid() == self._process:
+            self.leave(gently=False)
+            return
+        try:
+            self.end(STOP_SECONDS)
+        except Exception:
+            # Python ignores what an exit handler raises, and would end with status 0.
+            traceback.print_exc()
+            sys.stdout.flush()
+            sys.stderr.flush()
+            os._exit(1)
 
     def _conduit(self, peer: int, role: int, tensor: torch.Tensor) -> Link:
         key = (peer, role, tensor.is_cpu)

@@ -19,17 +19,20 @@ class Work(dist.Work):
 
     def __init__(self, outcome: concurrent.futures.Future[Any], results: Sequence[torch.Tensor]) -> None:
         super().__init__()
-        self._outcome = outcome
+        self.outcome = outcome
+        # Whether the program has the outcome, or is waiting for it.
+        self.is_read = False
         self._results = list(results)
 
     def is_completed(self) -> bool:
-        return self._outcome.done()
+        return self.outcome.done()
 
     def is_success(self) -> bool:
         return self.exception() is None
 
     def exception(self) -> BaseException | None:
-        return self._outcome.exception() if self._outcome.done() else None
+        self.is_read |= self.outcome.done()
+        return self.outcome.exception() if self.outcome.done() else None
 
     def result(self) -> list[torch.Tensor]:
         return self._results
@@ -41,20 +44,22 @@ class Work(dist.Work):
         return True
 
     def synchronize(self) -> None:
-        self._outcome.result()
+        self.is_read = True
+        self.outcome.result()
 
     def get_future(self) -> torch.futures.Future[list[torch.Tensor]]:
+        self.is_read = True
         ended: torch.futures.Future[None] = self._new_future()
         # Only what a callback raises reaches C++, and so DDP, as an error.
         future = ended.then(lambda _: self._results if self.wait() else [])
-        self._outcome.add_done_callback(lambda _: ended.set_result(None))
+        self.outcome.add_done_callback(lambda _: ended.set_result(None))
         return future
 
     def _new_future(self) -> torch.futures.Future[None]:
         return torch.futures.Future()
 
     def _completes_within(self, seconds: float) -> bool:
-        return bool(concurrent.futures.wait([self._outcome], seconds).done)
+        return bool(concurrent.futures.wait([self.outcome], seconds).done)
 
 
 class GpuWork(Work):
@@ -72,11 +77,12 @@ class GpuWork(Work):
         self._check = check
 
     def is_completed(self) -> bool:
-        return self._outcome.done() and (self._outcome.exception() is not None or self._outcome.result().query())
+        return self.outcome.done() and (self.outcome.exception() is not None or self.outcome.result().query())
 
     def synchronize(self) -> None:
         """Holds the current stream, and not the thread."""
-        torch.cuda.current_stream(self._device).wait_event(self._outcome.result())
+        self.is_read = True
+        torch.cuda.current_stream(self._device).wait_event(self.outcome.result())
         self._check()
 
     def block_current_stream(self) -> None:

@@ -1,11 +1,14 @@
 """A thread that runs jobs in order."""
 
+import os
 import threading
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
 from queue import SimpleQueue
 from typing import Any
+
+from .._errors import InvalidUsageError
 
 
 class Worker:
@@ -17,9 +20,12 @@ class Worker:
         self._bell: SimpleQueue[bool] = SimpleQueue()
         self._thread: threading.Thread | None = None
         self._staffing = threading.Lock()
+        self._process = os.getpid()
 
     def submit(self, job: Callable[[], Any]) -> Future[Any]:
         """Runs `job` behind the earlier ones; but from a callback at once, since that holds up all later jobs."""
+        if os.getpid() != self._process:
+            raise InvalidUsageError("this process was forked from the group's: a child must make its own")
         outcome: Future[Any] = Future()
         if threading.current_thread() is self._thread:
             settle(outcome, job)
