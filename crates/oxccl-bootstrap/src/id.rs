@@ -14,6 +14,8 @@ const MAGIC: &[u8; 7] = b"oxcclid";
 const FORMAT: u8 = 2;
 const FORMAT_AT: usize = MAGIC.len();
 const SECRET_AT: Range<usize> = 8..40;
+/// The part of a named id's secret that follows from the name alone.
+const TAG_AT: Range<usize> = 24..32;
 const ROOT_AT: Range<usize> = 40..124;
 const CHECK_AT: Range<usize> = 124..128;
 
@@ -22,6 +24,17 @@ const CHECK_AT: Range<usize> = 124..128;
 pub struct UniqueId {
     pub(crate) secret: Secret,
     pub(crate) root: Root,
+    /// Set if each rank works the id out for itself, so that they can get different ones.
+    pub(crate) key: Option<KeySource>,
+}
+
+/// How ranks came by the key of a [named](UniqueId::named) id.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum KeySource {
+    /// The user or the launcher gave it to each. One with another key is a stranger, and fails alone.
+    Given,
+    /// Each read a file that their hosts are only assumed to share. One with another key fails all.
+    Assumed,
 }
 
 /// Where ranks on several hosts meet.
@@ -69,7 +82,7 @@ impl Root {
 
 impl UniqueId {
     fn of(secret: Secret) -> Self {
-        Self { secret, root: Root::default() }
+        Self { secret, root: Root::default(), key: None }
     }
 
     /// A new random id, for ranks on one machine.
@@ -80,6 +93,19 @@ impl UniqueId {
     /// The id for `name`, the same in every process of one machine. It is as hard to guess as `name` is.
     pub fn from_name(name: &str) -> Self {
         Self::of(Secret([0; 32]).derive("name", name.as_bytes()))
+    }
+
+    /// The id for the job `name`, as hard to guess as `key` is. Ranks with the same name and different keys find one
+    /// another only to say so.
+    pub fn named(name: &str, key: &str, source: KeySource) -> Self {
+        let mut id = Self::from_name(key).derive(name.as_bytes());
+        id.secret.0[TAG_AT].copy_from_slice(&Self::from_name(name).secret.0[TAG_AT]);
+        Self { key: Some(source), ..id }
+    }
+
+    /// What all know who know the name of a named id.
+    pub(crate) fn public_secret(&self) -> Secret {
+        Secret([0; 32]).derive("tag", &self.secret.0[TAG_AT])
     }
 
     /// The id of an offspring team on one machine, the same for all who know this id and `label`.
@@ -110,7 +136,7 @@ impl UniqueId {
         bytes[..FORMAT_AT].copy_from_slice(MAGIC);
         bytes[FORMAT_AT] = FORMAT;
         bytes[SECRET_AT].copy_from_slice(&self.secret.0);
-        postcard::to_slice(&self.root, &mut bytes[ROOT_AT]).expect("a root has a fixed length, which fits");
+        postcard::to_slice(&(self.root, self.key), &mut bytes[ROOT_AT]).expect("a root has a fixed length, which fits");
         let check = checksum(&bytes);
         bytes[CHECK_AT].copy_from_slice(&check);
         bytes
@@ -130,11 +156,11 @@ impl UniqueId {
             )));
         }
         let root = postcard::from_bytes(&bytes[ROOT_AT]).ok().filter(|_| bytes[CHECK_AT] == checksum(bytes));
-        let root = root
+        let (root, key) = root
             .ok_or_else(|| Failure::invalid_argument("the unique id is damaged: were all 128 bytes of it copied?"))?;
         let mut secret = Secret([0; 32]);
         secret.0.copy_from_slice(&bytes[SECRET_AT]);
-        Ok(Self { secret, root })
+        Ok(Self { secret, root, key })
     }
 }
 
@@ -168,7 +194,7 @@ mod tests {
     #[test]
     fn bytes_round_trip_and_damage_is_named() {
         let addresses = ["10.0.0.1:1", "[fd00::1]:65535", "127.0.0.1:256", "[::1]:2"].map(|text| text.parse().unwrap());
-        let id = UniqueId::generate().unwrap().at_rank_zero(&addresses);
+        let id = UniqueId::named("job", "key", KeySource::Assumed).at_rank_zero(&addresses);
         assert_eq!(UniqueId::from_bytes(&id.to_bytes()), Ok(id));
         assert!(id.root.addresses().eq(addresses));
         for (at, cause) in [

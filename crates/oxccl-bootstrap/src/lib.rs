@@ -33,7 +33,7 @@ pub mod wire;
 pub use control_block::{ControlBlock, Wait, Waiting};
 pub use control_plane::{Attendance, ControlPlane, Mismatch};
 pub use failure::{Failure, FailureKind, name_ranks};
-pub use id::UniqueId;
+pub use id::{KeySource, UniqueId};
 pub use join::{Parent, join, join_from};
 pub use member::Member;
 pub use set_up::JoinOptions;

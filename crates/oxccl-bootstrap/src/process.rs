@@ -65,9 +65,8 @@ impl Process {
         Ok(*listener.insert(running))
     }
 
-    /// Frees some descriptors for a set-up, if the process is short of them and has kept any back.
-    pub fn make_room(&self) {
-        lock(&self.listener).inspect(|listener| listener.make_room());
+    pub fn running_listener(&self) -> Option<&'static Listener> {
+        *lock(&self.listener)
     }
 
     pub fn leave_at_exit(&self, block: &Arc<ControlBlock>) {

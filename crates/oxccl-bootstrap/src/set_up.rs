@@ -100,7 +100,7 @@ impl<'a> SetUp<'a> {
         check_label("version", &options.version)?;
         check_label("host id", options.host_id.as_deref().unwrap_or_default())?;
         let process = Process::current()?;
-        process.make_room();
+        process.running_listener().inspect(|listener| listener.make_room());
         let (version, host_id) = (options.version.clone(), options.host_id.clone());
         let claim = Claim { rank, size, version, host_id, member: process.member(), world_rank: rank };
         Ok(Self { claim, options, process, start: Instant::now(), obstacle: OnceLock::new() })

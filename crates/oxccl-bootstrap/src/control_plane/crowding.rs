@@ -42,13 +42,15 @@ fn relay(target: SocketAddr, hang_ups: Arc<AtomicUsize>) -> SocketAddr {
 /// The ranks, with their control connection made, and the count of hang-ups to come.
 fn pair() -> ([ControlPlane; 2], Arc<AtomicUsize>) {
     let (listener, secret, hang_ups) = (Listener::start().unwrap(), Secret::generate().unwrap(), Arc::default());
-    let direct = listener.addresses(Some("=lo")).unwrap()[0];
+    let listen = || listener.presence(Secret::generate().unwrap(), Some("=lo")).unwrap();
+    let (_listening, addresses) = listen();
+    let direct = addresses[0];
     let endpoint = |(token, address)| Endpoint { host: token, addresses: vec![address], token };
     let endpoints = (0..).zip([direct, relay(direct, Arc::clone(&hang_ups))]).map(endpoint).collect();
     let roster = Roster { members: vec![Member { host: "node".into(), pid: 1, process: 1 }; 2], endpoints };
     let planes = [0, 1].map(|rank| {
         let inbox = listener.inbox(roster.endpoints[rank].secret(&secret, STAGE)).unwrap();
-        ControlPlane::start(listener, secret, rank, roster.clone(), (inbox, listener.presence(secret))).unwrap()
+        ControlPlane::start(listener, secret, rank, roster.clone(), (inbox, listen().0)).unwrap()
     });
     let shared = &planes[0].shared;
     shared.post(|state| shared.connect(state, 1, Use::Control, 0));

@@ -28,7 +28,7 @@ impl Shared {
     fn is_gone(&self, rank: usize, goes_on: &dyn Fn() -> bool) -> bool {
         let callee = self.roster.endpoints[rank].callee(&self.secret, PRESENCE);
         let go_on = || if goes_on() { Ok(()) } else { Err(Failure::invalid_argument("no more time")) };
-        matches!(dial::<()>(self.listener, &callee, &(), &go_on), Err(Miss::Absent(_) | Miss::Unreachable(_)))
+        matches!(dial::<()>(&self.listener.proven, &callee, &(), &go_on), Err(Miss::Absent(_) | Miss::Unreachable(_)))
     }
 
     /// Fails the job for the death of `peer`, and of all that die with it, so that one shrink can leave them all out.

@@ -181,7 +181,7 @@ impl Shared {
         let go_on = || self.obstacle(&lock(&self.state)).map_or(Ok(()), Err);
         let answer = loop {
             let answer =
-                dial(self.listener, &self.roster.endpoints[peer].callee(&self.secret, STAGE), &request, &go_on);
+                dial(&self.listener.proven, &self.roster.endpoints[peer].callee(&self.secret, STAGE), &request, &go_on);
             // The peer's own call is on its way, or its listener is crowded; unless the peer leaves first.
             let is_absent = matches!(answer, Err(Miss::Absent(_)));
             if !(matches!(answer, Ok((false, _))) || is_absent && self.is_in_touch(peer)) {

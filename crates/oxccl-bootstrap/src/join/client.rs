@@ -36,14 +36,14 @@ impl Client<'_> {
         let (started, failure) = (Instant::now(), failure.clipped());
         let registration = Registration { claim: self.set_up.claim.clone(), machine, endpoint: Err(failure.clone()) };
         let go_on = || if started.elapsed() < LINGER { Ok(()) } else { Err(failure.clone()) };
-        let verdict = dial::<Verdict>(self.listener, &self.root(), &registration, &go_on);
+        let verdict = dial::<Verdict>(&self.listener.proven, &self.root(), &registration, &go_on);
         let first = verdict.ok().and_then(|(verdict, _)| verdict.err());
         first.filter(|_| failure.kind != FailureKind::Aborted).unwrap_or(failure)
     }
 
     /// Returns once all ranks have registered. Later ones attach themselves through `inbox`.
     pub fn register(&self, registration: &Registration, inbox: &Inbox) -> Result<Roster, Failure> {
-        let answer = dial::<Verdict>(self.listener, &self.root(), registration, &|| self.set_up.go_on());
+        let answer = dial::<Verdict>(&self.listener.proven, &self.root(), registration, &|| self.set_up.go_on());
         let (verdict, connection) = answer.map_err(|miss| match miss {
             Miss::Ended(failure, _) if failure.kind == FailureKind::Aborted => {
                 self.withdraw(registration.machine, failure)
@@ -98,7 +98,7 @@ impl Client<'_> {
             Some(News::Failed(failure)) => Err(failure),
             _ => self.set_up.go_on(),
         };
-        match dial(self.listener, &endpoint.callee(&self.secret, STAGE), &(claim.rank, &claim.member), &go_on) {
+        match dial(&self.listener.proven, &endpoint.callee(&self.secret, STAGE), &(claim.rank, &claim.member), &go_on) {
             Ok(((), connection)) => {
                 let root = to_root.into_inner();
                 root.connection.send(&News::Attached);

@@ -8,6 +8,7 @@
 mod admission;
 mod beacon;
 mod client;
+mod keys;
 mod local;
 mod parent;
 mod patrol;
@@ -19,6 +20,7 @@ use std::net::SocketAddr;
 
 use self::beacon::Beacon;
 use self::client::{Client, STAGE};
+use self::keys::compare_keys;
 use self::local::is_detour;
 pub use self::parent::Parent;
 use self::patrol::patrolled;
@@ -51,13 +53,16 @@ pub fn join_from(
     options: JoinOptions,
 ) -> Result<(Team, Option<ControlPlane>), Failure> {
     let set_up = SetUp::new(rank, size, MAX_WORLD, &options)?;
-    if size == 1 {
-        return Ok((set_up.team(id)?, None));
+    let (team, control_plane) = match parent {
+        _ if size == 1 => (set_up.team(id)?, None),
+        Some(parent) => patrolled(|patrol| parent.watch(&set_up, patrol), || bootstrap(&set_up, id))?,
+        None if id.key.is_some() => patrolled(|patrol| compare_keys(id, &set_up, patrol), || bootstrap(&set_up, id))?,
+        None => bootstrap(&set_up, id)?,
+    };
+    if control_plane.is_none() {
+        id.retire(&set_up);
     }
-    match parent {
-        Some(parent) => patrolled(|patrol| parent.watch(&set_up, patrol), || bootstrap(&set_up, id)),
-        None => bootstrap(&set_up, id),
-    }
+    Ok((team, control_plane))
 }
 
 fn bootstrap(set_up: &SetUp<'_>, id: &UniqueId) -> Result<(Team, Option<ControlPlane>), Failure> {
@@ -104,7 +109,10 @@ impl<'a> Bootstrap<'a> {
 
     fn become_root(&mut self) -> Result<(), Failure> {
         let (mut needed, mut spare) = (Vec::new(), Vec::new());
-        if self.id.root.kind == RootKind::RankZeroAtPort {
+        if self.id.root.kind == RootKind::None {
+            let own = interfaces::chosen(self.filter()).map_err(|error| self.set_up.own(error.into()))?;
+            needed.extend(own.into_iter().map(|address| SocketAddr::new(address, 0)));
+        } else if self.id.root.kind == RootKind::RankZeroAtPort {
             let own = interfaces::chosen(self.filter()).unwrap_or_default();
             for named in self.id.root.addresses() {
                 let on_interfaces = own.iter().map(|&address| SocketAddr::new(address, named.port()));
@@ -139,7 +147,7 @@ impl<'a> Bootstrap<'a> {
             // Ranks on one machine, which count as several hosts.
             RootKind::None if set_up.claim.rank == 0 && !beacon.is_bound() => {
                 self.become_root()?;
-                listener.addresses(self.filter()).map_err(own)?
+                listener.addresses_of(&self.id.secret)
             }
             RootKind::None => {
                 let late = || set_up.is_late().then(|| never_arrived(vec![0], set_up.options.timeout));
@@ -159,11 +167,12 @@ impl<'a> Bootstrap<'a> {
     /// All that peers will call is there before they can know of it.
     fn endpoint(&self, listener: &'static Listener) -> std::io::Result<(Endpoint, Inbox, (Inbox, Presence))> {
         let host = interfaces::digest((self.machine, &self.set_up.options.host_id));
-        let endpoint =
-            Endpoint { host, addresses: listener.addresses(self.filter())?, token: u64::from_le_bytes(random()?) };
+        let mut endpoint = Endpoint { host, addresses: Vec::new(), token: u64::from_le_bytes(random()?) };
         let [tree, control, presence] =
             [STAGE, control_plane::STAGE, control_plane::PRESENCE].map(|stage| endpoint.secret(&self.id.secret, stage));
-        Ok((endpoint, listener.inbox(tree)?, (listener.inbox(control)?, listener.presence(presence))))
+        let (presence, addresses) = listener.presence(presence, self.filter())?;
+        endpoint.addresses = addresses;
+        Ok((endpoint, listener.inbox(tree)?, (listener.inbox(control)?, presence)))
     }
 
     fn connect(

@@ -11,17 +11,33 @@ use super::registry::{Registration, Registry};
 use super::tree::{Branch, News, part};
 use crate::UniqueId;
 use crate::id::{Root, RootKind};
-use crate::net::{DOZE, Inbox, Listener, SILENCE, interfaces, socket};
+use crate::net::{Callee, DOZE, Inbox, Listener, Proven, SILENCE, dial, interfaces, socket};
 use crate::process::Process;
+use crate::set_up::SetUp;
 
 impl UniqueId {
     /// This id for ranks on any hosts, which meet at this process on the interfaces that `filter` allows, as in
     /// [`JoinOptions::interfaces`](crate::JoinOptions::interfaces). Without a network it still works on this machine.
     pub fn served_here(&self, filter: Option<&str>) -> io::Result<Self> {
         let listener = Process::current()?.listener()?;
-        listener.serve_on_demand(self.secret, open);
-        let addresses = listener.addresses(filter).unwrap_or_default();
+        let addresses = listener.serve_on_demand(self.secret, open, filter);
         Ok(Self { root: Root::new(RootKind::Maker, interfaces::machine(), &addresses), ..*self })
+    }
+
+    /// Has the id's maker stop listening for it, once its ranks are known to be on one host.
+    pub(super) fn retire(&self, set_up: &SetUp<'_>) {
+        let is_served_here = set_up.process.running_listener().is_some_and(|listener| listener.retire(&self.secret));
+        if !is_served_here && set_up.claim.rank == 0 && self.root.kind == RootKind::Maker {
+            let (addresses, started) = (&Vec::from_iter(self.root.addresses()), Instant::now());
+            let go_on = || if started.elapsed() < DOZE { Ok(()) } else { Err(set_up.stuck(vec![], "the maker")) };
+            // A maker that has ended needs no telling, and one that is stopped must not hold the job up.
+            let _ = dial::<()>(
+                &Proven::default(),
+                &Callee { addresses, secret: self.secret, is_awaited: false },
+                &(),
+                &go_on,
+            );
+        }
     }
 }
 
@@ -34,7 +50,7 @@ fn serve(listener: &Listener, inbox: Inbox) {
     socket::allow_many();
     let (started, mut registry) = (Instant::now(), Registry::default());
     let mut beacon = None;
-    let addresses = listener.lasting_addresses();
+    let addresses = listener.addresses_of(inbox.secret());
     // The flag marks the tree's trunk.
     let mut branches: Vec<(Branch, bool)> = Vec::new();
     let roster = loop {

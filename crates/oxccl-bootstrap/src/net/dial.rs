@@ -1,7 +1,9 @@
 //! Calls another process at whichever of its addresses really connects.
 
+use std::collections::HashMap;
 use std::io::{self, ErrorKind};
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 use oxccl_os::{lock, sleep_on, while_trying};
@@ -9,7 +11,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::handshake::{self, Greeting, Session};
-use super::{Connection, Listener, SILENCE, interfaces, socket};
+use super::{Connection, SILENCE, interfaces, socket};
 use crate::secret::Secret;
 use crate::{Failure, PATIENCE};
 
@@ -17,6 +19,10 @@ use crate::{Failure, PATIENCE};
 const STAGGER: Duration = Duration::from_millis(250);
 /// A crowded listener drops connections, so one hang-up does not show that nobody is there.
 const MAX_HANG_UPS: u32 = 5;
+
+/// For each host, the address at which it last answered, which is tried first.
+#[derive(Default)]
+pub(crate) struct Proven(Mutex<HashMap<u64, IpAddr>>);
 
 pub(crate) struct Callee<'a> {
     pub addresses: &'a [SocketAddr],
@@ -87,7 +93,7 @@ impl Attempt {
 
 /// Makes `request` of `callee` once, and gives its answer with the connection.
 pub(crate) fn dial<A: DeserializeOwned>(
-    listener: &Listener,
+    known: &Proven,
     callee: &Callee<'_>,
     request: &impl Serialize,
     go_on: &dyn Fn() -> Result<(), Failure>,
@@ -95,7 +101,7 @@ pub(crate) fn dial<A: DeserializeOwned>(
     let started = Instant::now();
     // Hosts share some addresses, such as Docker's, so an address is proven only for the host that has all of these.
     let host = interfaces::digest(Vec::from_iter(callee.addresses.iter().map(SocketAddr::ip)));
-    let proven = lock(&listener.proven).get(&host).copied();
+    let proven = lock(&known.0).get(&host).copied();
     let is_proven = |address: &SocketAddr| Some(address.ip()) == proven;
     let mut addresses = callee.addresses.to_vec();
     addresses.sort_by_key(|address| !is_proven(address));
@@ -113,7 +119,7 @@ pub(crate) fn dial<A: DeserializeOwned>(
             let error = match attempt.advance(callee.secret, request) {
                 Ok(None) => continue,
                 Ok(Some(answer)) => {
-                    lock(&listener.proven).insert(host, attempt.address.ip());
+                    lock(&known.0).insert(host, attempt.address.ip());
                     return Ok((answer, attempt.connection.take().expect("the answer came over it")));
                 }
                 Err(error) => error,

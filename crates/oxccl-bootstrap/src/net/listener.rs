@@ -2,7 +2,7 @@
 
 use std::collections::{HashMap, VecDeque};
 use std::io;
-use std::net::{IpAddr, SocketAddr, TcpListener};
+use std::net::{SocketAddr, TcpListener};
 use std::os::fd::AsFd;
 use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant};
@@ -11,7 +11,7 @@ use oxccl_os::{Alarm, Bell, lock, sleep_on, spawn, while_trying};
 use rustix::event::PollFlags;
 
 use super::handshake::{self, Caller, Greeting, Hello, Name, Reply, name_of};
-use super::{Connection, SILENCE, interfaces, socket};
+use super::{Connection, Proven, SILENCE, interfaces, socket};
 use crate::secret::Secret;
 
 /// Beyond this many silent connections the oldest makes room. If it was a rank after all, it calls again.
@@ -31,22 +31,27 @@ type Opener = fn(&'static Listener, Inbox);
 pub(crate) struct Listener {
     bell: Bell,
     routes: Mutex<Routes>,
-    /// For each host, the address at which it last answered, which is tried first.
-    pub(super) proven: Mutex<HashMap<u64, IpAddr>>,
+    pub proven: Proven,
     /// Descriptors that are given up when the process runs out, so that it can still tell its peers so.
     reserve: Mutex<Vec<Bell>>,
 }
 
 #[derive(Default)]
 struct Routes {
-    /// For each filter of interfaces, listeners that last as long as the process.
-    lasting: Vec<(Option<String>, Vec<Arc<Port>>)>,
+    /// For each filter of interfaces, the ports that the kernel picked.
+    shared: HashMap<Option<String>, Vec<Weak<Port>>>,
     ports: Vec<Weak<Port>>,
     inboxes: HashMap<Name, Arc<Backlog>>,
     /// Secrets whose inbox opens with their first caller, newest first.
-    on_demand: VecDeque<(Name, Secret, Opener)>,
+    on_demand: VecDeque<(Name, Opener, Route)>,
     /// Secrets whose callers are only told that they have found it.
-    present: HashMap<Name, Secret>,
+    present: HashMap<Name, Route>,
+}
+
+/// A port stays open for as long as some route has it.
+struct Route {
+    secret: Secret,
+    ports: Vec<Arc<Port>>,
 }
 
 struct Port {
@@ -66,11 +71,10 @@ pub(crate) struct Inbox {
     backlog: Arc<Backlog>,
 }
 
-/// Keeps a secret served on demand, and fixed ports open.
+/// Keeps a secret served on demand.
 pub(crate) struct Service {
     listener: &'static Listener,
     name: Name,
-    ports: Vec<Arc<Port>>,
 }
 
 /// Shows ranks on other hosts that a rank's handle exists.
@@ -91,7 +95,7 @@ impl Listener {
         let listener = Self {
             bell: Bell::new()?,
             routes: Mutex::default(),
-            proven: Mutex::default(),
+            proven: Proven::default(),
             reserve: Mutex::new(reserve()?),
         };
         let listener: &'static Self = Box::leak(Box::new(listener));
@@ -99,16 +103,15 @@ impl Listener {
         Ok(listener)
     }
 
-    /// Where this process listens on the interfaces that `filter` allows.
-    pub fn addresses(&self, filter: Option<&str>) -> io::Result<Vec<SocketAddr>> {
-        let mut routes = lock(&self.routes);
-        let known = routes.lasting.iter().position(|(other, _)| other.as_deref() == filter);
-        let index = known.unwrap_or(routes.lasting.len());
-        if known.is_none() {
-            let ports = self.open(&mut routes, interfaces::chosen(filter)?.into_iter().map(|ip| (ip, 0).into()))?;
-            routes.lasting.push((filter.map(Into::into), ports));
+    /// Ports on the interfaces that `filter` allows.
+    fn shared_ports(&self, routes: &mut Routes, filter: Option<&str>) -> io::Result<Vec<Arc<Port>>> {
+        let key = filter.map(String::from);
+        if let Some(ports) = routes.shared.get(&key).and_then(|ports| ports.iter().map(Weak::upgrade).collect()) {
+            return Ok(ports);
         }
-        Ok(routes.lasting[index].1.iter().map(|port| port.address).collect())
+        let ports = self.open(routes, interfaces::chosen(filter)?.into_iter().map(|ip| (ip, 0).into()))?;
+        routes.shared.insert(key, ports.iter().map(Arc::downgrade).collect());
+        Ok(ports)
     }
 
     /// Listens at as many of `addresses` as it can, which must be one at least.
@@ -138,15 +141,25 @@ impl Listener {
         Ok(Inbox { listener: self, backlog })
     }
 
-    /// From now on, a caller who knows `secret` and finds no inbox has `opener` serve a new one.
-    pub fn serve_on_demand(&self, secret: Secret, opener: Opener) {
-        let on_demand = &mut lock(&self.routes).on_demand;
-        on_demand.truncate(MAX_ON_DEMAND - 1);
-        on_demand.push_front((name_of(&secret), secret, opener));
+    /// Until it is [retired](Self::retire), a caller who knows `secret` and finds no inbox has `opener` serve a new
+    /// one. It gives the addresses, of which there are none without a network.
+    pub fn serve_on_demand(&self, secret: Secret, opener: Opener, filter: Option<&str>) -> Vec<SocketAddr> {
+        let mut routes = lock(&self.routes);
+        let ports = self.shared_ports(&mut routes, filter).unwrap_or_default();
+        routes.add_on_demand(opener, Route { secret, ports }).addresses()
     }
 
-    /// As [`Self::serve_on_demand`] until the result is dropped, and at fixed addresses too: one of the `needed` at
-    /// least.
+    /// Stops serving `secret` on demand, and says whether it was served.
+    pub fn retire(&self, secret: &Secret) -> bool {
+        let (on_demand, name) = (&mut lock(&self.routes).on_demand, name_of(secret));
+        let before = on_demand.len();
+        on_demand.retain(|entry| entry.0 != name);
+        // The listening thread holds the ports while it sleeps.
+        self.bell.ring();
+        on_demand.len() < before
+    }
+
+    /// As [`Self::serve_on_demand`] until the result is dropped, at one of the `needed` addresses at least.
     pub fn receive(
         &'static self,
         secret: Secret,
@@ -154,17 +167,26 @@ impl Listener {
         needed: &[SocketAddr],
         spare: &[SocketAddr],
     ) -> io::Result<Service> {
-        let open = |addresses: &[SocketAddr]| self.open(&mut lock(&self.routes), addresses.iter().copied());
+        let mut routes = lock(&self.routes);
+        let mut open = |addresses: &[SocketAddr]| self.open(&mut routes, addresses.iter().copied());
         let ports = [open(needed)?, open(spare).unwrap_or_default()].concat();
-        self.serve_on_demand(secret, opener);
-        Ok(Service { listener: self, name: name_of(&secret), ports })
+        routes.add_on_demand(opener, Route { secret, ports });
+        Ok(Service { listener: self, name: name_of(&secret) })
     }
 
-    /// Answers those who call with `secret`, until the result is dropped.
-    pub fn presence(&'static self, secret: Secret) -> Presence {
-        let name = name_of(&secret);
-        lock(&self.routes).present.insert(name, secret);
-        Presence { listener: self, name }
+    /// Where `secret` is served on demand.
+    pub fn addresses_of(&self, secret: &Secret) -> Vec<SocketAddr> {
+        lock(&self.routes).on_demand(&name_of(secret)).map(|(_, route)| route.addresses()).unwrap_or_default()
+    }
+
+    /// Listens on the interfaces that `filter` allows, and answers those who call with `secret`, until the result is
+    /// dropped.
+    pub fn presence(&'static self, secret: Secret, filter: Option<&str>) -> io::Result<(Presence, Vec<SocketAddr>)> {
+        let (name, mut routes) = (name_of(&secret), lock(&self.routes));
+        let route = Route { secret, ports: self.shared_ports(&mut routes, filter)? };
+        let addresses = route.addresses();
+        routes.present.insert(name, route);
+        Ok((Presence { listener: self, name }, addresses))
     }
 
     fn serve(&'static self) {
@@ -228,15 +250,17 @@ impl Listener {
 
     fn pass_on(&'static self, Unproven { mut connection, greeting, .. }: Unproven, hello: Hello) {
         let (name, mut routes) = (hello.to, lock(&self.routes));
-        let on_demand = || routes.on_demand.iter().find(|entry| entry.0 == name);
-        let addressee = (routes.inboxes.get(&name).map(|backlog| &backlog.secret).or(routes.present.get(&name)))
-            .map(|&secret| (secret, None))
-            .or_else(|| on_demand().map(|&(_, secret, opener)| (secret, Some(opener))));
+        let addressee = (routes.inboxes.get(&name).map(|backlog| backlog.secret))
+            .or_else(|| routes.present.get(&name).map(|route| route.secret))
+            .map(|secret| (secret, None))
+            .or_else(|| routes.on_demand(&name).map(|(opener, route)| (route.secret, Some(opener))));
         let proof = addressee.and_then(|(secret, _)| greeting.verify(secret, hello));
         let Some(((secret, opener), (request, session))) = addressee.zip(proof) else {
             return connection.send(&Reply::None);
         };
-        if routes.present.contains_key(&name) {
+        // A caller without a request asks for a presence, or tells an id's maker that the ranks have met without it.
+        if request.is_empty() {
+            routes.on_demand.retain(|entry| entry.0 != name);
             return connection.send(&session.reply(&()));
         }
         // If there is no room for an inbox, the caller is dropped and calls again.
@@ -251,11 +275,23 @@ impl Listener {
             opener(self, inbox);
         }
     }
+}
 
-    /// Every address at which this process listens for good.
-    pub fn lasting_addresses(&self) -> Vec<SocketAddr> {
-        let routes = lock(&self.routes);
-        routes.lasting.iter().flat_map(|(_, ports)| ports).map(|port| port.address).collect()
+impl Routes {
+    fn add_on_demand(&mut self, opener: Opener, route: Route) -> &Route {
+        self.on_demand.truncate(MAX_ON_DEMAND - 1);
+        self.on_demand.push_front((name_of(&route.secret), opener, route));
+        &self.on_demand[0].2
+    }
+
+    fn on_demand(&self, name: &Name) -> Option<(Opener, &Route)> {
+        self.on_demand.iter().find(|entry| entry.0 == *name).map(|(_, opener, route)| (*opener, route))
+    }
+}
+
+impl Route {
+    fn addresses(&self) -> Vec<SocketAddr> {
+        self.ports.iter().map(|port| port.address).collect()
     }
 }
 
@@ -291,8 +327,6 @@ impl Drop for Service {
         if let Some(index) = routes.on_demand.iter().position(|entry| entry.0 == self.name) {
             routes.on_demand.remove(index);
         }
-        self.ports.clear();
-        // The listening thread holds the ports while it sleeps.
         self.listener.bell.ring();
     }
 }
@@ -300,5 +334,6 @@ impl Drop for Service {
 impl Drop for Presence {
     fn drop(&mut self) {
         lock(&self.listener.routes).present.remove(&self.name);
+        self.listener.bell.ring();
     }
 }

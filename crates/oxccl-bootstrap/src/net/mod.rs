@@ -10,7 +10,7 @@ pub(crate) mod socket;
 use std::time::Duration;
 
 pub(crate) use connection::{Connection, hang_up};
-pub(crate) use dial::{Callee, Miss, dial};
+pub(crate) use dial::{Callee, Miss, Proven, dial};
 pub(crate) use listener::{Inbox, Listener, Presence, Service};
 
 /// How long a host may go without answering before it counts as vanished. Its kernel answers for a stopped process.

@@ -153,6 +153,8 @@ static int threads_and_descriptors(void) { return entries_in("/proc/self/task") 
 
 CPU_CASE(nothing_outlasts_a_communicator) {
   OK(ncclCommDestroy(lone_rank()));
+  // Ids that no job has used, as below, keep the process's few ports open.
+  new_id();
   int before = threads_and_descriptors();
   ncclConfig_t config = non_blocking();
   for (int round = 0; round < 20; round++) {

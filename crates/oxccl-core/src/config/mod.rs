@@ -3,6 +3,7 @@
 pub mod device;
 pub mod launcher;
 pub mod log;
+pub mod secret;
 pub mod settings;
 pub mod settings_file;
 pub mod settings_text;

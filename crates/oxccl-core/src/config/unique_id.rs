@@ -4,6 +4,9 @@ use std::fmt;
 use std::hash::{DefaultHasher, Hasher};
 use std::net::{SocketAddr, ToSocketAddrs};
 
+use oxccl_bootstrap::KeySource;
+
+use crate::config::secret;
 use crate::config::settings::Settings;
 use crate::{Error, Result};
 
@@ -19,7 +22,7 @@ impl UniqueId {
         // A malformed setting is reported after the ranks have met.
         let settings = Settings::get().cloned().unwrap_or_default();
         match &settings.root {
-            Some(root) => Ok(Self::named(root, &settings).served_at(&named_root(root)?)),
+            Some(root) => Ok(Self::named(root, secret::find(&settings, || Ok(None))?).served_at(&named_root(root)?)),
             None => Self::local()?.served_here(&settings),
         }
     }
@@ -30,12 +33,9 @@ impl UniqueId {
         oxccl_bootstrap::UniqueId::generate().map(Self).map_err(Error::of)
     }
 
-    /// The id that every process on this machine gets for `name`, unless their secrets differ.
-    pub(crate) fn named(name: &str, settings: &Settings) -> Self {
-        Self(
-            oxccl_bootstrap::UniqueId::from_name(settings.secret.as_deref().unwrap_or_default())
-                .derive(name.as_bytes()),
-        )
+    /// The id that every process gets for `name`, unless their secrets differ.
+    pub(crate) fn named(name: &str, (secret, source): (String, KeySource)) -> Self {
+        Self(oxccl_bootstrap::UniqueId::named(name, &secret, source))
     }
 
     pub(crate) fn served_here(&self, settings: &Settings) -> Result<Self> {

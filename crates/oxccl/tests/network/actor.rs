@@ -26,6 +26,7 @@ impl Actor {
     pub fn command() -> Command {
         let mut command = Command::new(std::env::current_exe().unwrap());
         command.env(ROLE, "actor").env("OXCCL_DEVICE", "cpu").env("OXCCL_SETUP_TIMEOUT", "90");
+        command.env("HOME", env!("CARGO_TARGET_TMPDIR"));
         command
     }
 
@@ -74,12 +75,16 @@ impl Actor {
 
     /// How many TCP sockets it has, apart from the [`PORTS`] at which it may listen.
     pub fn connections(&self) -> usize {
+        self.tcp_sockets().saturating_sub(*PORTS)
+    }
+
+    pub fn tcp_sockets(&self) -> usize {
         let is_connection = |link: &PathBuf| {
             let mut protocol = [0; 32];
             let length = rustix::fs::getxattr(link, "system.sockprotoname", &mut protocol).unwrap_or(0);
             protocol[..length].starts_with(b"TCP")
         };
-        self.entries("fd").filter(is_connection).count().saturating_sub(*PORTS)
+        self.entries("fd").filter(is_connection).count()
     }
 
     /// Ends it, and gives what it logged.

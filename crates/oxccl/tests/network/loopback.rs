@@ -1,10 +1,9 @@
 //! Hosts that `NCCL_HOSTID` makes of this machine.
 
-use std::net::TcpListener;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-use crate::actor::{Actor, all_ask, all_do, all_say, joined, start_joining};
+use crate::actor::{Actor, all_ask, all_do, all_say, joined};
 use crate::{Test, measured};
 
 pub const TESTS: &[Test] = &[
@@ -23,7 +22,6 @@ pub const TESTS: &[Test] = &[
     ("a_stopped_rank_costs_one_warning", a_stopped_rank_costs_one_warning),
     ("children_span_hosts_only_if_they_must", children_span_hosts_only_if_they_must),
     ("a_newcomer_brings_the_second_host", a_newcomer_brings_the_second_host),
-    ("nccl_comm_id_needs_the_same_secret", nccl_comm_id_needs_the_same_secret),
 ];
 
 pub const SLOW_TESTS: &[Test] = &[
@@ -232,22 +230,6 @@ fn a_newcomer_brings_the_second_host() {
     all_say([newcomer.answer()], &["ok"]);
     actors.push(newcomer);
     all_do(&mut actors, "sum 1000");
-}
-
-fn nccl_comm_id_needs_the_same_secret() {
-    let root = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().to_string();
-    let start = |host, secret, timeout| {
-        actors_with(host, &[("NCCL_COMM_ID", &root), ("OXCCL_SECRET", secret), ("OXCCL_SETUP_TIMEOUT", timeout)])
-            .remove(0)
-    };
-    let mut actors = [start("a", "right", "90"), start("b", "right", "90"), start("b", "wrong", "1")];
-    let ids = all_ask(&mut actors, "id");
-    actors[0].tell(&format!("join 0 2 {}", ids[0]));
-    all_say([actors[2].ask(&format!("join 1 2 {}", ids[2]))], &["Timeout [0]"]);
-    all_say([actors[1].ask(&format!("join 1 2 {}", ids[1])), actors[0].answer()], &["ok"]);
-    all_do(&mut actors[..2], "sum 1000");
-    start_joining(&mut actors[..2], 2, &ids[0]);
-    all_say(actors[..2].iter_mut().map(Actor::answer), &["ok"]);
 }
 
 fn running_out_of_descriptors_is_named() {

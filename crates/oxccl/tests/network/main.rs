@@ -7,6 +7,7 @@ mod actor;
 mod loopback;
 mod namespaces;
 mod recovery;
+mod secrets;
 
 use std::time::Instant;
 
@@ -50,6 +51,7 @@ fn trials() -> Vec<Trial> {
         ("slow::namespaces", namespaces::SLOW_TESTS, has_time && has_namespaces),
         ("loopback", loopback::TESTS, true),
         ("recovery", recovery::TESTS, true),
+        ("secrets", secrets::TESTS, true),
         ("namespaces", namespaces::TESTS, has_namespaces),
     ];
     let mut trials = Vec::new();

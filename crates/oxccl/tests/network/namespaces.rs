@@ -12,6 +12,7 @@ pub const TESTS: &[Test] = &[
     ("an_interface_that_leads_nowhere_is_passed_over", an_interface_that_leads_nowhere_is_passed_over),
     ("an_interface_that_cannot_work_is_named", an_interface_that_cannot_work_is_named),
     ("one_host_needs_no_network", one_host_needs_no_network),
+    ("hosts_without_a_shared_home_fail_at_once", hosts_without_a_shared_home_fail_at_once),
     ("the_variables_of_torchrun_and_srun_suffice", the_variables_of_torchrun_and_srun_suffice),
 ];
 
@@ -153,6 +154,15 @@ fn the_variables_of_torchrun_and_srun_suffice() {
     }
 }
 
+fn hosts_without_a_shared_home_fail_at_once() {
+    let (site, homes) = (Site::new(2, true), [(); 2].map(|()| tempfile::tempdir().unwrap()));
+    let actor = |rank: usize| {
+        let job = "WORLD_SIZE=4 LOCAL_WORLD_SIZE=2 MASTER_ADDR=10.9.0.1 MASTER_PORT=29500";
+        site.hosts[rank / 2].actor(&format!("RANK={rank} HOME={} {job}", homes[rank / 2].path().display()))
+    };
+    all_say(all_ask(&mut Vec::from_iter((0..4).map(actor)), "join-job"), crate::secrets::DISAGREEMENT);
+}
+
 /// Host 2, with ranks 4 and 5, is cut off.
 fn a_cut_is_named(how: &str, order: &str) {
     let site = Site::new(3, true);
@@ -193,10 +203,14 @@ pub fn mpirun_starts_a_job(mpirun: &str) {
         let mut command = Command::new(mpirun);
         command.args(options.replace("SSH", ssh.to_str().unwrap()).split(' ')).args([hosts, "-n", "4", "env"]);
         command.args([&format!("{ROLE}=launched"), "OXCCL_DEVICE=cpu", "OXCCL_SETUP_TIMEOUT=60"]);
+        let home = tempfile::tempdir().unwrap();
+        command.arg(format!("HOME={}", home.path().display()));
         command.args((!names_root && !is_one).then_some("NCCL_COMM_ID=10.9.0.2:4000"));
         command.arg(std::env::current_exe().unwrap()).env("TMPDIR", folder.path());
         let output = site.hosts[0].enter(&command).stdin(Stdio::null()).output().unwrap();
         let said = String::from_utf8_lossy(&output.stdout);
         assert!(output.status.success() && (0..4).all(|rank| said.contains(&format!("{rank} of 4"))), "{output:?}");
+        let has_channel = if version.contains("HYDRA") { !is_one } else { names_root };
+        assert!(!has_channel || !home.path().join(".config").exists(), "the secret did not come from the launcher");
     }
 }

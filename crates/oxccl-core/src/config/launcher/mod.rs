@@ -1,11 +1,15 @@
 //! What the program that started this process says of its place in the job.
 
+mod pmi;
 mod pmix;
 
 use std::ffi::OsString;
 use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
-use std::os::fd::BorrowedFd;
+use std::sync::{OnceLock, mpsc};
 
+use oxccl_bootstrap::FailureKind;
+
+use crate::config::secret;
 use crate::config::settings::{Settings, read, text, whole_number};
 use crate::config::unique_id::named_root;
 use crate::{Error, Result, UniqueId};
@@ -22,6 +26,17 @@ struct Launcher {
     job: &'static [&'static str],
     /// Where rank 0 is, given the job's size.
     hosts: fn(&Variables<'_>, usize) -> Result<Hosts>,
+    channel: Channel,
+}
+
+/// How a launcher's ranks can agree on a secret that nobody else sees.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Channel {
+    /// The job's name is random, and is only in its ranks' environment.
+    Name,
+    Pmix,
+    Pmi,
+    None,
 }
 
 /// Inner launchers come first: torchrun and mpirun may themselves have been started by srun.
@@ -32,6 +47,7 @@ const LAUNCHERS: &[Launcher] = &[
         local_rank: "OXCCL_RANK",
         job: &["OXCCL_JOB"],
         hosts: |_, _| Ok(Hosts::One),
+        channel: Channel::Name,
     },
     Launcher {
         rank: "RANK",
@@ -46,6 +62,7 @@ const LAUNCHERS: &[Launcher] = &[
                 _ => Hosts::FirstIs(master),
             })
         },
+        channel: Channel::None,
     },
     Launcher {
         rank: "OMPI_COMM_WORLD_RANK",
@@ -53,6 +70,7 @@ const LAUNCHERS: &[Launcher] = &[
         local_rank: "OMPI_COMM_WORLD_LOCAL_RANK",
         job: &["PMIX_NAMESPACE"],
         hosts: |variables, size| variables.by_local_size("OMPI_COMM_WORLD_LOCAL_SIZE", size, Hosts::KnownToPmix),
+        channel: Channel::Pmix,
     },
     Launcher {
         rank: "PMI_RANK",
@@ -60,6 +78,7 @@ const LAUNCHERS: &[Launcher] = &[
         local_rank: "MPI_LOCALRANKID",
         job: &[],
         hosts: |variables, size| variables.by_local_size("MPI_LOCALNRANKS", size, Hosts::Unknown),
+        channel: Channel::Pmi,
     },
     Launcher {
         rank: "SLURM_PROCID",
@@ -74,6 +93,7 @@ const LAUNCHERS: &[Launcher] = &[
                 Some(_) => variables.text("SLURM_STEP_NODELIST")?.map_or(Hosts::Unknown, several),
             })
         },
+        channel: Channel::None,
     },
 ];
 
@@ -105,6 +125,7 @@ pub struct Place {
     pub local_rank: usize,
     job: String,
     hosts: Hosts,
+    channel: Channel,
 }
 
 struct Variables<'a>(&'a dyn Fn(&str) -> Option<OsString>);
@@ -121,17 +142,6 @@ impl Variables<'_> {
     fn by_local_size(&self, name: &str, size: usize, several: Hosts) -> Result<Hosts> {
         Ok(self.number(name)?.map_or(Hosts::Unstated, |here| if here == size { Hosts::One } else { several }))
     }
-
-    /// Hydra gives a job no name. On one host, the process at the other end of its socket stands for it.
-    fn hydra_proxy(&self) -> Result<String> {
-        // SAFETY: the number is not negative, and a descriptor that is not open only gives an error.
-        let socket = self
-            .number("PMI_FD")?
-            .and_then(|number| i32::try_from(number).ok())
-            .map(|number| unsafe { BorrowedFd::borrow_raw(number) });
-        let proxy = socket.and_then(|socket| rustix::net::sockopt::socket_peercred(socket).ok()).map(|peer| peer.pid);
-        Ok(format!("{:?}", proxy.or_else(rustix::process::getppid)))
-    }
 }
 
 /// This process's place, unless no launcher started it.
@@ -146,10 +156,11 @@ pub fn place(lookup: impl Fn(&str) -> Option<OsString>) -> Result<Option<Place>>
         let mut job = launcher.job.iter().map(part).collect::<Result<Vec<_>>>()?.join(" ");
         let hosts = (launcher.hosts)(&variables, size)?;
         if launcher.size == HYDRA_SIZE && hosts == Hosts::One {
-            job = variables.hydra_proxy()?;
+            // Hydra gives a job no name. On one host, the process at the other end of its socket stands for it.
+            job = format!("{:?}", pmi::proxy().map(|(_, pid)| pid).or_else(rustix::process::getppid));
         }
         let local_rank = variables.number(launcher.local_rank)?.unwrap_or(rank);
-        return Ok(Some(Place { rank, size, local_rank, job, hosts }));
+        return Ok(Some(Place { rank, size, local_rank, job, hosts, channel: launcher.channel }));
     }
     Ok(None)
 }
@@ -158,15 +169,18 @@ impl Place {
     /// The id of the job's `number`-th communicator.
     pub fn id(&self, number: usize, settings: &Settings) -> Result<UniqueId> {
         const REMEDY: &str = "set NCCL_COMM_ID to HOST:PORT, with the host of rank 0 and a free port";
-        let id = UniqueId::named(&format!("{} {number}", self.job), settings);
+        let named = |root: &str| {
+            let secret = secret::find(settings, || self.secret(settings))?;
+            Ok(UniqueId::named(&format!("{} {number} {root}", self.job), secret))
+        };
         let ask = |why: &str| Error::argument(format!("the job has several hosts, and {why}: {REMEDY}"));
         let host = match (&self.hosts, &settings.root) {
-            _ if self.size == 1 => return Ok(id),
+            _ if self.size == 1 => return UniqueId::local(),
             (Hosts::Unstated, None) if self.job.is_empty() => {
                 return Err(Error::argument(format!("the launcher does not tell this job from others: {REMEDY}")));
             }
-            (Hosts::One, _) | (Hosts::Unstated, None) => return Ok(id),
-            (_, Some(root)) => return Ok(id.derive(format_args!("{root}")).served_at(&named_root(root)?)),
+            (Hosts::One, _) | (Hosts::Unstated, None) => return named(""),
+            (_, Some(root)) => return Ok(named(root)?.served_at(&named_root(root)?)),
             (Hosts::FirstIs(host), None) => host,
             (Hosts::KnownToPmix, None) => pmix::host_of_rank_zero()
                 .map_err(|error| ask(&format!("PMIx does not say where rank 0 is ({error})")))?,
@@ -174,7 +188,34 @@ impl Place {
         };
         let addresses = (host.trim_matches(['[', ']']), 0).to_socket_addrs();
         let addresses = addresses.map_err(|error| ask(&format!("rank 0's, {host:?}, cannot be resolved ({error})")))?;
-        Ok(id.served_at(&at_ports_of(&self.job, addresses)))
+        Ok(named("")?.served_at(&at_ports_of(&self.job, addresses)))
+    }
+
+    /// With all ranks, the first time: rank 0's random secret, if the launcher has a channel for it.
+    fn secret(&self, settings: &Settings) -> Result<Option<String>> {
+        static SECRET: OnceLock<Result<Option<String>>> = OnceLock::new();
+        let share = match self.channel {
+            Channel::Name => return Ok(Some(self.job.clone())),
+            Channel::Pmix => pmix::share,
+            // It binds how the process must end, and one host has no need of it.
+            Channel::Pmi if self.hosts != Hosts::One => pmi::share,
+            Channel::Pmi | Channel::None => return Ok(None),
+        };
+        let exchange = || {
+            let own = (self.rank == 0).then(secret::generate).transpose().map_err(Error::of)?;
+            // Neither channel has a wait that can be ended.
+            let (sender, outcome) = mpsc::channel();
+            oxccl_os::spawn("oxccl-launcher", move || drop(sender.send(share(own)))).map_err(Error::of)?;
+            let (kind, why) = match outcome.recv_timeout(settings.setup_timeout) {
+                Ok(Ok(secret)) => return Ok(secret),
+                Ok(Err(why)) => (FailureKind::System, why),
+                Err(_) => {
+                    (FailureKind::Timeout, format!("some rank did not ask for it in {:?}", settings.setup_timeout))
+                }
+            };
+            Err(Error::new(kind, format!("the launcher passed on no secret ({why}): set OXCCL_SECRET on all ranks")))
+        };
+        SECRET.get_or_init(exchange).clone()
     }
 }
 
@@ -231,8 +272,8 @@ mod tests {
             (format!("OMPI_COMM_WORLD_LOCAL_SIZE=2 {open_mpi}"), 2, 4, 0, "n", Hosts::KnownToPmix),
             ("PMI_RANK=5 PMI_SIZE=6 MPI_LOCALNRANKS=3 MPI_LOCALRANKID=2".into(), 5, 6, 2, "", Hosts::Unknown),
         ] {
-            let expected = Place { rank, size, local_rank, job: job.into(), hosts };
-            assert_eq!(place_in(&format!("{inner} {SRUN}")), Ok(Some(expected)));
+            let found = place_in(&format!("{inner} {SRUN}")).unwrap().unwrap();
+            assert_eq!(found, Place { rank, size, local_rank, job: job.into(), hosts, channel: found.channel });
         }
         assert_eq!(place_in("RANK=7"), Ok(None));
         assert_eq!(

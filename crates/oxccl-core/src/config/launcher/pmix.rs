@@ -1,6 +1,6 @@
-//! Asks mpirun's PMIx server where rank 0 runs, which its variables do not say.
+//! Open MPI's PMIx server, which knows where rank 0 runs and passes values between a job's ranks.
 
-use std::ffi::{CStr, c_char, c_int, c_void};
+use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::ptr::{null, null_mut};
 use std::sync::LazyLock;
 
@@ -8,7 +8,11 @@ use libloading::Library;
 
 const LIBRARY: &str = "libpmix.so.2";
 const HOSTNAME: &CStr = c"pmix.hname";
+const COLLECT_DATA: &[u8] = b"pmix.collect";
+const SECRET: &CStr = c"oxccl.secret";
+const BOOL: u16 = 1;
 const STRING: u16 = 3;
+const GLOBAL: u8 = 3;
 
 /// `pmix_proc_t`.
 #[repr(C)]
@@ -17,39 +21,96 @@ struct Process {
     rank: u32,
 }
 
-/// The start of a `pmix_value_t`, as it is if it holds a string.
+/// `pmix_value_t`, with a string's address or a flag in its first word.
 #[repr(C)]
 struct Value {
     kind: u16,
-    string: *const c_char,
+    data: [usize; 3],
 }
 
-type Init = unsafe extern "C" fn(*mut Process, *const c_void, usize) -> c_int;
-type Get = unsafe extern "C" fn(*const Process, *const c_char, *const c_void, usize, *mut *mut Value) -> c_int;
-type Finalize = unsafe extern "C" fn(*const c_void, usize) -> c_int;
+/// `pmix_info_t`.
+#[repr(C)]
+struct Info {
+    key: [u8; 512],
+    flags: u32,
+    value: Value,
+}
+
+/// A client of the server. PMIx counts them, so an MPI library in this process keeps its own connection.
+struct Client {
+    own: Process,
+    get: unsafe extern "C" fn(*const Process, *const c_char, *const Info, usize, *mut *mut Value) -> c_int,
+    put: unsafe extern "C" fn(u8, *const c_char, *mut Value) -> c_int,
+    commit: unsafe extern "C" fn() -> c_int,
+    fence: unsafe extern "C" fn(*const Process, usize, *const Info, usize) -> c_int,
+    finalize: unsafe extern "C" fn(*const Info, usize) -> c_int,
+}
+
+fn succeeded(name: &str, status: c_int) -> Result<(), String> {
+    if status == 0 { Ok(()) } else { Err(format!("{name} gave {status}")) }
+}
+
+impl Client {
+    fn connect() -> Result<Self, String> {
+        let unusable = |_| format!("{LIBRARY} cannot be loaded");
+        // SAFETY: the types are those of pmix.h in versions 2 to 6.
+        unsafe {
+            // It starts threads, so it is never unloaded.
+            let library = Box::leak(Box::new(Library::new(LIBRARY).map_err(unusable)?));
+            let init: unsafe extern "C" fn(*mut Process, *const c_void, usize) -> c_int =
+                *library.get("PMIx_Init").map_err(unusable)?;
+            let mut own = Process { namespace: [0; 256], rank: 0 };
+            succeeded("PMIx_Init", init(&mut own, null(), 0))?;
+            Ok(Self {
+                own,
+                get: *library.get("PMIx_Get").map_err(unusable)?,
+                put: *library.get("PMIx_Put").map_err(unusable)?,
+                commit: *library.get("PMIx_Commit").map_err(unusable)?,
+                fence: *library.get("PMIx_Fence").map_err(unusable)?,
+                finalize: *library.get("PMIx_Finalize").map_err(unusable)?,
+            })
+        }
+    }
+
+    fn of_rank_zero(&self, key: &CStr) -> Result<String, String> {
+        let mut value = null_mut();
+        // SAFETY: the arguments are valid, and each pointer that comes back is checked before it is read.
+        unsafe {
+            succeeded("PMIx_Get", (self.get)(&Process { rank: 0, ..self.own }, key.as_ptr(), null(), 0, &mut value))?;
+            // The value is left allocated: older versions free it only through a macro.
+            let value = value.as_ref().filter(|value| value.kind == STRING && value.data[0] != 0);
+            let text = value.map(|value| CStr::from_ptr(value.data[0] as *const c_char).to_string_lossy().into_owned());
+            text.ok_or_else(|| "PMIx_Get gave no text".into())
+        }
+    }
+}
+
+impl Drop for Client {
+    fn drop(&mut self) {
+        // SAFETY: it undoes this client's `PMIx_Init`.
+        unsafe { (self.finalize)(null(), 0) };
+    }
+}
 
 /// The host's name, or why it is not known.
 pub fn host_of_rank_zero() -> Result<&'static String, &'static String> {
-    // SAFETY: the types are those of pmix.h in versions 2 to 6, and each pointer is checked before it is read.
-    static HOST: LazyLock<Result<String, String>> = LazyLock::new(|| unsafe {
-        let unusable = |_| format!("{LIBRARY} cannot be loaded");
-        // It starts threads, so it is never unloaded.
-        let library = Box::leak(Box::new(Library::new(LIBRARY).map_err(unusable)?));
-        let init = library.get::<Init>("PMIx_Init").map_err(unusable)?;
-        let get = library.get::<Get>("PMIx_Get").map_err(unusable)?;
-        let finalize = library.get::<Finalize>("PMIx_Finalize").map_err(unusable)?;
-        let succeeded = |name, status| if status == 0 { Ok(()) } else { Err(format!("{name} gave {status}")) };
-
-        let (mut own, mut value) = (Process { namespace: [0; 256], rank: 0 }, null_mut());
-        succeeded("PMIx_Init", init(&mut own, null(), 0))?;
-        let status = get(&Process { rank: 0, ..own }, HOSTNAME.as_ptr(), null(), 0, &mut value);
-        // The value is left allocated: older versions free it only through a macro.
-        let value = value.as_ref().filter(|value| status == 0 && value.kind == STRING && !value.string.is_null());
-        let host = value.map(|value| CStr::from_ptr(value.string).to_string_lossy().into_owned());
-        // PMIx counts its users, so an MPI library in this process keeps its own connection.
-        finalize(null(), 0);
-        succeeded("PMIx_Get", status)?;
-        host.ok_or_else(|| "PMIx_Get gave no name".into())
-    });
+    static HOST: LazyLock<Result<String, String>> = LazyLock::new(|| Client::connect()?.of_rank_zero(HOSTNAME));
     HOST.as_ref()
+}
+
+/// With all ranks: the value that rank 0 gives as `own`. None if there is no PMIx to use.
+pub fn share(own: Option<String>) -> Result<Option<String>, String> {
+    let Ok(client) = Client::connect() else { return Ok(None) };
+    let mut collect = Info { key: [0; 512], flags: 0, value: Value { kind: BOOL, data: [1, 0, 0] } };
+    collect.key[..COLLECT_DATA.len()].copy_from_slice(COLLECT_DATA);
+    // SAFETY: each pointer is valid for its call, and PMIx copies what it keeps.
+    unsafe {
+        if let Some(own) = own.and_then(|own| CString::new(own).ok()) {
+            let mut value = Value { kind: STRING, data: [own.as_ptr() as usize, 0, 0] };
+            succeeded("PMIx_Put", (client.put)(GLOBAL, SECRET.as_ptr(), &mut value))?;
+        }
+        succeeded("PMIx_Commit", (client.commit)())?;
+        succeeded("PMIx_Fence", (client.fence)(null(), 0, &collect, 1))?;
+    }
+    client.of_rank_zero(SECRET).map(Some)
 }
