@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 /// Each crate may use only those before it.
 const LAYERS: &str = "oxccl-os oxccl-topo oxccl-plan oxccl-bootstrap oxccl-transport oxccl-proxy oxccl-cpu oxccl-gpu \
-                      oxccl-net oxccl-core oxccl oxccl-explorer oxccl-capi oxccl-cli";
+                      oxccl-core oxccl oxccl-explorer oxccl-capi oxccl-cli";
 
 /// The crates in which the entries of a folder may not import one another in a circle. A folder's `mod.rs` counts as
 /// the folder, so its entries may use it and it may use them.

@@ -7,8 +7,9 @@ use anyhow::{Context, Result};
 use clap::builder::{PossibleValue, PossibleValuesParser};
 use oxccl_core::raw::Settings;
 use oxccl_explorer::{COLLECTIVES, Checked, Question, Report, SWEPT_HOSTS, Sweep};
+use oxccl_plan::AlgorithmFilter;
 use oxccl_plan::Collective;
-use oxccl_plan::cluster::{AlgorithmFilter, GinBackEnd};
+use oxccl_plan::cluster::GinBackEnd;
 use oxccl_topo::{BusId, Machine, ReadOptions};
 use serde::Serialize;
 
@@ -35,7 +36,7 @@ pub struct Args {
     /// GIN's back end: proxy, copy-engine, sdma or gda
     #[arg(long, value_name = "NAME", default_value = "copy-engine", conflicts_with = "check")]
     gin: GinBackEnd,
-    /// Run the schedule checker on every plan [default: all built-in machines on 1, 2, 4, 8 and 16 hosts]
+    /// Run the checker on every plan [default: all built-in machines on 1, 2, 4, 8 and 16 hosts]
     #[arg(long, conflicts_with_all = ["algorithm", "collective", "html", "svg", "xml", "ring"])]
     check: bool,
 

@@ -8,11 +8,11 @@ use oxccl_gpu::Engine;
 use oxccl_gpu::device_api::{MulticastWindow, WindowHead, WindowTable};
 use oxccl_gpu::driver::Device;
 
-use crate::communicator::state::Gpu;
 use crate::config::log::logged;
 use crate::device_api::kernel_queues::{KernelQueues, Registry};
 use crate::device_api::{Held, Reach};
 use crate::exec::check::Span;
+use crate::exec::on_gpu::Gpu;
 use crate::exec::remote_signals::RemoteSignals;
 use crate::health::Health;
 use crate::memory::windows::{RegisteredWindow, Windows};

@@ -7,8 +7,7 @@ pub use oxccl_gpu::device_api as device_abi;
 pub use oxccl_gpu::driver;
 pub use oxccl_gpu::driver::Stream;
 pub use oxccl_gpu::{SIGNALS, Scale};
-pub use oxccl_plan::cluster::Shape;
-pub use oxccl_plan::{Call, Collective, DataType, Op, Plan};
+pub use oxccl_plan::{Call, Collective, DataType, Op, Path, Selector, Shape};
 
 pub use crate::communicator::facts::{MAX_WORLD, hash_of, is_growth_id, is_in_call, place_on_host};
 pub use crate::communicator::registered::{deregister_buffer, register_buffer};
@@ -23,7 +22,6 @@ pub use crate::device_api::kernel_queues::{NoGda, find_nic as find_gda_nic, regi
 pub use crate::device_api::{DevComm, Granted, Reach, Resource, WindowAddresses};
 pub use crate::device_api::{create_device_comm, destroy_device_comm, gin_type_of, reach_of, window_addresses};
 pub use crate::exec::Request;
-pub use crate::exec::across::predict_across;
 pub use crate::exec::background::Background;
 pub use crate::exec::batch::{Batch, Segments};
 pub use crate::exec::check::refusal;
@@ -74,12 +72,9 @@ pub fn gpu_of(comm: &Communicator) -> Option<&Arc<dyn driver::Device>> {
     comm.0.gpu.as_ref().map(|(gpu, _)| gpu)
 }
 
-/// The plan for a collective with valid arguments on the device of a communicator on one host, and its predicted
-/// seconds.
-pub fn predict(comm: &Communicator, call: &Call, in_windows: bool) -> (Plan, f32) {
-    let domain = comm.0.gpu.as_ref().map_or(&comm.0.cpu_domain, |(_, domain)| domain);
-    let plan = domain.plan(call);
-    (plan, domain.predict(&plan, in_windows))
+/// What chooses and prices the calls on the communicator's device.
+pub fn selector_of(comm: &Communicator) -> &Selector {
+    comm.0.selector(true)
 }
 
 /// For tests of the wrap of sequence numbers on a GPU. All ranks must be idle, and give the same number.

@@ -3,10 +3,12 @@
 use std::time::{Duration, Instant};
 
 use oxccl_plan::Fault;
+use oxccl_proxy::Port;
 
 use crate::presence::Alarm;
+use crate::tuning::SPINS_WITH_PORT;
 use crate::work::Progress;
-use crate::{Collective, Engine, Transfer};
+use crate::{Engine, Work};
 
 /// How long a wait yields before it sleeps.
 const YIELD_TIME: Duration = Duration::from_millis(1);
@@ -18,15 +20,14 @@ const LONGEST_SLEEP: Duration = Duration::from_millis(10);
 /// A long call that never waits must still notice an abort.
 const MOVES_BETWEEN_CHECKS: u32 = 64;
 
-/// One rank's share of a group.
+/// One rank's share of a group, with what runs it.
 pub struct Batch<'a> {
     /// The rank.
     pub engine: &'a mut Engine,
-    /// These run in order.
-    pub collectives: &'a [Collective],
-    /// These run beside the collectives and one another, in order for each peer and direction. Sends to the rank itself
-    /// pair with its receives from itself.
-    pub transfers: &'a [Transfer],
+    /// What it runs.
+    pub work: Work<'a>,
+    /// Its connections, if the work crosses hosts. After a fault, puts may read its buffers until this is dropped.
+    pub port: Option<Port<'a>>,
     /// Set by [`run_batches`].
     pub outcome: Result<(), Fault>,
 }
@@ -38,7 +39,7 @@ pub struct Batch<'a> {
 pub unsafe fn run_batches(batches: &mut [Batch<'_>], on_fault: &mut dyn FnMut(usize, &Fault)) {
     for (index, batch) in batches.iter_mut().enumerate() {
         // SAFETY: passed on from the caller.
-        match unsafe { batch.engine.start(batch.collectives, batch.transfers) } {
+        match unsafe { batch.engine.start(&batch.work) } {
             Ok(()) => batch.outcome = Ok(()),
             Err(fault) => batch.fail(fault, index, on_fault),
         }
@@ -50,14 +51,14 @@ pub unsafe fn run_batches(batches: &mut [Batch<'_>], on_fault: &mut dyn FnMut(us
 /// Finishes the batches that have been started.
 #[inline]
 pub(crate) unsafe fn drive(batches: &mut [Batch<'_>], on_fault: &mut dyn FnMut(usize, &Fault)) {
-    let spins = |batches: &mut [Batch<'_>]| busy(batches).next().map_or(0, |(_, batch)| batch.engine.spins);
+    let spins = |batches: &mut [Batch<'_>]| busy(batches).next().map_or(0, |(_, batch)| batch.spins());
     let (mut spins_left, mut moves) = (spins(batches), 0u32);
     let mut rest: Option<Rest> = None;
     loop {
         let (mut moved, mut is_busy) = (false, false);
         for (index, batch) in busy(batches) {
             // SAFETY: the engine was started with these lists.
-            match unsafe { batch.engine.poll(batch.collectives, batch.transfers) } {
+            match unsafe { batch.engine.poll(&batch.work, batch.port.as_mut()) } {
                 Ok(progress) => moved |= progress != Progress::Blocked,
                 Err(fault) => batch.fail(fault, index, on_fault),
             }
@@ -87,6 +88,11 @@ pub(crate) unsafe fn drive(batches: &mut [Batch<'_>], on_fault: &mut dyn FnMut(u
 }
 
 impl Batch<'_> {
+    #[inline]
+    fn spins(&self) -> u32 {
+        if self.port.is_some() { self.engine.spins.min(SPINS_WITH_PORT) } else { self.engine.spins }
+    }
+
     #[cold]
     fn fail(&mut self, fault: Fault, index: usize, on_fault: &mut dyn FnMut(usize, &Fault)) {
         self.engine.give_up();
@@ -102,7 +108,7 @@ fn busy<'a, 'b>(batches: &'a mut [Batch<'b>]) -> impl Iterator<Item = (usize, &'
 
 #[inline(never)]
 fn consult_monitors(batches: &mut [Batch<'_>]) {
-    busy(batches).for_each(|(_, batch)| batch.engine.consult_monitor());
+    busy(batches).for_each(|(_, batch)| batch.engine.consult_monitor(&batch.work, batch.port.as_ref()));
 }
 
 /// A wait that has outlasted its spin.
@@ -126,9 +132,16 @@ impl Rest {
         if waited < YIELD_TIME {
             return std::thread::yield_now();
         }
-        busy(batches).for_each(|(_, batch)| batch.engine.announce_wait(batch.collectives, batch.transfers));
+        busy(batches).for_each(|(_, batch)| batch.engine.announce_wait(&batch.work));
+        let is_alone = busy(batches).count() == 1;
+        if let Some((_, Batch { engine, port: Some(port), .. })) = busy(batches).find(|(_, batch)| batch.port.is_some())
+        {
+            // No doorbell ends a sleep on connections, so it is short if one could ring.
+            let is_undisturbed = is_alone && engine.awaited().is_empty();
+            return port.sleep(if is_undisturbed { LONGEST_SLEEP } else { (waited / 16).min(SHORTEST_SLEEP) });
+        }
         // A thread sleeps on one doorbell, so it keeps its sleeps short while other batches could be signalled.
-        let longest = if busy(batches).count() > 1 { SHORTEST_SLEEP } else { LONGEST_SLEEP };
+        let longest = if is_alone { LONGEST_SLEEP } else { SHORTEST_SLEEP };
         let Some(wanted @ (index, alarm)) = busy(batches).next().map(|(index, batch)| (index, batch.engine.alarm()))
         else {
             return;

@@ -4,10 +4,12 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use oxccl_plan::{Fault, RankSet};
+use oxccl_proxy::Port;
 
 use crate::broadcast_ring::BroadcastRing;
 use crate::collective::Collectives;
 use crate::driver::{self, Batch};
+use crate::executor::{Executor, Group, Net};
 use crate::layout::Layout;
 use crate::presence::{Alarm, Presence};
 use crate::stepper::Stepper;
@@ -18,16 +20,34 @@ use crate::windows::Windows;
 use crate::work::Progress;
 use crate::{Collective, Transfer};
 
+const PAGE: usize = 4096;
+
 /// How long a rank that has met a mismatch waits for the remaining ranks' calls, to name them too.
 const MISMATCH_GRACE: Duration = Duration::from_millis(200);
+
+/// One rank's share of a group.
+#[derive(Clone, Copy, Default)]
+pub struct Work<'a> {
+    /// These run in order, by hand-written code. On several hosts there are none.
+    pub collectives: &'a [Collective],
+    /// The executor runs these after those, in order. On a single host there is at most one, and the last collective
+    /// must have compared its fingerprint.
+    pub groups: &'a [Group<'a>],
+    /// These run beside the collectives and one another, in order for each peer and direction. Their peers are on this
+    /// host, and numbered there. Sends to the rank itself pair with its receives from itself.
+    pub transfers: &'a [Transfer],
+    /// The same with peers on other hosts, which are numbered among all.
+    pub remote: &'a [Transfer],
+}
 
 /// Runs one rank's calls. After a fault, every later call gives [`Fault::Aborted`].
 pub struct Engine {
     collectives: Collectives,
     transfers: Transfers,
+    executor: Executor,
     windows: Windows,
     watch: Watch,
-    /// How many of the batch's collectives are done.
+    /// How many of the batch's collectives, and then of its groups, are done.
     finished: usize,
     /// Whether a batch is under way.
     pub(crate) is_busy: bool,
@@ -43,16 +63,25 @@ unsafe impl Send for Engine {}
 
 impl Engine {
     /// The size of the memory that `ranks` engines share. Parts that no call needs are never touched.
-    pub fn shared_bytes(ranks: usize) -> usize {
-        Layout::new(std::ptr::null_mut(), ranks).bytes()
+    pub fn shared_bytes(ranks: usize, spans_hosts: bool) -> usize {
+        Layout::new(std::ptr::null_mut(), ranks).bytes().next_multiple_of(PAGE)
+            + Executor::shared_bytes(ranks, spans_hosts)
     }
 
     /// The engine of `rank`. `crowded` says that there are more ranks than cores, so that spinning only delays a peer.
+    /// On several hosts it has a net buffer, which comes with the number of all ranks.
     ///
     /// # Safety
     /// `shared` must be this rank's page-aligned mapping of [`Self::shared_bytes`] that were zero before any rank used
-    /// them. It must outlive the engine, and be used by one engine for each rank and by nothing else.
-    pub unsafe fn new(shared: *mut u8, rank: usize, ranks: usize, crowded: bool, monitor: Arc<dyn Monitor>) -> Self {
+    /// them. It must outlive the engine, and be used by one engine for each rank and by nothing else. So must
+    /// the net buffer.
+    pub unsafe fn new(
+        shared: *mut u8,
+        [rank, ranks]: [usize; 2],
+        net: Option<(Net, usize)>,
+        crowded: bool,
+        monitor: Arc<dyn Monitor>,
+    ) -> Self {
         let layout = Layout::new(shared, ranks);
         // SAFETY: passed on from the caller.
         let (stepper, broadcast_ring, transfers) = unsafe {
@@ -65,6 +94,10 @@ impl Engine {
         Self {
             collectives: Collectives::new(stepper, broadcast_ring),
             transfers,
+            // SAFETY: passed on from the caller.
+            executor: unsafe {
+                Executor::new(shared.wrapping_add(layout.bytes().next_multiple_of(PAGE)), rank, ranks, net)
+            },
             windows: Windows::default(),
             watch: Watch::new(monitor),
             finished: 0,
@@ -116,8 +149,8 @@ impl Engine {
     #[inline(never)]
     unsafe fn run_on(&mut self, work: &Collective) -> Result<(), Fault> {
         (self.finished, self.is_busy) = (0, true);
-        let mut batch =
-            Batch { engine: self, collectives: std::slice::from_ref(work), transfers: &[], outcome: Ok(()) };
+        let work = Work { collectives: std::slice::from_ref(work), ..Work::default() };
+        let mut batch = Batch { engine: self, work, port: None, outcome: Ok(()) };
         // SAFETY: the collective has been started, with valid buffers.
         unsafe { driver::drive(std::slice::from_mut(&mut batch), &mut |_, _| {}) };
         batch.outcome
@@ -125,62 +158,93 @@ impl Engine {
 
     /// Starts a batch, whose buffers must be valid until it is done or has faulted.
     #[inline]
-    pub(crate) unsafe fn start(&mut self, collectives: &[Collective], transfers: &[Transfer]) -> Result<(), Fault> {
+    pub(crate) unsafe fn start(&mut self, work: &Work<'_>) -> Result<(), Fault> {
         if self.has_faulted {
             return Err(Fault::Aborted);
         }
         (self.finished, self.is_busy) = (0, true);
         // SAFETY: passed on from the caller.
         unsafe {
-            if let Some(first) = collectives.first() {
-                self.collectives.start(first);
-            }
-            self.transfers.start(transfers);
+            self.start_next(work);
+            self.transfers.start(work.transfers);
+        }
+        if !work.remote.is_empty() {
+            self.executor.start_transfers(work.remote);
         }
         Ok(())
     }
 
+    #[inline]
+    unsafe fn start_next(&mut self, work: &Work<'_>) {
+        if let Some(next) = work.collectives.get(self.finished) {
+            // SAFETY: passed on from the caller.
+            unsafe { self.collectives.start(next) };
+        } else if let Some(group) = self.group(work) {
+            self.executor.start_group(group);
+            if group.layout.hosts() > 1 {
+                self.collectives.number += 1;
+                self.watch.monitor.starts_across(self.collectives.number, group.fingerprint);
+            }
+        }
+    }
+
+    /// The group that the executor is running.
+    #[inline]
+    fn group<'a>(&self, work: &Work<'a>) -> Option<&'a Group<'a>> {
+        work.groups.get(self.finished.checked_sub(work.collectives.len())?)
+    }
+
     /// Does a bounded amount of the batch that was started, without waiting.
     #[inline]
-    pub(crate) unsafe fn poll(
-        &mut self,
-        collectives: &[Collective],
-        transfers: &[Transfer],
-    ) -> Result<Progress, Fault> {
+    pub(crate) unsafe fn poll(&mut self, work: &Work<'_>, port: Option<&mut Port<'_>>) -> Result<Progress, Fault> {
         // SAFETY: passed on from the caller.
-        let progress = unsafe { self.advance(collectives, transfers) }?;
+        let progress = unsafe { self.advance(work, port) }?;
         if progress != Progress::Blocked {
             self.watch.resume();
         }
         if progress == Progress::Done {
             self.is_busy = false;
         } else if self.watch.has_bad_news() || self.collectives.stepper.disagrees() {
-            self.diagnose(progress, collectives, transfers)?;
+            self.diagnose(progress, work)?;
         }
         Ok(progress)
     }
 
     #[inline]
-    unsafe fn advance(&mut self, collectives: &[Collective], transfers: &[Transfer]) -> Result<Progress, Fault> {
+    unsafe fn advance(&mut self, work: &Work<'_>, port: Option<&mut Port<'_>>) -> Result<Progress, Fault> {
+        let Work { collectives, transfers, .. } = *work;
         let mut moved = false;
         // SAFETY: these are the lists that were started.
         unsafe {
-            if let Some(work) = collectives.get(self.finished) {
-                let progress = self.collectives.advance(work, &self.windows);
+            if let Some(current) = collectives.get(self.finished) {
+                let progress = self.collectives.advance(current, &self.windows);
                 moved = progress != Progress::Blocked;
                 if progress == Progress::Done {
                     self.finished += 1;
-                    if let Some(next) = collectives.get(self.finished) {
-                        self.collectives.start(next);
-                    }
+                    self.start_next(work);
                 }
             }
             if !self.transfers.awaited().is_empty() {
                 moved |= self.transfers.advance(transfers, collectives, &self.collectives.stepper, &self.windows)?;
             }
+            if self.executor.is_busy() {
+                let group = self.group(work);
+                moved |= self.executor.advance(group, work.remote, port, (&self.collectives.stepper, &self.windows))?;
+                if let Some(group) = group.filter(|_| !self.executor.runs_group()) {
+                    // So far it has counted as its first call.
+                    self.collectives.number += group.calls.len() as u64 - 1;
+                    self.finished += 1;
+                    self.start_next(work);
+                }
+            }
         }
         Ok(match moved {
-            _ if self.finished == collectives.len() && self.transfers.awaited().is_empty() => Progress::Done,
+            _ if self.finished >= collectives.len()
+                && self.transfers.awaited().is_empty()
+                && !self.executor.is_busy() =>
+            {
+                Progress::Done
+            }
             true => Progress::Moved,
             false => Progress::Blocked,
         })
@@ -188,12 +252,7 @@ impl Engine {
 
     /// Decides whether an unfinished batch must stop. A mismatch comes first, since it explains the other signs.
     #[cold]
-    fn diagnose(
-        &mut self,
-        progress: Progress,
-        collectives: &[Collective],
-        transfers: &[Transfer],
-    ) -> Result<(), Fault> {
+    fn diagnose(&mut self, progress: Progress, work: &Work<'_>) -> Result<(), Fault> {
         // A receiver may have posted its step since the monitor said that the root has left.
         self.collectives.check_broadcast_ring();
         if self.collectives.stepper.disagrees() {
@@ -208,9 +267,15 @@ impl Engine {
         if self.watch.has_failed {
             return Err(Fault::Aborted);
         }
+        let ended = self.watch.ended.take().filter(|_| progress == Progress::Blocked);
+        if let Some(wait) =
+            self.executor.remote_waits(self.group(work), work.remote).find(|wait| Some(wait.peer) == ended)
+        {
+            return Err(Fault::RemotePeerLeft { peer: wait.peer, call: wait.call });
+        }
         match RankSet(self.awaited().0 & self.watch.left.0).iter().next() {
             Some(peer) if progress == Progress::Blocked => {
-                Err(Fault::PeerLeft { peer, call: self.wait_for(peer, collectives, transfers).call })
+                Err(Fault::PeerLeft { peer, call: self.wait_for(peer, work).call })
             }
             _ => Ok(()),
         }
@@ -234,15 +299,23 @@ impl Engine {
         self.spins = if is_shared { SPINS_ON_SHARED_CORE } else { SPINS };
     }
 
-    pub(crate) fn consult_monitor(&mut self) {
+    pub(crate) fn consult_monitor(&mut self, work: &Work<'_>, port: Option<&Port<'_>>) {
+        let mut peers = self.executor.remote_waits(self.group(work), work.remote).map(|wait| wait.peer);
+        self.watch.ended = port.and_then(|port| peers.find(|&peer| port.has_ended(peer)));
         self.watch.consult(self.awaited());
         // In this order, a root that has posted and left is not taken for one that never called.
         self.collectives.check_broadcast_ring();
     }
 
-    pub(crate) fn announce_wait(&mut self, collectives: &[Collective], transfers: &[Transfer]) {
-        if let Some(peer) = self.collectives.awaited().iter().chain(self.transfers.awaited().iter()).next() {
-            self.watch.announce(self.wait_for(peer, collectives, transfers));
+    /// Names a collective ahead of a transfer, and a rank of this host ahead of one on another.
+    pub(crate) fn announce_wait(&mut self, work: &Work<'_>) {
+        let remote = self.executor.remote_waits(self.group(work), work.remote).next();
+        let transfer = self.transfers.awaited().iter().next().filter(|_| remote.is_none_or(|it| it.message.is_some()));
+        if let Some(peer) = self.missing_from_collective().iter().next().or(transfer) {
+            self.watch.announce(self.wait_for(peer, work));
+        } else if let Some(wait) = remote {
+            let number = wait.message.unwrap_or(self.collectives.number);
+            self.watch.announce(Wait { number, call: wait.call, missing: RankSet::default(), remote: Some(wait.peer) });
         }
     }
 
@@ -260,22 +333,28 @@ impl Engine {
         (!stepper.peers.is_empty()).then(|| stepper.presence(stepper.rank))
     }
 
-    fn awaited(&self) -> RankSet {
-        RankSet(self.collectives.awaited().0 | self.transfers.awaited().0)
+    fn missing_from_collective(&self) -> RankSet {
+        RankSet(self.collectives.awaited().0 | self.executor.awaited().0)
+    }
+
+    /// The ranks of this host that it waits for.
+    pub(crate) fn awaited(&self) -> RankSet {
+        RankSet(self.missing_from_collective().0 | self.transfers.awaited().0)
     }
 
     /// The call that waits for an awaited peer.
-    fn wait_for(&self, peer: usize, collectives: &[Collective], transfers: &[Transfer]) -> Wait {
-        let missing = self.collectives.awaited();
+    fn wait_for(&self, peer: usize, work: &Work<'_>) -> Wait {
+        let missing = self.missing_from_collective();
         if missing.contains(peer) {
-            return Wait {
-                number: self.collectives.number,
-                call: collectives[self.finished].call.fingerprint(),
-                missing,
-            };
+            let call = work
+                .collectives
+                .get(self.finished)
+                .map(|it| it.fingerprint)
+                .or(self.group(work).map(|it| it.fingerprint));
+            return Wait { number: self.collectives.number, call: call.unwrap_or_default(), missing, remote: None };
         }
-        let (number, transfer) = self.transfers.current(peer, transfers);
-        Wait { number, call: transfer.call.fingerprint(), missing: self.transfers.awaited() }
+        let (number, transfer) = self.transfers.current(peer, work.transfers);
+        Wait { number, call: transfer.call.fingerprint(), missing: self.transfers.awaited(), remote: None }
     }
 }
 
@@ -308,15 +387,15 @@ mod tests {
 
     #[test]
     fn a_rank_spins_only_while_the_peer_it_awaits_is_on_another_core() {
-        let mut memory = vec![Page([0; 4096]); Engine::shared_bytes(2) / size_of::<Page>()];
+        let mut memory = vec![Page([0; 4096]); Engine::shared_bytes(2, false) / size_of::<Page>()];
         let shared = memory.as_mut_ptr().cast();
         // SAFETY: the memory is fresh and outlives the engines.
         let [mut waiter, mut peer] =
-            [0, 1].map(|rank| unsafe { Engine::new(shared, rank, 2, false, Arc::new(Healthy)) });
+            [0, 1].map(|rank| unsafe { Engine::new(shared, [rank, 2], None, false, Arc::new(Healthy)) });
         let call = Call { root: 1, ..Call::new(Kind::Recv, 0, DataType::U8) };
         let receive = Transfer { call, buffer: Buffer { address: std::ptr::null_mut(), window: None } };
         // SAFETY: the buffer is empty.
-        unsafe { waiter.start(&[], &[receive]) }.unwrap();
+        unsafe { waiter.start(&Work { transfers: &[receive], ..Work::default() }) }.unwrap();
         for (core, spins) in [(1, SPINS), (0, SPINS_ON_SHARED_CORE), (5, SPINS)] {
             peer.note_core(core);
             waiter.note_core(0);

@@ -4,6 +4,7 @@
 //!   writes into the lines that it has just read and needs no credits. Every step carries the call's fingerprint.
 //! - **Broadcasts that keep their root go through one ring** that all ranks read, and take no step.
 //! - **Sends go through a ring** for each ordered pair, apart from the collectives.
+//! - **The executor runs programs**: a group's small calls, and every call that crosses hosts.
 //! - **Nothing below the driver blocks.** Algorithms are state machines, so one thread can drive many ranks, and one
 //!   loop holds all spinning, sleeping and watching for failure.
 //! - **Results are exact**: folded in rank order, in a wide type, and rounded once.
@@ -14,6 +15,7 @@ mod broadcast_ring;
 mod collective;
 mod driver;
 mod engine;
+mod executor;
 mod kernel;
 mod layout;
 mod pipe;
@@ -27,8 +29,9 @@ mod windows;
 mod work;
 
 pub use driver::{Batch, run_batches};
-pub use engine::Engine;
-pub use kernel::{Calculator, normalize, simd_level};
+pub use engine::{Engine, Work};
+pub use executor::{Compiled, Group, GroupCall, Net};
+pub use kernel::{normalize, simd_level};
 pub use tuning::domain;
 pub use watch::Monitor;
 pub use work::{Buffer, Collective, Transfer};

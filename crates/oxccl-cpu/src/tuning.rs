@@ -37,11 +37,13 @@ pub(crate) const SKEW_BYTES: usize = 22 * 64;
 /// How often a wait looks at its flags before it gives up the core; and the same where a peer needs that core.
 pub(crate) const SPINS: u32 = 1000;
 pub(crate) const SPINS_ON_SHARED_CORE: u32 = 2;
+/// The same where each look is a system call.
+pub(crate) const SPINS_WITH_PORT: u32 = 64;
 
 /// The ranks of one host as the planner sees them.
 ///
 /// The costs are those of buffers that fit in a cache which the cores share. Other calls take up to twice as long.
-pub fn domain(ranks: usize) -> Domain {
+pub fn domain(ranks: usize, spans_hosts: bool) -> Domain {
     let peers = (ranks - 1).max(1);
     let costs = Costs {
         call: 40e-9,
@@ -53,7 +55,17 @@ pub fn domain(ranks: usize) -> Domain {
         zero_copy_bytes: (4 << 10) * peers,
         packets: None,
     };
-    Domain { ranks, channels: 1, costs }
+    Domain { ranks, channels: program_channels(spans_hosts), staging_bytes: staging_bytes(spans_hosts), costs }
+}
+
+/// One thread runs them all, so more than one only serve to have chunks on their way between hosts.
+pub(crate) fn program_channels(spans_hosts: bool) -> usize {
+    if spans_hosts { 4 } else { 1 }
+}
+
+/// What a channel of the executor hands over in one exchange.
+pub(crate) fn staging_bytes(spans_hosts: bool) -> usize {
+    if spans_hosts { 2 << 20 } else { 256 << 10 }
 }
 
 /// The bytes that one step carries from a rank to a peer. A rank's slots should fit in its core's cache together.

@@ -14,8 +14,12 @@ pub trait Monitor: Send + Sync {
     ///
     /// `number` counts collectives, or the messages between this rank and the peer of a send or receive.
     fn waiting(&self, number: u64, call: Fingerprint, missing: RankSet);
+    /// As [`Self::waiting`], for a rank on another host, which is numbered among all.
+    fn waiting_across(&self, _number: u64, _call: Fingerprint, _peer: usize) {}
     /// The wait that was announced is over.
     fn resumed(&self);
+    /// This rank starts a collective or a group across hosts. Only the monitor can tell that another rank's differs.
+    fn starts_across(&self, _number: u64, _call: Fingerprint) {}
 }
 
 /// A call that cannot go on.
@@ -24,19 +28,23 @@ pub(crate) struct Wait {
     pub number: u64,
     pub call: Fingerprint,
     pub missing: RankSet,
+    /// On another host, if no rank of this one is missing.
+    pub remote: Option<usize>,
 }
 
 /// Remembers what the monitor said. Flags are always read after that, so a peer's last signal is never missed.
 pub(crate) struct Watch {
-    monitor: Arc<dyn Monitor>,
+    pub monitor: Arc<dyn Monitor>,
     pub has_failed: bool,
     pub left: RankSet,
+    /// An awaited rank on another host that has gone.
+    pub ended: Option<usize>,
     announced: Option<Wait>,
 }
 
 impl Watch {
     pub fn new(monitor: Arc<dyn Monitor>) -> Self {
-        Self { monitor, has_failed: false, left: RankSet(0), announced: None }
+        Self { monitor, has_failed: false, left: RankSet(0), ended: None, announced: None }
     }
 
     pub fn consult(&mut self, awaited: RankSet) {
@@ -46,12 +54,15 @@ impl Watch {
 
     #[inline]
     pub fn has_bad_news(&self) -> bool {
-        self.has_failed || !self.left.is_empty()
+        self.has_failed || !self.left.is_empty() || self.ended.is_some()
     }
 
     pub fn announce(&mut self, wait: Wait) {
         if self.announced.replace(wait) != Some(wait) {
-            self.monitor.waiting(wait.number, wait.call, wait.missing);
+            match wait.remote {
+                Some(peer) => self.monitor.waiting_across(wait.number, wait.call, peer),
+                None => self.monitor.waiting(wait.number, wait.call, wait.missing),
+            }
         }
     }
 

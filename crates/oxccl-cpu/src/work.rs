@@ -1,6 +1,6 @@
 //! What an engine is asked to run.
 
-use oxccl_plan::{Call, Plan};
+use oxccl_plan::{Call, Fingerprint, Plan};
 
 /// One of the caller's buffers.
 #[derive(Clone, Copy, Debug)]
@@ -16,6 +16,8 @@ pub struct Buffer {
 pub struct Collective {
     /// What all ranks must agree on.
     pub call: Call,
+    /// What they compare: the call's own, or that of a group which the call opens.
+    pub fingerprint: Fingerprint,
     /// The plan for `call`.
     pub plan: Plan,
     /// What this rank gives.

@@ -38,7 +38,7 @@ pub enum Error {
     Topology(#[from] oxccl_topo::TopoError),
     /// The planner cannot take the cluster.
     #[error(transparent)]
-    Cluster(#[from] oxccl_plan::cluster::ClusterError),
+    Cluster(#[from] oxccl_plan::PlanError),
     /// The question does not fit the machine.
     #[error("{0}")]
     Question(String),

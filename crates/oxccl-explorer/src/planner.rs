@@ -1,10 +1,9 @@
-//! Asks the library's planner about each collective and size.
+//! Asks the library's selector about each collective and size.
 
-use std::sync::Arc;
-
-use oxccl_plan::cluster::{self, AlgorithmFilter, Cluster, GinBackEnd, GinMeans, GinPlanner, HostCosts, HostLayout};
-use oxccl_plan::cluster::{GinPrediction, Limit, NetworkAlgorithm, NetworkCosts};
-use oxccl_plan::{Algorithm, Call, Collective, DataType, Domain, MAX_RANKS, Plan, Protocol, Route};
+use oxccl_plan::cluster::{Cluster, GinBackEnd, GinMeans, HostCosts, Limit, NetworkCosts, ProgramPlan};
+use oxccl_plan::program::Recipe;
+use oxccl_plan::{Algorithm, AlgorithmFilter, Call, Collective, DataType, Domain, Estimate, HostLayout, MAX_RANKS};
+use oxccl_plan::{NetworkAlgorithm, Path, Plan, Protocol, Selector};
 use oxccl_topo::Machine;
 use serde::Serialize;
 
@@ -64,23 +63,10 @@ pub struct Alternative {
 
 /// A rank on each GPU of equal hosts.
 pub(crate) struct Planner {
-    pub domain: Domain,
     host_limit: String,
     /// With the link that limits it, if the machine has a NIC.
     network: Option<(NetworkCosts, String)>,
-    /// For several hosts.
-    pub cluster: Option<Cluster>,
-}
-
-/// What the one-host and the cluster planner both answer.
-struct Choice {
-    algorithm: String,
-    protocol: String,
-    channels: usize,
-    /// On ordinary buffers, and in windows.
-    seconds: [f64; 2],
-    limit: Limit,
-    alternatives: Vec<Alternative>,
+    pub cluster: Cluster,
 }
 
 impl Planner {
@@ -93,41 +79,54 @@ impl Planner {
         if !(1..=MAX_RANKS).contains(&gpus.len()) {
             return refuse(format!("plans need 1 to {MAX_RANKS} GPUs on a host, and this one has {}", gpus.len()));
         }
-        let domain = oxccl_gpu::team_on(machine, &gpus).domain(machine);
+        let layout = HostLayout::uniform(hosts, gpus.len())?;
+        let domain = oxccl_gpu::team_on(machine, &gpus, oxccl_plan::net::staging_bytes(&layout)).domain(machine);
         let modelled_to_each_peer = 1.0 / (f64::from(domain.costs.zero_copy_byte) * (gpus.len() - 1) as f64);
         let host_limit = match machine.bottleneck(machine.paths().iter().flatten()) {
             Some((hop, to_each_peer)) if modelled_to_each_peer > 0.99 * to_each_peer => machine.link_name(hop.link),
             _ => "the GPU's blocks or memory".to_owned(),
         };
         let network = NetworkCosts::of(machine).map(|(costs, limit)| (costs, machine.link_name(limit.link)));
-        let alone = Self { domain, host_limit, network, cluster: None };
+        let alone = Self { host_limit, network, cluster: Cluster::of_host(domain) };
         if hosts == 1 {
             return Ok(alone);
         }
         let Some((network, _)) = alone.network else {
             return refuse(format!("this machine has no NIC to join {hosts} hosts; in a file, --nic-at names one"));
         };
-        let cluster = Cluster::new(HostLayout::uniform(hosts, gpus.len())?, vec![HostCosts { domain, network }])?;
-        Ok(Self { cluster: Some(cluster), ..alone })
+        Ok(Self { cluster: Cluster::new(layout, vec![HostCosts { domain, network }])?, ..alone })
     }
 
-    /// `None` if GIN's collectives cannot run on these ranks, or with that back end.
-    pub fn gin(&self, back_end: GinBackEnd, filter: &AlgorithmFilter) -> Option<(GinPlanner, GinBackEnd)> {
-        let nic_byte = if back_end == GinBackEnd::Gda { self.network.as_ref()?.0.byte } else { 0.0 };
-        let means = GinMeans { back_end, nic_byte };
-        let gin = match &self.cluster {
-            None => GinPlanner::within_host(self.domain, means, filter),
-            Some(_) if self.ranks() > MAX_RANKS => None,
-            Some(cluster) => {
-                let usual = cluster::Planner::new(cluster.clone(), filter.clone(), false).ok()?;
-                GinPlanner::across_hosts(Arc::new(usual), means)
-            }
-        };
-        Some((gin?, back_end))
+    /// What the library would choose with, if GIN had this back end.
+    pub fn selector(&self, back_end: GinBackEnd, filter: &AlgorithmFilter) -> Selector {
+        let selector = Selector::new(self.cluster.clone(), filter.clone());
+        let nic_byte =
+            if back_end == GinBackEnd::Gda { self.network.as_ref().map(|(costs, _)| costs.byte) } else { Some(0.0) };
+        nic_byte.map(|nic_byte| selector.with_gin(GinMeans { back_end, nic_byte })).unwrap_or(selector)
     }
 
     pub fn ranks(&self) -> usize {
-        self.cluster.as_ref().map_or(self.domain.ranks, |cluster| cluster.layout().ranks())
+        self.cluster.layout().ranks()
+    }
+
+    /// The cheapest program of each algorithm that serves a call across hosts.
+    pub fn programs(&self, call: &Call) -> impl Iterator<Item = ProgramPlan> {
+        let (recipe, bytes) = (Recipe::of(call, self.cluster.layout()), call.segment_bytes());
+        NetworkAlgorithm::ALL.into_iter().filter_map(move |algorithm| self.cluster.plan_with(recipe, bytes, algorithm))
+    }
+
+    fn alternatives(&self, selector: &Selector, call: &Call) -> Vec<Alternative> {
+        let of_program = |plan: ProgramPlan| Alternative {
+            name: plan.recipe.algorithm.to_string(),
+            seconds: self.cluster.predict(&plan, call.segment_bytes()).seconds,
+        };
+        let mut alternatives = match selector.single_host() {
+            Some(domain) => within_host(domain, call),
+            None => self.programs(call).map(of_program).collect(),
+        };
+        let over_gin = selector.estimate(call, &Path::Gin);
+        alternatives.extend(over_gin.map(|gin| Alternative { name: gin.algorithm, seconds: gin.seconds[0] }));
+        alternatives
     }
 
     /// Each size, with its call.
@@ -142,12 +141,7 @@ impl Planner {
         if has_one { 1 } else { self.ranks() }
     }
 
-    pub fn plans(
-        &self,
-        collective: Collective,
-        filter: &AlgorithmFilter,
-        gin: Option<&(GinPlanner, GinBackEnd)>,
-    ) -> CollectivePlans {
+    pub fn plans(&self, collective: Collective, selector: &Selector) -> CollectivePlans {
         let to_others = 1.0 - 1.0 / self.ranks() as f64;
         let bus_segments = match collective {
             Collective::AllReduce => 2.0 * to_others,
@@ -155,14 +149,7 @@ impl Planner {
             _ => to_others * self.ranks() as f64,
         };
         let sizes = self.calls(collective).map(|(size, call)| {
-            let mut choice = match &self.cluster {
-                Some(cluster) => across_hosts(cluster, &call, filter),
-                None => within_host(&self.domain, &call),
-            };
-            if let Some((gin, back_end)) = gin {
-                choice = or_over_gin(choice, gin, *back_end, &call);
-            }
-            let Choice { algorithm, protocol, channels, seconds, limit, alternatives } = choice;
+            let Estimate { algorithm, protocol, channels, seconds, limit } = selector.predict(&call);
             let limit = match (limit, &self.network) {
                 (Limit::Latency, _) => "latency",
                 (Limit::Network, Some((_, link))) => link,
@@ -179,7 +166,7 @@ impl Planner {
                 bus_bandwidth: bus_bytes / seconds[0],
                 bus_bandwidth_in_windows: bus_bytes / seconds[1],
                 limit: limit.to_owned(),
-                alternatives,
+                alternatives: self.alternatives(selector, &call),
             }
         });
         CollectivePlans { name: collective.name(), sizes: sizes.collect() }
@@ -187,12 +174,12 @@ impl Planner {
 }
 
 /// The plan with each algorithm that its route can take.
-pub(crate) fn variants(plan: Plan) -> impl Iterator<Item = Plan> {
+fn variants(plan: Plan) -> impl Iterator<Item = Plan> {
     let two_shot = plan.route.has_one_result().then_some(Algorithm::TwoShot);
     [Algorithm::OneShot].into_iter().chain(two_shot).map(move |algorithm| Plan { algorithm, ..plan })
 }
 
-fn within_host(domain: &Domain, call: &Call) -> Choice {
+fn within_host(domain: &Domain, call: &Call) -> Vec<Alternative> {
     let plan = domain.plan(call);
     let predict = |plan: Plan, in_windows| f64::from(domain.predict(&plan, in_windows));
     let mut alternatives = Vec::new();
@@ -205,39 +192,8 @@ fn within_host(domain: &Domain, call: &Call) -> Choice {
         alternatives.extend(Some(packets).filter(|packets| packets.seconds != staged.seconds));
         alternatives.push(staged);
     }
-    let seconds = [false, true].map(|in_windows| predict(plan, in_windows));
     if plan.zero_copy {
-        alternatives.push(Alternative { name: "zero-copy, in windows".to_owned(), seconds: seconds[1] });
+        alternatives.push(Alternative { name: "zero-copy, in windows".to_owned(), seconds: predict(plan, true) });
     }
-    let fixed = predict(Plan { route: Route { segment_bytes: 0, ..plan.route }, ..plan }, false);
-    let limit = if fixed > seconds[0] / 2.0 { Limit::Latency } else { Limit::Host };
-    let (algorithm, protocol) = (plan.algorithm.to_string(), plan.protocol.to_string());
-    Choice { algorithm, protocol, channels: plan.channels, seconds, limit, alternatives }
-}
-
-fn across_hosts(cluster: &Cluster, call: &Call, filter: &AlgorithmFilter) -> Choice {
-    let plan = cluster.plan(call, filter);
-    let ordinary = cluster.predict(&plan);
-    let alternatives = NetworkAlgorithm::ALL.into_iter().filter_map(|algorithm| {
-        let seconds = cluster.predict(&cluster.plan_with(call, algorithm)?).seconds;
-        Some(Alternative { name: algorithm.to_string(), seconds })
-    });
-    Choice {
-        algorithm: plan.algorithm.to_string(),
-        protocol: ordinary.within_host.protocol.to_string(),
-        channels: ordinary.within_host.channels,
-        seconds: [ordinary.seconds; 2],
-        limit: ordinary.limit,
-        alternatives: alternatives.collect(),
-    }
-}
-
-fn or_over_gin(mut usual: Choice, gin: &GinPlanner, back_end: GinBackEnd, call: &Call) -> Choice {
-    let Some(GinPrediction { seconds, limit, blocks }) = gin.predict(call) else { return usual };
-    usual.alternatives.push(Alternative { name: "gin".to_owned(), seconds });
-    if !gin.chooses(call) {
-        return usual;
-    }
-    let (algorithm, protocol) = ("gin".to_owned(), back_end.name().to_owned());
-    Choice { algorithm, protocol, channels: blocks, seconds: [seconds; 2], limit, ..usual }
+    alternatives
 }

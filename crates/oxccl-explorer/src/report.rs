@@ -1,6 +1,8 @@
 //! All that the explorer has to say about a cluster, as data.
 
-use oxccl_plan::cluster::{AlgorithmFilter, GinBackEnd, tree_parent};
+use oxccl_plan::AlgorithmFilter;
+use oxccl_plan::cluster::GinBackEnd;
+use oxccl_plan::program::tree_parent;
 use oxccl_topo::{Branch, Machine, NearestNic, Path, Rings, Warning};
 use serde::Serialize;
 
@@ -65,7 +67,7 @@ pub struct Report {
     pub host_chains: Option<Rings>,
     /// Rings through every rank: those of the one host, or the chains joined.
     pub rings: Vec<Vec<usize>>,
-    /// For several hosts, each host's parent in the two trees of an all-reduce.
+    /// For several hosts, one tree: each host's parent when a whole all-reduce goes up the tree of sums.
     pub trees: Vec<Vec<Option<usize>>>,
     /// The plans and their predicted times.
     pub collectives: Vec<CollectivePlans>,
@@ -103,8 +105,8 @@ impl Report {
         let (hosts, gpus) = (*hosts, machine.gpu_ids());
         let (collectives, caveats) = match Planner::new(&machine, hosts) {
             Ok(planner) => {
-                let gin = planner.gin(*gin, algorithms);
-                let plans = COLLECTIVES.map(|collective| planner.plans(collective, algorithms, gin.as_ref()));
+                let selector = planner.selector(*gin, algorithms);
+                let plans = COLLECTIVES.map(|collective| planner.plans(collective, &selector));
                 (plans.into(), caveats(&machine, hosts, algorithms))
             }
             // The devices of a single host are worth showing without plans.
@@ -115,7 +117,6 @@ impl Report {
         let to_each_peer = machine.bottleneck(paths.iter().flatten());
         let host_rings = machine.rings(&gpus);
         let host_chains = (hosts > 1).then(|| machine.chains(&gpus)).flatten();
-        let parents = |tree| (0..hosts).map(|host| tree_parent(hosts, tree, host)).collect();
         Ok(Self {
             source: words::plain(source),
             hosts,
@@ -129,7 +130,7 @@ impl Report {
                 Some(found) => through_all_hosts(found, hosts),
                 None => gpus.iter().map(|gpu| vec![gpu.0]).collect(),
             },
-            trees: if hosts > 1 { vec![parents(0), parents(1)] } else { Vec::new() },
+            trees: if hosts > 1 { vec![(0..hosts).map(|host| tree_parent(hosts, host)).collect()] } else { Vec::new() },
             losses: Vec::new(),
             machine,
             paths,

@@ -44,7 +44,7 @@ fn every_model_has_rings_through_all_ranks_and_a_well_formed_diagram() {
 #[test]
 fn one_host_has_the_plans_of_the_library() {
     let (machine, report) = (Machine::model("h100").unwrap(), ask("h100", 1, &[]).unwrap());
-    let domain = oxccl_gpu::team_on(&machine, &machine.gpu_ids()).domain(&machine);
+    let domain = oxccl_gpu::team_on(&machine, &machine.gpu_ids(), 0).domain(&machine);
     for shown in &report.collectives[0].sizes {
         let plan = domain.plan(&Call::new(Collective::AllReduce, shown.size / 4, DataType::F32));
         assert_eq!((&shown.algorithm, shown.channels), (&plan.algorithm.to_string(), plan.channels));

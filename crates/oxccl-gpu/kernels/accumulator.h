@@ -6,6 +6,43 @@
 
 namespace oxccl {
 
+// What a fold does with each source, and with the result. It fits in one register.
+struct alignas(8) Arithmetic {
+  u8 data_type, op;
+  // The sources at which the fold starts, and ends with a result.
+  u8 first, end;
+  // What an average divides by.
+  u32 ranks;
+};
+
+// In place of a source that is never reached.
+constexpr u8 kNoSource = 0xff;
+
+// What a reduce-copy computes.
+struct Reduction {
+  Arithmetic arithmetic;
+  // Otherwise there is one source, and its bits are copied.
+  bool reduces;
+  // What the sum is multiplied by, if it is a sum of f32, f16 or bf16 and no more; otherwise zero.
+  float plain_sum_factor;
+};
+
+OXCCL_INLINE Reduction reduction_of(const CollectiveArgs& args) {
+  return {
+      {u8(args.data_type), u8(args.op), u8(args.first_sender), u8(args.first_sender + args.senders), args.team.ranks},
+      args.reduces != 0,
+      args.plain_sum_factor};
+}
+
+// One node in the tree of a reduction over `ranks`. Only the last divides an average.
+OXCCL_INLINE Reduction reduction_of_node(u32 data_type, u32 op, u32 sources, u32 ranks, bool is_final) {
+  if (op == kOpAvg && !is_final) op = kOpSum;
+  // Dividing by a power of two and multiplying by its inverse give the same bits.
+  float factor = op == kOpSum ? 1.0f : op == kOpAvg && (ranks & (ranks - 1)) == 0 ? 1.0f / float(ranks) : 0.0f;
+  bool is_plain = data_type == kTypeF32 || data_type == kTypeF16 || data_type == kTypeBf16;
+  return {{u8(data_type), u8(op), 0, u8(sources), ranks}, true, is_plain ? factor : 0.0f};
+}
+
 // One unit's running result.
 template <class Format>
 class Accumulator {
@@ -42,7 +79,7 @@ class Accumulator {
   }
 
   // Takes in the next rank's unit, under any operator. `scale` is that rank's scalar.
-  OXCCL_INLINE void fold(const CollectiveArgs& args, bool is_first, u64 unit, const u64& scale) {
+  OXCCL_INLINE void fold(Arithmetic args, bool is_first, u64 unit, const u64& scale) {
     Wide next[kLanes];
     Format::widen(unit, next);
     if (args.op == kOpScaledSum) {
@@ -61,7 +98,7 @@ class Accumulator {
     }
   }
 
-  OXCCL_INLINE u64 finish(const CollectiveArgs& args) {
+  OXCCL_INLINE u64 finish(Arithmetic args) {
     if (args.op == kOpAvg) {
       OXCCL_UNROLL for (int i = 0; i < kLanes; i++) lanes_[i] = mean(args, lanes_[i]);
     }
@@ -69,11 +106,11 @@ class Accumulator {
   }
 
  private:
-  static OXCCL_INLINE bool is_signed(const CollectiveArgs& args) {
+  static OXCCL_INLINE bool is_signed(Arithmetic args) {
     return args.data_type == kTypeI8 || args.data_type == kTypeI32 || args.data_type == kTypeI64;
   }
 
-  static OXCCL_INLINE Wide extreme(const CollectiveArgs& args, Wide a, Wide b) {
+  static OXCCL_INLINE Wide extreme(Arithmetic args, Wide a, Wide b) {
     bool wants_least = args.op == kOpMin;
     if constexpr (Format::kIsFloat) {
       using Bits = typename Format::Bits;
@@ -87,8 +124,8 @@ class Accumulator {
     }
   }
 
-  static OXCCL_INLINE Wide mean(const CollectiveArgs& args, Wide sum) {
-    Wide ranks = Wide(args.team.ranks);
+  static OXCCL_INLINE Wide mean(Arithmetic args, Wide sum) {
+    Wide ranks = Wide(args.ranks);
     if constexpr (Format::kIsFloat) {
       return sum / ranks;
     } else {
@@ -113,17 +150,17 @@ struct Fold {
 
 // Folds in the units of `count` ranks from `first`. All types and operators share this one copy, which keeps the
 // kernels small and quick to compile.
-OXCCL_COLD Fold fold_batch(const CollectiveArgs& args, Units units, u32 first, u32 count, Fold fold) {
+OXCCL_COLD Fold fold_batch(Arithmetic args, Units units, u32 first, u32 count, Fold fold) {
   with_format(args.data_type, [&](auto format) {
     Accumulator<decltype(format)> accumulator;
     accumulator.restore(fold.words);
     OXCCL_ROLLED for (u32 rank = first; rank < first + count; rank++) {
-      accumulator.fold(args, rank == args.first_sender, units.of[0], headers[rank][kScale]);
+      accumulator.fold(args, rank == args.first, units.of[0], headers[rank][kScale]);
       // Shifting keeps the array in registers without a copy of the fold for each index.
       OXCCL_UNROLL for (u32 i = 1; i < 8; i++) units.of[i - 1] = units.of[i];
     }
     accumulator.save(fold.words);
-    if (first + count == args.first_sender + args.senders) fold.words[0] = accumulator.finish(args);
+    if (first + count == args.end) fold.words[0] = accumulator.finish(args);
   });
   return fold;
 }

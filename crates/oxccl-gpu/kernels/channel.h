@@ -54,6 +54,7 @@ class Channel {
     return is_healthy;
   }
 
+  OXCCL_INLINE u64 number() const { return number_; }
   OXCCL_INLINE u32 flag() const { return flag_of(number_); }
 
   // It opens with every rank's header.
@@ -103,6 +104,24 @@ class Channel {
     return true;
   }
 
+  // Looks once. False for a thread whose peer's header has not come, which then has the peer in `absent`.
+  OXCCL_INLINE bool has_header_come(u32& absent) const {
+    absent = threadIdx.x;
+    return !is_signaller() || has_arrived(load_halves_relaxed(header(team_.rank, absent, kFingerprint)), flag());
+  }
+
+  // As `has_header_come`, for the last signal.
+  OXCCL_INLINE bool has_signal_come(u32& absent) const {
+    absent = threadIdx.x;
+    return !is_signaller() || load_relaxed(channel_area(team_, team_.rank) + kSignalBytes * absent) >= step_;
+  }
+
+  // As `signal`, where packets vouch for the data, so that it needs no fence.
+  OXCCL_INLINE void signal_unordered() {
+    step_++;
+    if (is_signaller()) store_relaxed(channel_area(team_, threadIdx.x) + kSignalBytes * team_.rank, step_);
+  }
+
   // Tells every peer that this block's accesses so far are done. It follows a barrier of the block.
   OXCCL_INLINE void signal() {
     step_++;
@@ -112,7 +131,7 @@ class Channel {
   // Waits for every peer's matching signal. A barrier of the block follows it.
   OXCCL_INLINE bool await_signals() const {
     if (!is_signaller()) return true;
-    for (Spin spin; load_acquire(channel_area(team_, team_.rank) + kSignalBytes * threadIdx.x) < step_;) {
+    for (Spin spin = {}; load_acquire(channel_area(team_, team_.rank) + kSignalBytes * threadIdx.x) < step_;) {
       if (!spin.again(team_, call_, threadIdx.x, kData)) return false;
     }
     return true;
@@ -145,7 +164,7 @@ class Channel {
       store_relaxed(team.device_status + kStatusCalls + 8 * peer, peer == team.rank ? call : unit_of(packet));
     }
     // Claiming only now leaves those waits free to report a rank that has left.
-    report_once(team, true, [&] { report(team, kFaultMismatch, call, 0, number); });
+    report_once(team, true, [&] { report(team, kFaultMismatch, call, 0, call_number(team, number)); });
   }
 };
 

@@ -28,6 +28,11 @@ OXCCL_INLINE u64 conduit_counters(u64 channel_state, u32 peer, bool is_send) {
   return channel_state + 16 * (1 + 2 * peer + is_send);
 }
 
+// The number that users know a collective by, from channel 0's count. The two differ once a group has joined calls.
+OXCCL_INLINE u64 call_number(const Team& team, u64 counted) {
+  return counted + load_relaxed(team.state + kStateUncountedCalls);
+}
+
 // True for the one thread that may describe this rank's fault.
 OXCCL_INLINE bool claim_report(const Team& team) { return fetch_increment(team.state + kStateReports) == 0; }
 
@@ -39,38 +44,67 @@ OXCCL_COLD void report(const Team& team, u64 fault, u64 call, u32 peer, u64 numb
   store_release(failed_flag(team, team.rank), 1);
 }
 
-constexpr u32 kKeepWaiting = kMaxRanks, kGiveUp = kMaxRanks + 1;
+// A verdict on a wait. Zero is where one starts.
+enum Verdict : u32 { kKeepWaiting, kGiveUp, kFirstPeerHasLeft };
 
-// The slow part of a wait. Returns kGiveUp, kKeepWaiting, or `peer` if it has left. That only becomes a fault when
-// `earlier` says so too, since what the peer sent may have arrived after the last poll.
+// Whether waits must end. It crosses PCIe.
+OXCCL_INLINE bool must_give_up(const Team& team) {
+  if (has_failed(team)) return true;
+  bool is_aborted = load_relaxed(team.device_status + kStatusAbort);
+  if (is_aborted) store_relaxed(failed_flag(team, team.rank), 1);
+  return is_aborted;
+}
+
+// The slow part of a wait. That `peer` has left only becomes a fault when the `earlier` verdict says so
+// too, since what the peer sent may have arrived after the last poll.
 OXCCL_COLD u32 review_wait(const Team& team, u64 call, u32 peer, Awaited awaited, u32 earlier) {
-  if (has_failed(team)) return kGiveUp;
-  if (load_relaxed(team.device_status + kStatusAbort)) {
-    store_relaxed(failed_flag(team, team.rank), 1);
-    return kGiveUp;
-  }
-  if (earlier == peer) {
-    if (!claim_report(team)) return peer;
+  if (must_give_up(team)) return kGiveUp;
+  if (earlier == kFirstPeerHasLeft + peer) {
+    if (!claim_report(team)) return earlier;
     report(team, kFaultPeerLeft, call, peer, 0);
     return kGiveUp;
   }
   u64 number = awaited == kMessage || awaited == kCredit
                    ? load_relaxed(conduit_counters(team.state + kStateChannels, peer, awaited == kCredit) + 8) + 1
-                   : load_relaxed(team.state + kStateCurrentCall);
+                   : call_number(team, load_relaxed(team.state + kStateCurrentCall));
   store_halves_relaxed(team.device_status + kStatusWaits + 16 * (awaited * kMaxRanks + peer), {number, call});
-  return load_acquire(team.device_status + kStatusLeft) >> peer & 1 ? peer : kKeepWaiting;
+  return load_acquire(team.device_status + kStatusLeft) >> peer & 1 ? kFirstPeerHasLeft + peer : kKeepWaiting;
 }
 
-// Paces one wait: poll, and call `again` after each miss.
-class Spin {
-  u32 misses_ = 0, verdict_ = kKeepWaiting;
+// As `review_wait`, for a peer on another host, which is numbered among all ranks.
+OXCCL_COLD u32 review_remote_wait(const Team& team, u64 call, u32 peer, u64 number, u32 earlier) {
+  if (must_give_up(team)) return kGiveUp;
+  if (earlier == kFirstPeerHasLeft + peer) {
+    if (!claim_report(team)) return earlier;
+    report(team, kFaultRemotePeerLeft, call, peer, 0);
+    return kGiveUp;
+  }
+  u64 entry = team.device_status + kStatusRemoteWaits + 16 * (peer % kRemoteWaits);
+  store_halves_relaxed(entry, {number << 16 | peer, call});
+  bool has_ended = load_acquire(team.device_status + kStatusEnded + peer / 64 * 8) >> peer % 64 & 1;
+  return has_ended ? kFirstPeerHasLeft + peer : kKeepWaiting;
+}
 
- public:
+// Paces one wait: start it as `{}`, poll, and call `again` after each miss.
+struct Spin {
+  u32 misses, verdict;
+
   OXCCL_INLINE bool again(const Team& team, u64 call, u32 peer, Awaited awaited) {
+    if (!is_due()) return true;
+    verdict = review_wait(team, call, peer, awaited, verdict);
+    return verdict != kGiveUp;
+  }
+
+  // `number` counts collectives, or the messages of one pair.
+  OXCCL_INLINE bool again_for_remote(const Team& team, u64 call, u32 peer, u64 number) {
+    if (!is_due()) return true;
+    verdict = review_remote_wait(team, call, peer, number, verdict);
+    return verdict != kGiveUp;
+  }
+
+  OXCCL_INLINE bool is_due() {
     relax();
-    if (++misses_ % kSpinsPerCheck) return true;
-    verdict_ = review_wait(team, call, peer, awaited, verdict_);
-    return verdict_ != kGiveUp;
+    return ++misses % kSpinsPerCheck == 0;
   }
 };
 

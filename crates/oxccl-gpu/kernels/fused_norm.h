@@ -81,7 +81,7 @@ class FusedNorm {
   // poll reads all, with no condition to keep the loads apart and nothing to keep through the slow part of a wait.
   template <u32 kMost, class Address, class Sender>
   OXCCL_INLINE bool await_units(u64 (&units)[kMost], u32 count, Address address_of, Sender sender_of) const {
-    for (Spin spin;;) {
+    for (Spin spin = {};;) {
       Pack packets[kMost];
       OXCCL_UNROLL for (u32 i = 0; i < kMost; i++) packets[i] = load_halves_relaxed(address_of(least(i, count - 1)));
       u32 missing = kMost;

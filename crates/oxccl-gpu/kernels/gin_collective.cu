@@ -18,6 +18,9 @@ struct GinArgs {
   u64 input_place, output_place;
   // Among the resources, each block has a word from each rank, and then its boxes.
   u64 areas, area_bytes;
+  // The ranks host by host, and a bit for the place of each host's last.
+  u64 host_ends;
+  u8 ranks_by_host[kMaxRanks];
 };
 
 // In a rank's word, beside the place of its output.
@@ -96,18 +99,42 @@ struct Block {
     }
   }
 
-  // This rank's slice, from its own input and the inbox, in rank order.
+  // This rank's slice, from its own input and the inbox, by the fixed tree: each host's ranks, and then the hosts.
   OXCCL_INLINE void reduce(const Round& round, u32 inbox) const {
+    __shared__ u64 terms[kMaxRanks];
     const u64 offset = round.offset(rank);
     if (threadIdx.x < ranks) {
-      work.sources[threadIdx.x] = has_peer() ? own(slot(inbox, threadIdx.x)) : args.call.input + offset;
+      const u32 from = args.ranks_by_host[threadIdx.x];
+      terms[threadIdx.x] = from == rank ? args.call.input + offset : own(slot(inbox, from));
     }
-    if (threadIdx.x == 0) {
-      work.destinations[0] = args.call.output + offset, work.destinations[1] = own(slot(kOutbox, rank));
-      work.bytes = round.bytes(rank), work.source_count = ranks, work.destination_count = args.output_place ? 1 : 2;
+    // The terms of a level are in `starts`, and a node ends after each place in `ends`. A node's sum takes the slot and
+    // the place of its first term.
+    u64 starts = ~0ull >> (64 - ranks), ends = args.host_ends;
+    OXCCL_ROLLED
+    for (u32 first = 0, nodes = 0;;) {
+      u32 last = first;
+      while (!(ends >> last & 1)) ++last;
+      const bool is_final = first == 0 && last + 1 == ranks;
+      __syncthreads();
+      if (threadIdx.x == 0) {
+        u32 count = 0;
+        OXCCL_ROLLED for (u32 at = first; at <= last; ++at) {
+          if (starts >> at & 1) work.sources[count++] = terms[at];
+        }
+        if (count > 1) terms[first] = own(slot(inbox, args.ranks_by_host[first]));
+        work.destinations[0] = is_final ? args.call.output + offset : terms[first];
+        work.destinations[1] = own(slot(kOutbox, rank));
+        work.bytes = count > 1 ? round.bytes(rank) : 0, work.source_count = count;
+        work.destination_count = is_final && !args.output_place ? 2 : 1;
+      }
+      __syncthreads();
+      work.run(reduction_of_node(args.call.data_type, args.call.op, work.source_count, ranks, is_final));
+      if (is_final) return;
+      // In the next level, only this node's first place is a term, and only every sixteenth node ends one.
+      starts &= ~((~0ull >> (63 - last)) & (~1ull << first));
+      if (++nodes % kSumRadix && last + 1 < ranks) ends &= ~(1ull << last);
+      first = last + 1 < ranks ? last + 1 : nodes = 0;
     }
-    __syncthreads();
-    work.run(args.call);
   }
 
   OXCCL_INLINE device::Place destination(u32 peer, bool is_direct, const Round& round, u32 inbox) const {

@@ -41,7 +41,7 @@ OXCCL_INLINE void run_wait(const WaitArgs& args) {
     u64 awaited_at = signal_count(team, team.rank, kAwaited, peer, args.signal);
     u64 awaited = load_relaxed(awaited_at) + args.counts[peer];
     u64 call = args.call | u64(peer) << (kCountBits + kRootShift) | awaited % (1ull << kCountBits);
-    for (Spin spin; ok && load_acquire(signal_count(team, team.rank, kArrived, peer, args.signal)) < awaited;) {
+    for (Spin spin = {}; ok && load_acquire(signal_count(team, team.rank, kArrived, peer, args.signal)) < awaited;) {
       ok = spin.again(team, call, peer, kMessage);
     }
     store_relaxed(awaited_at, awaited);

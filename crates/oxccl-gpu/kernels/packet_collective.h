@@ -130,7 +130,7 @@ class PacketCollective {
   OXCCL_INLINE bool receive(u32 hop, u32 first, u32 batch, u32 at, Units& units) const {
     u32 flag = channel_.flag();
     Pack packets[kBatch] = {};
-    for (Spin spin;;) {
+    for (Spin spin = {};;) {
       u64 from = channel_.packet_area(team_.rank) + place(hop, first, at);
       OXCCL_UNROLL for (u32 i = 0; i < kBatch; i++, from += 2 * args_.slot_bytes) {
         if (batch >> i & 1) packets[i] = load_halves_relaxed(from);
@@ -162,7 +162,7 @@ class PacketCollective {
         if (kShape != kReduction && !args_.reduces) {
           fold.words[0] = units.of[0];
         } else if (kIsGeneral) {
-          fold = fold_batch(args_, units, first, least(end - first, kBatch), fold);
+          fold = fold_batch(reduction_of(args_).arithmetic, units, first, least(end - first, kBatch), fold);
         } else {
           fold.words[0] = plain_sum<kBatch>(args_, units);
         }

@@ -11,31 +11,36 @@ namespace oxccl {
 // Many streams of this length come from memory 2 to 3% faster if the cache does not drop their lines early.
 constexpr u32 kLongStreamBytes = 512 << 10;
 
-struct ReduceCopy {
-  u64 sources[kMaxRanks], destinations[kMaxRanks];
+// With room for `kMost` buffers on each side, and shared out among `kTeamWaves` consecutive waves.
+template <u32 kMost, u32 kTeamWaves>
+struct BasicReduceCopy {
+  u64 sources[kMost], destinations[kMost];
   u64 bytes;
   u32 source_count, destination_count;
 
-  // By the whole block. Without `args.reduces` there is one source, and its bits are copied.
-  OXCCL_INLINE void run(const CollectiveArgs& args, Passage passage = kDirect) const {
+  // By all threads of its waves.
+  OXCCL_INLINE void run(const Reduction& args, Passage passage = kDirect) const {
     if (bytes == 0) return;
     u32 address_bits = 0;
     for (u32 i = 0; i < source_count; i++) address_bits |= u32(sources[i]);
     for (u32 i = 0; i < destination_count; i++) address_bits |= u32(destinations[i]);
     if (!args.reduces) {
-      for (u64 offset = wave_index() * kTileBytes; offset < bytes; offset += kWaves * kTileBytes) {
-        copy_tile(sources[0], destinations, destination_count, offset, bytes, address_bits);
+      for (u64 offset = own_wave() * kTileBytes; offset < bytes; offset += kTeamWaves * kTileBytes) {
+        copy_tile(sources[0], destinations, destination_count, offset, bytes, address_bits, passage);
       }
       return;
     }
     u64 done = 0;
     if (args.plain_sum_factor != 0 && address_bits % 16 == 0) {
-      with_plain_format(args, [&](auto format) { done = sum<decltype(format)>(args.plain_sum_factor, passage); });
+      with_plain_format(args.arithmetic,
+                        [&](auto format) { done = sum<decltype(format)>(args.plain_sum_factor, passage); });
     }
-    reduce(args, done);
+    reduce(args.arithmetic, done);
   }
 
  private:
+  static OXCCL_INLINE u32 own_wave() { return kTeamWaves == 1 ? 0 : wave_index(); }
+
   // Keeps all loads in flight whatever the number of sources.
   template <class Format>
   OXCCL_INLINE u64 sum(float factor, Passage passage) const {
@@ -55,7 +60,7 @@ struct ReduceCopy {
   OXCCL_INLINE void sum_packs(u64 end, float factor, Passage passage) const {
     constexpr u32 kBatch = kLoadsInFlight / kPacks, kRow = 16 * kWave;
     u32 count = source_count;
-    for (u64 at = wave_index() * kPacks * kRow + 16 * lane_index(); at < end; at += kWaves * kPacks * kRow) {
+    for (u64 at = own_wave() * kPacks * kRow + 16 * lane_index(); at < end; at += kTeamWaves * kPacks * kRow) {
       u32 left = u32(least<u64>(end - at, kPacks * kRow));
       Accumulator<Format> low = {}, high = {};
       Pack results[kPacks] = {};
@@ -92,9 +97,9 @@ struct ReduceCopy {
   }
 
   // Any type, operator, alignment and length.
-  OXCCL_INLINE void reduce(const CollectiveArgs& args, u64 begin) const {
+  OXCCL_INLINE void reduce(Arithmetic args, u64 begin) const {
     constexpr u32 kBatch = 4;
-    for (u64 at = begin + 16 * threadIdx.x; at < bytes; at += 16 * kThreads) {
+    for (u64 at = begin + 16 * (own_wave() * kWave + lane_index()); at < bytes; at += 16 * kTeamWaves * kWave) {
       u32 left = u32(least<u64>(bytes - at, 16));
       Fold low = {}, high = {};
       OXCCL_ROLLED for (u32 first = 0; first < source_count; first += kBatch) {
@@ -112,5 +117,8 @@ struct ReduceCopy {
     }
   }
 };
+
+// For the whole block.
+using ReduceCopy = BasicReduceCopy<kMaxRanks, kWaves>;
 
 }  // namespace oxccl

@@ -18,5 +18,5 @@ OXCCL_KERNEL(oxccl_reduce_slots, SlotArgs) {
     work.bytes = share.bytes, work.source_count = call.senders, work.destination_count = 1;
   }
   __syncthreads();
-  work.run(call);
+  work.run(reduction_of(call));
 }

@@ -26,7 +26,7 @@ struct Step {
 
   // By the whole block. Slots are read before others are filled, so that the cache holds fewer at once.
   OXCCL_INLINE void run(const CollectiveArgs& args) const {
-    reduce_copy.run(args, reduce_copy_passage);
+    reduce_copy.run(reduction_of(args), reduce_copy_passage);
     run_copies();
   }
 

@@ -23,9 +23,9 @@ struct Move {
 OXCCL_INLINE u32 kind_of(u64 call) { return u32(call >> kCountBits); }
 OXCCL_INLINE u32 peer_of(u64 call) { return kind_of(call) >> kRootShift; }
 OXCCL_INLINE bool is_send(u64 call) { return kind_of(call) % 16 == kKindSend; }
+OXCCL_INLINE u32 data_type_of(u64 call) { return kind_of(call) >> kTypeShift & 15; }
 OXCCL_INLINE u64 bytes_of(u64 call) {
-  u32 data_type = kind_of(call) >> kTypeShift & 15;
-  return call % (1ull << kCountBits) << (kTypeSizeShifts >> 2 * data_type & 3);
+  return call % (1ull << kCountBits) << (kTypeSizeShifts >> 2 * data_type_of(call) & 3);
 }
 
 // The same on both sides, since it follows from the size alone. `Geometry::transfer_channels` mirrors it.
@@ -38,19 +38,36 @@ OXCCL_INLINE Piece share_of(const Team& team, u64 call) {
   return Piece{0, bytes_of(call)}.part(blockIdx.x, share_size(team, bytes_of(call)));
 }
 
+OXCCL_COLD void report_transfer_mismatch(const Team& team, u64 fault, u64 expected, u64 sent, u64 number) {
+  report_once(team, blockIdx.x == 0, [&] {
+    store_relaxed(team.device_status + kStatusCalls, sent);
+    report(team, fault, expected, peer_of(expected), number);
+  });
+}
+
+// Queues in one wave would take turns at their polls and fences.
+OXCCL_INLINE u32 queue_of_thread() { return lane_index() * kWaves + wave_index(); }
+
+// What the block does next for each queue.
+__shared__ Move moves[2 * kMaxRanks];
+
 // One thread's work: the transfers, in order, in one direction between this rank and one peer.
 class Queue {
-  const Team& team_;
+  const Team* team_;
   const Transfer *transfer_, *end_;
   Piece left_;
   // Messages that have passed in this conduit, and whole transfers.
   u64 messages_, transfers_;
-  bool in_packets_, awaits_pull_ = false, is_pulling_ = false;
+  bool in_packets_, awaits_pull_, is_pulling_;
   Spin spin_;
 
  public:
-  OXCCL_INLINE Queue(const Team& team, const Transfer* first, const Transfer* end)
-      : team_(team), transfer_(first), end_(end) {
+  // It is no constructor, since the executor keeps its queues in shared memory.
+  template <class Start>
+  OXCCL_INLINE void open(const Team& team, const Start* starts, u32 queues, const Transfer* transfers) {
+    u32 own = queue_of_thread();
+    team_ = &team, awaits_pull_ = is_pulling_ = false, spin_ = {};
+    transfer_ = transfers + (own < queues ? starts[own] : 0), end_ = transfers + (own < queues ? starts[own + 1] : 0);
     if (is_done()) return;
     Pack counters = load_halves_relaxed(counters_address());
     messages_ = counters.low, transfers_ = counters.high;
@@ -63,7 +80,7 @@ class Queue {
   OXCCL_INLINE bool prepare(Move& move) {
     if (is_done()) return true;
     move.flag = flag_of(messages_), move.peer = peer(), move.call = transfer_->call;
-    if (peer() == team_.rank) {
+    if (peer() == team_->rank) {
       move.copy = {own_address(), transfer_->remote + left_.offset, left_.bytes};
       move.motion = kPlainCopy, move.passage = kDirect;
       return true;
@@ -75,9 +92,9 @@ class Queue {
   OXCCL_INLINE bool complete(const Move& move) {
     if (move.motion == kIdle) return true;
     spin_ = {};
-    if (peer() != team_.rank && !is_send(transfer_->call)) {
+    if (peer() != team_->rank && !is_send(transfer_->call)) {
       if (!return_credit()) return false;
-    } else if (peer() != team_.rank && !in_packets_) {
+    } else if (peer() != team_->rank && !in_packets_) {
       fence_release();
       send_header(0);
     }
@@ -90,31 +107,31 @@ class Queue {
   OXCCL_INLINE u32 peer() const { return peer_of(transfer_->call); }
   OXCCL_INLINE u64 own_address() const { return transfer_->address + left_.offset; }
   OXCCL_INLINE u64 counters_address() const {
-    return conduit_counters(channel_state(team_), peer(), is_send(transfer_->call));
+    return conduit_counters(channel_state(*team_), peer(), is_send(transfer_->call));
   }
 
   // Holds what `from` sends to `at`, and the credits for what `at` sends to `from`.
   OXCCL_INLINE u64 conduit(u32 at, u32 from) const {
-    return channel_area(team_, at) + team_.conduits_offset + index_among_peers(from, at) * team_.conduit_bytes;
+    return channel_area(*team_, at) + team_->conduits_offset + index_among_peers(from, at) * team_->conduit_bytes;
   }
   OXCCL_INLINE u32 parity() const { return u32(messages_) % 2; }
   OXCCL_INLINE u64 header(u64 conduit) const { return conduit + 32 * parity(); }
   OXCCL_INLINE u64 packet_slot(u64 conduit) const {
-    return conduit + kConduitControlBytes + 2 * parity() * team_.conduit_packet_bytes;
+    return conduit + kConduitControlBytes + 2 * parity() * team_->conduit_packet_bytes;
   }
   OXCCL_INLINE u64 slot(u64 conduit) const {
     if (in_packets_) return packet_slot(conduit);
-    return conduit + kConduitControlBytes + 4 * team_.conduit_packet_bytes + parity() * team_.conduit_chunk_bytes;
+    return conduit + kConduitControlBytes + 4 * team_->conduit_packet_bytes + parity() * team_->conduit_chunk_bytes;
   }
   OXCCL_INLINE u64 chunk_bytes() const {
-    return in_packets_ ? left_.bytes : least<u64>(left_.bytes, team_.conduit_chunk_bytes);
+    return in_packets_ ? left_.bytes : least<u64>(left_.bytes, team_->conduit_chunk_bytes);
   }
 
   // Skips transfers of which this block has no share. Block 0 has a share of each, even an empty one.
   OXCCL_INLINE void open_transfer() {
     for (; !is_done(); transfer_++) {
-      left_ = share_of(team_, transfer_->call);
-      in_packets_ = share_size(team_, bytes_of(transfer_->call)) <= team_.conduit_packet_bytes;
+      left_ = share_of(*team_, transfer_->call);
+      in_packets_ = share_size(*team_, bytes_of(transfer_->call)) <= team_->conduit_packet_bytes;
       if (left_.bytes > 0 || blockIdx.x == 0) return;
     }
   }
@@ -128,14 +145,14 @@ class Queue {
   }
 
   OXCCL_INLINE void send_header(u64 address_to_pull) const {
-    u64 at = header(conduit(peer(), team_.rank));
+    u64 at = header(conduit(peer(), team_->rank));
     send_packet(at, transfer_->call, flag_of(messages_));
     send_packet(at + 16, address_to_pull, flag_of(messages_));
   }
 
   OXCCL_INLINE bool prepare_send(Move& move) {
-    u64 unanswered = messages_ - load_acquire(conduit(team_.rank, peer()) + kConduitCredit);
-    if (unanswered >= (awaits_pull_ ? 1 : 2)) return spin_.again(team_, transfer_->call, peer(), kCredit);
+    u64 unanswered = messages_ - load_acquire(conduit(team_->rank, peer()) + kConduitCredit);
+    if (unanswered >= (awaits_pull_ ? 1 : 2)) return spin_.again(*team_, transfer_->call, peer(), kCredit);
     if (awaits_pull_) {
       awaits_pull_ = false;
       advance(left_.bytes);
@@ -146,20 +163,20 @@ class Queue {
     } else {
       // Packets vouch for themselves, so their header can go first.
       if (in_packets_) send_header(0);
-      move.copy = {own_address(), slot(conduit(peer(), team_.rank)), chunk_bytes()};
+      move.copy = {own_address(), slot(conduit(peer(), team_->rank)), chunk_bytes()};
       move.motion = in_packets_ ? kSendPackets : kPlainCopy, move.passage = kIntoStaging;
     }
     return true;
   }
 
   OXCCL_INLINE bool prepare_receive(Move& move) {
-    u64 own_conduit = conduit(team_.rank, peer());
+    u64 own_conduit = conduit(team_->rank, peer());
     Pack sent = load_halves_relaxed(header(own_conduit)), address = load_halves_relaxed(header(own_conduit) + 16);
     if (!has_arrived(sent, move.flag) || !has_arrived(address, move.flag)) {
-      return spin_.again(team_, transfer_->call, peer(), kMessage);
+      return spin_.again(*team_, transfer_->call, peer(), kMessage);
     }
     if (bytes_of(unit_of(sent)) != bytes_of(transfer_->call)) {
-      report_mismatch(team_, transfer_->call, unit_of(sent), transfers_ + 1);
+      report_transfer_mismatch(*team_, kFaultTransferMismatch, transfer_->call, unit_of(sent), transfers_ + 1);
       return false;
     }
     if (!in_packets_) fence_acquire();
@@ -174,22 +191,15 @@ class Queue {
   // Every value read from the slot has been stored by now, so the credit needs no fence to follow those reads.
   OXCCL_INLINE bool return_credit() const {
     // A sender that gave up may have let its buffer be overwritten while it was being pulled.
-    if (is_pulling_ && has_failed(team_)) return false;
-    if (is_time_to_wipe(messages_)) wipe(packet_slot(conduit(team_.rank, peer())), 2 * team_.conduit_packet_bytes);
-    store_relaxed(conduit(peer(), team_.rank) + kConduitCredit, messages_ + 1);
+    if (is_pulling_ && has_failed(*team_)) return false;
+    if (is_time_to_wipe(messages_)) wipe(packet_slot(conduit(team_->rank, peer())), 2 * team_->conduit_packet_bytes);
+    store_relaxed(conduit(peer(), team_->rank) + kConduitCredit, messages_ + 1);
     return true;
   }
 
   static OXCCL_COLD void wipe(u64 address, u32 bytes) {
     for (u32 at = 0; at < bytes; at += 16) store(address + at, Pack{});
     fence_release();
-  }
-
-  static OXCCL_COLD void report_mismatch(const Team& team, u64 expected, u64 sent, u64 number) {
-    report_once(team, blockIdx.x == 0, [&] {
-      store_relaxed(team.device_status + kStatusCalls, sent);
-      report(team, kFaultTransferMismatch, expected, peer_of(expected), number);
-    });
   }
 };
 
@@ -208,7 +218,7 @@ OXCCL_INLINE bool move_packets(const Team& team, const Move& move, u32 offset) {
 }
 
 // By the whole block. Sends come first in the list, so no wave waits for packets while it still owes some.
-OXCCL_INLINE bool carry_out(const Team& team, const Move* moves, u32 count) {
+OXCCL_INLINE bool carry_out(const Team& team, u32 count) {
   u64 index = wave_index();
   for (const Move* move = moves; move < moves + count; move++) {
     if (move->motion == kIdle) continue;
@@ -233,14 +243,24 @@ OXCCL_COLD void abandon(const Team& team, const Transfer* transfers, u32 count) 
   }
 }
 
+// By the whole block: one move of every queue that is ready. False if the block has failed. `ok` turns false for a
+// thread that fails last of all, and the caller must put a barrier before the next step.
+OXCCL_INLINE bool step_transfers(const Team& team, Queue& queue, u32 queues, bool& ok) {
+  u32 own = queue_of_thread();
+  if (own < queues) moves[own].motion = kIdle;
+  if (own < queues) ok = ok && queue.prepare(moves[own]);
+  // A failed block leaves at once, even with packets promised: the peers' waits end on the failed flag.
+  if (__syncthreads_or(!ok) || __syncthreads_or(!carry_out(team, queues))) return false;
+  if (own < queues) ok = queue.complete(moves[own]);
+  return true;
+}
+
 // `starts` has the index of each queue's first transfer, and then the number of transfers.
 OXCCL_INLINE void run_transfers(const TransferGroup& group, const u8* starts, const Transfer* transfers) {
-  __shared__ Move moves[2 * kMaxRanks];
   const Team& team = group.team;
-  // Queues in one wave would take turns at their polls and fences.
-  u32 own = lane_index() * kWaves + wave_index();
-  bool ok = !has_failed(team), has_queue = own < group.queues;
-  Queue queue(team, transfers + (has_queue ? starts[own] : 0), transfers + (has_queue ? starts[own + 1] : 0));
+  bool ok = !has_failed(team);
+  Queue queue;
+  queue.open(team, starts, group.queues, transfers);
 
   // An all-to-all-v is a collective too, and is matched as one.
   if (group.fingerprint && blockIdx.x == 0) {
@@ -252,13 +272,7 @@ OXCCL_INLINE void run_transfers(const TransferGroup& group, const u8* starts, co
   }
 
   do {
-    if (has_queue) moves[own].motion = kIdle;
-    if (has_queue) ok = ok && queue.prepare(moves[own]);
-    // A failed block leaves at once, even with packets promised: the peers' waits end on the failed flag.
-    if (__syncthreads_or(!ok) || __syncthreads_or(!carry_out(team, moves, group.queues))) {
-      return abandon(team, transfers, starts[group.queues]);
-    }
-    if (has_queue) ok = queue.complete(moves[own]);
+    if (!step_transfers(team, queue, group.queues, ok)) return abandon(team, transfers, starts[group.queues]);
   } while (__syncthreads_or(!ok || !queue.is_done()));
 }
 

@@ -11,6 +11,7 @@ use crate::driver::Device;
 use crate::engine::{Engine, Resources};
 use crate::kernels::Kernels;
 use crate::launch::budget::{Budget, MAX_RANKS_ON_GPU};
+use crate::launch::group::Groups;
 use crate::launch::order::{Order, OwnStream};
 use crate::layout::{self, STATE_FINISHED_BLOCKS};
 use crate::memory::allocation::Allocation;
@@ -27,6 +28,8 @@ pub struct Options<'a> {
     pub max_channels: usize,
     /// Whether GPUs may map one another's memory.
     pub peer_access: bool,
+    /// What calls across hosts need of each staging area; zero on a single host. All ranks give the same.
+    pub least_staging_bytes: usize,
     /// Gives the model of a machine that has the GPUs with these bus ids. Only rank 0 calls it.
     pub machine: &'a dyn Fn(&[&str]) -> Result<Machine, Failure>,
 }
@@ -46,6 +49,7 @@ struct Setup<'a> {
     device: &'a Arc<dyn Device>,
     team: &'a Team,
     placements: Vec<Placement>,
+    least_staging_bytes: usize,
     kernels: Kernels,
     stream: OwnStream,
 }
@@ -64,8 +68,14 @@ impl Engine {
         };
         let placements = team.all_gather("place ranks on GPUs", &own)?;
         let sharers = count_sharers(team, &placements)?;
-        let setup =
-            Setup { device, team, placements, kernels: Kernels::load(&**device)?, stream: OwnStream::new(device)? };
+        let setup = Setup {
+            device,
+            team,
+            placements,
+            least_staging_bytes: options.least_staging_bytes,
+            kernels: Kernels::load(&**device)?,
+            stream: OwnStream::new(device)?,
+        };
         tracing::trace!("kernels are loaded");
 
         let budget = Budget::take(info.uuid, team.id(), sharers, setup.kernels.resident_blocks);
@@ -113,6 +123,7 @@ impl Engine {
             through_host,
             views: Vec::new(),
             queued: Vec::new(),
+            groups: Groups::new(device)?,
             releaser: Default::default(),
         };
         if setup.placements.iter().any(|placement| placement.needs_self_check) {
@@ -161,7 +172,7 @@ impl Setup<'_> {
     }
 
     fn geometry(&self, channels: usize) -> Geometry {
-        Geometry::new(self.team.rank(), self.team.size(), channels, self.most_sharers())
+        Geometry::new(self.team.rank(), self.team.size(), channels, self.most_sharers(), self.least_staging_bytes)
     }
 
     fn stride(&self, geometry: &Geometry) -> usize {
@@ -231,7 +242,15 @@ impl Setup<'_> {
             let packets = geometry.packet_sizes(self.most_sharers());
             let (channels, memory_bandwidth) = (geometry.channels(), info.memory_bandwidth);
             Ok::<_, Failure>(
-                GpuTeam { gpus: &gpus, channels, memory_bandwidth, through_host, packets }.domain(&machine),
+                GpuTeam {
+                    gpus: &gpus,
+                    channels,
+                    memory_bandwidth,
+                    through_host,
+                    packets,
+                    staging_bytes: geometry.0.staging_area_bytes as usize,
+                }
+                .domain(&machine),
             )
         });
         let domains = self.team.all_gather("share the cost model", &own.transpose()?)?;

@@ -12,6 +12,7 @@ use crate::driver::{Address, Device, Kernel, Launch, Result, Stream};
 use crate::kernels::Kernels;
 use crate::launch::budget::Budget;
 use crate::launch::drain::BehindCalls;
+use crate::launch::group::Groups;
 use crate::launch::order::{Order, OwnEvent, OwnStream};
 use crate::layout;
 use crate::memory::allocation::Allocation;
@@ -43,6 +44,7 @@ pub struct Engine {
     pub(crate) views: Vec<Vec<Address>>,
     /// Room to sort a group's transfers in.
     pub(crate) queued: Vec<(usize, layout::Transfer)>,
+    pub(crate) groups: Groups,
     pub(crate) releaser: OnceLock<Sender<BehindCalls>>,
 }
 

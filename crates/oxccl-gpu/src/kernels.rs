@@ -12,12 +12,15 @@ macro_rules! embed {
 static HEADERS: LazyLock<Vec<(&str, &str)>> = LazyLock::new(|| {
     let written = embed!(
         "accumulator.h",
+        "backlog.h",
         "bulk_collective.h",
         "channel.h",
         "copy.h",
         "failure.h",
         "formats.h",
         "fused_norm.h",
+        "group.h",
+        "moves.h",
         "norm.h",
         "one_sided.h",
         "packet_collective.h",
@@ -25,6 +28,7 @@ static HEADERS: LazyLock<Vec<(&str, &str)>> = LazyLock::new(|| {
         "platform.h",
         "platform_device_api.h",
         "reduce_copy.h",
+        "remote_transfers.h",
         "route.h",
         "staged.h",
         "step.h",
@@ -32,7 +36,9 @@ static HEADERS: LazyLock<Vec<(&str, &str)>> = LazyLock::new(|| {
         "units.h",
         "zero_copy.h"
     );
-    written.into_iter().chain([("layout.h", &*layout::header().leak())]).collect()
+    // NVRTC knows a header only by the name that it is given, whichever file includes it.
+    let queue = include_str!("../kernels/device/queue.h").replace("../", "");
+    written.into_iter().chain([("layout.h", &*layout::header().leak()), ("device/queue.h", &*queue.leak())]).collect()
 });
 
 /// Declares each source file's kernels once: their names there are these with `oxccl_` in front.
@@ -60,20 +66,15 @@ macro_rules! programs {
 programs! {
     "packets.cu": concatenate_2, concatenate_8, reduce_2, reduce_8, two_shot_8, any_packets;
     "bulk.cu": bulk;
+    "executor.cu": group;
+    "lone.cu": lone;
     "norm.cu": norm_2, norm_8, local_norm, any_norm_2, any_norm_8, any_local_norm;
     "transfers.cu": few_transfers, many_transfers, put, wait, probe;
 }
 
 /// The programs that hold the built-in kernels, each with its kernels' names, for blocks of up to `threads` threads.
 pub fn programs(threads: usize) -> Vec<(Program<'static>, &'static [&'static str])> {
-    SOURCES.iter().chain([&RELAY, &SLOTS]).map(|source| program(source, threads)).collect()
-}
-
-/// Only communicators that span hosts load it.
-const RELAY: (&str, &[&str]) = (include_str!("../kernels/relay.cu"), &["oxccl_relay"]);
-
-pub(crate) fn relay_program(threads: usize) -> (Program<'static>, &'static [&'static str]) {
-    program(&RELAY, threads)
+    SOURCES.iter().chain([&SLOTS]).map(|source| program(source, threads)).collect()
 }
 
 /// Only communicators that use the copy engines load it.

@@ -3,7 +3,9 @@
 use std::fmt::Write;
 
 use bytemuck::{Pod, Zeroable};
-use oxccl_plan::{Collective, DataType, Fingerprint, MAX_RANKS, Norm, Op};
+use oxccl_plan::cluster::GIN_BLOCKS;
+use oxccl_plan::program::SUM_RADIX;
+use oxccl_plan::{Collective, DataType, Fingerprint, MAX_RANKS, MAX_WORLD, Norm, Op, net};
 
 /// The most windows that a communicator has at once.
 pub const MAX_WINDOWS: usize = 2048;
@@ -61,8 +63,11 @@ shared_constants! {
     STATE_REPORTS = 8;
     /// How many blocks of the running put have finished.
     STATE_PUT_BLOCKS = 16;
-    /// The number of the collective that is running.
+    /// How many blocks of the running group have finished.
+    STATE_GROUP_BLOCKS = 24;
+    /// Channel 0's count of the collective that is running, and how many more calls than that there have been.
     STATE_CURRENT_CALL = 128;
+    STATE_UNCOUNTED_CALLS = 136;
     /// For each channel: its call and step counters, then two counters for each peer and direction.
     STATE_CHANNELS = 256;
 
@@ -82,6 +87,16 @@ shared_constants! {
     WAIT_KINDS = 4;
     /// For each block of a collective over GIN and each peer: the signal's count, during a long wait for it.
     STATUS_HOPS = STATUS_WAITS + 16 * WAIT_KINDS * MAX_RANKS;
+    /// For some peers on other hosts: the number and the peer of a long wait, and its call.
+    STATUS_REMOTE_WAITS = STATUS_HOPS + 8 * GIN_BLOCKS * MAX_RANKS;
+    REMOTE_WAITS = 64;
+    /// The host sets a bit for each such peer that has gone, once all that it sent has come.
+    STATUS_ENDED = STATUS_REMOTE_WAITS + 16 * REMOTE_WAITS;
+    STATUS_BYTES = STATUS_ENDED + MAX_WORLD / 8;
+    /// A packet with the last collective or group that has started across hosts; its flag is the call's number.
+    STATUS_STARTED = 176;
+    /// The number of the last eager group that has finished, of those that have one.
+    STATUS_FINISHED_GROUP = 168;
     /// For calls on the copy engines: the last barrier that the host has opened, and the one that the stream has come to.
     STATUS_BARRIER_OPEN = 64;
     STATUS_BARRIER_REACHED = 192;
@@ -91,26 +106,27 @@ shared_constants! {
     /// The most ranks for which an allreduce and a norm are one kernel.
     FUSED_RANKS = 8;
 
-    /// The relay's pinned page opens with the job that its kernel has started, and has a ring of commands for each
-    /// block.
-    RELAY_REQUEST = 0;
-    RELAY_RINGS = 128;
-    RELAY_RING_BYTES = RELAY_COMMANDS + RELAY_RING_LENGTH * RELAY_COMMAND_BYTES;
-    RELAY_RING_LENGTH = 32;
-    /// Within a ring: how many commands its block has done, and then the commands.
-    RELAY_DONE = 0;
-    RELAY_COMMANDS = 128;
-    RELAY_COMMAND_BYTES = size_of::<RelayCommand>().next_multiple_of(128);
-    /// The kinds of command.
-    RELAY_FINISH = 0;
-    RELAY_COPY = 1;
-    RELAY_REDUCE = 2;
-    RELAY_WIDEN = 3;
-    RELAY_NARROW = 4;
+    /// How much of a group's description a block keeps in shared memory.
+    CACHED_GROUP_BYTES = 16 << 10;
+    /// The descriptors in a block's ring, and the distance between the blocks' counts of those that are done.
+    PORT_DEPTH = 256;
+    PORT_DONE_BYTES = 64;
+    /// The kinds of place in a program.
+    AREA_INPUT = 0;
+    AREA_OUTPUT = 1;
+    AREA_INBOX = 2;
+    AREA_OUTBOX = 3;
+    AREA_NET = 4;
+    /// A move's flags.
+    MOVE_FOLDS = 1;
+    MOVE_READS_INPUTS = 2;
+    MOVE_IS_FINAL = 4;
 
     FAULT_MISMATCH = 1;
     FAULT_TRANSFER_MISMATCH = 2;
     FAULT_PEER_LEFT = 3;
+    FAULT_REMOTE_TRANSFER_MISMATCH = 4;
+    FAULT_REMOTE_PEER_LEFT = 5;
 }
 
 shared_structs! {
@@ -247,31 +263,170 @@ shared_structs! {
         counts: u32[64],
     }
 
-    RelayArgs {
+    /// The executor's argument. Within a group's description, parts name one another by their offsets in it.
+    GroupArgs {
         team: Team,
-        page: u64,
-        job: u64,
-        outputs: u64,
-        output: u64[8],
-        output_bytes: u64[8],
+        /// Where the description is, if it is too long for `words`.
+        spilled: u64,
+        bytes: u64,
+        /// For `STATUS_FINISHED_GROUP`, or zero.
+        number: u64,
+        words: u64[480],
     }
 
-    RelayCommand {
-        /// One more than the commands before it; written last.
-        sequence: u64,
-        /// Of the data type, which in a conversion is the small one.
-        bytes: u64,
-        scale: u64,
-        scale_bytes: u32,
-        kind: u32,
-        data_type: u32,
-        op: u32,
+    /// What the blocks need for calls across hosts. Offsets and sizes are those of the net buffer's layout.
+    Port {
+        /// The net buffer's address, which is zero on a single host, and the place by which puts name it.
+        net: u64,
+        place: u64,
+        rings: u64,
+        done: u64,
+        /// Two counts for each channel, and then a `RemoteState` for each peer, direction and stripe.
+        state: u64,
+        pools: u64,
+        peers: u64,
+        area_bytes: u32,
+        signals_bytes: u32,
+        peer_bytes: u32,
+        cell_bytes: u32,
+        channels: u32,
+        stripes: u32,
+        /// Among all.
+        rank: u64,
+    }
+
+    /// Transfers, in a queue for each peer and direction. `starts` has each queue's first, and then their number.
+    TransferList {
+        queues: u32,
+        starts: u32,
+        transfers: u32,
+    }
+
+    /// The start of a group's description.
+    Group {
+        port: Port,
+        fingerprint: u64,
+        /// How many collectives it has, and how many ranks there are on all hosts.
+        calls: u32,
         ranks: u32,
-        plain_sum_factor: f32,
-        source_count: u32,
-        destination_count: u32,
-        destinations: u64[4],
-        sources: u64[64],
+        /// How many blocks run collectives; for each of them its first task, and then the number of tasks.
+        collective_blocks: u32,
+        task_starts: u32,
+        tasks: u32,
+        /// In place of tasks, the `PacketArgs` of a single collective.
+        lone: u32,
+        lone_is_packets: u32,
+        local: TransferList,
+        remote: TransferList,
+        /// How many of the remote queues are sends, which come first; and the slots of receives and of sends.
+        remote_sends: u32,
+        slot_bytes: u32[2],
+    }
+
+    TaskArgs {
+        begin: u64,
+        end: u64,
+        /// Pairs are for a job that is staged, and for one that goes zero-copy.
+        piece_bytes: u32[2],
+        job: u32,
+        in_packets: u32,
+    }
+
+    JobArgs {
+        /// As in `CollectiveArgs`, for the input and the output.
+        scale: u64,
+        views: u64[2],
+        offsets: u64[2],
+        scale_bytes: u32,
+        can_share: u32,
+        phases: u32[2],
+        phase_counts: u32[2],
+        calls: u32,
+        call_count: u32,
+        chunk_pieces: u32,
+        staging_pieces: u32,
+        output_segments: u64,
+    }
+
+    CallArgs {
+        /// Its own fingerprint, which has its count, type and operator.
+        call: u64,
+        /// Within the job.
+        start: u64,
+        input: u64,
+        output: u64,
+    }
+
+    PhaseArgs {
+        waits: u32,
+        wait_count: u32,
+        moves: u32,
+        move_count: u32,
+        puts: u32,
+        put_count: u32,
+        /// Of all its moves.
+        pieces: u32,
+        exchanges: u32,
+    }
+
+    WaitStep {
+        signal: u32,
+        peer: u32,
+    }
+
+    MoveStep {
+        first: u32,
+        pieces: u32,
+        /// Its sources, and then its destinations.
+        places: u32,
+        sources: u8,
+        destinations: u8,
+        flags: u8,
+        passage: u8,
+        /// Of its sources, and of its destinations.
+        growths: u16[2],
+    }
+
+    PlaceArgs {
+        /// A segment, or a count of pieces.
+        offset: u32,
+        area: u16,
+        rank: u16,
+    }
+
+    PutStep {
+        peer: u32,
+        from: u32,
+        to: u32,
+        pieces: u32,
+        /// One more than its number, or zero.
+        signal: u32,
+    }
+
+    /// One stripe of the transfers in one direction with one peer on another host.
+    RemoteState {
+        /// These counts last from group to group: messages, the ring's cells and its credit, and granted chunks.
+        transfers: u64,
+        cells: u64,
+        credit: u64,
+        chunks: u64,
+        grants: u64,
+        /// The bytes of the present transfer's share that have been moved, and that may be.
+        moved: u64,
+        granted: u64,
+        /// A sender's open message: where its next bytes go, and its signal.
+        to: u64,
+        signal: u64,
+        value: u64,
+        /// For each of a sender's slots, the count of puts that frees it.
+        tickets: u64[2],
+        /// The present transfer's place in the group's list.
+        next: u32,
+        misses: u32,
+        verdict: u32,
+        turn: u8,
+        is_open: u8,
+        has_header: u16,
     }
 
     /// One send or receive.
@@ -305,7 +460,7 @@ shared_structs! {
 }
 
 const _: () = assert!(CONTROL_SIGNALS + 3 * 8 * MAX_RANKS * SIGNALS <= CONTROL_BYTES);
-const _: () = assert!(size_of::<ManyTransfers>() <= 4096);
+const _: () = assert!(size_of::<ManyTransfers>() <= 4096 && size_of::<GroupArgs>() <= 4096);
 
 /// The text of `layout.h`.
 pub fn header() -> String {
@@ -314,6 +469,17 @@ pub fn header() -> String {
         ("MAX_RANKS", MAX_RANKS),
         ("COUNT_BITS", Fingerprint::COUNT_BITS as usize),
         ("TYPE_SHIFT", Fingerprint::TYPE_SHIFT as usize),
+        ("OP_SHIFT", Fingerprint::OP_SHIFT as usize),
+        ("MAX_WORLD", MAX_WORLD),
+        ("SUM_RADIX", SUM_RADIX),
+        ("STRIPE_BYTES", net::STRIPE_BYTES),
+        ("RING_CELLS", net::RING_CELLS),
+        ("EAGER_CELLS", net::EAGER_CELLS),
+        ("POOL_BYTES", net::POOL_BYTES),
+        ("PEER_HEADERS", net::PEER_HEADERS),
+        ("PEER_CREDIT", net::PEER_CREDIT),
+        ("PEER_STRIPES", net::PEER_STRIPES),
+        ("PEER_RING", net::PEER_RING),
         ("ROOT_SHIFT", Fingerprint::ROOT_SHIFT as usize),
         ("KIND_SEND", Collective::Send as usize + 1),
         ("TYPE_SIZE_SHIFTS", size_shifts),
@@ -328,5 +494,5 @@ pub fn header() -> String {
     for (name, value) in constants.chain(types).chain(ops) {
         writeln!(text, "constexpr u32 k{name} = {value};").expect("a string takes any text");
     }
-    text + STRUCTS + "}\n"
+    format!("{text}constexpr u64 kRoundFactor = {}ull;\n{STRUCTS}}}\n", Fingerprint::ROUND_FACTOR)
 }

@@ -164,7 +164,7 @@ impl fmt::Display for Call {
 }
 
 /// A [`Call`] packed into the word that ranks exchange before they believe one another's data.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Fingerprint(pub u64);
 
 impl Fingerprint {
@@ -172,11 +172,37 @@ impl Fingerprint {
     pub const COUNT_BITS: u32 = 38;
     /// Where the data type starts, above the count.
     pub const TYPE_SHIFT: u32 = 4;
-    const OP_SHIFT: u32 = 8;
+    /// Where the operator starts, above the count.
+    pub const OP_SHIFT: u32 = 8;
     /// Where the root starts, above the count.
     pub const ROOT_SHIFT: u32 = 11;
     /// In place of the operator: the root's field holds a root of six bits, the operator, and the cap less one.
     const CAPPED: u64 = 7;
+
+    /// A group has no collective in its word, but its number of calls in the root's place, and a digest in the rest.
+    const GROUP_DIGEST: u64 = !(!0 << (Self::COUNT_BITS + Self::ROOT_SHIFT) | 15 << Self::COUNT_BITS);
+
+    /// The word of several collectives that run together on this many channels.
+    pub fn of_group(calls: impl ExactSizeIterator<Item = Call>, channels: usize) -> Self {
+        let count = calls.len().min(crate::MAX_WORLD - 1) as u64;
+        let digest = calls.fold(channels as u64, |digest, call| mix(digest, call.fingerprint().0));
+        Self(count << (Self::COUNT_BITS + Self::ROOT_SHIFT) | digest & Self::GROUP_DIGEST)
+    }
+
+    /// How many calls it has, if it is a group's.
+    pub fn group_size(self) -> Option<usize> {
+        let kind = (self.0 >> Self::COUNT_BITS) as usize;
+        Some(kind >> Self::ROOT_SHIFT).filter(|&calls| calls > 0 && kind.is_multiple_of(16))
+    }
+
+    /// The value of a signal in the `round`-th chunk of a channel. No other chunk, and no other call, gives the same.
+    #[inline]
+    pub const fn in_round(self, round: u64) -> u64 {
+        self.0 ^ round.wrapping_mul(Self::ROUND_FACTOR)
+    }
+
+    /// Odd, so that every round has its own multiple: 2^64 over the golden ratio.
+    pub const ROUND_FACTOR: u64 = 0x9e37_79b9_7f4a_7c15;
 
     /// The call that was packed, unless the word is not a fingerprint.
     pub fn call(self) -> Option<Call> {
@@ -201,9 +227,20 @@ impl fmt::Display for Fingerprint {
         match self.call() {
             Some(call) => call.fmt(f),
             None if self.0 == 0 => f.write_str("a step of set-up, split, window registration or suspension"),
-            None => f.write_str("an unknown call"),
+            None => match self.group_size() {
+                Some(calls) => write!(f, "a group of {calls} collectives (digest {:08x})", self.0 as u32),
+                None => f.write_str("an unknown call"),
+            },
         }
     }
+}
+
+/// Hashes one more word into a digest, alike on every machine.
+#[inline]
+pub(crate) fn mix(digest: u64, word: u64) -> u64 {
+    let scramble = |value: u64| (value ^ value >> 32).wrapping_mul(Fingerprint::ROUND_FACTOR);
+    let mixed = scramble(scramble(digest.wrapping_add(Fingerprint::ROUND_FACTOR)) ^ word);
+    mixed ^ mixed >> 29
 }
 
 #[cfg(test)]

@@ -13,6 +13,8 @@ pub struct Domain {
     pub ranks: usize,
     /// The most channels that a call may use.
     pub channels: usize,
+    /// The staging memory that a channel hands over in one exchange.
+    pub staging_bytes: usize,
     /// What one rank's work costs.
     pub costs: Costs,
 }

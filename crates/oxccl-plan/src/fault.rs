@@ -30,6 +30,12 @@ pub enum Fault {
         /// The call that needs it.
         call: Fingerprint,
     },
+    /// As [`Self::TransferMismatch`], with a sender on another host, which is numbered among all ranks.
+    #[allow(missing_docs)]
+    RemoteTransferMismatch { number: u64, sender: usize, sent: Fingerprint, expected: Fingerprint },
+    /// As [`Self::PeerLeft`], likewise.
+    #[allow(missing_docs)]
+    RemotePeerLeft { peer: usize, call: Fingerprint },
     /// The communicator had already failed, for a cause recorded elsewhere.
     Aborted,
 }

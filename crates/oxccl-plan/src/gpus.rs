@@ -45,6 +45,8 @@ pub struct GpuTeam<'a> {
     pub through_host: bool,
     /// What the packet slots hold.
     pub packets: PacketSizes,
+    /// See [`Domain::staging_bytes`].
+    pub staging_bytes: usize,
 }
 
 impl GpuTeam<'_> {
@@ -74,7 +76,7 @@ impl GpuTeam<'_> {
                 round_bytes,
             }),
         };
-        Domain { ranks: self.gpus.len(), channels: self.channels, costs }
+        Domain { ranks: self.gpus.len(), channels: self.channels, staging_bytes: self.staging_bytes, costs }
     }
 
     fn slowest_rank(&self, machine: &Machine) -> Limits {

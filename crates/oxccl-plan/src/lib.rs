@@ -1,31 +1,41 @@
-//! Chooses what goes where in each of oxccl's collectives.
+//! Chooses what goes where in each of oxccl's collectives. It does no I/O.
 //!
-//! A [`Call`] is what every rank must agree on. Its [`Route`] says which ranks send and receive, and the [`Domain`]
-//! turns it into a [`Plan`] by a cost model. A plan depends on nothing that can differ between ranks, so all ranks
-//! take the same path without asking one another.
+//! A [`Call`] is what every rank must agree on. The [`Selector`] turns it into a [`Path`], and a group of them into a
+//! [`GroupPlan`], by a cost model. Neither depends on anything that can differ between ranks, so all ranks take the same
+//! path without asking one another. The executors run [programs](program), which the checker proves.
 //!
 //! This crate is a part of `oxccl` and has no stable interface of its own.
 #![forbid(unsafe_code)]
 
+mod algorithm;
 mod call;
 pub mod cluster;
 mod cost;
 mod element;
 mod fault;
 mod gpus;
+mod group;
+mod layout;
+pub mod net;
 mod norm;
 mod plan;
+pub mod program;
 mod ranks;
 mod route;
-mod work;
+mod selector;
+mod shape;
 
+pub use algorithm::{AlgorithmFilter, GinWish, NetworkAlgorithm};
 pub use call::{Call, Collective, Fingerprint, MAX_COUNT};
 pub use cost::{Costs, Domain, PacketCosts};
 pub use element::{DataType, Op};
 pub use fault::Fault;
 pub use gpus::{GpuTeam, PacketSizes};
+pub use group::{GroupPlan, Job, Task};
+pub use layout::{HostLayout, PlanError};
 pub use norm::Norm;
 pub use plan::{Algorithm, Plan, Protocol};
 pub use ranks::{MAX_RANKS, MAX_WORLD, RankSet};
 pub use route::{Combine, Route};
-pub use work::{Formula, Work};
+pub use selector::{Estimate, Path, Selector};
+pub use shape::Shape;

@@ -22,8 +22,8 @@
 //! Each takes [`CallOptions`] too. Large calls skip staging on a [`Window`], a [`DeviceWindow`] or a [`DeviceBuffer`].
 //!
 //! - **Results are exact.** Within a host, reductions fold in rank order, 8- and 16-bit floats in f32, and round once.
-//!   An element's bits depend on neither the message's size nor the device. Across hosts, independence of the size
-//!   takes `OXCCL_REPRODUCIBLE=1`.
+//!   An element's bits depend on neither the message's size nor the device. Across hosts, they also depend on
+//!   which ranks share a host.
 //! - **Every wait can end.** Calls that differ between ranks, and ranks that die or leave, give an [`Error`] that names
 //!   them. The communicator has then failed for good; [`Communicator::shrink`] makes a new one of the survivors.
 

@@ -92,20 +92,18 @@ impl<'a> Oxccl<'a> {
             fill(&mut batch)?;
             return Ok((batch.predict(), "sends and receives".into()));
         }
-        if let Some((algorithm, seconds)) = raw::predict_across(self.comm, &case.call()) {
-            return Ok((seconds, format!("{algorithm} between hosts")));
-        }
+        let (selector, call) = (raw::selector_of(self.comm), case.call());
         let is_mapped = !self.windows.is_empty() || self.mapped.len() == self.buffers.len();
-        let (plan, seconds) = raw::predict(self.comm, &case.call(), is_mapped);
-        let mut words = if is_mapped && plan.zero_copy {
-            "zero-copy".into()
-        } else {
-            format!("{}, {}", plan.algorithm, plan.protocol)
+        let estimate = selector.predict(&call);
+        let mut words = match selector.select(&call, false) {
+            raw::Path::Kernel(plan) if is_mapped && plan.zero_copy => "zero-copy".into(),
+            raw::Path::Program => format!("{} between hosts", estimate.algorithm),
+            _ => format!("{}, {}", estimate.algorithm, estimate.protocol),
         };
         if self.stream.is_some() {
-            words += &format!(", {}", output::counted(plan.channels, "block"));
+            words += &format!(", {}", output::counted(estimate.channels, "block"));
         }
-        Ok((seconds, words))
+        Ok((estimate.seconds[usize::from(is_mapped)] as f32, words))
     }
 
     /// For a case that needs a batch, what puts it in one.

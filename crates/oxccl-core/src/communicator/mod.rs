@@ -15,7 +15,7 @@ use std::time::{Duration, Instant};
 use oxccl_bootstrap::Parent;
 use oxccl_gpu::driver::{self, Stream};
 use oxccl_os::fork_count;
-use oxccl_plan::Domain;
+use oxccl_plan::Selector;
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 
 use crate::communicator::state::CommState;
@@ -42,12 +42,10 @@ pub struct Shared {
     pub id: UniqueId,
     /// What its children inherit.
     pub config: Config,
-    pub cpu_domain: Domain,
-    /// For calls on its device, if it spans hosts.
-    pub planner: Option<Arc<oxccl_plan::cluster::Planner>>,
-    /// Set if any of its collectives go over GIN.
-    pub gin: std::sync::OnceLock<Arc<oxccl_plan::cluster::GinPlanner>>,
-    pub gpu: Option<(Arc<dyn driver::Device>, Domain)>,
+    pub cpu_selector: Arc<Selector>,
+    pub gpu: Option<(Arc<dyn driver::Device>, Arc<Selector>)>,
+    /// It replaces the GPU's selector if any collectives go over GIN.
+    pub gin: std::sync::OnceLock<Arc<Selector>>,
     pub reach: crate::device_api::Reach,
     /// Locked for the whole of a call, and empty once the rank has left.
     state: Mutex<Option<CommState>>,
@@ -119,15 +117,14 @@ impl Communicator {
         Watchdog::start(&state.team, health.clone(), Some(&state.windows), config.settings.clone());
         let at_exit = Arc::downgrade(&health);
         health.control_block.at_exit.get_or_init(|| Box::new(move || Health::log_lost_call_at_exit(at_exit.upgrade())));
-        let gpu = engine.map(|engine| (engine.device().clone(), *engine.domain()));
+        let gpu = state.gpu.as_ref().map(|gpu| (gpu.engine.device().clone(), gpu.selector.clone()));
         config.device = Choice::Exactly(gpu.as_ref().map_or(Device::Cpu, |(gpu, _)| Device::Gpu(gpu.info().ordinal)));
         let comm = Self(Arc::new(Shared {
             health,
             id: id.derive(format_args!("salt {}", state.salt)),
             config,
-            planner: state.network.as_ref().map(|network| network.engines.planner.clone()),
             gin: Default::default(),
-            cpu_domain: oxccl_cpu::domain(state.team.size()),
+            cpu_selector: state.cpu.selector.clone(),
             gpu,
             reach: state.access.reach,
             state: Mutex::new(Some(state)),
@@ -271,14 +268,20 @@ impl Shared {
         }
     }
 
+    /// What chooses the paths of calls on its GPU, if it has one and they are `on_gpu`, or else on host memory.
+    pub fn selector(&self, on_gpu: bool) -> &Selector {
+        let of_gpu = self.gpu.as_ref().filter(|_| on_gpu).map(|(_, selector)| self.gin.get().unwrap_or(selector));
+        of_gpu.unwrap_or(&self.cpu_selector)
+    }
+
     /// For calls on the GPU if there is a stream, and on host memory if not.
     #[inline(always)]
     pub fn checker(&self, stream: Option<Stream>) -> Result<Checker<'_>> {
         self.check_process()?;
         let (rank, ranks) = (self.health.rank_table.rank, self.health.rank_table.members.len());
         match (stream, &self.gpu) {
-            (None, _) => Ok(Checker { rank, ranks, domain: &self.cpu_domain, gpu: None }),
-            (Some(_), Some((gpu, domain))) => Ok(Checker { rank, ranks, domain, gpu: Some(&**gpu) }),
+            (None, _) => Ok(Checker { rank, ranks, selector: &self.cpu_selector, gpu: None }),
+            (Some(_), Some((gpu, selector))) => Ok(Checker { rank, ranks, selector, gpu: Some(&**gpu) }),
             (Some(_), None) => Err(Error::argument("the call is on a GPU, but the communicator is on the CPU")),
         }
     }
@@ -302,14 +305,14 @@ impl Drop for Shared {
 /// Gives this rank's kernels a moment to end, then leaves. What they use is freed once they, and all graphs, are gone.
 fn leave(mut state: CommState, health: &Health) {
     state.access.leave(health);
-    let CommState { team, network, gpu: Some(gpu), windows, access, .. } = state else { return };
+    let CommState { team, gpu: Some(gpu), windows, access, .. } = state else { return };
     gpu.engine.device_status().abort();
     let is_drained = gpu.engine.drain(Some(Instant::now() + ABORT_PATIENCE)).unwrap_or(true);
     health.publish_kernel_fault();
     if !is_drained || health.has_lost_a_call() {
         health.control_block.fail(health.rank_table.abortion());
     }
-    drop((team, network));
+    drop(team);
     gpu.engine.keep_for_graphs(access.remains(windows, &gpu));
     // Unpinning waits for other communicators' kernels, which leaving must not.
     if !is_drained || gpu.engine.is_through_host() {

@@ -4,8 +4,12 @@ use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
 
 use oxccl_bootstrap::{ControlPlane, Failure, FailureKind, Team, name_ranks};
+use oxccl_gpu::Engine;
 use oxccl_gpu::driver::Device;
 use oxccl_os::SharedMemory;
+use oxccl_plan::cluster::Cluster;
+use oxccl_plan::{AlgorithmFilter, HostLayout, Selector};
+use oxccl_proxy::Proxy;
 use oxccl_topo::Machine;
 use rustix::thread::{CpuSet, sched_getaffinity};
 use serde::Serialize;
@@ -14,8 +18,10 @@ use serde::de::DeserializeOwned;
 use crate::access::Access;
 use crate::config::settings::Settings;
 use crate::exec::copy_engines::CopyEngines;
-use crate::exec::gin_collectives::{self, GinCollectives};
-use crate::exec::network::Network;
+use crate::exec::gin_collectives;
+use crate::exec::network::{self, Network};
+use crate::exec::on_cpu::Cpu;
+use crate::exec::on_gpu::Gpu;
 use crate::exec::signals::Signals;
 use crate::health::Health;
 use crate::memory::windows::Windows;
@@ -27,8 +33,6 @@ pub struct CommState {
     pub team: Team,
     /// All ranks, if there are other hosts.
     pub control_plane: Option<Arc<ControlPlane>>,
-    /// If so, it runs all collectives, sends and receives.
-    pub network: Option<Network>,
     pub access: Access,
     pub cpu: Cpu,
     pub gpu: Option<Gpu>,
@@ -37,25 +41,6 @@ pub struct CommState {
     pub is_suspended: bool,
     /// Rank 0's random number, which tells this communicator from others with its id.
     pub salt: u64,
-}
-
-/// The engine for host memory, which every rank has, and room to lay out a group for it.
-pub struct Cpu {
-    pub engine: oxccl_cpu::Engine,
-    pub collectives: Vec<oxccl_cpu::Collective>,
-    pub transfers: Vec<oxccl_cpu::Transfer>,
-    _memory: Option<SharedMemory>,
-}
-
-// SAFETY: the pointers in the lists are only used during the call that puts them there.
-unsafe impl Send for Cpu {}
-
-/// The engine for the GPU, and room to lay out a group for it.
-pub struct Gpu {
-    pub engine: oxccl_gpu::Engine,
-    pub transfers: Vec<oxccl_gpu::Transfer>,
-    pub copy_engines: Option<CopyEngines>,
-    pub gin: Option<GinCollectives>,
 }
 
 impl CommState {
@@ -69,35 +54,47 @@ impl CommState {
             let (has_gpu, wishes, salts): (Vec<_>, Vec<_>, Vec<_>) =
                 all_gather(&team, control_plane.as_deref(), "compare devices", &own)?.into_iter().collect();
             compare_devices(&has_gpu).and(gin_collectives::compare_wishes(&wishes))?;
-            let cpu = connect_cpu(&team, health)?;
-            let mut gpu = device.map(|device| connect_gpu(&team, health, &device, &config.settings)).transpose()?;
-            let windows = Windows::new(&team, gpu.as_ref().map(|gpu| &gpu.engine), control_plane.is_some())?;
+            let layout = match &control_plane {
+                Some(control_plane) => HostLayout::new(control_plane.hosts()),
+                None => HostLayout::uniform(1, team.size()),
+            };
+            let (layout, settings) = (&layout.map_err(network::misuse)?, &config.settings);
+            let mut engine = device.map(|device| connect_gpu(&team, health, &device, layout, settings)).transpose()?;
+            let windows = Windows::new(&team, engine.as_ref())?;
             let signals = Signals::new(&team)?;
-            let mut access = Access::new(&team, health, gpu.as_ref().map(|gpu| &gpu.engine), config)?;
-            if let Some(Gpu { engine, copy_engines, .. }) = &mut gpu {
-                let (is_wanted, device) = (config.settings.copy_engines == Some(true), engine.device().clone());
-                *copy_engines = CopyEngines::connect(&team, health, engine, is_wanted, || {
-                    access.ensure_proxy(&[], health, &device)
-                })?;
-            }
-            let network = control_plane.as_ref().zip(access.proxy.as_ref()).map(|(control_plane, proxy)| {
-                Network::connect(&team, control_plane, gpu.as_mut(), health, config, proxy)
+            let mut access = Access::new(&team, health, engine.as_ref(), config)?;
+            let copy_engines = engine.as_mut().map(|engine| {
+                let (is_wanted, device) = (settings.copy_engines == Some(true), engine.device().clone());
+                CopyEngines::connect(&team, health, engine, is_wanted, || access.ensure_proxy(&[], health, &device))
             });
-            let network = network.transpose()?;
+            let copy_engines = copy_engines.transpose()?.flatten();
+            let network = control_plane.as_deref().zip(access.proxy.as_ref());
+            let network = network.map(|(control_plane, proxy)| Network { control_plane, layout, proxy, settings });
+            network.iter().for_each(|network| _ = health.port.set(network.proxy.handle().clone()));
+            let cpu = connect_cpu(&team, health, network.as_ref())?;
+            let finish = |mut engine: Engine| {
+                let selector = match &network {
+                    Some(network) => network.for_gpu(&mut engine)?,
+                    None => Selector::new(Cluster::of_host(*engine.domain()), network::filter(settings)),
+                };
+                Ok::<_, Failure>(Gpu::new(engine, selector, copy_engines))
+            };
+            let gpu = engine.map(finish).transpose()?;
             barrier(&team, control_plane.as_deref(), "finish set-up")?;
-            Ok::<_, Failure>((network, access, cpu, gpu, windows, signals, salts[0].unwrap_or_default()))
+            Ok::<_, Failure>((access, cpu, gpu, windows, signals, salts[0].unwrap_or_default()))
         };
         match connect() {
-            Ok((network, access, cpu, gpu, windows, signals, salt)) => {
-                Ok(Self { team, control_plane, network, access, cpu, gpu, windows, signals, is_suspended: false, salt })
+            Ok((access, cpu, gpu, windows, signals, salt)) => {
+                Ok(Self { team, control_plane, access, cpu, gpu, windows, signals, is_suspended: false, salt })
             }
             Err(failure) => Err(health.fail_here(failure)),
         }
     }
 
-    /// What serves calls across hosts on the GPU, with the engine that launches it.
-    pub fn relay(&self) -> Option<(&oxccl_gpu::RelayLauncher, &oxccl_gpu::Engine)> {
-        Some((&self.network.as_ref()?.engines.gpu.as_ref()?.launcher, &self.gpu.as_ref()?.engine))
+    /// What a run of calls on host memory needs.
+    #[inline(always)]
+    pub fn for_cpu<'a>(&'a mut self, health: &'a Health) -> (&'a Health, &'a mut Cpu, Option<&'a Proxy>) {
+        (health, &mut self.cpu, self.access.proxy.as_ref())
     }
 
     /// The `value` of every rank on every host, in rank order.
@@ -134,7 +131,7 @@ fn compare_devices(has_gpu: &[bool]) -> Result<(), Failure> {
     Err(Failure::new(FailureKind::InvalidUsage, on_cpus, message))
 }
 
-fn connect_cpu(team: &Team, health: &Arc<Health>) -> Result<Cpu, Failure> {
+fn connect_cpu(team: &Team, health: &Arc<Health>, network: Option<&Network<'_>>) -> Result<Cpu, Failure> {
     let allowed = sched_getaffinity(None).unwrap_or_default();
     let mut cores = vec![0u64; CpuSet::MAX_CPU / 64];
     (0..CpuSet::MAX_CPU).filter(|&core| allowed.is_set(core)).for_each(|core| cores[core / 64] |= 1 << (core % 64));
@@ -143,27 +140,33 @@ fn connect_cpu(team: &Team, health: &Arc<Health>) -> Result<Cpu, Failure> {
         (0..cores.len()).map(|word| ranks.iter().fold(0, |all, rank| all | rank[word]).count_ones()).sum();
     let is_crowded = team.size() > usable_cores as usize;
 
-    let bytes = oxccl_cpu::Engine::shared_bytes(team.size());
+    let domain = oxccl_cpu::domain(team.size(), network.is_some());
+    let (selector, net, net_buffer) = match network.map(|network| network.for_cpu(domain)).transpose()? {
+        Some((selector, net, buffer)) => (selector, Some((net, health.rank_table.members.len())), Some(buffer)),
+        None => (Selector::new(Cluster::of_host(domain), AlgorithmFilter::default()), None, None),
+    };
+    let bytes = oxccl_cpu::Engine::shared_bytes(team.size(), network.is_some());
     let memory = (bytes > 0).then(|| team.share_memory("share slots", bytes)).transpose()?;
     let start = memory.as_ref().map_or(std::ptr::null_mut(), SharedMemory::as_ptr);
     // SAFETY: the memory is fresh, as long as the engine asks for, and kept beside it.
-    let engine = unsafe { oxccl_cpu::Engine::new(start, team.rank(), team.size(), is_crowded, health.clone()) };
-    Ok(Cpu { engine, collectives: Vec::new(), transfers: Vec::new(), _memory: memory })
+    let engine = unsafe { oxccl_cpu::Engine::new(start, [team.rank(), team.size()], net, is_crowded, health.clone()) };
+    Ok(Cpu::new(engine, selector, (memory, net_buffer)))
 }
 
 fn connect_gpu(
     team: &Team,
     health: &Arc<Health>,
     device: &Arc<dyn Device>,
+    layout: &HostLayout,
     settings: &Settings,
-) -> Result<Gpu, Failure> {
+) -> Result<Engine, Failure> {
     let options = oxccl_gpu::Options {
         max_channels: settings.max_blocks.unwrap_or(usize::MAX),
         peer_access: !settings.no_peer_access,
+        least_staging_bytes: oxccl_plan::net::staging_bytes(layout),
         machine: &|bus_ids| machine(bus_ids, settings, health.rank_table.rank),
     };
-    let engine = oxccl_gpu::Engine::connect(device, team, &options)?;
-    Ok(Gpu { engine, transfers: Vec::new(), copy_engines: None, gin: None })
+    Engine::connect(device, team, &options)
 }
 
 /// Each host's first rank calls this.

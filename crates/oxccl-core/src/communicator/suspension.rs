@@ -23,7 +23,6 @@ impl Communicator {
         let mut suspend = || {
             state.barrier("suspend")?;
             state.gpu.as_mut().map_or(Ok(()), |gpu| gpu.engine.suspend())?;
-            state.relay().map_or(Ok(()), |(relay, engine)| relay.suspend(engine))?;
             state.gpu.as_ref().map_or(Ok(()), |gpu| gpu.suspend_copy_engines())?;
             // Memory is free once the last rank has unmapped it.
             state.team.barrier("finish suspending")
@@ -43,8 +42,6 @@ impl Communicator {
         let resumed = state.gpu.as_mut().map_or(Ok(()), |gpu| gpu.engine.resume(&state.team));
         let resumed =
             resumed.and_then(|()| state.gpu.as_ref().map_or(Ok(()), |gpu| gpu.resume_copy_engines(&state.team)));
-        let resumed =
-            resumed.and_then(|()| state.relay().map_or(Ok(()), |(relay, engine)| relay.resume(engine, &state.team)));
         resumed.and_then(|()| state.team.barrier("resume")).map_err(|failure| self.0.health.fail_here(failure))?;
         state.is_suspended = false;
         Ok(())

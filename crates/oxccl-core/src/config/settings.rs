@@ -85,7 +85,6 @@ settings! {
     "OXCCL_GIN_KERNEL_QUEUES" => has_kernel_queues: bool = false, switch;
     "OXCCL_NVRTC" => nvrtc: Option<PathBuf> = None, text::<PathBuf>;
     "OXCCL_ON_ERROR" => exits_on_unread_error: bool = true, |value| choice(value, &[("exit", true), ("return", false)], "exit or return");
-    "OXCCL_REPRODUCIBLE" => is_reproducible: bool = false, switch;
     "OXCCL_SECRET" => secret: Option<String> = None, text::<String>;
     "OXCCL_SETUP_TIMEOUT" => setup_timeout: Duration = Duration::from_secs(600), seconds;
     "OXCCL_TIMEOUT" => timeout: Option<Duration> = None, seconds;
@@ -167,7 +166,7 @@ fn is_policy_zero(value: &str) -> Parsed<bool> {
 fn algorithms(value: &str) -> Parsed<String> {
     let expected =
         "a list of ring, tree, halving-doubling, direct, one-shot and gin, such as ^tree or ring;allreduce:tree";
-    value.parse::<oxccl_plan::cluster::AlgorithmFilter>().map(|_| value.into()).map_err(|_| expected)
+    value.parse::<oxccl_plan::AlgorithmFilter>().map(|_| value.into()).map_err(|_| expected)
 }
 
 fn gpu_direct(value: &str) -> Parsed<bool> {

@@ -22,7 +22,7 @@ pub fn setting_text(settings: &Settings, variable: &str) -> String {
         "NCCL_DEBUG" if settings.log_level == LevelFilter::ERROR => Some("NONE".into()),
         "NCCL_DEBUG" => Some(settings.log_level.to_string().to_uppercase()),
         "NCCL_ALGO" => settings.algorithms.clone(),
-        "OXCCL_REPRODUCIBLE" => Some(u8::from(settings.is_reproducible).to_string()),
+
         "NCCL_DEBUG_FILE" => settings.log_file.clone(),
         "NCCL_GIN_ANVIL_SDMA_NUM_CHANNELS" => Some(settings.gin_channels.to_string()),
         "NCCL_GIN_ANVIL_SDMA_THRESHOLD" => Some(settings.gin_store_bytes.to_string()),

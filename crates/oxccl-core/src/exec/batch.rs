@@ -4,20 +4,19 @@ use std::cell::Cell;
 use std::sync::Arc;
 
 use oxccl_gpu::driver::Stream;
-use oxccl_plan::{Call, Collective, DataType};
+use oxccl_plan::{Call, Collective, DataType, Path};
 use parking_lot::MappedMutexGuard;
 use smallvec::SmallVec;
 
+use super::Request;
 use super::one_sided::{self, Checked, OneSided};
-use super::rms_norm::{self, Epilogue, RmsNorm};
-use super::run::{
-    check_self_transfers, enqueue_collective, enqueue_transfers, for_cpu, for_gpu, poison, transfer_for_cpu,
-};
-use super::{Request, across};
+use super::rms_norm::{self, RmsNorm};
+use super::run::{check_self_transfers, poison};
 use crate::communicator::Shared;
-use crate::communicator::state::{CommState, Cpu};
-use crate::exec::check::{Planned, Transfer, refusal};
-use crate::exec::gin_collectives::Places;
+use crate::communicator::state::CommState;
+use crate::exec::check::{Calls, Epilogue, Planned, Transfer, refusal};
+use crate::exec::on_cpu;
+use crate::exec::on_gpu::{Surroundings, most_blocks};
 use crate::{CallOptions, Communicator, Result};
 
 /// One side of an all-to-all-v: a count and an offset, in elements, for each rank.
@@ -31,15 +30,10 @@ pub struct Segments<'a> {
 
 /// One communicator's calls.
 #[derive(Default)]
-pub(super) struct Member {
+struct Member {
     comm: Option<Communicator>,
-    pub collectives: Vec<Planned>,
-    /// The transfers of each all-to-all-v in turn: a send and a receive for every rank.
-    pub exchanges: Vec<Transfer>,
-    pub transfers: Vec<Transfer>,
+    calls: Calls,
     one_sided: Vec<Checked>,
-    /// The norm of each fused allreduce in turn.
-    pub norms: Vec<Epilogue>,
 }
 
 /// Checked calls that have not run yet. It keeps its room between groups.
@@ -57,7 +51,7 @@ impl Batch {
             return self.push_collective(comm, *request);
         }
         let transfer = comm.0.checker(request.stream)?.transfer(request)?;
-        self.member(comm).transfers.push(transfer);
+        self.member(comm).calls.transfers.push(transfer);
         Ok(())
     }
 
@@ -65,7 +59,7 @@ impl Batch {
     fn push_collective(&mut self, comm: &Communicator, request: Request) -> Result<()> {
         assert_ne!(request.call.collective, Collective::AllToAllV, "an all-to-all-v has a method of its own");
         let work = comm.0.checker(request.stream)?.collective(&request)?;
-        self.member(comm).collectives.push(work);
+        self.member(comm).calls.collectives.push(work);
         Ok(())
     }
 
@@ -104,8 +98,8 @@ impl Batch {
         }
         check_self_transfers(comm.rank(), &transfers)?;
         let member = self.member(comm);
-        member.collectives.push(work);
-        member.exchanges.extend(transfers);
+        member.calls.collectives.push(work);
+        member.calls.exchanges.extend(transfers);
         Ok(())
     }
 
@@ -120,36 +114,22 @@ impl Batch {
     pub fn push_rms_norm(&mut self, comm: &Communicator, request: &RmsNorm, stream: Option<Stream>) -> Result<()> {
         let (work, norm) = request.check(&comm.0, stream)?;
         let member = self.member(comm);
-        member.collectives.push(work);
-        member.norms.push(norm);
+        member.calls.collectives.push(work);
+        member.calls.norms.push(norm);
         Ok(())
     }
 
     /// Gives options to the collective that was last added for `comm`.
     pub fn set_options(&mut self, comm: &Communicator, options: CallOptions) {
-        self.member(comm).collectives.last_mut().into_iter().for_each(|work| options.apply(&comm.0, work));
+        self.member(comm).calls.collectives.last_mut().into_iter().for_each(|work| options.apply(&comm.0, work));
     }
 
-    /// The cost model's seconds for the communicator whose collectives take longest.
+    /// The cost model's seconds for the communicator whose calls take longest.
     pub fn predict(&self) -> f32 {
         let seconds = |(shared, member): (&Shared, &Member)| {
-            if let Some(seconds) = member.predict_across(shared) {
-                return seconds;
-            }
-            let of_plan = |stream, plan: &dyn Fn(&oxccl_plan::Domain) -> oxccl_plan::Plan| {
-                shared.checker(stream).map_or(0.0, |checker| checker.domain.predict(&plan(checker.domain), false))
-            };
-            let collectives = member.collectives.iter().map(|work| {
-                work.predict_over_gin(shared).map_or_else(|| of_plan(work.stream, &|_| work.plan), |it| it as f32)
-            });
-            let transfers = member.exchanges.iter().chain(&member.transfers).map(|transfer| {
-                // A transfer is a broadcast between two ranks.
-                let call = Call { collective: Collective::Broadcast, root: 0, ..transfer.call };
-                of_plan(transfer.stream, &|domain| oxccl_plan::Domain { ranks: 2, ..*domain }.plan(&call))
-            });
-            collectives.sum::<f32>() + transfers.fold(0.0, f32::max)
+            [false, true].map(|on_gpu| member.predict(shared, on_gpu)).iter().sum()
         };
-        self.used().map(seconds).fold(0.0, f32::max)
+        self.used().map(seconds).fold(0.0, f64::max) as f32
     }
 
     /// Forgets the calls.
@@ -159,11 +139,11 @@ impl Batch {
             if member.comm.take().is_none() {
                 break;
             }
-            member.collectives.clear();
-            member.exchanges.clear();
-            member.transfers.clear();
+            member.calls.collectives.clear();
+            member.calls.exchanges.clear();
+            member.calls.transfers.clear();
             member.one_sided.clear();
-            member.norms.clear();
+            member.calls.norms.clear();
         }
     }
 
@@ -212,8 +192,9 @@ impl Batch {
     }
 
     unsafe fn run_members(&self) -> Result<()> {
-        self.used()
-            .try_for_each(|(shared, member)| check_self_transfers(shared.health.rank_table.rank, &member.transfers))?;
+        self.used().try_for_each(|(shared, member)| {
+            check_self_transfers(shared.health.rank_table.rank, &member.calls.transfers)
+        })?;
         let mut used = self.used();
         // SAFETY: the caller's promises are the same.
         unsafe {
@@ -232,8 +213,8 @@ impl Batch {
             // SAFETY: the caller vouches for the memory and the streams.
             let started = unsafe { member.lock_or_poison(shared) }.and_then(|mut state| {
                 // SAFETY: the calls are checked, and the caller vouches for the memory.
-                unsafe { member.start(shared, &mut state) }?;
-                if has_work(&state.cpu) || state.network.as_ref().is_some_and(|network| !network.job.is_empty()) {
+                let has_work = unsafe { member.start(shared, &mut state) }?;
+                if has_work {
                     on_host.push((shared, state));
                 }
                 under_way.push((shared, member));
@@ -242,58 +223,14 @@ impl Batch {
             outcome = outcome.and(started);
         }
         // SAFETY: `start` has laid out checked calls, and the caller vouches for their memory.
-        outcome = outcome.and(unsafe { Self::run_on_host(on_host) });
+        outcome = outcome
+            .and(unsafe { on_cpu::run(on_host.iter_mut().map(|(shared, state)| state.for_cpu(&shared.health))) });
+        drop(on_host);
         let none_has_failed = outcome.is_ok();
         let completed = under_way.into_iter().filter(|(shared, _)| none_has_failed || shared.health.check().is_ok());
         // SAFETY: the caller's promises are the same.
         completed.map(|(shared, member)| unsafe { member.finish(shared) }).fold(outcome, Result::and)
     }
-
-    /// Runs what each communicator has laid out for host memory, and gives up their locks.
-    unsafe fn run_on_host(mut on_host: SmallVec<[(&Shared, MappedMutexGuard<'_, CommState>); 2]>) -> Result<()> {
-        let (mut ranks, mut batches, mut jobs) = (SmallVec::<[_; 2]>::new(), SmallVec::<[_; 2]>::new(), Vec::new());
-        for (shared, state) in &mut on_host {
-            match &mut **state {
-                CommState { network: Some(network), .. } => jobs.push((*shared, network)),
-                CommState { cpu, .. } => {
-                    ranks.push(*shared);
-                    batches.push(host_batch(cpu));
-                }
-            }
-        }
-        // SAFETY: `start` has laid out checked calls, and the caller vouches for their memory.
-        let (has_jobs, run_jobs) = (!jobs.is_empty(), || unsafe { across::run_jobs(jobs.into_iter()) });
-        let has_batches = !batches.is_empty();
-        // SAFETY: `start` has laid out checked calls, and the caller vouches for their memory.
-        let mut run_batches = || unsafe { run_host_batches(&ranks, &mut batches) };
-        match (has_batches, has_jobs) {
-            (_, false) => run_batches(),
-            (false, true) => run_jobs(),
-            // The two kinds of engine sleep in different ways, so each needs a thread.
-            (true, true) => std::thread::scope(|scope| {
-                let across = scope.spawn(run_jobs);
-                run_batches().and(across.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
-            }),
-        }
-    }
-}
-
-#[inline(always)]
-fn has_work(cpu: &Cpu) -> bool {
-    !cpu.collectives.is_empty() || !cpu.transfers.is_empty()
-}
-
-#[inline(always)]
-fn host_batch(Cpu { engine, collectives, transfers, .. }: &mut Cpu) -> oxccl_cpu::Batch<'_> {
-    oxccl_cpu::Batch { engine, collectives, transfers, outcome: Ok(()) }
-}
-
-/// Runs a batch for each of `ranks`, and gives the error of the first that failed.
-#[inline(always)]
-unsafe fn run_host_batches(ranks: &[&Shared], batches: &mut [oxccl_cpu::Batch<'_>]) -> Result<()> {
-    // SAFETY: the calls are checked, and the caller vouches for the memory.
-    unsafe { oxccl_cpu::run_batches(batches, &mut |index, fault| ranks[index].health.publish(fault)) };
-    batches.iter().position(|batch| batch.outcome.is_err()).map_or(Ok(()), |index| Err(ranks[index].health.error()))
 }
 
 impl Member {
@@ -302,7 +239,7 @@ impl Member {
     unsafe fn finish(&self, shared: &Shared) -> Result<()> {
         // SAFETY: the calls are checked, and the caller vouches for the memory and the streams.
         unsafe {
-            rms_norm::finish(&self.norms);
+            rms_norm::finish(&self.calls.norms);
             if self.one_sided.is_empty() {
                 Ok(())
             } else {
@@ -317,69 +254,54 @@ impl Member {
         // SAFETY: the calls are checked, and the caller vouches for the memory.
         unsafe {
             let mut state = self.lock_or_poison(shared)?;
-            self.start(shared, &mut state)?;
-            let CommState { network, cpu, .. } = &mut *state;
-            match network {
-                Some(network) if !network.job.is_empty() => across::run_jobs([(shared, network)].into_iter()),
-                _ if has_work(cpu) => run_host_batches(&[shared], &mut [host_batch(cpu)]),
-                _ => Ok(()),
-            }
+            let has_work = self.start(shared, &mut state)?;
+            if has_work { on_cpu::run([state.for_cpu(&shared.health)].into_iter()) } else { Ok(()) }
         }
     }
 
-    /// Enqueues the calls on the GPU, and lays out those on host memory.
+    /// Enqueues the calls on the GPU, and lays out those on host memory. Says whether there are any of those.
     #[inline(always)]
-    unsafe fn start(&self, shared: &Shared, state: &mut CommState) -> Result<()> {
+    unsafe fn start(&self, shared: &Shared, state: &mut CommState) -> Result<bool> {
         if !self.one_sided.is_empty() {
             self.one_sided.iter().for_each(|work| shared.health.control_block.record_call(work.call.fingerprint().0));
             // SAFETY: the caller's promises are the same.
             unsafe { one_sided::put(shared, state, &self.one_sided) }?;
         }
-        if state.network.is_some() {
-            // SAFETY: the caller's promises are the same.
-            return unsafe { self.start_across(shared, state) };
-        }
-        let CommState { team, cpu, gpu, windows, access, .. } = state;
-        let control_block = &shared.health.control_block;
-        cpu.collectives.clear();
-        for work in &self.collectives {
-            control_block.record_call(work.call.fingerprint().0);
-            if work.stream.is_none() {
-                // SAFETY: the caller vouches for the scalars.
-                cpu.collectives.push(unsafe { for_cpu(work, windows) });
-            }
-        }
-        for transfer in &self.transfers {
-            control_block.record_call(transfer.call.fingerprint().0);
-        }
-        cpu.transfers.clear();
-        for list in [&self.exchanges, &self.transfers] {
-            for transfer in list.iter().filter(|transfer| transfer.stream.is_none()) {
-                cpu.transfers.push(transfer_for_cpu(transfer, windows));
-            }
-        }
-
-        let Some(gpu) = gpu else { return Ok(()) };
-        let mut exchanges = self.exchanges.chunks(2 * team.size());
-        let mut norms = self.norms.iter().filter(|norm| norm.stream.is_some());
+        let (CommState { cpu, gpu, windows, access, .. }, health, calls) = (state, &*shared.health, &self.calls);
+        calls.collectives.iter().for_each(|work| health.control_block.record_call(work.call.fingerprint().0));
+        calls.transfers.iter().for_each(|transfer| health.control_block.record_call(transfer.call.fingerprint().0));
         // SAFETY: the caller's promises are the same, and transfers with this rank itself were paired.
-        let enqueued = unsafe {
-            let collectives = self.collectives.iter().try_for_each(|work| match (work.call.collective, work.stream) {
-                (Collective::AllToAllV, _) => {
-                    let transfers = exchanges.next().unwrap_or_default();
-                    let as_copies = gpu.try_copy_engines(windows, work, transfers);
-                    as_copies
-                        .unwrap_or_else(|| enqueue_transfers(gpu, windows, transfers, Some(work.call.fingerprint())))
-                }
-                (Collective::AllReduceRmsNorm, Some(stream)) => {
-                    gpu.engine.enqueue_with_norm(&for_gpu(work, windows), &norms.next().expect("its norm").norm, stream)
-                }
-                (_, Some(stream)) => enqueue_collective(gpu, Places(windows, access), work, stream),
-                (_, None) => Ok(()),
-            });
-            collectives.and_then(|()| enqueue_transfers(gpu, windows, &self.transfers, None))
+        unsafe {
+            if let Some(gpu) = gpu {
+                gpu.enqueue_group(Surroundings { windows, access, health }, calls)
+                    .map_err(|error| health.fail_here(error))?;
+            }
+            Ok(cpu.lay_out(calls, windows, health))
+        }
+    }
+
+    /// The seconds of its calls on one kind of memory, where the transfers run beside the collectives.
+    fn predict(&self, shared: &Shared, on_gpu: bool) -> f64 {
+        let (selector, rank, calls) = (shared.selector(on_gpu), shared.health.rank_table.rank, &self.calls);
+        let is_joined = |work: &&Planned| match selector.select(&work.call, false) {
+            Path::Kernel(_) if !on_gpu => selector.joins(&work.carried()),
+            path => path != Path::Gin && !(on_gpu && work.call.collective == Collective::AllReduceRmsNorm),
         };
-        enqueued.map_err(|error| shared.health.fail_here(error))
+        let collectives = calls.collectives.iter().filter(|work| work.stream.is_some() == on_gpu);
+        let (mut joined, mut alone): (Vec<&Planned>, Vec<_>) = collectives.partition(is_joined);
+        if joined.len() == 1 {
+            alone.append(&mut joined);
+        }
+        let plan = selector.plan_group(
+            &joined.iter().map(|work| work.carried()).collect::<Vec<_>>(),
+            most_blocks(&joined),
+            rank,
+        );
+        let alone: f64 = alone.iter().map(|work| selector.predict(&work.carried()).seconds[0]).sum();
+        let transfers = calls.exchanges.iter().chain(&calls.transfers).filter(|one| one.stream.is_some() == on_gpu);
+        transfers
+            .map(|one| selector.predict_transfer(rank, &one.call))
+            .fold(alone + selector.predict_group(&plan), f64::max)
     }
 
     #[inline(always)]
@@ -390,12 +312,13 @@ impl Member {
 
     unsafe fn poison(&self, shared: &Shared) {
         let receives = self
+            .calls
             .exchanges
             .iter()
-            .chain(&self.transfers)
+            .chain(&self.calls.transfers)
             .filter(|transfer| transfer.call.collective == Collective::Recv);
-        let outputs = self.collectives.iter().map(|work| (work.output, work.stream));
-        let outputs = outputs.chain(self.norms.iter().flat_map(Epilogue::outputs));
+        let outputs = self.calls.collectives.iter().map(|work| (work.output, work.stream));
+        let outputs = outputs.chain(self.calls.norms.iter().flat_map(Epilogue::outputs));
         // SAFETY: the outputs are checked, and the caller vouches for them and for their streams.
         unsafe { poison(shared, outputs.chain(receives.map(|transfer| (transfer.buffer, transfer.stream)))) }
     }

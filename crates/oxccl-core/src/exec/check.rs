@@ -4,8 +4,7 @@
 
 use oxccl_gpu::Scale;
 use oxccl_gpu::driver::{Device, Stream};
-use oxccl_plan::cluster::Shape;
-use oxccl_plan::{Call, Collective, Domain, MAX_COUNT, Plan};
+use oxccl_plan::{Call, Collective, MAX_COUNT, Norm, Path, Selector, Shape};
 
 use crate::exec::Request;
 pub use crate::memory::Span;
@@ -15,13 +14,28 @@ use crate::{Error, Result};
 #[derive(Clone, Copy)]
 pub struct Planned {
     pub call: Call,
-    /// Across hosts, the network's engine makes a plan of its own.
-    pub plan: Plan,
+    /// Its path when it is made alone, unless it takes GIN or the copy engines.
+    pub usual_path: Path,
     pub input: Span,
     pub output: Span,
     pub scale: Scale,
     pub stream: Option<Stream>,
     pub may_use_copy_engines: bool,
+    /// The cap that its options put on a group's blocks.
+    pub most_blocks: usize,
+}
+
+impl Planned {
+    /// What an executor does for it. A fused call's norm is done apart.
+    #[inline]
+    pub fn carried(&self) -> Call {
+        match self.call {
+            Call { collective: Collective::AllReduceRmsNorm, data_type, .. } => {
+                Call::new(Collective::AllReduce, self.input.bytes / data_type.size(), data_type)
+            }
+            call => call,
+        }
+    }
 }
 
 /// A checked send or receive.
@@ -30,14 +44,40 @@ pub struct Transfer {
     pub call: Call,
     pub buffer: Span,
     pub stream: Option<Stream>,
+    /// The peer's number on this host, if it is here.
+    pub local_peer: Option<usize>,
+}
+
+impl Transfer {
+    #[inline]
+    pub fn is_send(&self) -> bool {
+        self.call.collective == Collective::Send
+    }
+}
+
+/// The norm of a checked call, which follows its allreduce.
+#[derive(Clone, Copy)]
+pub struct Epilogue {
+    pub norm: Norm,
+    pub stream: Option<Stream>,
+}
+
+/// One communicator's checked collectives, sends and receives in a group.
+#[derive(Default)]
+pub struct Calls {
+    pub collectives: Vec<Planned>,
+    /// The transfers of each all-to-all-v in turn: a send and a receive for every rank.
+    pub exchanges: Vec<Transfer>,
+    pub transfers: Vec<Transfer>,
+    /// The norm of each fused allreduce in turn.
+    pub norms: Vec<Epilogue>,
 }
 
 /// What a rank's calls on one kind of memory are checked against.
 pub struct Checker<'a> {
     pub rank: usize,
     pub ranks: usize,
-    /// The ranks of this host.
-    pub domain: &'a Domain,
+    pub selector: &'a Selector,
     pub gpu: Option<&'a dyn Device>,
 }
 
@@ -46,18 +86,23 @@ impl Checker<'_> {
     pub fn collective(&self, request: &Request) -> Result<Planned> {
         let Request { call, scale, stream, .. } = *request;
         self.shape(&call, "root")?;
-        let spans_hosts = self.ranks != self.domain.ranks;
-        let plan = self.domain.plan(&Call { root: if spans_hosts { 0 } else { call.root }, ..call });
-        let [read, written] = match spans_hosts {
-            true => Shape::of(call.collective).segments(self.rank, call.root, self.ranks),
-            false => [plan.route.input_segments(self.rank), plan.route.output_segments(self.rank)],
-        };
-        let input = self.buffer(&call, "sendbuff", request.input.addr(), read * plan.route.segment_bytes)?;
-        let output = self.buffer(&call, "recvbuff", request.output.addr(), written * plan.route.segment_bytes)?;
+        let [read, written] = Shape::of(call.collective).segments(self.rank, call.root, self.ranks);
+        let input = self.buffer(&call, "sendbuff", request.input.addr(), read * call.segment_bytes())?;
+        let output = self.buffer(&call, "recvbuff", request.output.addr(), written * call.segment_bytes())?;
         if let Scale::At(address) = scale {
             self.buffer(&call, "scalar", address as usize, call.data_type.size())?;
         }
-        Ok(Planned { call, plan, input, output, scale, stream, may_use_copy_engines: true })
+        let usual_path = self.selector.usual_path(&call);
+        Ok(Planned {
+            call,
+            usual_path,
+            input,
+            output,
+            scale,
+            stream,
+            may_use_copy_engines: true,
+            most_blocks: usize::MAX,
+        })
     }
 
     #[inline(always)]
@@ -69,7 +114,12 @@ impl Checker<'_> {
         } else {
             ("recvbuff", request.output.addr())
         };
-        Ok(Transfer { call, buffer: self.buffer(&call, name, address, call.segment_bytes())?, stream })
+        let layout = self.selector.cluster().layout();
+        let local_peer = match self.selector.single_host() {
+            Some(_) => Some(call.root),
+            None => (layout.host_of(call.root) == layout.host_of(self.rank)).then(|| layout.local_rank(call.root)),
+        };
+        Ok(Transfer { call, buffer: self.buffer(&call, name, address, call.segment_bytes())?, stream, local_peer })
     }
 
     #[inline(always)]

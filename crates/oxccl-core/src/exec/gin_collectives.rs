@@ -1,7 +1,7 @@
-//! Alltoall and allreduce over GIN, where `NCCL_ALGO` names it or the planner finds it cheaper.
+//! Alltoall and allreduce over GIN, where `NCCL_ALGO` names it or the selector finds it cheaper.
 //!
 //! - **The call alone decides**, so all ranks take the same path wherever their buffers are.
-//! - **Nothing is set up unless some call would use it.** Ranks learn that without a step of their own.
+//! - **Nothing is set up unless some call would use it.**
 //! - **A call of one element goes first**, by the usual path and with the real call's fingerprint. So a mismatch, a
 //!   late rank or one that has left is found and named as always, before any peer's buffer is touched.
 
@@ -11,28 +11,23 @@ use oxccl_bootstrap::{Failure, FailureKind, name_ranks};
 use oxccl_gpu::device_api::{DevComm, GinLauncher, RESOURCE_UNIT};
 use oxccl_gpu::driver::{self, Stream};
 use oxccl_gpu::{Buffer, Engine};
-use oxccl_plan::cluster::{
-    AlgorithmFilter, GIN_BLOCKS, GIN_COLLECTIVES, GinBackEnd, GinMeans, GinPlanner, GinWish, NetworkCosts,
-};
-use oxccl_plan::{Call, Collective, MAX_RANKS};
+use oxccl_plan::cluster::{GIN_BLOCKS, GIN_COLLECTIVES, GinBackEnd, GinMeans, NetworkCosts};
+use oxccl_plan::{Call, Collective, GinWish, MAX_RANKS, Selector};
 use oxccl_transport::verbs::mlx5::Mlx5;
 
 use crate::access::Access;
-use crate::communicator::Shared;
-use crate::communicator::state::Gpu;
 use crate::config::settings::Settings;
 use crate::device_api::kernel_queues::find_nic;
 use crate::device_api::{Resource, engine_of, gin_type_of, settle_complaints, try_device_comm};
 use crate::exec::check::{Planned, Span};
+use crate::exec::network::filter;
+use crate::exec::on_gpu::Gpu;
 use crate::health::watchdog::{Hops, Watch};
+use crate::memory::windows::Windows;
 use crate::{Communicator, DeviceRequirements, GinType, Result};
 
 /// Whether a rank forces GIN for allreduce, and for alltoall.
 pub type Wishes = [bool; 2];
-
-pub fn filter(settings: &Settings) -> AlgorithmFilter {
-    settings.algorithms.as_deref().unwrap_or_default().parse().expect("the setting was checked")
-}
 
 pub fn wishes(settings: &Settings) -> Wishes {
     let filter = filter(settings);
@@ -45,8 +40,8 @@ pub fn compare_wishes(all: &[Wishes]) -> std::result::Result<(), Failure> {
     if unlike.is_empty() { Ok(()) } else { Err(Failure::new(FailureKind::InvalidUsage, unlike.clone(), message())) }
 }
 
-/// What the planner may count on for the rank that has this number on its host, before anything has been tried.
-pub fn offer(settings: &Settings, gpu: &Gpu, local_rank: usize) -> Option<GinMeans> {
+/// What the selector may count on for the rank that has this number on its host, before anything has been tried.
+fn offer(settings: &Settings, gpu: &Gpu, local_rank: usize) -> Option<GinMeans> {
     // A user who has asked for the copy engines wants no kernels.
     if gpu.engine.is_through_host() || gpu.copy_engines.is_some() {
         return None;
@@ -81,29 +76,10 @@ fn means_of(device_comm: &DevComm, access: &Access) -> GinMeans {
     }
 }
 
-fn planner(shared: &Shared, means: GinMeans) -> Option<GinPlanner> {
-    match &shared.planner {
-        Some(usual) => GinPlanner::across_hosts(usual.clone(), means),
-        None => GinPlanner::within_host(shared.gpu.as_ref()?.1, means, &filter(&shared.config.settings)),
-    }
-}
-
-/// The predicted seconds of a call on the GPU, if it goes over GIN.
-pub fn predict(shared: &Shared, call: &Call) -> Option<f64> {
-    Some(shared.gin.get().filter(|gin| gin.chooses(call))?.predict(call)?.seconds)
-}
-
-impl Planned {
-    /// Its predicted seconds, if it goes over GIN.
-    pub fn predict_over_gin(&self, shared: &Shared) -> Option<f64> {
-        self.stream.and_then(|_| predict(shared, &self.call))
-    }
-}
-
 /// One rank's way to run collectives over GIN.
 pub struct GinCollectives {
     launcher: GinLauncher,
-    planner: Arc<GinPlanner>,
+    selector: Arc<Selector>,
     ranks: usize,
     _hops: Watch<Hops>,
 }
@@ -112,8 +88,14 @@ pub struct GinCollectives {
 pub fn connect(comm: &Communicator) -> Result<()> {
     let (shared, reach, fail) = (&*comm.0, comm.0.reach, |failure| comm.0.health.fail_here(failure));
     let is_forced = wishes(&shared.config.settings).contains(&true) && reach.size > 1;
-    let offered = shared.lock_even_if_failed()?.network.as_ref().and_then(|network| network.engines.gin);
-    if !is_forced && !offered.and_then(|means| planner(shared, means)).is_some_and(|gin| gin.is_ever_chosen()) {
+    let offered = {
+        let state = shared.lock_even_if_failed()?;
+        let Some(gpu) = &state.gpu else { return Ok(()) };
+        let own = offer(&shared.config.settings, gpu, state.team.rank());
+        let all = state.control_plane.as_ref().map(|control_plane| control_plane.all_gather("offer GIN", &own));
+        all.transpose().map_err(fail)?.and_then(GinMeans::common)
+    };
+    if !is_forced && !offered.is_some_and(|means| shared.selector(true).with_gin(means).uses_gin()) {
         return Ok(());
     }
     let obstacle = (reach.obstacle.map(String::from))
@@ -123,9 +105,7 @@ pub fn connect(comm: &Communicator) -> Result<()> {
         tracing::info!("no collective uses GIN: {reason}");
         return Ok(());
     }
-    let channels = shared.gpu.as_ref().map_or(1, |(_, domain)| domain.channels);
-    let channels = shared.lock()?.all_gather("count blocks for GIN", &channels).map_err(fail)?;
-    let blocks = channels.into_iter().fold(GIN_BLOCKS, usize::min);
+    let blocks = shared.selector(true).cluster().channels().min(GIN_BLOCKS);
 
     let wanted =
         DeviceRequirements { gin_signals: reach.size as u32, gin_contexts: blocks as u32, ..Default::default() };
@@ -141,81 +121,54 @@ pub fn connect(comm: &Communicator) -> Result<()> {
         }
     };
     let mut state = shared.lock()?;
-    let launcher = GinLauncher::load(engine_of(&state), device_comm, granted[0].buffer as usize * RESOURCE_UNIT);
+    let launcher = GinLauncher::load(
+        engine_of(&state),
+        device_comm,
+        granted[0].buffer as usize * RESOURCE_UNIT,
+        shared.selector(true).cluster().layout(),
+    );
     let launcher = launcher.map_err(|error| fail(error.into()))?;
     let means = state.all_gather("finish setting up collectives over GIN", &means_of(&device_comm, &state.access));
     let means = GinMeans::common(means.map_err(fail)?.into_iter().map(Some)).expect("all have one back end");
-    let planner = shared.gin.get_or_init(|| Arc::new(planner(shared, means).expect("the ranks suit GIN"))).clone();
+    let selector = shared.gin.get_or_init(|| Arc::new(shared.selector(true).with_gin(means)));
     let hops =
         shared.health.watches.add(Some(Hops::new(shared.health.clone(), engine_of(&state).device_status().clone())));
-    state.gpu.as_mut().expect("there is a device API").gin =
-        Some(GinCollectives { launcher, planner, ranks: reach.size, _hops: hops });
+    let gpu = state.gpu.as_mut().expect("there is a device API");
+    gpu.selector = selector.clone();
+    gpu.gin = Some(GinCollectives { launcher, selector: selector.clone(), ranks: reach.size, _hops: hops });
     let when = if is_forced { "where NCCL_ALGO names it" } else { "where that is predicted to be faster" };
     tracing::info!("collectives use GIN {when}, with back end {} and {blocks} blocks", means.back_end.name());
     Ok(())
 }
 
 impl GinCollectives {
-    /// The call of one element that must go before `work`, if that is one for GIN.
-    #[inline]
-    pub fn herald(&self, work: &Planned) -> Option<Planned> {
-        if !self.planner.chooses(&work.call) {
-            return None;
-        }
+    /// The call of one element that must go before `work`.
+    pub fn first_call(&self, work: &Planned) -> Planned {
         let segments = if work.call.collective == Collective::AllToAll { self.ranks } else { 1 };
-        let bytes = segments * work.call.data_type.size();
+        let (call, bytes) = (Call { count: 1, max_blocks: 0, ..work.call }, segments * work.call.data_type.size());
         let [input, output] = self.launcher.spare_rows().map(|address| Span { address: address as usize, bytes });
-        Some(Planned { call: Call { count: 1, ..work.call }, input, output, ..*work })
+        Planned { call, usual_path: self.selector.usual_path(&call), input, output, most_blocks: usize::MAX, ..*work }
     }
 
     /// # Safety
-    /// The call must be checked, its buffers valid until it has run, and its herald the engine's last launch.
+    /// The call must be checked, its buffers valid until it has run, and its first call the engine's last launch.
     pub unsafe fn enqueue(
         &self,
         engine: &mut Engine,
-        places: Places<'_>,
+        windows: &Windows,
+        access: &Access,
         work: &Planned,
         stream: Stream,
     ) -> driver::Result<()> {
-        let buffers = [work.input, work.output].map(|span| places.buffer(span));
-        // SAFETY: the caller's promises are the same.
-        unsafe { self.launcher.enqueue(engine, &work.call, buffers, stream) }
-    }
-}
-
-/// Tells which buffers GIN reaches.
-#[derive(Clone, Copy)]
-pub struct Places<'a>(pub &'a crate::memory::windows::Windows, pub &'a Access);
-
-impl Places<'_> {
-    fn buffer(self, span: Span) -> Buffer {
-        let Self(windows, access) = self;
         let is_reachable = |&(slot, _): &(usize, usize)| {
             let window = windows.registered.iter().find(|window| window.id.slot == slot).expect("it has been located");
             access.registry.as_ref().is_none_or(|registry| registry.obstacle(window.id.key()).is_none())
         };
-        Buffer {
+        let buffer = |span: Span| Buffer {
             address: span.address as u64,
             window: windows.locate(span.address, span.bytes, true).filter(is_reachable),
-        }
-    }
-}
-
-impl Gpu {
-    /// On one host: enqueues a collective over GIN, or gives nothing if it is not one for that.
-    ///
-    /// # Safety
-    /// The call must be checked, and its buffers valid until it has run; the stream must be live.
-    #[inline(always)]
-    pub unsafe fn try_gin(&mut self, places: Places<'_>, work: &Planned, stream: Stream) -> Option<driver::Result<()>> {
-        let (gin, engine) = (self.gin.as_ref()?, &mut self.engine);
-        let herald = gin.herald(work)?;
-        let [input, output] =
-            [herald.input, herald.output].map(|span| Buffer { address: span.address as u64, window: None });
-        // The engine takes the fingerprint from the call, and the lengths from the plan.
-        let plan = engine.domain().plan(&herald.call);
-        let herald = oxccl_gpu::Collective { call: work.call, plan, input, output, scale: work.scale };
-        // SAFETY: the herald's buffers are the library's own; the caller vouches for the rest.
-        Some(unsafe { engine.enqueue(&herald, stream).and_then(|()| gin.enqueue(engine, places, work, stream)) })
+        };
+        // SAFETY: the caller's promises are the same.
+        unsafe { self.launcher.enqueue(engine, &work.call, [work.input, work.output].map(buffer), stream) }
     }
 }

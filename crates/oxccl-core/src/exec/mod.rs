@@ -1,14 +1,16 @@
 //! Checks calls, and hands them to the engines.
 
-pub mod across;
 pub mod background;
 pub mod batch;
 pub mod check;
 pub mod copy_engines;
 pub mod gin_collectives;
 pub mod network;
+pub mod on_cpu;
+pub mod on_gpu;
 pub mod one_sided;
 pub mod options;
+pub mod plans;
 pub mod remote_signals;
 pub mod rms_norm;
 pub mod run;

@@ -1,120 +1,69 @@
-//! A rank's engines for calls across hosts, and what they tell the communicator.
+//! Set-up of calls across hosts: the ranks agree on their selectors, and give the executors their net buffers.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
 
-use oxccl_bootstrap::{ControlPlane, Failure, FailureKind, Team};
-use oxccl_net::{Fault, Job, Monitor, Options};
-use oxccl_plan::Fingerprint;
+use oxccl_bootstrap::{ControlPlane, Failure, FailureKind};
+use oxccl_gpu::{Engine, PortSetup};
+use oxccl_plan::cluster::{Cluster, HostCosts, NetworkCosts};
+use oxccl_plan::{AlgorithmFilter, Domain, HostLayout, PlanError, Selector};
+use oxccl_proxy::{Proxy, Queue};
 
-use crate::Config;
-use crate::communicator::state::Gpu;
-use crate::exec::gin_collectives;
-use crate::health::Health;
+use crate::config::settings::Settings;
+use crate::port::net_buffer::NetBuffer;
 
-/// How long the control plane has to find which call differed, once a stray message shows that one did.
-const WAIT_FOR_MISMATCH: Duration = Duration::from_millis(800);
-
-pub struct Network {
-    pub engines: oxccl_net::Network,
-    /// Room to lay out a group on host memory.
-    pub job: Job,
+/// One rank's means of set-up.
+pub struct Network<'a> {
+    pub control_plane: &'a ControlPlane,
+    pub layout: &'a HostLayout,
+    pub proxy: &'a Proxy,
+    pub settings: &'a Settings,
 }
 
-impl Network {
+pub fn filter(settings: &Settings) -> AlgorithmFilter {
+    settings.algorithms.as_deref().unwrap_or_default().parse().expect("the setting was checked")
+}
+
+pub fn misuse(error: PlanError) -> Failure {
+    Failure::new(FailureKind::InvalidUsage, Vec::new(), error.to_string())
+}
+
+impl Network<'_> {
+    /// With all ranks, each of which gives its own host's domain.
+    fn agree(&self, domain: Domain, on_gpu: bool) -> Result<Selector, Failure> {
+        let costs =
+            HostCosts { domain, network: NetworkCosts::of_transport(self.proxy.transport().rdma_gigabits(), on_gpu) };
+        let filter = filter(self.settings);
+        let (filters, kinds): (Vec<String>, Vec<_>) =
+            self.control_plane.all_gather("agree on plans", &(format!("{filter:?}"), costs))?.into_iter().unzip();
+        if let Some(rank) = filters.iter().position(|other| *other != filters[0]) {
+            let message = format!("ranks 0 and {rank} differ in NCCL_ALGO, which must be the same on all hosts");
+            return Err(Failure::new(FailureKind::InvalidUsage, vec![rank], message));
+        }
+        Ok(Selector::new(Cluster::new(self.layout.clone(), kinds).map_err(misuse)?, filter))
+    }
+
+    /// With all ranks. The buffer must outlive the engine.
+    pub fn for_cpu(&self, domain: Domain) -> Result<(Selector, oxccl_cpu::Net, Arc<NetBuffer>), Failure> {
+        let selector = self.agree(domain, false)?;
+        let layout = *selector.cluster().net();
+        let buffer = NetBuffer::for_cpu(self.proxy, self.control_plane, layout.total_bytes)?;
+        let (address, place, rank) = (buffer.address() as usize, buffer.place(0), self.control_plane.rank());
+        Ok((selector, oxccl_cpu::Net { layout, address, place, rank }, buffer))
+    }
+
     /// With all ranks.
-    pub fn connect(
-        team: &Team,
-        control_plane: &Arc<ControlPlane>,
-        gpu: Option<&mut Gpu>,
-        health: &Arc<Health>,
-        config: &Config,
-        proxy: &oxccl_proxy::Proxy,
-    ) -> Result<Self, Failure> {
-        let settings = &config.settings;
-        let options = Options {
-            filter: gin_collectives::filter(settings),
-            gin: gpu.as_deref().and_then(|gpu| gin_collectives::offer(settings, gpu, team.rank())),
-            is_reproducible: settings.is_reproducible,
-            allows_gpu_direct: settings.allows_gpu_direct,
-            transport: control_plane.transport(),
-            rdma_gigabits: proxy.transport().rdma_gigabits(),
-            monitor: health.clone(),
-        };
-        if let Some(gpu) = &gpu {
-            crate::port::net_buffer::NetBuffer::for_gpu(proxy, control_plane, &gpu.engine, settings, 4096)?;
+    pub fn for_gpu(&self, engine: &mut Engine) -> Result<Selector, Failure> {
+        let selector = self.agree(*engine.domain(), true)?;
+        let (layout, rank, ranks) = (*selector.cluster().net(), self.control_plane.rank(), self.control_plane.size());
+        let buffer = NetBuffer::for_gpu(self.proxy, self.control_plane, engine, self.settings, layout.total_bytes)?;
+        let (address, place, device_bytes) = (buffer.address(), buffer.place(0), buffer.device_bytes());
+        let queues = engine.open_port(&PortSetup { layout, address, place, rank, ranks, device_bytes })?;
+        engine.keep_for_graphs(Box::new(buffer));
+        for (rail, queue) in queues.into_iter().enumerate() {
+            // SAFETY: the pages hold the ring and its count.
+            self.proxy.add_queue(unsafe { Queue::on_rail(rail, queue.ring, queue.depth, queue.done, queue.pages) });
         }
-        let engines = oxccl_net::Network::connect(team, control_plane, gpu.map(|gpu| &mut gpu.engine), &options)?;
-        Ok(Self { engines, job: Job::default() })
-    }
-}
-
-impl Monitor for Health {
-    fn has_failed(&self) -> bool {
-        // A kernel that the GPU has killed says nothing, and leaving waits for the thread that serves it.
-        let has_left = || self.is_closed() && self.control_block.has_left(self.local_rank);
-        oxccl_cpu::Monitor::has_failed(self) || self.has_lost_a_call() || has_left()
-    }
-
-    fn has_left(&self, rank: usize) -> bool {
-        match self.rank_table.local.binary_search(&rank) {
-            Ok(local_rank) => self.control_block.has_left(local_rank),
-            Err(_) => self.control_plane.as_ref().is_some_and(|control_plane| control_plane.has_left(rank)),
-        }
-    }
-
-    fn waiting(&self, number: u64, call: Fingerprint, peer: usize) {
-        self.waiting_across(number, call, peer);
-    }
-
-    fn resumed(&self) {
-        Health::resumed(self);
-    }
-
-    fn publish(&self, fault: Fault) {
-        let (own, name) = (self.rank_table.describe(self.rank_table.rank), &self.rank_table.name);
-        let failure = match fault {
-            Fault::Mismatch { number, own, peer, theirs } => return self.publish_mismatch(number, own, peer, theirs),
-            Fault::Departure { peer, call } => return self.publish_departure(peer, call),
-            Fault::TransferMismatch { number, sender, sent, expected } => {
-                return self.publish_transfer_mismatch(number, sender, sent, expected);
-            }
-            Fault::Astray { peer, number, theirs } => {
-                let started = Instant::now();
-                while !self.control_block.has_failed() && started.elapsed() < WAIT_FOR_MISMATCH {
-                    std::thread::sleep(Duration::from_millis(1));
-                }
-                let message = format!(
-                    "an earlier call on communicator {name:?} differs between ranks: {own} was not in call {number}, \
-                     {theirs}, when {} sent it data for that",
-                    self.rank_table.describe(peer)
-                );
-                Failure::new(FailureKind::InvalidUsage, vec![peer], message)
-            }
-            Fault::Broken { peer: Some(peer), cause } => {
-                let message =
-                    format!("the connection from {own} to {} has failed: {cause}", self.rank_table.describe(peer));
-                Failure::new(FailureKind::Remote, vec![peer], message)
-            }
-            Fault::Broken { peer: None, cause } => {
-                Failure::new(FailureKind::System, vec![self.rank_table.rank], format!("{cause}, on {own}"))
-            }
-        };
-        self.control_block.fail(failure);
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::{Communicator, Device, UniqueId};
-
-    #[test]
-    fn a_job_ends_once_its_rank_has_left_in_order() {
-        let comm = Communicator::new(&UniqueId::new().unwrap(), 0, 1, Config::new().device(Device::Cpu)).unwrap();
-        let health = &*comm.0.health;
-        assert!(!Monitor::has_failed(health));
-        comm.close();
-        assert!(Monitor::has_failed(health) && !health.control_block.has_failed());
+        self.proxy.watch_kernels(engine.watch_port());
+        Ok(selector)
     }
 }

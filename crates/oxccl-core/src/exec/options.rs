@@ -3,7 +3,7 @@
 use std::num::NonZeroUsize;
 use std::sync::Once;
 
-use oxccl_plan::{Call, Collective, Domain};
+use oxccl_plan::{Call, Collective, Path};
 
 use crate::communicator::Shared;
 use crate::config::log::logged;
@@ -27,7 +27,8 @@ impl CallOptions {
     }
 
     /// Caps the thread blocks of a call's kernel, at one or more, to leave room for compute. A call that would have
-    /// taken more then takes at most 64. It has no effect across hosts, over GIN, or on an all-to-all-v.
+    /// taken more then takes at most 64. It has no effect across hosts, over GIN, or on an all-to-all-v. A group's
+    /// collectives share one kernel, which takes as many blocks as the least capped of them may.
     pub fn max_blocks(self, blocks: usize) -> Self {
         Self { max_blocks: NonZeroUsize::new(blocks.max(1)), ..self }
     }
@@ -49,7 +50,7 @@ impl CallOptions {
     }
 
     pub(crate) fn apply(self, shared: &Shared, work: &mut Planned) {
-        let (Some((_, domain)), Some(_)) = (&shared.gpu, work.stream) else { return };
+        let (Some(_), Some(_)) = (&shared.gpu, work.stream) else { return };
         if work.call.collective == Collective::AllReduceRmsNorm {
             return;
         }
@@ -62,12 +63,12 @@ impl CallOptions {
                 logged(|| tracing::info!("{} uses a kernel and not the copy engines: {reason}", work.call))
             });
         }
+        let (Some(cap), Path::Kernel(plan)) = (self.max_blocks.map(NonZeroUsize::get), work.usual_path) else { return };
+        work.most_blocks = cap;
         // Only a cap that changes the plan goes in the call, where the ranks compare it.
-        let binds = |&cap: &usize| cap < work.plan.channels && shared.planner.is_none();
-        if let Some(cap) = self.max_blocks.map(NonZeroUsize::get).filter(binds) {
-            let channels = cap.min(Call::MOST_CAPPED_BLOCKS);
-            work.call.max_blocks = channels as u8;
-            work.plan = Domain { channels, ..*domain }.plan(&work.call);
+        if cap < plan.channels {
+            work.call.max_blocks = cap.min(Call::MOST_CAPPED_BLOCKS) as u8;
+            work.usual_path = shared.selector(true).usual_path(&work.call);
         }
     }
 }

@@ -6,7 +6,7 @@ use oxccl_plan::{Call, Collective, DataType, MAX_COUNT, Norm};
 use super::Request;
 use crate::Result;
 use crate::communicator::Shared;
-use crate::exec::check::{Planned, Span, refusal};
+use crate::exec::check::{Epilogue, Planned, Span, refusal};
 
 /// One call with its buffers. `weight` has `hidden` elements, and the others `tokens` rows of as many.
 ///
@@ -23,13 +23,6 @@ pub struct RmsNorm {
     pub hidden: usize,
     pub epsilon: f32,
     pub data_type: DataType,
-}
-
-/// The norm of a checked call, which follows its allreduce.
-#[derive(Clone, Copy)]
-pub(super) struct Epilogue {
-    pub norm: Norm,
-    pub stream: Option<Stream>,
 }
 
 impl RmsNorm {

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use oxccl_bootstrap::{ControlBlock, Failure, FailureKind, Member, Wait, Waiting, name_ranks};
-use oxccl_plan::{Collective, Fault, Fingerprint, RankSet};
+use oxccl_plan::{Call, Collective, Fault, Fingerprint, RankSet};
 
 /// The most ranks that get a line each in a message.
 const MAX_LINES: usize = 16;
@@ -25,10 +25,20 @@ impl RankTable {
             Fault::Aborted => return None,
             Fault::Mismatch { number, ref calls } => self.mismatch(number, &self.local_calls(calls)),
             Fault::TransferMismatch { number, sender, sent, expected } => {
-                self.transfer_mismatch(number, self.local[sender], sent, expected)
+                self.transfer_mismatch(number, self.local[sender], sent, self.in_job(expected))
             }
-            Fault::PeerLeft { peer, call } => self.departure(self.local[peer], call),
+            Fault::RemoteTransferMismatch { number, sender, sent, expected } => {
+                self.transfer_mismatch(number, sender, sent, expected)
+            }
+            Fault::RemotePeerLeft { peer, call } => self.departure(peer, call),
+            Fault::PeerLeft { peer, call } => self.departure(self.local[peer], self.in_job(call)),
         })
+    }
+
+    /// A call of this host's engines, with the peer of a send or a receive numbered as in the whole job.
+    pub fn in_job(&self, call: Fingerprint) -> Fingerprint {
+        let transfer = call.call().filter(|call| matches!(call.collective, Collective::Send | Collective::Recv));
+        transfer.and_then(|call| Some(Call { root: *self.local.get(call.root)?, ..call }.fingerprint())).unwrap_or(call)
     }
 
     pub fn local_calls(&self, calls: &[Option<Fingerprint>]) -> BTreeMap<usize, Fingerprint> {
@@ -48,7 +58,8 @@ impl RankTable {
         Failure::new(FailureKind::InvalidUsage, odd, message)
     }
 
-    pub fn transfer_mismatch(&self, number: u64, sender: usize, sent: Fingerprint, expected: Fingerprint) -> Failure {
+    fn transfer_mismatch(&self, number: u64, sender: usize, sent: Fingerprint, expected: Fingerprint) -> Failure {
+        let sent = sent.call().map_or(sent, |send| Call { root: self.rank, ..send }.fingerprint());
         let table = self.table(&[(vec![sender], sent), (vec![self.rank], expected)]);
         let pair = format!("message {number} from rank {sender} to rank {}", self.rank);
         let message = format!("{pair} on communicator {:?} differs in size between the two:{table}", self.name);
@@ -123,13 +134,27 @@ pub fn describe_call(wait: Wait) -> String {
         Some(Collective::WaitSignal) => format!("{call},"),
         Some(Collective::Send | Collective::Recv) => format!("message {}, {call},", wait.number),
         Some(_) => format!("call {}, {call},", wait.number),
+        None if call.group_size().is_some() => format!("call {}, {call},", wait.number),
         None => format!("{call},"),
     }
 }
 
+/// A line for each run of equal calls in one of this rank's groups.
+pub fn list_group(group: Fingerprint, calls: &[Call]) -> String {
+    let line = |run: &[Call]| {
+        format!("\n  {}{}", run[0], if run.len() > 1 { format!(", {} times", run.len()) } else { String::new() })
+    };
+    let runs = calls.chunk_by(Call::eq);
+    let rest = if runs.clone().count() > 2 * MAX_LINES { "\n  and more" } else { "" };
+    format!(
+        "\nall ranks must group their collectives alike; on this rank, {group} is:{}{rest}",
+        runs.take(2 * MAX_LINES).map(line).collect::<String>()
+    )
+}
+
 #[cfg(test)]
 mod tests {
-    use oxccl_plan::{Call, DataType};
+    use oxccl_plan::DataType;
 
     use super::*;
 

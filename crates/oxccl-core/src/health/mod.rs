@@ -4,7 +4,7 @@ pub mod explain;
 pub mod interrupt;
 pub mod watchdog;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::{Arc, Once, OnceLock};
@@ -12,7 +12,8 @@ use std::time::{Duration, Instant};
 
 use oxccl_bootstrap::{ControlBlock, ControlPlane, Failure, FailureKind, Team, Wait};
 use oxccl_gpu::DeviceStatus;
-use oxccl_plan::{Fault, Fingerprint, RankSet};
+use oxccl_plan::{Call, Fault, Fingerprint, RankSet};
+use parking_lot::Mutex;
 
 use crate::config::log::logged;
 use crate::health::explain::RankTable;
@@ -24,6 +25,9 @@ pub const WAIT_FOR_CAUSE: Duration = Duration::from_millis(500);
 /// How long the ranks on all hosts have to say which call they made, once two are known to differ.
 const WAIT_FOR_CALLS: Duration = Duration::from_millis(150);
 
+/// Past this many groups, the calls of all are forgotten.
+const MOST_GROUPS: usize = 512;
+
 /// Shared by a rank's calls, its watchdog, and whoever aborts it.
 pub struct Health {
     pub rank_table: RankTable,
@@ -32,7 +36,13 @@ pub struct Health {
     pub local_rank: usize,
     pub control_plane: Option<Arc<ControlPlane>>,
     pub device_status: OnceLock<Arc<DeviceStatus>>,
+    /// For kernels' waits for other hosts.
+    pub port: OnceLock<oxccl_proxy::Handle>,
     pub watches: Watches,
+    /// The number, modulo 2^31, of the last kernel across hosts that the control plane has been told of.
+    last_started: Mutex<u32>,
+    /// The calls of recent groups, for a mismatch to show.
+    groups: Mutex<HashMap<Fingerprint, Arc<[Call]>>>,
     is_closed: AtomicBool,
     is_acknowledged: AtomicBool,
     logged_lost_call: Once,
@@ -48,7 +58,10 @@ impl Health {
             local_rank: team.rank(),
             control_plane,
             device_status: OnceLock::new(),
+            port: OnceLock::new(),
             watches: Watches::default(),
+            last_started: Mutex::default(),
+            groups: Mutex::default(),
             is_closed: false.into(),
             is_acknowledged: false.into(),
             logged_lost_call: Once::new(),
@@ -79,7 +92,9 @@ impl Health {
         let closed = || {
             Error::new(FailureKind::Aborted, format!("communicator {:?} was aborted or closed", self.rank_table.name))
         };
-        cause.filter(|cause| *cause != self.rank_table.abortion()).map_or_else(closed, Error::of)
+        cause
+            .filter(|cause| *cause != self.rank_table.abortion())
+            .map_or_else(closed, |cause| Error::of(self.with_own_group(cause)))
     }
 
     /// The failure of a communicator that has failed, or that has lost a call.
@@ -95,6 +110,35 @@ impl Health {
         }
     }
 
+    /// Remembers the calls of a group that has a fingerprint of its own.
+    pub fn note_group(&self, fingerprint: Fingerprint, calls: &Arc<[Call]>) {
+        let mut groups = self.groups.lock();
+        if groups.len() == MOST_GROUPS {
+            groups.clear();
+        }
+        groups.extend(fingerprint.group_size().map(|_| (fingerprint, calls.clone())));
+    }
+
+    /// Ranks compare only the digests of their groups, so each adds its own group's calls to the shared message.
+    fn with_own_group(&self, mut failure: Failure) -> Failure {
+        let groups = self.groups.lock();
+        if let Some((group, calls)) = groups.iter().find(|(group, _)| failure.message.contains(&group.to_string())) {
+            failure.message += &explain::list_group(*group, calls);
+        }
+        failure
+    }
+
+    /// Tells the control plane of the last collective that a kernel has started across hosts, and gives its number.
+    pub fn note_started_kernel(&self) -> Option<u64> {
+        let (control_plane, mut last) = (self.control_plane.as_ref()?, self.last_started.lock());
+        if let Some((call, number)) = self.device_status.get()?.started().filter(|&(_, number)| number != *last) {
+            // Calls on the copy engines count there too, so only the difference carries over.
+            let calls = number.wrapping_sub(std::mem::replace(&mut *last, number)) % (1 << 31);
+            control_plane.record_collective(true, control_plane.latest_collective(true) + u64::from(calls), call.0);
+        }
+        Some(control_plane.latest_collective(true))
+    }
+
     /// The ranks of this host's team that have left.
     pub fn left(&self) -> RankSet {
         (0..self.rank_table.local.len()).filter(|&rank| self.control_block.has_left(rank)).collect()
@@ -104,7 +148,7 @@ impl Health {
     pub fn log_lost_call(&self) {
         if self.has_lost_a_call() && !self.is_closed() {
             self.logged_lost_call.call_once(|| {
-                let cause = self.await_cause();
+                let cause = self.with_own_group(self.await_cause());
                 logged(|| tracing::error!("{cause}"));
             });
         }
@@ -133,10 +177,10 @@ impl Health {
     /// Tells all ranks of a fault that an engine of this host met.
     #[cold]
     pub fn publish(&self, fault: &Fault) {
-        if let Fault::Mismatch { number, calls } = fault {
-            self.publish_calls(*number, self.rank_table.local_calls(calls));
-        } else if let Some(failure) = self.rank_table.fault(fault) {
-            self.control_block.fail(failure);
+        match *fault {
+            Fault::Mismatch { number, ref calls } => self.publish_calls(number, self.rank_table.local_calls(calls)),
+            Fault::RemotePeerLeft { peer, call } => self.publish_departure(peer, call),
+            _ => drop(self.rank_table.fault(fault).map(|failure| self.control_block.fail(failure))),
         }
     }
 
@@ -154,12 +198,6 @@ impl Health {
             calls = attendance.calls.into_iter().map(|(rank, call)| (rank, Fingerprint(call))).chain(calls).collect();
         }
         self.control_block.fail(self.rank_table.mismatch(number, &calls));
-    }
-
-    /// Tells all ranks that a message from `sender`, on any host, is not the one that this rank expected.
-    #[cold]
-    pub fn publish_transfer_mismatch(&self, number: u64, sender: usize, sent: Fingerprint, expected: Fingerprint) {
-        self.control_block.fail(self.rank_table.transfer_mismatch(number, sender, sent, expected));
     }
 
     /// Tells all ranks that `call` needs `peer`, on any host, which has gone. If the peer died or failed, that is told.
@@ -191,7 +229,10 @@ impl Health {
             .and_then(|device_status| device_status.fault())
             .filter(|_| !self.control_block.has_failed())
         {
-            self.publish(&fault);
+            match (fault, self.note_started_kernel()) {
+                (Fault::Mismatch { calls, .. }, Some(number)) => self.publish(&Fault::Mismatch { number, calls }),
+                (fault, _) => self.publish(&fault),
+            }
         }
     }
 
@@ -226,10 +267,18 @@ impl oxccl_cpu::Monitor for Health {
     }
 
     fn waiting(&self, number: u64, call: Fingerprint, missing: RankSet) {
-        self.control_block.set_waiting(Some(Wait { number, call: call.0, missing: missing.0 }));
+        self.control_block.set_waiting(Some(Wait { number, call: self.rank_table.in_job(call).0, missing: missing.0 }));
+    }
+
+    fn waiting_across(&self, number: u64, call: Fingerprint, peer: usize) {
+        Health::waiting_across(self, number, call, peer);
     }
 
     fn resumed(&self) {
         Health::resumed(self);
+    }
+
+    fn starts_across(&self, number: u64, call: Fingerprint) {
+        self.control_plane.iter().for_each(|control_plane| control_plane.record_collective(false, number, call.0));
     }
 }

@@ -72,9 +72,9 @@ pub struct Windows {
 
 impl Windows {
     /// With all ranks.
-    pub fn new(team: &Team, engine: Option<&Engine>, spans_hosts: bool) -> Result<Self, Failure> {
+    pub fn new(team: &Team, engine: Option<&Engine>) -> Result<Self, Failure> {
         let retirements = Arc::new(Retirements::new(team)?);
-        let buffers = Buffers::new(team, engine, spans_hosts, &retirements)?;
+        let buffers = Buffers::new(team, engine, &retirements)?;
         Ok(Self {
             registered: Vec::new(),
             buffers,

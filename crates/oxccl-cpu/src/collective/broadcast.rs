@@ -35,7 +35,7 @@ impl Collectives {
     #[inline]
     pub(super) unsafe fn post_fragment(&mut self, work: &Collective) -> Progress {
         let (rank, offset) = (self.stepper.rank, self.offset);
-        let (label, source) = (Label { call: work.call.fingerprint(), number: self.number }, work.input_for(0, offset));
+        let (label, source) = (Label { call: work.fingerprint, number: self.number }, work.input_for(0, offset));
         // SAFETY: this rank is the root, and the rest of its input is readable.
         let posted = unsafe { self.broadcast_ring.post(label, source, work.plan.route.segment_bytes - offset) };
         self.stage = Stage::Posting(posted.err().unwrap_or_default());
@@ -49,7 +49,7 @@ impl Collectives {
     #[inline]
     pub(super) unsafe fn take_fragment(&mut self, work: &Collective) -> Progress {
         match self.broadcast_ring.peek() {
-            Some(label) if label.call == work.call.fingerprint() => {}
+            Some(label) if label.call == work.fingerprint => {}
             None if self.offset > 0 || !self.stepper.is_awaited() => return Progress::Blocked,
             // The root offers its window, or the calls differ.
             _ => {

@@ -220,7 +220,7 @@ impl Collectives {
 
     #[inline]
     fn post(&mut self, work: &Collective) {
-        self.stepper.post(work.call.fingerprint(), work.scale);
+        self.stepper.post(work.fingerprint, work.scale);
     }
 
     #[inline]

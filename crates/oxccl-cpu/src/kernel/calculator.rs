@@ -1,109 +1,125 @@
-//! The reduce-copies of calls across hosts.
+//! The reduce-copies of programs.
 
-use oxccl_plan::{DataType, Formula, Op, Work};
+use std::num::NonZeroU16;
+
+use oxccl_plan::program::Fold;
+use oxccl_plan::{Call, DataType, MAX_RANKS, Op};
 
 use super::copy::{Store, copy};
 use super::element::{Bf16, Element, F8E4M3, F8E5M2, F16};
 use super::float_mode::FloatMode;
-use super::number::Number;
 use super::reducer::Reducer;
 
-/// Does [`Work`] on host memory.
-pub struct Calculator(Reducer);
+/// How many elements pass through f32 at a time.
+const BATCH: usize = 1024;
 
-// SAFETY: the reducer's pointers are used only during the call that puts them there.
-unsafe impl Send for Calculator {}
+/// Does the moves of programs on host memory.
+pub(crate) struct Calculator {
+    reducer: Reducer,
+    wide: Box<[f32; BATCH]>,
+}
 
-impl Default for Calculator {
-    fn default() -> Self {
-        Self(Reducer::new(1))
-    }
+/// One move's part within one call. Partial results are f32 if `growth` is above one.
+pub(crate) struct Run<'a> {
+    pub call: &'a Call,
+    pub fold: Option<Fold>,
+    pub growth: usize,
+    /// Of the call's own type.
+    pub bytes: usize,
+    pub sources: &'a [*const u8],
+    pub targets: &'a [(*mut u8, Store)],
+    /// The scalar of each of the host's ranks.
+    pub scales: &'a [u64],
 }
 
 impl Calculator {
+    /// For averages over so many ranks.
+    pub fn new(ranks: usize) -> Self {
+        let mut reducer = Reducer::new(MAX_RANKS);
+        reducer.ranks = NonZeroU16::new(ranks as u16).unwrap_or(NonZeroU16::MIN);
+        Self { reducer, wide: Box::new([0.0; BATCH]) }
+    }
+
     /// # Safety
-    /// Every address must be valid and aligned for the work's elements, and a scalar must be given by value.
-    pub unsafe fn apply(&mut self, &Work { formula, count, sources, destinations }: &Work<'_>) {
-        let ([from, to], source) = (formula.types, sources[0] as *const u8);
-        let mut targets = destinations.iter().map(|&address| address as *mut u8);
+    /// Every address must be valid and aligned for the run's elements.
+    #[inline]
+    pub unsafe fn apply(&mut self, run: &Run<'_>) {
+        let Run { call: &Call { data_type, op, .. }, sources, targets, bytes, .. } = *run;
+        let Some(Fold { reads_inputs, is_final }) = run.fold else {
+            // SAFETY: passed on from the caller.
+            return targets.iter().for_each(|&(target, store)| unsafe { copy(sources[0], target, bytes, store) });
+        };
+        let op = match op {
+            Op::ScaledSum if !reads_inputs => Op::Sum,
+            Op::Avg if !is_final => Op::Sum,
+            op => op,
+        };
         // SAFETY: passed on from the caller.
         unsafe {
-            match formula.op {
-                None => targets.filter(|&target| target.cast_const() != source).for_each(|target| {
-                    copy(source, target, count * from.size(), Store::Cached);
-                }),
-                Some(op) if sources.len() > 1 => {
-                    self.0.set_ranks(sources.len());
-                    self.0.select(from, op);
-                    let targets = targets.map(|target| (target, Store::Cached));
-                    self.0.reduce(|index| sources[index] as *const u8, targets, count * from.size());
+            if run.growth > 1 {
+                let _mode = FloatMode::current().suspend();
+                return match data_type {
+                    DataType::F16 => self.fold_wide::<F16>(run, op),
+                    DataType::Bf16 => self.fold_wide::<Bf16>(run, op),
+                    DataType::F8E4M3 => self.fold_wide::<F8E4M3>(run, op),
+                    _ => self.fold_wide::<F8E5M2>(run, op),
+                };
+            }
+            if op == Op::ScaledSum {
+                self.reducer.scales[..sources.len()].copy_from_slice(run.scales);
+            }
+            self.reducer.set_sources(sources.len());
+            self.reducer.select(data_type, op);
+            self.reducer.reduce(|index| sources[index], targets.iter().copied(), bytes);
+        }
+    }
+
+    /// A fold whose sources or targets, or both, are f32 in place of the call's small float.
+    unsafe fn fold_wide<E: Element<Wide = f32>>(&mut self, run: &Run<'_>, op: Op) {
+        let Fold { reads_inputs, is_final } = run.fold.expect("only a fold has partial results");
+        let (count, ranks) = (run.bytes / size_of::<E::Bits>(), f32::from(self.reducer.ranks.get()));
+        for first in (0..count).step_by(BATCH) {
+            let totals = &mut self.wide[..BATCH.min(count - first)];
+            for (index, &source) in run.sources.iter().enumerate() {
+                let scale = if op == Op::ScaledSum { E::widen(E::truncate(run.scales[index])) } else { 1.0 };
+                // SAFETY: the caller vouches for `count` elements of each source.
+                unsafe {
+                    match reads_inputs {
+                        true => fold_into(
+                            totals,
+                            |at| E::widen(*source.cast::<E::Bits>().add(first + at)) * scale,
+                            index == 0,
+                            op,
+                        ),
+                        false => fold_into(totals, |at| *source.cast::<f32>().add(first + at), index == 0, op),
+                    }
                 }
-                Some(_) => {
-                    let first = targets.next().expect("work has a destination");
-                    let _mode = FloatMode::current().suspend();
-                    converter(from, to)(&formula, source, first, count);
-                    targets.for_each(|target| copy(first, target, count * to.size(), Store::Cached));
+            }
+            for &(target, _) in run.targets {
+                for (at, &total) in (first..).zip(&*totals) {
+                    // SAFETY: the caller vouches for `count` elements of each target.
+                    unsafe {
+                        match is_final {
+                            true => {
+                                *target.cast::<E::Bits>().add(at) =
+                                    E::narrow(if op == Op::Avg { total / ranks } else { total })
+                            }
+                            false => *target.cast::<f32>().add(at) = total,
+                        }
+                    }
                 }
             }
         }
     }
 }
 
-type Converter = unsafe fn(&Formula, *const u8, *mut u8, usize);
-
-fn converter(from: DataType, to: DataType) -> Converter {
-    macro_rules! small {
-        ($element:ty) => {
-            match [from, to].map(|side| side == DataType::F32) {
-                [true, _] => convert::<f32, $element>,
-                [_, true] => convert::<$element, f32>,
-                _ => convert::<$element, $element>,
-            }
+#[inline(always)]
+fn fold_into(totals: &mut [f32], term: impl Fn(usize) -> f32, is_first: bool, op: Op) {
+    for (at, total) in totals.iter_mut().enumerate() {
+        *total = match op {
+            _ if is_first => term(at),
+            Op::Prod => *total * term(at),
+            _ => *total + term(at),
         };
-    }
-    match if from == DataType::F32 { to } else { from } {
-        DataType::I8 => convert::<i8, i8>,
-        DataType::U8 => convert::<u8, u8>,
-        DataType::I32 => convert::<i32, i32>,
-        DataType::U32 => convert::<u32, u32>,
-        DataType::I64 => convert::<i64, i64>,
-        DataType::U64 => convert::<u64, u64>,
-        DataType::F32 => convert::<f32, f32>,
-        DataType::F64 => convert::<f64, f64>,
-        DataType::F16 => small!(F16),
-        DataType::Bf16 => small!(Bf16),
-        DataType::F8E4M3 => small!(F8E4M3),
-        DataType::F8E5M2 => small!(F8E5M2),
-        other => unreachable!("no loop converts {other}"),
-    }
-}
-
-unsafe fn convert<From: Element, To: Element<Wide = From::Wide>>(
-    formula: &Formula,
-    from: *const u8,
-    to: *mut u8,
-    count: usize,
-) {
-    #[inline(always)]
-    unsafe fn map<From: Element, To: Element<Wide = From::Wide>>(
-        (from, to, count): (*const u8, *mut u8, usize),
-        change: impl Fn(From::Wide) -> From::Wide,
-    ) {
-        for index in 0..count {
-            // SAFETY: the caller vouches for `count` elements on both sides.
-            unsafe {
-                *to.cast::<To::Bits>().add(index) =
-                    To::narrow(change(From::widen(*from.cast::<From::Bits>().add(index))))
-            };
-        }
-    }
-    let (run, scale, ranks) = ((from, to, count), From::widen(From::truncate(formula.scale)), formula.ranks);
-    // SAFETY: passed on from the caller.
-    unsafe {
-        match formula.op {
-            Some(Op::ScaledSum) => map::<From, To>(run, |value| value.multiply(scale)),
-            Some(Op::Avg) => map::<From, To>(run, |value| value.divide_among(ranks)),
-            _ => map::<From, To>(run, |value| value),
-        }
     }
 }

@@ -1,6 +1,6 @@
 //! The reduction loop: a tile of every source is folded in registers, then stored to every target.
 
-use std::num::NonZeroU8;
+use std::num::NonZeroU16;
 
 use super::copy::{STREAM_UNIT, Store, write};
 use super::element::Element;
@@ -16,6 +16,8 @@ pub(super) struct Job<'a> {
     pub sources: &'a [*const u8],
     /// By rank.
     pub scales: &'a [u64],
+    /// What an average divides by.
+    pub ranks: NonZeroU16,
     /// Streamed targets are aligned for it.
     pub targets: &'a [(*mut u8, Store)],
     /// Streamed if any target is.
@@ -81,9 +83,8 @@ unsafe fn fold_tile<E: Element, const OP: u8, const N: usize>(job: &Job<'_>, off
             }
         }
         if OP == AVERAGE {
-            let ranks = NonZeroU8::new(job.sources.len() as u8).unwrap_or(NonZeroU8::MIN);
             for value in &mut total {
-                *value = value.divide(ranks);
+                *value = value.divide(job.ranks);
             }
         }
         E::narrow_tile(total)

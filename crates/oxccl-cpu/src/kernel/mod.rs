@@ -13,7 +13,7 @@ mod select;
 mod stager;
 mod string;
 
-pub use calculator::Calculator;
+pub(crate) use calculator::{Calculator, Run};
 pub(crate) use copy::{Store, copy, copy_and_refill};
 pub use norm::normalize;
 pub(crate) use prefetch::{claim_lines, fetch_lines};

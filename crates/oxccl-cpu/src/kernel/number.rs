@@ -1,6 +1,6 @@
 //! The arithmetic of the types in which reductions accumulate. It has no branches, so that it becomes vector code.
 
-use std::num::NonZeroU8;
+use std::num::NonZeroU16;
 
 pub(super) trait Number: Copy {
     const ZERO: Self;
@@ -10,9 +10,7 @@ pub(super) trait Number: Copy {
     fn least(self, other: Self) -> Self;
     fn greatest(self, other: Self) -> Self;
     /// Integers truncate toward zero.
-    fn divide(self, divisor: NonZeroU8) -> Self;
-    /// As [`Self::divide`], by the ranks of several hosts.
-    fn divide_among(self, ranks: u16) -> Self;
+    fn divide(self, divisor: NonZeroU16) -> Self;
 }
 
 macro_rules! integers {
@@ -41,14 +39,9 @@ macro_rules! integers {
             }
 
             #[inline(always)]
-            fn divide(self, divisor: NonZeroU8) -> Self {
+            fn divide(self, divisor: NonZeroU16) -> Self {
                 let ($value, $divisor) = (self, divisor.get());
                 $divide
-            }
-
-            #[inline(always)]
-            fn divide_among(self, ranks: u16) -> Self {
-                (i128::from(self) / i128::from(ranks)) as Self
             }
         }
     )*};
@@ -96,13 +89,8 @@ macro_rules! floats {
             }
 
             #[inline(always)]
-            fn divide(self, divisor: NonZeroU8) -> Self {
+            fn divide(self, divisor: NonZeroU16) -> Self {
                 self / Self::from(divisor.get())
-            }
-
-            #[inline(always)]
-            fn divide_among(self, ranks: u16) -> Self {
-                self / Self::from(ranks)
             }
         }
     )*};

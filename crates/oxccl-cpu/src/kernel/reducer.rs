@@ -1,6 +1,7 @@
 //! Reduces one run of bytes from every rank into any number of targets.
 
 use std::mem::MaybeUninit;
+use std::num::NonZeroU16;
 
 use oxccl_plan::{Combine, DataType, MAX_RANKS, Op, Route};
 
@@ -13,6 +14,8 @@ use super::select::{Kernel, Kernels, kernels};
 pub(crate) struct Reducer {
     /// Each rank's scalar, for a scaled sum.
     pub scales: Box<[u64]>,
+    /// What an average divides by.
+    pub ranks: NonZeroU16,
     kernels: Kernels,
     kernel: Kernel,
     sources: Vec<*const u8>,
@@ -27,6 +30,7 @@ impl Reducer {
         let kernels = kernels();
         Self {
             scales: vec![0; ranks].into(),
+            ranks: NonZeroU16::new(ranks as u16).unwrap_or(NonZeroU16::MIN),
             kernels,
             kernel: (kernels.select)(DataType::F32, Op::Sum),
             sources: vec![std::ptr::null(); ranks],
@@ -36,9 +40,9 @@ impl Reducer {
         }
     }
 
-    /// Changes the number of sources, for any operator but a scaled sum.
-    pub fn set_ranks(&mut self, ranks: usize) {
-        self.sources.resize(ranks, std::ptr::null());
+    /// Changes the number of sources, to no more than the ranks that it was made for.
+    pub fn set_sources(&mut self, sources: usize) {
+        self.sources.resize(sources, std::ptr::null());
     }
 
     /// Starts a call, which stays on this thread.
@@ -166,7 +170,9 @@ impl Reducer {
     #[inline]
     unsafe fn run(&self, sources: &[*const u8], targets: &[(*mut u8, Store)], bytes: usize) {
         // SAFETY: passed on from the caller.
-        unsafe { (self.kernel)(&Job { sources, scales: &self.scales, targets, store: self.store, bytes }) };
+        unsafe {
+            (self.kernel)(&Job { sources, scales: &self.scales, ranks: self.ranks, targets, store: self.store, bytes })
+        };
     }
 }
 

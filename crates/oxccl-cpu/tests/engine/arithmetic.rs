@@ -79,9 +79,16 @@ fn small_floats_are_rounded_once() {
         for large in 0..5 {
             let region = rank.holding(&bf16::from_f32(if rank.index == large { 256.0 } else { 1.0 }).to_le_bytes());
             let call = Call::new(Kind::AllReduce, 1, DataType::Bf16);
-            let (plan, buffer) = (oxccl_cpu::domain(5).plan(&call), region.plain());
+            let (plan, buffer) = (oxccl_cpu::domain(5, false).plan(&call), region.plain());
             assert_eq!(
-                rank.run(&oxccl_cpu::Collective { call, plan, input: buffer, output: buffer, scale: 0 }),
+                rank.run(&oxccl_cpu::Collective {
+                    call,
+                    fingerprint: call.fingerprint(),
+                    plan,
+                    input: buffer,
+                    output: buffer,
+                    scale: 0
+                }),
                 Ok(())
             );
             assert_eq!(region.read(), bf16::from_f32(260.0).to_le_bytes());

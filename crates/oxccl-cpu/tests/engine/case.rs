@@ -57,7 +57,7 @@ impl Case {
             Kind::AllToAll => whole.iter().map(|input| segment(input, rank)).collect::<Vec<_>>().concat(),
             _ => inputs.concat(),
         };
-        Self { call, plan: domain(ranks).plan(&call), outputs: (0..ranks).map(output).collect(), scales, inputs }
+        Self { call, plan: domain(ranks, false).plan(&call), outputs: (0..ranks).map(output).collect(), scales, inputs }
     }
 
     /// Overrides the planner, so that every path is met at every size.
@@ -94,7 +94,14 @@ impl Case {
         }
         let scale = self.scales[rank.index];
         Prepared {
-            work: Collective { call: self.call, plan: self.plan, input: source, output: target, scale },
+            work: Collective {
+                call: self.call,
+                fingerprint: self.call.fingerprint(),
+                plan: self.plan,
+                input: source,
+                output: target,
+                scale,
+            },
             expected,
         }
     }

@@ -173,8 +173,16 @@ fn buffers_in_windows_are_used_in_place() {
     let decoy = world[1].holding(&[4; 1 << 16]);
     let buffers =
         [regions[0].in_window(), oxccl_cpu::Buffer { address: decoy.plain().address, ..regions[1].in_window() }];
-    let lists = buffers
-        .map(|buffer| [Collective { call, plan: domain(2).plan(&call), input: buffer, output: buffer, scale: 0 }]);
+    let lists = buffers.map(|buffer| {
+        [Collective {
+            call,
+            fingerprint: call.fingerprint(),
+            plan: domain(2, false).plan(&call),
+            input: buffer,
+            output: buffer,
+            scale: 0,
+        }]
+    });
     let outcomes = run_together(world.iter_mut().zip(&lists).map(|(rank, list)| (rank, &list[..], &[][..])), |_, _| {});
     assert_eq!(outcomes, [Ok(()), Ok(())]);
     assert_same(regions[0].read(), &[[6; 1 << 15], [7; 1 << 15]].concat(), "each owner's slice");
@@ -196,7 +204,17 @@ fn partly_overlapping_buffers_stay_within_their_bounds() {
             let call = Call::new(collective, BYTES, DataType::U8);
             let region = rank.holding(&noise(1, 2 * BYTES + 100));
             let (input, output) = (region.buffer(0, true), region.buffer(100, true));
-            assert_eq!(rank.run(&Collective { call, plan: domain(2).plan(&call), input, output, scale: 0 }), Ok(()));
+            assert_eq!(
+                rank.run(&Collective {
+                    call,
+                    fingerprint: call.fingerprint(),
+                    plan: domain(2, false).plan(&call),
+                    input,
+                    output,
+                    scale: 0
+                }),
+                Ok(())
+            );
             assert_same(&region.read()[..100], &noise(1, 100), "the input before the output");
         }
     });
@@ -205,7 +223,7 @@ fn partly_overlapping_buffers_stay_within_their_bounds() {
 #[test]
 fn costs_lead_to_each_algorithm() {
     for ranks in [2, 8, 64] {
-        let plan = |count| domain(ranks).plan(&Call::new(Kind::AllReduce, count, DataType::F32));
+        let plan = |count| domain(ranks, false).plan(&Call::new(Kind::AllReduce, count, DataType::F32));
         assert_eq!((plan(8).algorithm, plan(8).zero_copy), (Algorithm::OneShot, false));
         assert_eq!((plan(1 << 20).algorithm, plan(1 << 20).zero_copy), (Algorithm::TwoShot, true));
     }
@@ -213,8 +231,8 @@ fn costs_lead_to_each_algorithm() {
 
 #[test]
 fn shared_memory_is_bounded() {
-    assert_eq!(Engine::shared_bytes(1), 0);
-    assert!((2..=64).all(|ranks| Engine::shared_bytes(ranks) <= 128 << 20));
+    assert_eq!(Engine::shared_bytes(1, false), 0);
+    assert!((2..=64).all(|ranks| Engine::shared_bytes(ranks, false) <= 160 << 20));
 }
 
 #[test]
@@ -225,7 +243,14 @@ fn counts_past_32_bits_reach_the_last_element() {
         let region = rank.allocate(call.count, 0);
         region.write(call.count - 100, &[rank.index as u8 + 1; 100]);
         for (buffer, sum) in [(region.plain(), 3), (region.in_window(), 6)] {
-            let work = Collective { call, plan: domain(2).plan(&call), input: buffer, output: buffer, scale: 0 };
+            let work = Collective {
+                call,
+                fingerprint: call.fingerprint(),
+                plan: domain(2, false).plan(&call),
+                input: buffer,
+                output: buffer,
+                scale: 0,
+            };
             assert_eq!(rank.run(&work), Ok(()));
             assert_same(&region.read()[call.count - 100..], &[sum; 100], "the end");
             assert_same(&region.read()[..100], &[0; 100], "the start");

@@ -138,7 +138,14 @@ fn an_abort_ends_a_long_call_that_never_waits() {
     let call = Call::new(Kind::Broadcast, 1 << 28, DataType::U8);
     let (input, output) = (rank.allocate(call.count, 0).plain(), rank.allocate(call.count, 0).plain());
     rank.health.failed.store(true, SeqCst);
-    let work = oxccl_cpu::Collective { call, plan: oxccl_cpu::domain(1).plan(&call), input, output, scale: 0 };
+    let work = oxccl_cpu::Collective {
+        call,
+        fingerprint: call.fingerprint(),
+        plan: oxccl_cpu::domain(1, false).plan(&call),
+        input,
+        output,
+        scale: 0,
+    };
     assert_eq!(rank.run(&work), Err(Fault::Aborted));
 }
 

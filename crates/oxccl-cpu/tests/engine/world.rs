@@ -185,8 +185,8 @@ pub fn run_together<'a>(
 ) -> Vec<Result<(), Fault>> {
     let batch = |(rank, collectives, transfers): (&'a mut Rank, _, _)| Batch {
         engine: &mut rank.engine,
-        collectives,
-        transfers,
+        work: oxccl_cpu::Work { collectives, transfers, ..Default::default() },
+        port: None,
         outcome: Ok(()),
     };
     let mut batches: Vec<_> = work.into_iter().map(batch).collect();
@@ -204,12 +204,12 @@ pub fn world_with_windows_of(window_bytes: usize, ranks: usize) -> Vec<Rank> {
     let health =
         Arc::new(Health { failed: false.into(), left: 0.into(), waits: Mutex::default(), born: Instant::now() });
     let windows = Arc::new(Mapping::new(&Mapping::file(ranks * window_bytes), ranks * window_bytes));
-    let shared_bytes = Engine::shared_bytes(ranks).max(1);
+    let shared_bytes = Engine::shared_bytes(ranks, false).max(1);
     let file = Mapping::file(shared_bytes);
     let rank = |index| {
         let shared = Mapping::new(&file, shared_bytes);
         // SAFETY: the file is fresh, and the rank keeps the mapping for as long as the engine.
-        let mut engine = unsafe { Engine::new(shared.base, index, ranks, ranks > 2, health.clone()) };
+        let mut engine = unsafe { Engine::new(shared.base, [index, ranks], None, ranks > 2, health.clone()) };
         engine.add_window(WINDOW_SLOT, (0..ranks).map(|rank| windows.base.wrapping_add(rank * window_bytes)).collect());
         Rank { index, engine, health: health.clone(), windows: windows.clone(), window_bytes, used: 0, _shared: shared }
     };

@@ -2,12 +2,12 @@
 
 use bytemuck::{Pod, Zeroable};
 use oxccl_plan::cluster::{GIN_BOX_BYTES, GIN_SHARE_BYTES};
-use oxccl_plan::{Call, MAX_RANKS};
+use oxccl_plan::{Call, HostLayout, MAX_RANKS};
 
 use super::{DevComm, OFFSET_BITS, built_in_on_device_api};
 use crate::driver::{Address, Kernel, Program, Result, Stream};
 use crate::engine::Engine;
-use crate::launch::collective::{Buffer, plain_sum_factor};
+use crate::launch::collective::Buffer;
 use crate::layout::{CollectiveArgs, SHARE_ALIGNMENT, Team};
 use crate::memory::geometry::even_share;
 
@@ -26,6 +26,8 @@ struct GinArgs {
     output_place: u64,
     areas: u64,
     area_bytes: u64,
+    host_ends: u64,
+    ranks_by_host: [u8; MAX_RANKS],
 }
 
 /// The program of [`GinLauncher`], for blocks of up to `threads` threads.
@@ -41,6 +43,9 @@ pub struct GinLauncher {
     comm: DevComm,
     /// Its offset among the resources.
     buffer: usize,
+    /// The shape of the tree that sums are made by.
+    host_ends: u64,
+    ranks_by_host: [u8; MAX_RANKS],
 }
 
 impl GinLauncher {
@@ -50,9 +55,21 @@ impl GinLauncher {
     }
 
     /// For up to [`MAX_RANKS`] ranks. It may wait for running kernels.
-    pub fn load(engine: &Engine, comm: DevComm, buffer: usize) -> Result<Self> {
+    pub fn load(engine: &Engine, comm: DevComm, buffer: usize, layout: &HostLayout) -> Result<Self> {
+        let (mut host_ends, mut ranks_by_host) = (0, [0; MAX_RANKS]);
+        for rank in 0..layout.ranks() {
+            ranks_by_host[layout.position_of(rank)] = rank as u8;
+            host_ends |=
+                u64::from(layout.members(layout.host_of(rank)).last() == Some(&rank)) << layout.position_of(rank);
+        }
         let program = gin_collective_program(engine.device.info().block_threads, comm.kernel_queues > 0);
-        Ok(Self { kernel: engine.device.load(&program, &["oxccl_gin_collective"])?[0], comm, buffer })
+        Ok(Self {
+            kernel: engine.device.load(&program, &["oxccl_gin_collective"])?[0],
+            comm,
+            buffer,
+            host_ends,
+            ranks_by_host,
+        })
     }
 
     /// An input and an output, with room for an element of each rank, whose content does not matter.
@@ -82,11 +99,9 @@ impl GinLauncher {
                 segment_bytes: segment_bytes as u64,
                 share_bytes: share as u64,
                 slot_bytes: (GIN_BOX_BYTES / ranks / SHARE_ALIGNMENT * SHARE_ALIGNMENT) as u32,
-                senders: ranks as u32,
                 reduces: reduces.into(),
                 op: call.op as u32,
                 data_type: call.data_type as u32,
-                plain_sum_factor: plain_sum_factor(call, ranks),
                 ..CollectiveArgs::zeroed()
             },
             comm: self.comm,
@@ -94,6 +109,8 @@ impl GinLauncher {
             output_place: if is_overwritten { 0 } else { place(output) },
             areas: (self.buffer + 2 * ROW_BYTES) as u64,
             area_bytes: AREA_BYTES as u64,
+            host_ends: self.host_ends,
+            ranks_by_host: self.ranks_by_host,
         };
         let shape = [segment_bytes.div_ceil(share), engine.device.info().block_threads];
         // SAFETY: the argument is the kernel's; the caller vouches for the rest.

@@ -28,7 +28,6 @@ static HEADERS: LazyLock<Vec<(&str, &str)>> = LazyLock::new(|| {
         "lsa_barrier.h",
         "mlx5.h",
         "pointers.h",
-        "queue.h",
         "reduce_copy.h",
         "reduce_copy_forms.h",
         "sdma.h",

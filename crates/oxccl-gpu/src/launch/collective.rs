@@ -27,6 +27,17 @@ pub enum Scale {
     At(Address),
 }
 
+impl Scale {
+    /// The value or the address, and in that case the size of an element.
+    #[inline]
+    pub(crate) fn words(self, call: &Call) -> (u64, u32) {
+        match self {
+            Self::Value(bits) => (bits, 0),
+            Self::At(address) => (address, call.data_type.size() as u32),
+        }
+    }
+}
+
 /// A checked and planned collective.
 #[derive(Clone, Copy, Debug)]
 #[allow(missing_docs)]
@@ -45,6 +56,31 @@ impl Engine {
     /// `stream` must be live, and the buffers as long as the route says until the call has run.
     #[inline]
     pub unsafe fn enqueue(&mut self, work: &Collective, stream: Stream) -> Result<()> {
+        let (arguments, blocks) = self.describe(work);
+        let argument = |team| CollectiveArgs { team, ..arguments };
+        let (most_threads, route) = (self.device.info().block_threads, &work.plan.route);
+        // SAFETY: each kernel gets its own argument; the caller vouches for the rest.
+        unsafe {
+            if work.plan.protocol == Protocol::Staged {
+                return self.launch(self.kernels.bulk, [blocks, most_threads], stream, argument);
+            }
+            // A thread for each unit, and a wave more for the headers.
+            let units = arguments.slot_bytes as usize / 8;
+            let threads = (units.next_multiple_of(WIDEST_WAVE) + WIDEST_WAVE).min(most_threads);
+            self.launch(self.packet_kernel(work), [blocks, threads], stream, |team| with_hops(argument(team), route))
+        }
+    }
+
+    /// Where the table of a buffer's views is, and its offset in them; zeros if no peer maps it.
+    #[inline]
+    pub(crate) fn views_of(&self, buffer: &Buffer) -> (u64, u64) {
+        let views = |slot| self.geometry.0.state + self.geometry.views_offset(slot) as u64;
+        buffer.window.map_or((0, 0), |(slot, offset)| (views(slot), offset as u64))
+    }
+
+    /// A collective's argument, and its number of blocks.
+    #[inline(always)]
+    pub(crate) fn describe(&self, work: &Collective) -> (CollectiveArgs, usize) {
         let Collective { call, plan, input, output, scale } = work;
         let (route, ranks) = (&plan.route, self.geometry.ranks());
         let two_shot = plan.algorithm == Algorithm::TwoShot;
@@ -62,18 +98,12 @@ impl Engine {
         let chunk = if two_shot { slot * plan.owners.len() } else { slot };
 
         let can_share = self.can_share(work);
-        let place = |buffer: &Buffer| {
-            let views = |slot| self.geometry.0.state + self.geometry.views_offset(slot) as u64;
-            buffer.window.map_or((0, 0), |(slot, offset)| (views(slot), offset as u64))
-        };
-        let ((input_views, input_offset), (output_views, output_offset)) = (place(input), place(output));
+        let ((input_views, input_offset), (output_views, output_offset)) =
+            (self.views_of(input), self.views_of(output));
         let first = |ranks: RankSet| ranks.0.trailing_zeros();
-        let (scale, scale_bytes) = match *scale {
-            Scale::Value(bits) => (bits, 0),
-            Scale::At(address) => (address, call.data_type.size() as u32),
-        };
-        let argument = |team| CollectiveArgs {
-            team,
+        let (scale, scale_bytes) = scale.words(call);
+        let arguments = CollectiveArgs {
+            team: self.geometry.0,
             fingerprint: call.fingerprint().0,
             input: input.address,
             output: output.address,
@@ -103,16 +133,7 @@ impl Engine {
             output_views,
             output_offset,
         };
-        let most_threads = self.device.info().block_threads;
-        // SAFETY: each kernel gets its own argument; the caller vouches for the rest.
-        unsafe {
-            if plan.protocol == Protocol::Staged {
-                return self.launch(self.kernels.bulk, [blocks, most_threads], stream, argument);
-            }
-            // A thread for each unit, and a wave more for the headers.
-            let threads = ((slot / 8).next_multiple_of(WIDEST_WAVE) + WIDEST_WAVE).min(most_threads);
-            self.launch(self.packet_kernel(work), [blocks, threads], stream, |team| with_hops(argument(team), route))
-        }
+        (arguments, blocks)
     }
 
     #[inline]
@@ -166,7 +187,7 @@ fn staging_slots(Plan { route, algorithm, .. }: &Plan, ranks: usize) -> usize {
 
 /// Adds this rank's part in each hop of a collective in packets.
 #[inline]
-fn with_hops(call: CollectiveArgs, route: &Route) -> PacketArgs {
+pub(crate) fn with_hops(call: CollectiveArgs, route: &Route) -> PacketArgs {
     let (rank, two_shot) = (call.team.rank, call.two_shot != 0);
     let (sends, receives) = (route.senders.contains(rank as usize), route.receivers.contains(rank as usize));
     let peers = |ranks: RankSet, applies: bool| if applies { ranks.without(rank as usize).0 } else { 0 };

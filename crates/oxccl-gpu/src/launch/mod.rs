@@ -3,8 +3,10 @@
 pub mod budget;
 pub mod collective;
 pub mod drain;
+pub mod group;
 pub mod norm;
 pub mod one_sided;
 pub mod order;
-pub mod relay;
+pub mod port;
+pub mod template;
 pub mod transfers;

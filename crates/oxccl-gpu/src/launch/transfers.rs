@@ -1,7 +1,7 @@
-//! Turns a group's sends and receives into one launch.
+//! Sorts sends and receives within a host into queues, and launches a group that has nothing else.
 
 use bytemuck::Zeroable;
-use oxccl_plan::{Call, Collective, Fingerprint, MAX_RANKS};
+use oxccl_plan::{Call, Collective, MAX_RANKS};
 
 use crate::driver::{Result, Stream};
 use crate::engine::Engine;
@@ -17,41 +17,45 @@ pub struct Transfer {
     pub buffer: Buffer,
 }
 
-/// A transfer and the number of its queue. Sends have the lower numbers, as the kernel requires.
-type Queued = (usize, layout::Transfer);
+/// A transfer and the number of its queue. Sends have the lower numbers, as the kernels require.
+pub(crate) type Queued = (usize, layout::Transfer);
 
 impl Engine {
-    /// Enqueues transfers that all make progress together, in order for each peer and direction. If they carry out a
-    /// collective, its fingerprint is compared too.
+    /// The blocks that have a share of some transfer.
+    pub(crate) fn transfer_blocks(&self, transfers: &[Transfer]) -> usize {
+        transfers
+            .iter()
+            .map(|transfer| self.geometry.transfer_channels(transfer.call.segment_bytes()))
+            .max()
+            .unwrap_or(0)
+    }
+
+    /// Whether a kernel's argument has room for this many transfers.
+    pub(crate) fn has_kernel_for(transfers: usize) -> bool {
+        transfers <= ManyTransfers::zeroed().transfers.len()
+    }
+
+    /// Enqueues transfers within the host, by the kernels that do nothing else. If they carry out a collective, its
+    /// fingerprint is compared too; otherwise that is zero.
     ///
     /// # Safety
-    /// `stream` must be live and the buffers valid until the call has run. Sends to self and receives from self must
-    /// pair up in order, with equal sizes.
-    pub unsafe fn enqueue_transfers(
+    /// As for [`Self::enqueue_group`], and there must be a [kernel for them](Self::has_kernel_for).
+    pub(crate) unsafe fn enqueue_transfers(
         &mut self,
         transfers: &[Transfer],
-        collective: Option<Fingerprint>,
+        fingerprint: u64,
         stream: Stream,
     ) -> Result<()> {
-        let blocks =
-            transfers.iter().map(|transfer| self.geometry.transfer_channels(transfer.call.segment_bytes())).max();
         let mut queued = std::mem::take(&mut self.queued);
         self.fill_queues(transfers, &mut queued);
-        let mut fingerprint = collective.unwrap_or_default().0;
-        let mut launch = |queued: &[Queued]| {
-            // SAFETY: the caller's promises are the same.
-            unsafe { self.launch_transfers(queued, std::mem::take(&mut fingerprint), blocks.unwrap_or(1), stream) }
-        };
-        let capacity = ManyTransfers::zeroed().transfers.len();
-        while queued.len() > capacity {
-            launch(&take_fronts(&mut queued, capacity))?;
-        }
-        let outcome = launch(&queued);
+        // SAFETY: the caller's promises are the same.
+        let outcome =
+            unsafe { self.launch_transfers(&queued, fingerprint, self.transfer_blocks(transfers).max(1), stream) };
         self.queued = queued;
         outcome
     }
 
-    fn fill_queues(&self, transfers: &[Transfer], queued: &mut Vec<Queued>) {
+    pub(crate) fn fill_queues(&self, transfers: &[Transfer], queued: &mut Vec<Queued>) {
         let (rank, ranks) = (self.geometry.0.rank as usize, self.geometry.ranks());
         let is_send = |transfer: &Transfer| transfer.call.collective == Collective::Send;
         let mut from_self = transfers.iter().filter(|transfer| transfer.call.root == rank && !is_send(transfer));
@@ -96,7 +100,7 @@ impl Engine {
     }
 }
 
-fn queues(queued: &[Queued]) -> impl Iterator<Item = &[Queued]> {
+pub(crate) fn queues(queued: &[Queued]) -> impl Iterator<Item = &[Queued]> {
     queued.chunk_by(|a, b| a.0 == b.0)
 }
 
@@ -109,15 +113,4 @@ fn pack(queued: &[Queued], starts: &mut [u8], transfers: &mut [layout::Transfer]
         count += 1;
     }
     count as u64
-}
-
-/// Takes equally many transfers from the front of every queue, for a group too large for one launch.
-///
-/// Every rank then runs its n-th transfers no later than its (n + 1)-th, so groups that all start together finish.
-fn take_fronts(queued: &mut Vec<Queued>, capacity: usize) -> Vec<Queued> {
-    let depth = capacity / queues(queued).count();
-    let split = |queue: &[Queued]| depth.min(queue.len());
-    let fronts = queues(queued).flat_map(|queue| &queue[..split(queue)]).copied().collect();
-    *queued = queues(queued).flat_map(|queue| &queue[split(queue)..]).copied().collect();
-    fronts
 }

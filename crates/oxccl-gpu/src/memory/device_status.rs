@@ -11,8 +11,6 @@ use crate::driver::{Address, Device, Result};
 use crate::layout::*;
 use crate::memory::pinned::PinnedPages;
 
-const WORDS: usize = STATUS_HOPS / 8 + GIN_BLOCKS * MAX_RANKS;
-
 /// One block's wait for one signal, in a collective over GIN.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct HopWait {
@@ -30,7 +28,7 @@ pub struct DeviceStatus {
 
 impl DeviceStatus {
     pub(crate) fn new(device: &Arc<dyn Device>, ranks: usize) -> Result<Self> {
-        let page = PinnedPages::take(device, 8 * WORDS)?;
+        let page = PinnedPages::take(device, STATUS_BYTES)?;
         page.words().iter().for_each(|word| word.store(0, Relaxed));
         Ok(Self { page, ranks })
     }
@@ -77,8 +75,38 @@ impl DeviceStatus {
                 Some(Fault::TransferMismatch { number, sender: peer, sent: calls.next()?, expected: call })
             }
             FAULT_PEER_LEFT => Some(Fault::PeerLeft { peer, call }),
+            FAULT_REMOTE_TRANSFER_MISMATCH => {
+                Some(Fault::RemoteTransferMismatch { number, sender: peer, sent: calls.next()?, expected: call })
+            }
+            FAULT_REMOTE_PEER_LEFT => Some(Fault::RemotePeerLeft { peer, call }),
             _ => None,
         }
+    }
+
+    /// The last collective or group that a kernel has started across hosts, and its number modulo 2^31.
+    pub fn started(&self) -> Option<(Fingerprint, u32)> {
+        let [low, high] = [0, 8].map(|half| self.word(STATUS_STARTED + half).load(Relaxed));
+        let call = Fingerprint(high << 32 | u64::from(low as u32));
+        (low != 0 && low >> 32 == high >> 32).then_some((call, (low >> 32) as u32 % (1 << 31)))
+    }
+
+    /// The waits for ranks on other hosts that kernels have told of since this was last asked: the call, the number of a
+    /// send's or a receive's message, and the peer.
+    pub fn take_remote_waits(&self) -> impl Iterator<Item = (Fingerprint, u64, usize)> {
+        (0..REMOTE_WAITS).map(|index| STATUS_REMOTE_WAITS + 16 * index).filter_map(|entry| {
+            let (wait, call) = (self.word(entry).swap(0, Relaxed), self.word(entry + 8).load(Relaxed));
+            (wait != 0).then_some((Fingerprint(call), wait >> 16, usize::from(wait as u16)))
+        })
+    }
+
+    /// Tells the kernels that a rank on another host has gone, and that all it sent has come.
+    pub fn set_ended(&self, rank: usize) {
+        self.word(STATUS_ENDED + rank / 64 * 8).fetch_or(1 << (rank % 64), Release);
+    }
+
+    /// The number of the last eager group that has finished, of those that were given one.
+    pub(crate) fn finished_group(&self) -> u64 {
+        self.word(STATUS_FINISHED_GROUP).load(Acquire)
     }
 
     /// Those that kernels have told of since this was last asked.

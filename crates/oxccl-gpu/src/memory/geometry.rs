@@ -25,8 +25,9 @@ const LONGEST_STEP_BYTES: usize = 512 * KIB;
 pub struct Geometry(pub layout::Team);
 
 impl Geometry {
-    /// For at most `sharers` ranks on one GPU, whose staging must fit in its cache together.
-    pub fn new(rank: usize, ranks: usize, most_channels: usize, sharers: usize) -> Self {
+    /// For at most `sharers` ranks on one GPU, whose staging must fit in its cache together, unless calls across hosts
+    /// need staging areas of `least_staging` bytes.
+    pub fn new(rank: usize, ranks: usize, most_channels: usize, sharers: usize, least_staging: usize) -> Self {
         let peers = ranks - 1;
         let channels = most_channels.min(MAX_CONDUITS / peers.max(1));
         let mut team = Team::zeroed();
@@ -44,6 +45,7 @@ impl Geometry {
         let spare = SLOT_BYTES - 2 * channels * packet_area - 4 * conduits * conduit_packets;
         let staging_area = step_within((spare / 2).min(CACHE_BYTES / sharers) / (2 * channels));
         let conduit_chunk = step_within((spare - 2 * channels * staging_area) / (2 * conduits));
+        let staging_area = staging_area.max(least_staging.next_multiple_of(TILE_BYTES));
         let conduit = CONDUIT_CONTROL_BYTES + 4 * conduit_packets + 2 * conduit_chunk;
         let packets_offset = (ranks * SIGNAL_BYTES).next_multiple_of(SHARE_ALIGNMENT);
         let staging_offset = packets_offset + 2 * packet_area;
@@ -138,7 +140,7 @@ mod tests {
     fn every_shape_fits_in_32_mib_and_has_room_in_its_slots() {
         for ranks in 2..=64 {
             for (channels, sharers) in (1..=160).flat_map(|channels| [(channels, 1), (channels, 8)]) {
-                let geometry = Geometry::new(0, ranks, channels, sharers);
+                let geometry = Geometry::new(0, ranks, channels, sharers, 0);
                 let pages = |bytes: usize| bytes.next_multiple_of(2 * MIB);
                 assert!(pages(geometry.heap_bytes()) + pages(geometry.state_bytes()) <= 32 * MIB, "{geometry:?}");
                 assert!(geometry.packet_slot_bytes() >= 2 * SHARE_ALIGNMENT, "{geometry:?}");
@@ -150,6 +152,6 @@ mod tests {
 
     #[test]
     fn one_rank_has_no_staging() {
-        assert_eq!(Geometry::new(0, 1, 132, 1).heap_bytes(), CONTROL_BYTES);
+        assert_eq!(Geometry::new(0, 1, 132, 1, 0).heap_bytes(), CONTROL_BYTES);
     }
 }

@@ -1,15 +1,17 @@
-//! The cost model for several hosts: the single-host model before and after the network, in a pipeline.
+//! The cost model of programs: the single-host model before and after the network, in a pipeline of chunks.
 
 use serde::{Deserialize, Serialize};
 
-use super::shape::Shape;
-use super::{AlgorithmFilter, ClusterError, ClusterPlan, DEPTH, HostLayout, NetworkAlgorithm, NetworkCosts};
-use crate::{Call, Collective, DataType, Domain, Plan, Route};
+use super::NetworkCosts;
+use super::traffic::Traffic;
+use crate::net::{ALIGNMENT, NetLayout};
+use crate::program::Recipe;
+use crate::{
+    Algorithm, Call, Collective, DataType, Domain, HostLayout, NetworkAlgorithm, Plan, PlanError, Route, Shape,
+};
 
 /// The fewest bytes that are worth a lane of their own.
-const LANE_BYTES: usize = 4 << 10;
-/// The most chunks that are tried are two to this power times the fewest that fit.
-const MAX_HALVINGS: u32 = 8;
+const LANE_BYTES: usize = 16 << 10;
 /// Beyond this many hosts, one shot never repays its messages.
 const MOST_HOSTS_IN_ONE_SHOT: usize = 16;
 
@@ -22,12 +24,13 @@ pub struct HostCosts {
     pub network: NetworkCosts,
 }
 
-/// Ranks on several hosts, and what their work costs. Every rank must hold the same value.
+/// Ranks on one host or several, and what their work costs. Every rank must hold the same value.
 #[derive(Clone, Debug)]
 pub struct Cluster {
     layout: HostLayout,
-    pub(super) kinds: Vec<HostCosts>,
-    halving_blocks: usize,
+    kinds: Vec<HostCosts>,
+    net: NetLayout,
+    staging_bytes: usize,
 }
 
 /// What takes most of a call's time.
@@ -41,6 +44,14 @@ pub enum Limit {
     Network,
 }
 
+/// A program for a call, and how many channels run it side by side.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub struct ProgramPlan {
+    pub recipe: Recipe,
+    pub channels: usize,
+}
+
 /// What the model expects of a plan, on the slowest kind of host.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Prediction {
@@ -50,199 +61,202 @@ pub struct Prediction {
     pub limit: Limit,
     /// The most bytes that one rank sends to other hosts, or receives from them.
     pub network_bytes: f64,
-    /// The single-host plan for the larger of the phases before and after the network.
-    pub within_host: Plan,
-}
-
-/// The work of the busiest leader. Volumes are multiples of all the data in its lanes.
-#[derive(Clone, Copy)]
-struct Traffic {
-    /// Hops that follow one another.
-    rounds: f64,
-    messages: f64,
-    /// What passes its NIC in one direction.
-    load: f64,
-    /// What passes, hop after hop, on the longest way.
-    serial: f64,
-}
-
-impl Traffic {
-    fn then(self, next: Self) -> Self {
-        Self {
-            rounds: self.rounds + next.rounds,
-            messages: self.messages + next.messages,
-            load: self.load + next.load,
-            serial: self.serial + next.serial,
-        }
-    }
 }
 
 impl Cluster {
-    /// `kinds` needs an entry for each number of ranks that a host has. Equal hosts share one.
-    pub fn new(layout: HostLayout, kinds: Vec<HostCosts>) -> Result<Self, ClusterError> {
-        for ranks in (0..layout.hosts()).map(|host| layout.members(host).len()) {
-            if kinds.iter().all(|kind| kind.domain.ranks != ranks) {
-                return Err(ClusterError(format!("no costs are given for a host of {ranks} ranks")));
-            }
+    /// `kinds` needs an entry for each number of ranks that a host has. Of those with the same, the first gives the costs.
+    pub fn new(layout: HostLayout, mut kinds: Vec<HostCosts>) -> Result<Self, PlanError> {
+        if let Some(ranks) =
+            layout.host_sizes().iter().find(|&&size| kinds.iter().all(|kind| kind.domain.ranks != size))
+        {
+            return Err(PlanError(format!("no costs are given for a host of {ranks} ranks")));
         }
-        Ok(Self { halving_blocks: halving_blocks(layout.hosts()), layout, kinds })
+        let channels = kinds.iter().map(|kind| kind.domain.channels).min().unwrap_or(1);
+        let staging_bytes =
+            kinds.iter().filter(|kind| kind.domain.ranks > 1).map(|kind| kind.domain.staging_bytes).min();
+        let staging_bytes = staging_bytes.unwrap_or(usize::MAX);
+        if staging_bytes < crate::net::least_staging_bytes(&layout) {
+            let (hosts, fewest, most) = (layout.hosts(), layout.host_sizes()[0], layout.most_ranks());
+            return Err(PlanError(format!(
+                "{hosts} hosts of {fewest} to {most} ranks need more staging memory than a rank has; make them more equal"
+            )));
+        }
+        kinds.sort_by_key(|kind| kind.domain.ranks);
+        kinds.dedup_by_key(|kind| kind.domain.ranks);
+        Ok(Self { net: NetLayout::new(&layout, channels), layout, kinds, staging_bytes })
+    }
+
+    /// The ranks of a single host. Only GIN's proxy has a use for its network, which is sockets.
+    pub fn of_host(domain: Domain) -> Self {
+        let kinds = vec![HostCosts { domain, network: NetworkCosts::of_transport(None, true) }];
+        HostLayout::uniform(1, domain.ranks)
+            .and_then(|layout| Self::new(layout, kinds))
+            .expect("a domain fits on a host")
     }
 
     /// Where the ranks are.
+    #[inline]
     pub fn layout(&self) -> &HostLayout {
         &self.layout
     }
 
-    /// The cheapest plan that `filter` allows. For a single host, [`Domain::plan`] does better.
-    pub fn plan(&self, call: &Call, filter: &AlgorithmFilter) -> ClusterPlan {
-        let allowed = NetworkAlgorithm::ALL.into_iter().filter(|&algorithm| filter.allows(call.collective, algorithm));
-        self.plan_among(call, allowed)
+    /// How the net buffers are divided.
+    pub fn net(&self) -> &NetLayout {
+        &self.net
     }
 
-    /// Goes direct if none of `algorithms` has a plan.
-    pub(super) fn plan_among(&self, call: &Call, algorithms: impl Iterator<Item = NetworkAlgorithm>) -> ClusterPlan {
-        let cheapest = self.cheapest(algorithms.filter_map(|algorithm| self.plan_with(call, algorithm)));
-        cheapest.or_else(|| self.plan_with(call, NetworkAlgorithm::Direct)).expect("every collective can go direct")
+    /// The most channels that all ranks have.
+    pub fn channels(&self) -> usize {
+        self.net.channels
     }
 
-    /// The cheapest plan with one algorithm, if that serves the collective.
-    pub fn plan_with(&self, call: &Call, algorithm: NetworkAlgorithm) -> Option<ClusterPlan> {
-        let (layout, shape) = (&self.layout, Shape::of(call.collective));
+    /// One for each size of host.
+    #[inline]
+    pub fn kinds(&self) -> &[HostCosts] {
+        &self.kinds
+    }
+
+    /// The largest piece that a recipe has room for; zero if it does not fit.
+    pub(crate) fn most_piece_bytes(&self, recipe: &Recipe) -> usize {
+        let footprint = recipe.footprint(&self.layout);
+        let room = |bytes: usize, pieces| bytes.checked_div(pieces).unwrap_or(usize::MAX);
+        // Sizes within a chunk are 32-bit.
+        let chunk_room = room(1 << 30, footprint.chunk.max(footprint.staging));
+        let bytes =
+            room(self.staging_bytes, footprint.staging).min(room(self.net.data_bytes, footprint.net)).min(chunk_room);
+        bytes - bytes % if bytes >= 1024 { 128 } else { ALIGNMENT }
+    }
+
+    /// The cheapest plan with one algorithm, if that serves `recipe`'s collective and has room. A segment has `bytes`.
+    pub fn plan_with(&self, recipe: Recipe, bytes: usize, algorithm: NetworkAlgorithm) -> Option<ProgramPlan> {
+        let (layout, shape, most) = (&self.layout, recipe.shape(), self.layout.most_ranks());
         let is_too_wide = algorithm == NetworkAlgorithm::OneShot && layout.hosts() > MOST_HOSTS_IN_ONE_SHOT;
-        if is_too_wide || !algorithm.serves(call.collective) {
+        if is_too_wide || !algorithm.serves(recipe.collective, recipe.is_ordered) {
             return None;
         }
-        let most = layout.most_ranks();
-        let leaders = match call.segment_bytes() {
-            bytes if shape.has_one_result() => (bytes / LANE_BYTES).clamp(1, most),
-            bytes if bytes * layout.ranks() < most * LANE_BYTES && call.collective != Collective::AllToAll => 1,
+        let lanes = match bytes {
+            _ if shape.has_one_result() => (bytes / LANE_BYTES).clamp(1, most),
+            _ if bytes * layout.ranks() < 2 * LANE_BYTES && recipe.collective != Collective::AllToAll => 1,
             _ => most,
         };
-        let plan = ClusterPlan { call: *call, algorithm, leaders, piece: 0 };
-        self.cheapest((0..=MAX_HALVINGS).map(|halvings| plan.with_pieces_halved(layout, halvings)))
+        let fits = |recipe: &Recipe| self.most_piece_bytes(recipe) > 0;
+        let recipe = [lanes, most].map(|lanes| Recipe { algorithm, lanes, ..recipe }).into_iter().find(fits)?;
+        let counts =
+            std::iter::successors(Some(1), |&count| (count < self.channels()).then(|| self.channels().min(2 * count)));
+        self.cheapest(counts.map(|channels| ProgramPlan { recipe, channels }), bytes)
     }
 
-    /// What a plan costs. Windows change nothing, since all data is staged.
-    pub fn predict(&self, plan: &ClusterPlan) -> Prediction {
-        let predictions = self.kinds.iter().map(|kind| self.predict_on(kind, plan));
-        predictions.max_by(|a, b| a.seconds.total_cmp(&b.seconds)).expect("a cluster has a host")
-    }
-
-    pub(super) fn transfer_seconds(&self, bytes: usize, is_local: bool) -> f64 {
-        let HostCosts { domain: Domain { costs, .. }, network } = self.kinds[0];
-        let (hop, byte) =
-            if is_local { (costs.signal.into(), costs.staged_byte.into()) } else { (network.hop, network.byte) };
-        f64::from(costs.call) + 2.0 * network.step + hop + bytes as f64 * byte
-    }
-
-    fn cheapest(&self, plans: impl Iterator<Item = ClusterPlan>) -> Option<ClusterPlan> {
-        let priced = plans.map(|plan| (plan, self.predict(&plan).seconds));
+    pub(crate) fn cheapest(&self, plans: impl Iterator<Item = ProgramPlan>, bytes: usize) -> Option<ProgramPlan> {
+        let priced = plans.map(|plan| (plan, self.predict(&plan, bytes).seconds));
         priced.min_by(|a, b| a.1.total_cmp(&b.1)).map(|(plan, _)| plan)
     }
 
-    fn predict_on(&self, HostCosts { domain, network }: &HostCosts, plan: &ClusterPlan) -> Prediction {
-        let (call, chunks) = (plan.call, plan.chunks(self.layout.hosts(), 0) as f64);
-        let shape = Shape::of(call.collective);
-        let led = call.segment_bytes() as f64 * plan.leaders.div_ceil(domain.ranks) as f64 / plan.leaders as f64;
-        let segments = match call.collective {
-            Collective::AllToAll => self.layout.ranks() * domain.ranks,
-            _ if shape.has_one_result() => 1,
-            _ => self.layout.ranks(),
+    /// The program that follows the single-host model's choice. Only one with a lane for each rank can go zero-copy.
+    pub(crate) fn plan_within_host(
+        &self,
+        recipe: Recipe,
+        bytes: usize,
+        channels: usize,
+        may_share: bool,
+    ) -> ProgramPlan {
+        let domain = Domain { channels, ..self.kinds[0].domain };
+        let plan = domain.plan(&stand_in(&recipe, bytes));
+        let is_pair_with_root = domain.ranks == 2 && recipe.shape().is_rooted();
+        let has_one_lane = recipe.shape().has_one_result()
+            && plan.algorithm == Algorithm::OneShot
+            && (!may_share || is_pair_with_root);
+        ProgramPlan {
+            recipe: Recipe { lanes: if has_one_lane { 1 } else { domain.ranks }, ..recipe },
+            channels: plan.channels,
+        }
+    }
+
+    /// What a plan costs on ordinary buffers whose segments have `bytes`.
+    pub fn predict(&self, plan: &ProgramPlan, bytes: usize) -> Prediction {
+        let predictions = self.kinds.iter().map(|kind| self.predict_on(kind, plan, bytes));
+        predictions.max_by(|a, b| a.seconds.total_cmp(&b.seconds)).expect("a cluster has a host")
+    }
+
+    /// The seconds of a send or a receive with `peer`, which is a broadcast between two ranks if that is on `rank`'s host.
+    pub(crate) fn transfer_seconds(&self, rank: usize, peer: usize, bytes: usize) -> f64 {
+        let (host, HostCosts { domain, network }) = (self.layout.host_of(rank), *self.kind_of(rank));
+        if host == self.layout.host_of(peer) {
+            let pair = Domain { ranks: 2, ..domain };
+            return pair.predict(&pair.plan(&Call::new(Collective::Broadcast, bytes, DataType::U8)), false).into();
+        }
+        let hops = if self.net.is_eager(bytes) { 1.0 } else { 2.0 };
+        f64::from(domain.costs.call) + hops * (network.step + network.hop) + bytes as f64 * network.byte
+    }
+
+    pub(crate) fn kind_of(&self, rank: usize) -> &HostCosts {
+        let size = self.layout.members(self.layout.host_of(rank)).len();
+        self.kinds.iter().find(|kind| kind.domain.ranks == size).expect("every size of host has its costs")
+    }
+
+    fn predict_on(&self, HostCosts { domain, network }: &HostCosts, plan: &ProgramPlan, bytes: usize) -> Prediction {
+        let (ProgramPlan { recipe, channels }, layout) = (plan, &self.layout);
+        if layout.hosts() == 1 {
+            let seconds = domain.predict(&domain.plan(&stand_in(recipe, bytes)), false).into();
+            return Prediction { seconds, limit: Limit::Host, network_bytes: 0.0 };
+        }
+        let (shape, traffic) = (recipe.shape(), Traffic::of(recipe, layout.hosts()));
+        let chunk_bytes = self.most_piece_bytes(recipe) * recipe.footprint(layout).chunk;
+        let rounds = bytes.div_ceil(channels * chunk_bytes).max(1) as f64;
+        let chunks = rounds * *channels as f64;
+        let lanes_led = recipe.lanes.div_ceil(domain.ranks) as f64;
+        let led = bytes as f64 * lanes_led / recipe.lanes as f64;
+        let whole = match recipe.collective {
+            Collective::AllToAll => (bytes * layout.ranks()) as f64 * layout.most_ranks() as f64 / domain.ranks as f64,
+            _ if shape.has_one_result() => led,
+            _ => led * layout.ranks() as f64,
         };
-        let whole = led * segments as f64;
 
         let phase = |collective, bytes: f64| domain.plan(&Call::new(collective, bytes.ceil() as usize, DataType::U8));
-        let phases = match call.collective {
-            Collective::AllToAll => [Some(phase(Collective::AllToAll, whole / domain.ranks as f64)), None],
-            _ => [
-                Some(match shape {
-                    Shape { only_root_sends: true, .. } => phase(Collective::Scatter, whole),
-                    Shape { split_output: true, .. } => phase(Collective::AllToAll, led),
-                    _ => phase(Collective::ReduceScatter, whole),
+        let (before, after) = match shape {
+            _ if recipe.collective == Collective::AllToAll => {
+                (Some(phase(Collective::AllToAll, whole / domain.ranks as f64)), None)
+            }
+            Shape { only_root_sends, split_output, only_root_receives, split_input, .. } => (
+                (!split_output).then(|| {
+                    phase(if only_root_sends { Collective::Scatter } else { Collective::ReduceScatter }, whole)
                 }),
-                Some(match shape {
-                    Shape { only_root_receives: true, .. } => phase(Collective::Gather, whole),
-                    Shape { split_input: true, .. } => phase(Collective::AllToAll, led),
-                    _ => phase(Collective::AllGather, whole),
-                }),
-            ],
+                (!split_input)
+                    .then(|| phase(if only_root_receives { Collective::Gather } else { Collective::AllGather }, whole)),
+            ),
         };
-        let (launch, traffic) = (f64::from(domain.costs.call), self.traffic(plan));
-        // Data is staged and delivered, and a sum is added to after each hop of its first half.
-        let steps =
-            if domain.ranks > 1 { 4.0 } else { 2.0 } + if shape.reduces { (traffic.rounds / 2.0).floor() } else { 0.0 };
-        let (mut latency, mut host) = (launch + traffic.rounds * network.hop + steps * network.step, 0.0);
-        for phase in phases.iter().flatten() {
+        let launch = f64::from(domain.costs.call);
+        let (mut latency, mut host) = (traffic.hops * (network.hop + network.step), 0.0);
+        for phase in [before, after].iter().flatten().filter(|_| domain.ranks > 1) {
             let empty = Plan { route: Route { segment_bytes: 0, ..phase.route }, ..*phase };
             let fixed = f64::from(domain.predict(&empty, false));
             latency += fixed - launch;
             host += f64::from(domain.predict(phase, false)) - fixed;
         }
+        host += traffic.reduced * whole * f64::from(domain.costs.staged_byte);
 
-        // A leader adds what it receives: all of its traffic, or in an all-reduce in two phases the first half.
-        let halves = call.collective == Collective::AllReduce && plan.algorithm != NetworkAlgorithm::OneShot;
-        let added = if shape.reduces { traffic.load * whole / if halves { 2.0 } else { 1.0 } } else { 0.0 };
-        host += added * f64::from(domain.costs.staged_byte);
-
-        let has_neighbours = matches!(plan.algorithm, NetworkAlgorithm::Ring | NetworkAlgorithm::Tree);
-        let byte = if has_neighbours || self.layout.hosts() == 2 { network.byte } else { network.scattered_byte };
-        let wire = traffic.load * whole * byte;
-        // A round's hop includes its first message.
-        let posting = (chunks * traffic.messages - traffic.rounds).max(0.0) * network.message;
-        let steady = if network.shares_links { host + wire } else { host.max(wire) };
-        // One chunk goes all the way on its own; the rest follow at the pace of the slowest stage.
-        let first_chunk = (host + traffic.serial * whole * byte) / chunks;
-        let flowing = latency + posting + first_chunk + steady * (chunks - 1.0) / chunks;
-        // Without a root, a chunk holds its staging memory until it has been all the way.
-        let waves = if shape.is_rooted() { 1.0 } else { (chunks / DEPTH as f64).ceil() };
-        let seconds = flowing.max(waves * (latency + first_chunk));
+        let has_neighbours = matches!(recipe.algorithm, NetworkAlgorithm::Ring | NetworkAlgorithm::Tree);
+        let byte = if has_neighbours || layout.hosts() == 2 { network.byte } else { network.scattered_byte };
+        let (wire, posting) = (traffic.load * whole * byte, chunks * lanes_led * traffic.messages * network.message);
+        // A hop includes its first message. A channel writes its data to the net buffer, and reads what comes there.
+        let one_posting = (posting / chunks - traffic.hops * network.message).max(0.0);
+        let copying = host.max((2.0 + traffic.reduced) * whole * network.channel_byte);
+        let one_chunk = latency + one_posting + (copying + wire) / chunks;
+        let steady = if network.shares_links { host + wire + posting } else { host.max(wire + posting) };
+        // One chunk goes all the way on its own and the rest follow at the pace of the slowest stage, but a channel has
+        // only one under way.
+        let seconds = launch + (one_chunk + steady * (chunks - 1.0) / chunks).max(rounds * one_chunk);
         let limit = match () {
-            () if steady.max(first_chunk) < seconds / 2.0 => Limit::Latency,
+            () if host.max(wire) < seconds / 2.0 => Limit::Latency,
             () if host > wire => Limit::Host,
             () => Limit::Network,
         };
-        let larger = phases.into_iter().flatten().max_by_key(|phase| phase.route.segment_bytes);
-        let within_host = larger.expect("every call has a phase within the host");
-        Prediction { seconds, limit, network_bytes: traffic.load * whole, within_host }
-    }
-
-    /// Takes the hosts' blocks for equal, which in a collective with a segment for each rank they need not be.
-    fn traffic(&self, plan: &ClusterPlan) -> Traffic {
-        let hosts = self.layout.hosts();
-        let (peers, splits) = ((hosts - 1) as f64, f64::from(hosts.next_power_of_two().ilog2()));
-        let in_blocks = |rounds, messages, blocks: f64| Traffic {
-            rounds,
-            messages,
-            load: blocks / hosts as f64,
-            serial: blocks / hosts as f64,
-        };
-        let whole = |rounds: f64, messages| Traffic { rounds, messages, load: rounds.min(1.0), serial: rounds };
-        let direct = in_blocks(peers.min(1.0), peers, peers);
-        let (summing, gathering) = match plan.algorithm {
-            NetworkAlgorithm::Tree => (whole(splits, 2.0), None),
-            NetworkAlgorithm::Ring if plan.flows_whole() => (whole(peers, 1.0), None),
-            NetworkAlgorithm::Ring => (in_blocks(peers, peers, peers), None),
-            NetworkAlgorithm::HalvingDoubling => {
-                (in_blocks(splits, splits, self.halving_blocks as f64), Some(in_blocks(splits, splits, peers)))
-            }
-            NetworkAlgorithm::Direct => (direct, Some(direct)),
-            NetworkAlgorithm::OneShot => return Traffic { load: peers, serial: peers, ..direct },
-        };
-        match (plan.call.collective, gathering) {
-            (Collective::AllReduce, _) => summing.then(summing),
-            (Collective::Reduce | Collective::Broadcast, Some(gathering)) => summing.then(gathering),
-            (Collective::Gather | Collective::Scatter, Some(gathering)) => gathering,
-            _ => summing,
-        }
+        // The root of a tree receives on the way up what it sends on the way down.
+        let is_two_way = (recipe.collective, recipe.algorithm) == (Collective::AllReduce, NetworkAlgorithm::Tree);
+        Prediction { seconds, limit, network_bytes: traffic.load * whole / if is_two_way { 2.0 } else { 1.0 } }
     }
 }
 
-/// A bound on the blocks that any host receives in halving, which is one less than the hosts for a power of two.
-fn halving_blocks(hosts: usize) -> usize {
-    let (larger, smaller) = (hosts.div_ceil(2), hosts / 2);
-    match smaller {
-        0 => 0,
-        _ if larger == smaller => larger + halving_blocks(larger),
-        _ => (larger + halving_blocks(larger)).max(2 * smaller + halving_blocks(smaller)),
-    }
+/// A call that the single-host model prices as it would this recipe on segments of `bytes`.
+fn stand_in(recipe: &Recipe, bytes: usize) -> Call {
+    Call { root: recipe.root, ..Call::new(recipe.collective, bytes, DataType::U8) }
 }

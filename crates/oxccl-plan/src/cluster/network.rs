@@ -10,8 +10,10 @@ pub(super) const SOCKET_HOP_SECONDS: f64 = 8e-6;
 const SOCKET_BANDWIDTH: f64 = 4e9;
 /// The part of a port's line rate that is data.
 const RDMA_EFFICIENCY: f64 = 0.9;
-/// From a host thread's command to a kernel until it hears that the kernel has done it.
+/// What a kernel adds to a hop: its put's way to the progress thread, and its reads of the signal and the data.
 const GPU_STEP_SECONDS: f64 = 5e-6;
+/// What one block, and one thread of the CPU, moves to or from the net buffer in a second.
+const BLOCK_BANDWIDTH: f64 = 20e9;
 /// The part of a hop that keeps the sender busy.
 pub(super) const MESSAGE_SHARE_OF_HOP: f64 = 0.4;
 /// Flows to ever different hosts collide in the switches, which those between fixed neighbours mostly escape.
@@ -24,8 +26,10 @@ pub struct NetworkCosts {
     pub hop: f64,
     /// Each message, of which many can be on their way at once.
     pub message: f64,
-    /// Each reduce-copy that something waits for, whatever its size.
+    /// What the executor adds to each hop, whatever its size.
     pub step: f64,
+    /// Each byte that one channel moves to or from the net buffer.
+    pub channel_byte: f64,
     /// Each byte to or from a fixed neighbour, while all of the host's ranks use their NICs.
     pub byte: f64,
     /// The same when the peer keeps changing.
@@ -38,10 +42,11 @@ impl NetworkCosts {
     /// For a transport with these seconds for a hop and for a byte.
     pub fn new([hop, byte]: [f64; 2], on_gpu: bool, shares_links: bool) -> Self {
         let (message, step) = (hop * MESSAGE_SHARE_OF_HOP, if on_gpu { GPU_STEP_SECONDS } else { 0.0 });
-        Self { hop, message, step, byte, scattered_byte: byte / SCATTERED_EFFICIENCY, shares_links }
+        let (channel_byte, scattered_byte) = (1.0 / BLOCK_BANDWIDTH, byte / SCATTERED_EFFICIENCY);
+        Self { hop, message, step, channel_byte, byte, scattered_byte, shares_links }
     }
 
-    /// For a running rank, whose wires use an RDMA port of so many gigabits a second, or else sockets.
+    /// For a running rank, whose connections use an RDMA port of so many gigabits a second, or else sockets.
     pub fn of_transport(rdma_gigabits: Option<f64>, on_gpu: bool) -> Self {
         let rdma = rdma_gigabits.map(|gigabits| [RDMA_HOP_SECONDS, 8e-9 / (RDMA_EFFICIENCY * gigabits)]);
         Self::new(rdma.unwrap_or([SOCKET_HOP_SECONDS, 1.0 / SOCKET_BANDWIDTH]), on_gpu, !on_gpu)

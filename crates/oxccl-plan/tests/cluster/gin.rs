@@ -1,12 +1,9 @@
 //! GIN is chosen where it is cheaper or forced, and nowhere else.
 
-use std::sync::Arc;
-
 use oxccl_plan::Collective::{AllGather, AllReduce, AllToAll};
 use oxccl_plan::cluster::GinBackEnd::{self, CopyEngine, Gda, Proxy, Sdma};
-use oxccl_plan::cluster::{AlgorithmFilter, GIN_COLLECTIVES, GinMeans, GinPlanner, GinWish};
-use oxccl_plan::cluster::{Cluster, HostCosts, HostLayout, NetworkCosts, Planner};
-use oxccl_plan::{Call, Costs, Domain, Op};
+use oxccl_plan::cluster::{Cluster, GIN_COLLECTIVES, GinMeans, HostCosts, NetworkCosts};
+use oxccl_plan::{AlgorithmFilter, Call, Costs, Domain, GinWish, HostLayout, Op, Path, Selector};
 
 use crate::{call, domain};
 
@@ -27,12 +24,20 @@ fn cluster(sizes: &[usize], transport: Option<f64>, domain: impl Fn(usize) -> Do
     Cluster::new(layout.unwrap(), kinds).unwrap()
 }
 
-fn planner(sizes: &[usize], transport: Option<f64>, filter: &str, is_reproducible: bool) -> Arc<Planner> {
-    Arc::new(Planner::new(cluster(sizes, transport, domain), filter.parse().unwrap(), is_reproducible).unwrap())
+fn by_gda(sizes: &[usize], transport: Option<f64>, filter: &str) -> Selector {
+    Selector::new(cluster(sizes, transport, domain), filter.parse().unwrap()).with_gin(means(Gda))
 }
 
-fn by_gda(planner: &Arc<Planner>) -> GinPlanner {
-    GinPlanner::across_hosts(planner.clone(), means(Gda)).unwrap()
+fn within_host(domain: Domain, back_end: GinBackEnd) -> Selector {
+    Selector::new(Cluster::of_host(domain), AlgorithmFilter::default()).with_gin(means(back_end))
+}
+
+fn over_gin(selector: &Selector, call: &Call) -> Option<f64> {
+    selector.estimate(call, &Path::Gin).map(|estimate| estimate.seconds[0])
+}
+
+fn usual(selector: &Selector, call: &Call) -> f64 {
+    selector.estimate(call, &selector.usual_path(call)).unwrap().seconds[0]
 }
 
 fn sizes() -> impl Iterator<Item = Call> {
@@ -43,36 +48,35 @@ fn sizes() -> impl Iterator<Item = Call> {
 #[test]
 fn it_is_chosen_exactly_where_it_is_cheaper() {
     for (hosts, transport) in [(&[8; 8][..], RDMA), (&[1; 32], RDMA), (&[2, 1], TCP), (&[4; 4], TCP)] {
-        let usual = planner(hosts, transport, "", false);
-        let gin = by_gda(&usual);
-        assert!(gin.is_ever_chosen() && gin.chooses(&call(AllToAll, LARGE, 0)), "{hosts:?}");
+        let gin = by_gda(hosts, transport, "");
+        assert!(gin.uses_gin() && gin.goes_over_gin(&call(AllToAll, LARGE, 0)), "{hosts:?}");
         for call in sizes() {
-            let seconds = gin.predict(&call).unwrap().seconds;
-            assert_eq!(gin.chooses(&call), seconds < usual.predict(&call).seconds, "{hosts:?}, {call}");
-            assert!(seconds > usual.predict(&Call { count: 1, ..call }).seconds, "one element goes first");
+            let seconds = over_gin(&gin, &call).unwrap();
+            assert_eq!(gin.goes_over_gin(&call), seconds < usual(&gin, &call), "{hosts:?}, {call}");
+            assert!(seconds > usual(&gin, &Call { count: 1, ..call }), "one element goes first");
         }
     }
 }
 
 #[test]
 fn an_all_reduce_stays_with_the_plan_that_sends_less() {
-    assert!(sizes().all(|call| !by_gda(&planner(&[8; 2], RDMA, "", false)).chooses(&call)));
-    assert!(!by_gda(&planner(&[8; 8], RDMA, "", false)).chooses(&call(AllReduce, LARGE, 0)));
+    assert!(sizes().all(|call| !by_gda(&[8; 2], RDMA, "").goes_over_gin(&call)));
+    assert!(!by_gda(&[8; 8], RDMA, "").goes_over_gin(&call(AllReduce, LARGE, 0)));
 }
 
 #[test]
 fn a_back_end_with_a_host_thread_is_never_worth_setting_up() {
     let slow = |ranks| {
         let costs = Costs { staged_byte: 3e-10, zero_copy_byte: 2e-10, ..domain(ranks).costs };
-        Domain { ranks, channels: 2, costs }
+        Domain { channels: 2, costs, ..domain(ranks) }
     };
     let equal = [(2, 1), (18, 1), (64, 1), (2, 2), (32, 2), (16, 4), (2, 8), (8, 8)];
     let unequal = [vec![2, 1], vec![3, 1, 1, 1, 1], vec![8, 1], vec![8, 8, 4]];
     for hosts in equal.map(|(hosts, ranks)| vec![ranks; hosts]).into_iter().chain(unequal) {
         for transport in [TCP, Some(2.5), Some(25.0), RDMA] {
             for cluster in [cluster(&hosts, transport, domain), cluster(&hosts, transport, slow)] {
-                let usual = Arc::new(Planner::new(cluster, AlgorithmFilter::default(), false).unwrap());
-                let is_chosen = |it| GinPlanner::across_hosts(usual.clone(), means(it)).unwrap().is_ever_chosen();
+                let usual = Selector::new(cluster, AlgorithmFilter::default());
+                let is_chosen = |it| usual.with_gin(means(it)).uses_gin();
                 assert_eq!([Proxy, CopyEngine, Sdma].map(is_chosen), [false; 3], "{hosts:?}, {transport:?}");
             }
         }
@@ -83,11 +87,11 @@ fn a_back_end_with_a_host_thread_is_never_worth_setting_up() {
 fn within_a_host_it_is_never_cheaper() {
     for (domain, back_end) in [2, 3, 8, 64].into_iter().flat_map(|ranks| GinBackEnd::ALL.map(|it| (domain(ranks), it)))
     {
-        let gin = GinPlanner::within_host(domain, means(back_end), &AlgorithmFilter::default()).unwrap();
-        assert!(!gin.is_ever_chosen());
+        let gin = within_host(domain, back_end);
+        assert!(!gin.uses_gin());
         for call in sizes() {
             let usual = f64::from(domain.predict(&domain.plan(&call), false));
-            assert!(gin.predict(&call).unwrap().seconds > usual, "{back_end:?}, {call}");
+            assert!(over_gin(&gin, &call).unwrap() > usual, "{back_end:?}, {call}");
         }
     }
 }
@@ -95,8 +99,8 @@ fn within_a_host_it_is_never_cheaper() {
 #[test]
 fn back_ends_differ_in_latency() {
     let seconds = |back_end| {
-        let gin = GinPlanner::within_host(domain(2), means(back_end), &AlgorithmFilter::default()).unwrap();
-        gin.predict(&call(AllToAll, 1024, 0)).unwrap().seconds
+        let gin = within_host(domain(2), back_end);
+        over_gin(&gin, &call(AllToAll, 1024, 0)).unwrap()
     };
     assert!([Sdma, CopyEngine, Gda, Proxy].map(seconds).is_sorted_by(|a, b| a < b));
 }
@@ -115,29 +119,23 @@ fn names_force_and_exclude_it() {
         ("ring;alltoall: ring,gin", [Excluded, Forced]),
         ("gin;alltoall:direct", [Forced, Excluded]),
     ] {
-        let gin = by_gda(&planner(&[1; 4], TCP, filter, false));
-        assert_eq!(gin.is_ever_chosen(), wishes != [Excluded; 2], "{filter}");
+        let gin = by_gda(&[1; 4], TCP, filter);
+        assert_eq!(gin.uses_gin(), wishes != [Excluded; 2], "{filter}");
         for (collective, wish) in GIN_COLLECTIVES.into_iter().zip(wishes) {
-            let choices = [1, LARGE].map(|count| gin.chooses(&call(collective, count, 0)));
+            let choices = [1, LARGE].map(|count| gin.goes_over_gin(&call(collective, count, 0)));
             assert_eq!(choices, [wish == Forced, wish != Excluded], "{filter}, {collective:?}");
         }
     }
 }
 
 #[test]
-fn reproducible_sums_keep_their_order_at_every_size() {
-    let gin = by_gda(&planner(&[2, 1], TCP, "", true));
-    assert_eq!(GIN_COLLECTIVES.map(|collective| gin.chooses(&call(collective, LARGE, 0))), [false, true]);
-}
-
-#[test]
 fn what_its_kernel_cannot_do_takes_the_usual_path() {
-    let gin = by_gda(&planner(&[1; 2], TCP, "gin", false));
+    let gin = by_gda(&[1; 2], TCP, "gin");
     let scaled = Call { op: Op::ScaledSum, ..call(AllReduce, LARGE, 0) };
     for call in [call(AllReduce, 0, 0), call(AllGather, LARGE, 0), scaled] {
-        assert_eq!((gin.chooses(&call), gin.predict(&call)), (false, None));
+        assert_eq!((gin.goes_over_gin(&call), over_gin(&gin, &call)), (false, None));
     }
-    assert!(GinPlanner::across_hosts(planner(&[5; 13], TCP, "gin", false), means(Gda)).is_none());
+    assert!(!by_gda(&[5; 13], TCP, "gin").uses_gin());
 }
 
 #[test]

@@ -1,104 +1,90 @@
-//! The checker accepts every plan, on any layout.
+//! The checker proves every recipe, on hosts of any number and size.
 
-use std::ops::RangeInclusive;
-
-use oxccl_plan::cluster::{Cluster, HostLayout, NetworkAlgorithm, check, tree_parent};
-use oxccl_plan::{Algorithm, Collective, MAX_RANKS, Plan};
+use oxccl_plan::cluster::Cluster;
+use oxccl_plan::program::{Recipe, Variant, check, tree_parent};
+use oxccl_plan::{Call, Collective, DataType, HostLayout, NetworkAlgorithm, Op};
 use proptest::prelude::*;
-use proptest::test_runner::{Config, RngSeed, TestRunner};
+use proptest::test_runner::RngSeed;
 
-use crate::{COLLECTIVES, call, cluster, domain, uniform};
+use crate::{COLLECTIVES, call, cluster, plan_with, uniform};
 
-fn check_every_plan(cluster: &Cluster, count: usize, root: usize) {
-    for (collective, algorithm) in COLLECTIVES.into_iter().flat_map(|c| NetworkAlgorithm::ALL.map(|a| (c, a))) {
-        if let Some(plan) = cluster.plan_with(&call(collective, count, root), algorithm) {
-            assert_eq!(plan.check(cluster.layout()), Ok(()), "{plan:?}");
-            crate::programs::check_staging(&plan, cluster.layout());
-        }
-    }
+/// Types and operators whose partial results travel as they are, in any order, wider, and scaled.
+const ARITHMETIC: [(DataType, Op); 4] =
+    [(DataType::Bf16, Op::Sum), (DataType::I32, Op::Sum), (DataType::F8E4M3, Op::Avg), (DataType::F32, Op::ScaledSum)];
+
+/// Each host has a variant of its own.
+fn prove(recipe: &Recipe, layout: &HostLayout, salt: usize) {
+    let variant = |rank| {
+        let bits = salt + layout.host_of(rank);
+        Variant { is_zero_copy: bits % 2 == 1, puts_input: bits / 2 % 2 == 1 }
+    };
+    let proof = check(recipe, layout, |rank| recipe.program(layout, rank, variant(rank)));
+    assert_eq!(proof, Ok(()), "{recipe:?}, salt {salt}, on {layout:?}");
 }
 
-/// Hosts of random sizes, with their ranks shuffled. A count of 1024 or more for each lane has it led.
-fn check_random_layouts(cases: u32, ranks: RangeInclusive<usize>, largest_host: usize, count: RangeInclusive<usize>) {
-    let hosts = ranks.prop_flat_map(move |ranks| {
-        let sizes = prop::collection::vec(1..=largest_host, ranks);
-        let members = |(host, size)| std::iter::repeat_n(host, size);
-        sizes.prop_map(move |sizes| sizes.into_iter().enumerate().flat_map(members).take(ranks).collect::<Vec<_>>())
-    });
-    let config = Config { cases, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() };
-    let inputs = (hosts.prop_shuffle(), any::<prop::sample::Index>(), count);
-    let outcome = TestRunner::new(Config { max_shrink_time: 10_000, ..config }).run(&inputs, |(hosts, root, count)| {
-        let root = root.index(hosts.len());
-        check_every_plan(&cluster(HostLayout::new(hosts).unwrap()), count, root);
-        Ok(())
-    });
-    outcome.unwrap();
-}
-
-#[test]
-fn small_random_layouts() {
-    check_random_layouts(100, 1..=40, 9, 0..=12_000);
-}
-
-#[test]
-fn random_layouts_with_large_hosts() {
-    check_random_layouts(4, 100..=300, MAX_RANKS, 1..=8000);
-}
-
-#[test]
-fn a_random_layout_of_1024_ranks() {
-    check_random_layouts(1, 1024..=1024, 16, 2048..=2048);
-}
-
-#[test]
-#[ignore = "takes a minute even with --release"]
-fn many_random_layouts_of_up_to_1024_ranks() {
-    for largest_host in [1, 3, 8, MAX_RANKS] {
-        check_random_layouts(8, 1..=1024, largest_host, 1..=64_000);
-    }
-}
-
-#[test]
-fn every_number_of_hosts_and_every_root() {
-    for hosts in 1..=18 {
-        (0..hosts).for_each(|root| check_every_plan(&uniform(hosts, 1), 8, root));
-    }
-}
-
-#[test]
-fn single_host_plans() {
-    for ranks in (1..=9).chain([MAX_RANKS]) {
-        let layout = HostLayout::uniform(1, ranks).unwrap();
-        for (collective, root) in COLLECTIVES.into_iter().flat_map(|c| [0, ranks / 2, ranks - 1].map(|r| (c, r))) {
-            let call = call(collective, 1 << 20, root);
-            let plan = domain(ranks).plan(&call);
-            let two_shot = plan.route.has_one_result().then_some(Algorithm::TwoShot);
-            for algorithm in two_shot.into_iter().chain([Algorithm::OneShot]) {
-                let plan = Plan { algorithm, ..plan };
-                assert_eq!(check(&layout, &call, |rank| plan.schedule(rank)), Ok(()), "{call}, {plan:?}");
+fn check_every_plan(cluster: &Cluster, count: usize, root: usize, arithmetic: &[(DataType, Op)]) {
+    for collective in COLLECTIVES {
+        let kinds = if collective.reduces() { arithmetic } else { &[(DataType::F32, Op::Sum)] };
+        for (&(data_type, op), algorithm) in kinds.iter().flat_map(|kind| NetworkAlgorithm::ALL.map(|it| (kind, it))) {
+            if let Some(plan) = plan_with(cluster, &Call { data_type, op, ..call(collective, count, root) }, algorithm)
+            {
+                prove(&plan.recipe, cluster.layout(), count + root);
             }
         }
     }
 }
 
-#[test]
-fn no_host_forwards_in_both_trees() {
-    for hosts in 2..=130 {
-        let parents = |tree| (0..hosts).filter_map(|host| tree_parent(hosts, tree, host)).collect::<Vec<_>>();
-        let (first, second) = (parents(0), parents(1));
-        assert!(first.iter().all(|host| *host == 0 || !second.contains(host)), "{hosts} hosts");
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 40, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
+
+    #[test]
+    fn random_layouts(hosts in prop::collection::vec(0..7usize, 2..18), root in 0..18usize, bits in 0..20) {
+        let layout = HostLayout::new(hosts.iter().chain([&7])).unwrap();
+        check_every_plan(&cluster(layout), (1usize << bits) + root / 2, root % hosts.len(), &ARITHMETIC);
     }
 }
 
 #[test]
-fn one_rank_of_16384_hosts_has_a_short_schedule() {
-    let cluster = uniform(16_384, 8);
-    let steps = |algorithm| {
-        let plan = cluster.plan_with(&call(Collective::AllReduce, 1 << 28, 0), algorithm).unwrap();
-        plan.schedule(cluster.layout(), 70_003, 3).steps().count()
-    };
-    assert_eq!(steps(NetworkAlgorithm::HalvingDoubling), 2 + 4 * 14);
-    assert_eq!(steps(NetworkAlgorithm::Tree), 2 + 2 * 3);
+fn every_number_of_hosts_up_to_two_levels_of_the_tree() {
+    for hosts in (2..=20).chain([31, 33, 48]) {
+        check_every_plan(&uniform(hosts, 1), 1, hosts * 2 / 3, &ARITHMETIC[..3]);
+    }
+}
+
+#[test]
+fn three_levels_of_the_tree_and_hosts_of_64_ranks() {
+    check_every_plan(&uniform(275, 1), 1, 273, &ARITHMETIC[..1]);
+    check_every_plan(&cluster(HostLayout::new((0..67).map(|rank| rank / 64)).unwrap()), 1 << 20, 9, &ARITHMETIC[..1]);
+}
+
+#[test]
+fn single_host_programs() {
+    for (ranks, collective) in [1, 2, 3, 8].into_iter().flat_map(|ranks| COLLECTIVES.map(|it| (ranks, it))) {
+        let layout = HostLayout::uniform(1, ranks).unwrap();
+        let recipe = Recipe::of(&call(collective, 1, ranks - 1), &layout);
+        (0..2).for_each(|salt| prove(&Recipe { lanes: ranks, ..recipe }, &layout, salt));
+        if recipe.shape().has_one_result() {
+            prove(&recipe, &layout, 0);
+        }
+    }
+}
+
+#[test]
+fn a_sum_on_4096_hosts_takes_six_hops() {
+    let (layout, call) = (HostLayout::uniform(4096, 2).unwrap(), call(Collective::AllReduce, 1, 0));
+    let recipe = Recipe { algorithm: NetworkAlgorithm::HalvingDoubling, lanes: 2, ..Recipe::of(&call, &layout) };
+    let phases = recipe.program(&layout, 5001, Variant::default()).phases;
+    let puts = phases.iter().flat_map(|phase| &phase.puts);
+    assert_eq!(phases.iter().filter(|phase| !phase.waits.is_empty()).count(), 6);
+    assert_eq!((puts.clone().count(), puts.map(|put| put.pieces).sum::<u32>()), (6 * 15, 2 * 4095));
+}
+
+#[test]
+fn the_tree_joins_sixteen_at_a_time() {
+    assert_eq!(
+        [0, 15, 16, 17, 272, 256].map(|host| tree_parent(300, host)),
+        [None, Some(0), Some(0), Some(16), Some(256), Some(0)]
+    );
 }
 
 #[test]
@@ -107,5 +93,5 @@ fn layouts_are_checked() {
     assert_eq!([layout.members(0), layout.members(1), layout.members(2)], [&[0, 2][..], &[1, 4], &[3]]);
     assert!(HostLayout::uniform(0, 8).unwrap_err().to_string().contains("at least one rank"));
     assert!(HostLayout::uniform(2, 65).unwrap_err().to_string().contains("65 ranks"));
-    assert!(Cluster::new(layout, Vec::new()).unwrap_err().to_string().contains("a host of 2 ranks"));
+    assert!(Cluster::new(layout, Vec::new()).unwrap_err().to_string().contains("a host of 1 ranks"));
 }

@@ -1,13 +1,14 @@
-//! Schedules, their checker and their cost model.
+//! Programs, their checker, their cost model and the selector.
 
 mod broken;
 mod costs;
 mod gin;
+mod groups;
 mod layouts;
-mod programs;
 
-use oxccl_plan::cluster::{Cluster, HostCosts, HostLayout, NetworkCosts};
-use oxccl_plan::{Call, Collective, Costs, DataType, Domain};
+use oxccl_plan::cluster::{Cluster, HostCosts, NetworkCosts, ProgramPlan};
+use oxccl_plan::program::Recipe;
+use oxccl_plan::{Call, Collective, Costs, DataType, Domain, HostLayout, NetworkAlgorithm};
 
 const COLLECTIVES: [Collective; 9] = {
     use Collective::*;
@@ -30,18 +31,20 @@ fn domain(ranks: usize) -> Domain {
         zero_copy_bytes: 0,
         packets: None,
     };
-    Domain { ranks, channels: 32, costs }
+    Domain { ranks, channels: 32, staging_bytes: 1 << 20, costs }
 }
 
 /// Every rank has a NIC of 50 GB/s.
 fn cluster(layout: HostLayout) -> Cluster {
     let network = NetworkCosts::new([2e-6, 2e-11], true, false);
-    let mut sizes: Vec<_> = (0..layout.hosts()).map(|host| layout.members(host).len()).collect();
-    sizes.sort_unstable();
-    sizes.dedup();
-    Cluster::new(layout, sizes.into_iter().map(|ranks| HostCosts { domain: domain(ranks), network }).collect()).unwrap()
+    let kinds = layout.host_sizes().iter().map(|&ranks| HostCosts { domain: domain(ranks), network }).collect();
+    Cluster::new(layout, kinds).unwrap()
 }
 
 fn uniform(hosts: usize, ranks_per_host: usize) -> Cluster {
     cluster(HostLayout::uniform(hosts, ranks_per_host).unwrap())
+}
+
+fn plan_with(cluster: &Cluster, call: &Call, algorithm: NetworkAlgorithm) -> Option<ProgramPlan> {
+    cluster.plan_with(Recipe::of(call, cluster.layout()), call.segment_bytes(), algorithm)
 }

@@ -62,11 +62,6 @@ impl Case {
     /// The bits of one input element: any bits at all in some cases, and values that round in the others.
     fn element(&self, rank: usize, index: usize) -> u64 {
         let bits = Rng::with_seed(self.data_seed ^ (rank as u64) << 48 ^ index as u64).u64(..);
-        let is_rounded = self.call.collective.reduces() && !matches!(self.call.op, Op::Min | Op::Max);
-        if reference::is_float(self.call.data_type) && is_rounded && reference::order_is_free() {
-            // Sums of up to eight ones are exact in every type.
-            return reference::narrow(self.call.data_type, if rank < 8 { (bits % 3) as f32 - 1.0 } else { 0.0 });
-        }
         if reference::is_float(self.call.data_type) && !self.data_seed.is_multiple_of(3) {
             return reference::narrow(self.call.data_type, bits as i32 as f32 / 2f32.powi(29));
         }
@@ -236,12 +231,9 @@ impl Placed {
         if found != expected {
             let at = (0..found.len()).find(|&at| found[at] != expected[at]).unwrap() / 8 * 8;
             let (near, Self { case, input, output, .. }) = (at..found.len().min(at + 16), self);
-            let plan = match oxccl_core::raw::predict_across(&rank.comm, &case.call) {
-                Some((algorithm, _)) => algorithm.into(),
-                None => format!("{:?}", oxccl_core::raw::predict(&rank.comm, &case.call, false).0),
-            };
+            let plan = oxccl_core::raw::selector_of(&rank.comm).predict(&case.call);
             panic!(
-                "{case:?}, input {input:?}, output {output:?}, {plan}: at {at}, {:x?} is not {:x?}",
+                "{case:?}, input {input:?}, output {output:?}, {plan:?}: at {at}, {:x?} is not {:x?}",
                 &found[near.clone()],
                 &expected[near]
             );

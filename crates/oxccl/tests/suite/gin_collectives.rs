@@ -93,7 +93,11 @@ fn a_graph_among_eager_calls(seat: &Seat) {
 fn is_predicted(seat: &Seat) {
     let rank = seat.join();
     let call = Call::new(Collective::AllReduce, 1, DataType::F32);
-    assert!(simulate(&rank, call) > raw::predict(&rank.comm, &call, false).1 + 10e-6);
+    let selector = raw::selector_of(&rank.comm);
+    assert!(
+        f64::from(simulate(&rank, call))
+            > selector.estimate(&call, &selector.usual_path(&call)).unwrap().seconds[0] + 10e-6
+    );
 }
 
 /// What `ncclGroupSimulateEnd` gives for a group of this one call.

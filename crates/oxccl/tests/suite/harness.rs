@@ -232,8 +232,7 @@ impl Job {
             std::process::abort();
         }));
         (self.preparation)();
-        let is_reproducible = self.variables.contains(&("OXCCL_REPRODUCIBLE", "1"));
-        crate::reference::SPREAD.get_or_init(|| crate::reference::Spread { hosts: self.hosts, is_reproducible });
+        crate::reference::HOSTS.get_or_init(|| self.hosts);
         let driver: Option<Arc<dyn Driver>> = match self.target {
             Target::Cpu => None,
             Target::Host { devices, wave } => {

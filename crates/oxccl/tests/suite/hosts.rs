@@ -1,7 +1,7 @@
 //! Ranks that pretend to be on several hosts, joined by TCP over loopback.
 
+use oxccl::Communicator;
 use oxccl::ErrorKind::InvalidUsage;
-use oxccl::{Collectives, Communicator};
 use oxccl_core::raw::{self, Batch, Call, Collective, DataType, Op};
 
 use crate::case::Case;
@@ -12,19 +12,20 @@ use crate::{chaos, failures, results, streams};
 const PAIR: &[usize] = &[0, 1];
 const TRIO: &[usize] = &[0, 1, 0];
 const TWO_BY_TWO: &[usize] = &[0, 0, 1, 1];
+pub const EIGHTEEN: &[usize] = &[0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 17];
 const UNEVEN: &[usize] = &[0, 1, 2, 1, 3, 1, 4];
 
 pub fn jobs() -> Vec<Job> {
     let mut jobs = Vec::new();
     for target in EVERYWHERE {
         let job = |name, hosts, scenario| Job::on_hosts(name, target, hosts, scenario);
-        let reproducible = |name, hosts, scenario| job(name, hosts, scenario).with("OXCCL_REPRODUCIBLE", "1");
         jobs.extend([
             job("random_collectives", TWO_BY_TWO, results::random_collectives).in_processes(),
             job("random_transfers", TWO_BY_TWO, results::random_transfers).in_processes_of(2),
             job("long_calls", TRIO, long_calls),
-            reproducible("reproducible", &[0, 1, 2, 1], results::random_collectives),
-            reproducible("one_rounding", &[0, 1, 2, 1, 0], results::one_rounding),
+            job("random_collectives", &[0, 1, 2, 1], results::random_collectives),
+            job("one_rounding", &[0, 1, 2, 3, 4], results::one_rounding),
+            job("partial_sums_do_not_overflow", TWO_BY_TWO, partial_sums_do_not_overflow),
             job("calls_differ", TRIO, calls_differ),
             job("transfer_sizes_differ", TRIO, failures::transfer_sizes_differ),
             job("a_needed_rank_has_left", &[0, 1, 2], failures::a_needed_rank_has_left),
@@ -43,18 +44,19 @@ pub fn jobs() -> Vec<Job> {
             job("changing_streams", TRIO, streams::changing_streams),
             job("scalar_is_read_in_stream_order", PAIR, streams::scalar_is_read_in_stream_order),
             job("through_host", TRIO, long_calls).with("NCCL_P2P_DISABLE", "1"),
-            job("every_small_float", PAIR, results::every_small_float).with("OXCCL_REPRODUCIBLE", "1"),
+            job("every_small_float", PAIR, results::every_small_float),
         ]);
     }
     let on_cpu = |name: &str, hosts, scenario| Job::on_hosts(name, Target::Cpu, hosts, scenario);
     for algorithm in ["ring", "tree", "halving-doubling", "direct", "one-shot"] {
         jobs.push(on_cpu(algorithm, UNEVEN, results::random_collectives).with("NCCL_ALGO", algorithm));
-        jobs.push(on_cpu(&format!("same_bits_by_{algorithm}"), UNEVEN, same_bits_on_all).with("NCCL_ALGO", algorithm));
+        let name = format!("two_levels_by_{algorithm}");
+        jobs.push(on_cpu(&name, EIGHTEEN, two_levels).with("NCCL_ALGO", algorithm));
     }
     jobs.extend([
         on_cpu("random_collectives", PAIR, results::random_collectives).in_processes(),
         on_cpu("random_transfers", UNEVEN, results::random_transfers),
-        on_cpu("every_small_float", PAIR, results::every_small_float).with("OXCCL_REPRODUCIBLE", "1"),
+        on_cpu("every_small_float", PAIR, results::every_small_float),
         on_cpu("slow_rank", &[0, 1, 2], failures::slow_rank)
             .with("OXCCL_WARN_AFTER", "2")
             .judged_by(failures::warned_once_of_slow_rank),
@@ -62,12 +64,8 @@ pub fn jobs() -> Vec<Job> {
         on_cpu("settings_differ", PAIR, settings_differ),
         Job::on_hosts("ring", HOST, UNEVEN, few_calls).with("NCCL_ALGO", "ring"),
         Job::on_hosts("tree", HOST, UNEVEN, few_calls).with("NCCL_ALGO", "tree"),
-        Job::on_hosts(
-            "more_peers_than_slots",
-            HOST,
-            &[0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 17],
-            exchange,
-        ),
+        Job::on_hosts("two_levels", HOST, EIGHTEEN, two_levels).with("NCCL_ALGO", "direct"),
+        Job::on_hosts("many_peers", HOST, EIGHTEEN, exchange),
     ]);
     jobs
 }
@@ -105,24 +103,28 @@ fn exchange(seat: &Seat) {
     run_cases(&Rank::without_window(seat.connect(), 1 << 20), [case; 2].into_iter());
 }
 
-/// With values that round, whatever the order of the additions.
-fn same_bits_on_all(seat: &Seat) {
-    let (comm, mut random) = (seat.connect(), fastrand::Rng::with_seed(seat.rank as u64));
-    assert_eq!(
-        raw::predict_across(&comm, &Call::new(Collective::AllReduce, 9, DataType::F32)).unwrap().0,
-        std::env::var("NCCL_ALGO").unwrap()
-    );
-    for count in [9, 100_003] {
-        let own: Vec<f32> = (0..count).map(|_| random.f32() - 0.5).collect();
-        let (mut sum, mut again, mut all) = (own.clone(), own, vec![0.0; count * comm.size()]);
-        comm.all_reduce_in_place(&mut sum, oxccl::Op::Sum).unwrap();
-        comm.all_reduce_in_place(&mut again, oxccl::Op::Sum).unwrap();
-        comm.all_gather(&sum, &mut all).unwrap();
-        assert!(all.chunks(count).all(|other| other == again));
-    }
+/// On more hosts than one node of the tree of sums has, every algorithm that is asked for gives that tree's bits.
+fn two_levels(seat: &Seat) {
+    let (rank, wanted) = (Rank::without_window(seat.connect(), 1 << 20), std::env::var("NCCL_ALGO").unwrap());
+    let call = |(collective, data_type)| Call::new(collective, 301, data_type);
+    let algorithm = raw::selector_of(&rank.comm).predict(&call((Collective::AllReduce, DataType::I32))).algorithm;
+    assert!(algorithm == wanted || wanted == "one-shot", "{algorithm}");
+    let kinds = [
+        (Collective::AllReduce, DataType::Bf16),
+        (Collective::AllReduce, DataType::F16),
+        (Collective::ReduceScatter, DataType::F32),
+    ];
+    run_cases(&rank, kinds.map(call).into_iter().map(|call| Case { call, data_seed: 1, placement_seed: 1 }));
 }
 
-/// Ranks whose calls differ may run schedules that never meet, or that need nothing of one another.
+fn partial_sums_do_not_overflow(seat: &Seat) {
+    let rank = seat.join();
+    let data = rank.buffer(&[oxccl::f16::from_f32(if rank.rank < 2 { 40_000.0 } else { -40_000.0 }); 9], false);
+    rank.run(Call::new(Collective::AllReduce, 9, DataType::F16), data, data).unwrap();
+    assert_eq!(rank.read::<u16>(data, 9), [0; 9]);
+}
+
+/// Ranks whose calls differ may run programs that never meet, or whose data needs nothing of one another.
 fn calls_differ(seat: &Seat) {
     let parent = seat.connect();
     let small = Call::new(Collective::AllReduce, 1024, DataType::Bf16);
@@ -140,18 +142,8 @@ fn calls_differ(seat: &Seat) {
         let call = if rank.rank == odd_rank { odd } else { common };
         let case = Case { call, data_seed: 1, placement_seed: 1 }.place(&rank);
         failures::parent_barrier(&parent);
-        let mut outcome = rank.finish(case.submit(&rank));
-        match outcome {
-            Ok(()) => case.verify(&rank),
-            // On a GPU the error can also come after a broadcast has its result.
-            Err(_) if call.collective == Collective::Broadcast => {}
-            Err(_) => case.verify_failed(&rank),
-        }
-        // A root can be done before the others have called.
-        while outcome.is_ok() && call.collective == Collective::Broadcast {
-            std::thread::sleep(std::time::Duration::from_millis(10));
-            outcome = rank.comm.check();
-        }
+        let outcome = rank.finish(case.submit(&rank));
+        case.verify_failed(&rank);
         assert_fails(
             outcome,
             InvalidUsage,
@@ -166,7 +158,7 @@ fn a_group_spans_both_kinds(seat: &Seat) {
     let world = seat.connect();
     let host = world.split(Some(seat.job.hosts[seat.rank] as u32), 0, seat.config()).unwrap().unwrap();
     let call = Call::new(Collective::AllReduce, 1 << 18, DataType::U32);
-    assert!(raw::predict_across(&host, &call).is_none());
+    assert!(raw::selector_of(&host).single_host().is_some());
     let mut ranks = [world, host].map(|comm| Rank::without_window(comm, 8 << 20));
     ranks.rotate_left(seat.rank % 2);
     let cases = [0, 1].map(|index| Case { call, data_seed: 1, placement_seed: 1 }.place(&ranks[index]));
@@ -177,6 +169,6 @@ fn a_group_spans_both_kinds(seat: &Seat) {
 
 fn settings_differ(seat: &Seat) {
     let mut config = seat.config();
-    raw::settings_of(&mut config).is_reproducible = seat.rank == 1;
-    assert_fails(Communicator::new(&seat.id, seat.rank, 2, config), InvalidUsage, &["differ in OXCCL_REPRODUCIBLE"]);
+    raw::settings_of(&mut config).algorithms = (seat.rank == 1).then(|| "tree".into());
+    assert_fails(Communicator::new(&seat.id, seat.rank, 2, config), InvalidUsage, &["differ in NCCL_ALGO"]);
 }

@@ -16,6 +16,7 @@ mod device_api;
 mod failures;
 mod gin_collectives;
 mod gpu_direct;
+mod groups;
 mod harness;
 mod hosts;
 mod kernel_queues;
@@ -33,6 +34,7 @@ use harness::Job;
 fn main() {
     let modules = [
         results::jobs,
+        groups::jobs,
         rms_norm::jobs,
         copy_engines::jobs,
         streams::jobs,

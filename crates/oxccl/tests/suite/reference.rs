@@ -13,25 +13,19 @@ fn is_fnuz(data_type: DataType) -> bool {
     matches!(data_type, DataType::F8E4M3 | DataType::F8E5M2) && IS_FNUZ.get() == Some(&true)
 }
 
-/// Where the job's ranks are.
-pub static SPREAD: std::sync::OnceLock<Spread> = std::sync::OnceLock::new();
+/// Each rank's host, numbered by their lowest ranks; empty if there is one.
+pub static HOSTS: OnceLock<&[usize]> = OnceLock::new();
 
-pub struct Spread {
-    /// Each rank's host, numbered by their lowest ranks; empty if there is one.
-    pub hosts: &'static [usize],
-    pub is_reproducible: bool,
-}
-
-/// Whether partial results are rounded in an order that the plan picks, so that only exact ones can be foreseen.
-pub fn order_is_free() -> bool {
-    SPREAD.get().is_some_and(|spread| !spread.hosts.is_empty() && !spread.is_reproducible)
-}
-
-/// Folds each host's values in rank order, and then the hosts' results in their order.
-fn by_host<F>(values: impl Iterator<Item = F> + Clone, step: fn(F, F) -> F) -> Option<F> {
-    let Some(hosts @ [_, ..]) = SPREAD.get().map(|spread| spread.hosts) else { return values.reduce(step) };
-    let of_host = |host| values.clone().zip(hosts).filter(|pair| *pair.1 == host).map(|pair| pair.0).reduce(step);
-    (0..).map_while(of_host).reduce(step)
+/// Folds each host's values in rank order, and then the hosts' results, sixteen at a time. `carry` rounds a partial
+/// result to the type that travels.
+fn by_host<F: Copy>(values: impl Iterator<Item = F> + Clone, step: fn(F, F) -> F, carry: &dyn Fn(F) -> F) -> Option<F> {
+    let Some(hosts @ [_, ..]) = HOSTS.get() else { return values.reduce(step) };
+    let of_host = |host| values.clone().zip(*hosts).filter(|pair| *pair.1 == host).map(|pair| pair.0).reduce(step);
+    let mut level: Vec<_> = (0..).map_while(of_host).collect();
+    while level.len() > 1 {
+        level = level.chunks(16).filter_map(|node| node.iter().copied().map(carry).reduce(step)).collect();
+    }
+    level.pop()
 }
 
 /// The bits of each rank's element in, with each rank's scalar; the bits of the result out.
@@ -39,11 +33,13 @@ pub fn reduce(data_type: DataType, op: Op, inputs: &[u64], scales: &[u64]) -> u6
     let bits = 8 * data_type.size() as u32;
     let nan = if is_fnuz(data_type) { 0x80 } else { u64::MAX >> (65 - bits) };
     match data_type {
-        DataType::F64 => {
-            Some(fold(op, inputs, scales, f64::from_bits)).filter(|sum| !sum.is_nan()).map_or(nan, f64::to_bits)
-        }
+        DataType::F64 => Some(fold(op, inputs, scales, f64::from_bits, &|sum| sum))
+            .filter(|sum| !sum.is_nan())
+            .map_or(nan, f64::to_bits),
         _ if is_float(data_type) => {
-            let result = fold(op, inputs, scales, |bits| widen(data_type, bits));
+            let travels_narrow = data_type == DataType::Bf16 && op != Op::ScaledSum;
+            let carry = |sum: f32| if travels_narrow { bf16::from_f32(sum).to_f32() } else { sum };
+            let result = fold(op, inputs, scales, |bits| widen(data_type, bits), &carry);
             if result.is_nan() { nan } else { narrow(data_type, result) }
         }
         _ => {
@@ -120,7 +116,7 @@ fn finite_fp8(data_type: DataType) -> &'static [f32] {
     }
 }
 
-fn fold<F>(op: Op, inputs: &[u64], scales: &[u64], widen: impl Fn(u64) -> F) -> F
+fn fold<F>(op: Op, inputs: &[u64], scales: &[u64], widen: impl Fn(u64) -> F, carry: &dyn Fn(F) -> F) -> F
 where
     F: Copy + Into<f64> + From<f32> + Add<Output = F> + Mul<Output = F> + Div<Output = F>,
 {
@@ -130,10 +126,10 @@ where
         Op::Max | Op::Min if values.clone().any(|value| value.into().is_nan()) => Some(f32::NAN.into()),
         Op::Max => values.max_by(order),
         Op::Min => values.min_by(order),
-        Op::Sum => by_host(values, F::add),
-        Op::Prod => by_host(values, F::mul),
-        Op::Avg => by_host(values, F::add).map(|sum| sum / (inputs.len() as f32).into()),
-        Op::ScaledSum => by_host(values.zip(scales).map(|(value, &scale)| value * widen(scale)), F::add),
+        Op::Sum => by_host(values, F::add, carry),
+        Op::Prod => by_host(values, F::mul, carry),
+        Op::Avg => by_host(values, F::add, carry).map(|sum| sum / (inputs.len() as f32).into()),
+        Op::ScaledSum => by_host(values.zip(scales).map(|(value, &scale)| value * widen(scale)), F::add, carry),
     }
     .unwrap()
 }

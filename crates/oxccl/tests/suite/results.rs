@@ -82,7 +82,7 @@ pub fn random_collectives(seat: &Seat) {
             if !seat.job.hosts.is_empty() {
                 continue;
             }
-            let plan = raw::predict(&rank.comm, &case.case.call, false).0;
+            let plan = raw::selector_of(&rank.comm).predict(&case.case.call);
             paths.insert(format!("{} {}", plan.algorithm, plan.protocol));
         }
     }
@@ -94,13 +94,13 @@ pub fn random_collectives(seat: &Seat) {
 fn one_block(seat: &Seat) {
     let rank = seat.join();
     let large = Call::new(Collective::AllReduce, 1 << 20, DataType::F32);
-    assert_eq!(raw::predict(&rank.comm, &large, false).0.channels, 1);
+    assert_eq!(raw::selector_of(&rank.comm).predict(&large).channels, 1);
     let case = Case { call: large, data_seed: 1, placement_seed: 1 }.place(&rank);
     rank.finish(case.submit(&rank)).unwrap();
     case.verify(&rank);
 }
 
-/// Groups of messages between random pairs, some too many for one launch.
+/// Groups of messages between random pairs, some too many for the kernel that does nothing else.
 pub fn random_transfers(seat: &Seat) {
     let (rank, mut random) = (seat.join(), seat.random());
     for round in 0..rounds(seat, 30) {

@@ -18,13 +18,13 @@ pub fn jobs() -> Vec<Job> {
         jobs.push(Job::new("rms_norm_other_hidden_size", target, 3, other_hidden_size));
         jobs.push(Job::new("rms_norm_beside_all_reduce", target, 2, beside_all_reduce));
         let on_hosts = |name, scenario| Job::on_hosts(name, target, &[0, 1, 0], scenario).in_processes();
-        jobs.push(on_hosts("rms_norm_results", results).with("OXCCL_REPRODUCIBLE", "1"));
+        jobs.push(on_hosts("rms_norm_results", results));
         jobs.push(on_hosts("rms_norm_other_hidden_size", other_hidden_size));
     }
     jobs.extend(GPUS.map(|target| Job::new("rms_norm_in_graphs", target, 3, in_graphs)));
     jobs.push(Job::new("rms_norm_results", Target::Host { devices: 2, wave: 64 }, 2, results).in_processes());
     jobs.push(Job::new("rms_norm_results", Target::Host { devices: 8, wave: 64 }, 9, results));
-    jobs.push(Job::on_hosts("rms_norm_in_graphs", HOST, &[0, 0, 1], in_graphs).with("OXCCL_REPRODUCIBLE", "1"));
+    jobs.push(Job::on_hosts("rms_norm_in_graphs", HOST, &[0, 0, 1], in_graphs));
     jobs.push(Job::new("rms_norm_of_slices", Target::Cpu, 2, of_slices));
     jobs
 }

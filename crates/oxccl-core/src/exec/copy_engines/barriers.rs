@@ -87,7 +87,8 @@ impl StreamBarriers {
         self.awaited = match awaited {
             Awaited::OwnStream if self.device_status.is_at_barrier(own_barrier) => {
                 if self.barrier == 1 {
-                    self.label = self.rail.as_mut().map_or((number, call.call), |rail| rail.begin(call.call));
+                    self.label =
+                        self.rail.as_mut().map_or((number, call.call), |rail| rail.begin(&self.health, call.call));
                     self.scoreboard.show_call(call.call, call.place, &call.transfers[..call.transfers.len() / 2]);
                 }
                 self.scoreboard.reach(progress);

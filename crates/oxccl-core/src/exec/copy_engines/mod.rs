@@ -18,9 +18,10 @@ use oxccl_proxy::{Handle, KernelsExpected, Proxy};
 use rail::Rail;
 use scoreboard::{Place, Scoreboard};
 
-use crate::communicator::state::{Gpu, all_gather};
+use crate::communicator::state::all_gather;
 use crate::config::log::logged;
 use crate::exec::check::{Planned, Span, Transfer};
+use crate::exec::on_gpu::Gpu;
 use crate::health::Health;
 use crate::memory::windows::{OwnKey, Windows};
 use crate::port::net_buffer::NetBuffer;
@@ -28,6 +29,8 @@ use crate::port::net_buffer::NetBuffer;
 /// One rank's way to the copy engines.
 pub struct CopyEngines {
     copier: Copier,
+    /// On this host.
+    ranks: usize,
     calls: Sender<Pending>,
     proxy: Handle,
     /// The calls that have been left to kernels, and why. Each is logged once.
@@ -52,26 +55,6 @@ struct Pending {
 pub struct Accepted(Schedule, Pending);
 
 impl Gpu {
-    /// Enqueues a collective on the copy engines, or gives nothing if it is not one for them. `transfers` are those of
-    /// an all-to-all-v: a send to each rank, and then a receive from each.
-    ///
-    /// # Safety
-    /// The call must be checked, and its buffers valid until it has run; its stream must be live.
-    #[inline(always)]
-    pub unsafe fn try_copy_engines(
-        &mut self,
-        windows: &Windows,
-        work: &Planned,
-        transfers: &[Transfer],
-    ) -> Option<driver::Result<()>> {
-        let (copy_engines, stream) = (self.copy_engines.as_mut()?, work.stream?);
-        // SAFETY: the caller's promises are the same.
-        unsafe {
-            let accepted = copy_engines.accept(&self.engine, windows, work, transfers, stream).transpose()?;
-            Some(accepted.and_then(|accepted| copy_engines.enqueue(&mut self.engine, accepted, stream)))
-        }
-    }
-
     /// Frees the copy engines' staging memory.
     pub fn suspend_copy_engines(&self) -> Result<(), Failure> {
         self.copy_engines.as_ref().map_or(Ok(()), |it| it.copier.suspend(&self.engine))
@@ -129,7 +112,7 @@ impl CopyEngines {
         };
         let (calls, intake) = mpsc::channel();
         proxy.set_task(Box::new(StreamBarriers::new(Scoreboard::new(team)?, rail, health.clone(), engine, intake)));
-        Ok(Some(Self { copier, calls, proxy: proxy.handle().clone(), declined: HashSet::new() }))
+        Ok(Some(Self { copier, ranks: team.size(), calls, proxy: proxy.handle().clone(), declined: HashSet::new() }))
     }
 
     /// Works out a call's copies, unless it is one for the kernels. Its result must be the next to be enqueued.
@@ -195,7 +178,7 @@ impl CopyEngines {
     ) -> Result<(Schedule, Place), &'static str> {
         use Collective::*;
         let Planned { call, input, output, .. } = *work;
-        let (route, empty) = (&work.plan.route, self.copier.schedule(call));
+        let (route, empty) = (|| oxccl_plan::Route::of(&call, self.ranks), self.copier.schedule(call));
         let [from, to] = [input, output].map(|buffer| buffer.address as Address);
         let rails = self.copier.rails();
         if rails.is_some() && !matches!(call.collective, AllGather | AllToAll) {
@@ -228,9 +211,9 @@ impl CopyEngines {
             (AllToAll, Some(rails), Some((inputs, place))) => (rails.all_to_all(empty, &inputs, to), Some(place)),
             (_, Some(_), _) => return Err("across hosts, its input must be in a window too, and not in place"),
             (AllReduce, ..) => (empty.all_reduce(from, &outputs()?), Some(place)),
-            (AllGather | Broadcast, ..) => (empty.through_outputs(route, from, &outputs()?), Some(place)),
+            (AllGather | Broadcast, ..) => (empty.through_outputs(&route(), from, &outputs()?), Some(place)),
             (AllToAll, _, Some((inputs, place))) => (empty.through_inputs(&inputs, to), Some(place)),
-            _ => (empty.staged(route, from, to), None),
+            _ => (empty.staged(&route(), from, to), None),
         })
     }
 }

@@ -88,7 +88,8 @@ impl Rail {
 
     /// Counts a call among the GPU's collectives, all of which have ended by now, and gives its number and fingerprint
     /// there. So the control plane finds a rank that runs it as a kernel.
-    pub fn begin(&mut self, call: Fingerprint) -> Label {
+    pub fn begin(&mut self, health: &Health, call: Fingerprint) -> Label {
+        health.note_started_kernel();
         let call = call.call().map_or(call, |call| call.on_copy_engines().fingerprint());
         self.label = (self.control_plane.latest_collective(true) + 1, call);
         self.control_plane.record_collective(true, self.label.0, call.0);

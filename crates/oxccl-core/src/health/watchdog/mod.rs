@@ -83,9 +83,24 @@ impl Watchdog {
             device_status.abort();
         }
         device_status.set_left(health.left());
-        if let Some((number, call, missing)) = device_status.take_wait() {
-            let wait = Wait { number, call: call.0, missing: missing.0 };
-            health.control_block.set_waiting(Some(wait));
+        let started = health.note_started_kernel();
+        let remote: Vec<_> = device_status.take_remote_waits().collect();
+        let ended = remote.iter().filter(|wait| health.port.get().is_some_and(|port| port.has_ended(wait.2)));
+        ended.for_each(|wait| device_status.set_ended(wait.2));
+        let local = device_status.take_wait().map(|(number, call, missing)| {
+            (Wait { number, call: health.rank_table.in_job(call).0, missing: missing.0 }, None)
+        });
+        let remote =
+            remote.into_iter().map(|(call, number, peer)| (Wait { number, call: call.0, missing: 0 }, Some(peer)));
+        // A collective comes ahead of a transfer, and then a rank of this host ahead of one on another.
+        if let Some((mut wait, peer)) =
+            local.into_iter().chain(remote).min_by_key(|(wait, _)| !involves_all_hosts(*wait))
+        {
+            wait.number = started.filter(|_| involves_all_hosts(wait)).unwrap_or(wait.number);
+            match peer {
+                Some(peer) => health.control_block.set_waiting_across(wait, peer),
+                None => health.control_block.set_waiting(Some(wait)),
+            }
             self.kernel_wait = Some((wait, Instant::now()));
         } else if let Some((wait, _)) = self.kernel_wait.take_if(|(_, at)| at.elapsed() > SILENCE_OF_A_WAITING_KERNEL)
             // The host may have begun a wait of its own since.
@@ -168,7 +183,7 @@ impl Watchdog {
 /// Not so a message, a signal, or a step of this host's team.
 fn involves_all_hosts(wait: Wait) -> bool {
     let call = Fingerprint(wait.call).call();
-    call.map_or(wait.missing == 0, |call| {
+    call.map_or(wait.missing == 0 || Fingerprint(wait.call).group_size().is_some(), |call| {
         !matches!(call.collective, Collective::Send | Collective::Recv | Collective::WaitSignal)
     })
 }

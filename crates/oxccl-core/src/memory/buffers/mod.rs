@@ -68,16 +68,10 @@ pub struct Buffers {
 
 impl Buffers {
     /// With all ranks on this host.
-    pub fn new(
-        team: &Team,
-        engine: Option<&Engine>,
-        spans_hosts: bool,
-        retirements: &Arc<Retirements>,
-    ) -> Result<Self, Failure> {
+    pub fn new(team: &Team, engine: Option<&Engine>, retirements: &Arc<Retirements>) -> Result<Self, Failure> {
         let mapper = match engine {
             None => Err(ONLY_ON_GPUS),
-            Some(_) if spans_hosts => Err("the communicator spans hosts"),
-            Some(_) if team.size() == 1 => Err("the communicator has one rank"),
+            Some(_) if team.size() == 1 => Err("the communicator has one rank on this host"),
             Some(engine) if engine.is_through_host() => Err("the GPUs do not map one another's memory"),
             Some(engine) => Ok(Arc::new(Mapper::new(team, engine.device().clone(), retirements.clone())?)),
         };

@@ -68,7 +68,8 @@ fn join(seat: &Seat) -> Rank {
 fn goes_over_gin(rank: &Rank, collective: Collective, count: usize) -> bool {
     let (call, before) = (Call::new(collective, count, DataType::U32), requests());
     run_cases(rank, (1..4).map(|seed| Case { call, data_seed: seed, placement_seed: seed }));
-    let (algorithm, seconds) = raw::predict_across(&rank.comm, &call).unwrap();
+    let estimate = raw::selector_of(&rank.comm).predict(&call);
+    let (algorithm, seconds) = (estimate.algorithm, estimate.seconds[0] as f32);
     assert_eq!((algorithm == "gin", seconds), (requests() > before, simulate(rank, call)), "{call}");
     algorithm == "gin"
 }
@@ -80,10 +81,10 @@ fn is_chosen_by_cost(seat: &Seat) {
     }
     assert!(!goes_over_gin(&rank, Collective::AllGather, LARGE));
 
-    // The network's schedules would round the first host's 257 to 256.
+    // The first host's 257 is rounded to 256, as on every other path.
     let data = rank.buffer(&vec![bf16::from_f32(if rank.rank == 0 { 256.0 } else { 1.0 }); LARGE], true);
     rank.run(Call::new(Collective::AllReduce, LARGE, DataType::Bf16), data, data).unwrap();
-    assert!(rank.read::<bf16>(data, LARGE).iter().all(|&sum| sum == bf16::from_f32(258.0)));
+    assert!(rank.read::<bf16>(data, LARGE).iter().all(|&sum| sum == bf16::from_f32(256.0)));
 }
 
 /// A queue that was made would have proved itself on the NIC.

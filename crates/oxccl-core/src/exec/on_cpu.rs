@@ -1,0 +1,199 @@
+//! Hands checked calls on host memory to the CPU's engine.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use oxccl_cpu::{Batch, Compiled, Group, GroupCall, Work};
+use oxccl_gpu::Scale;
+use oxccl_os::SharedMemory;
+use oxccl_plan::{Call, Collective, DataType, Fingerprint, Path, Plan, Selector};
+use oxccl_proxy::Proxy;
+use smallvec::SmallVec;
+
+use crate::Result;
+use crate::exec::check::{Calls, Planned, Span, Transfer};
+use crate::exec::plans::{Hazards, Plans};
+use crate::health::Health;
+use crate::memory::windows::Windows;
+use crate::port::net_buffer::NetBuffer;
+
+/// The engine for host memory, which every rank has, and room to lay out a group for it.
+pub struct Cpu {
+    pub engine: oxccl_cpu::Engine,
+    pub selector: Arc<Selector>,
+    collectives: Vec<oxccl_cpu::Collective>,
+    /// The executor's groups, each with its part of `joined`.
+    groups: Vec<(Fingerprint, Arc<Compiled>, Range<usize>)>,
+    joined: Vec<GroupCall>,
+    /// With peers on this host, and on others.
+    transfers: [Vec<oxccl_cpu::Transfer>; 2],
+    plans: Plans<Compiled>,
+    hazards: Hazards,
+    _memory: (Option<SharedMemory>, Option<Arc<NetBuffer>>),
+}
+
+// SAFETY: the pointers in the lists are only used during the call that puts them there.
+unsafe impl Send for Cpu {}
+
+impl Cpu {
+    pub fn new(
+        engine: oxccl_cpu::Engine,
+        selector: Selector,
+        memory: (Option<SharedMemory>, Option<Arc<NetBuffer>>),
+    ) -> Self {
+        let (collectives, groups, joined, transfers, plans, hazards) = Default::default();
+        Self {
+            engine,
+            selector: selector.into(),
+            collectives,
+            groups,
+            joined,
+            transfers,
+            plans,
+            hazards,
+            _memory: memory,
+        }
+    }
+
+    /// Takes the calls that have no stream, and says whether there are any.
+    ///
+    /// # Safety
+    /// A scalar that is given by address must be readable.
+    #[inline(always)]
+    pub unsafe fn lay_out(&mut self, calls: &Calls, windows: &Windows, health: &Health) -> bool {
+        self.collectives.clear();
+        self.groups.clear();
+        self.transfers.iter_mut().for_each(Vec::clear);
+        for list in [&calls.exchanges, &calls.transfers] {
+            for &Transfer { call, buffer, local_peer, .. } in list.iter().filter(|transfer| transfer.stream.is_none()) {
+                let buffer = host_buffer(buffer, windows, call.collective == Collective::Send);
+                // Field by field: a wider load would stall on the narrow stores that have just written them.
+                let call = Call { root: local_peer.unwrap_or(call.root), ..call };
+                self.transfers[usize::from(local_peer.is_none())].push(oxccl_cpu::Transfer { call, buffer });
+            }
+        }
+        if !calls.collectives.is_empty() {
+            // SAFETY: passed on from the caller.
+            unsafe { self.lay_out_collectives(calls, windows, health) };
+        }
+        !(self.collectives.is_empty() && self.groups.is_empty() && self.transfers.iter().all(Vec::is_empty))
+    }
+
+    /// On one host the executor takes only what can be joined, since the hand-written code is faster on large calls.
+    unsafe fn lay_out_collectives(&mut self, calls: &Calls, windows: &Windows, health: &Health) {
+        let on_host = calls.collectives.iter().filter(|work| work.stream.is_none());
+        let is_joinable = |work: &&Planned| work.usual_path == Path::Program || self.selector.joins(&work.carried());
+        let are_joined =
+            on_host.clone().filter(is_joinable).nth(1).is_some() && !self.hazards.among(on_host.clone(), [].iter());
+        self.joined.clear();
+        let mut members = SmallVec::<[&Planned; 4]>::new();
+        for work in on_host {
+            match work.usual_path {
+                Path::Kernel(plan) if !(are_joined && is_joinable(&work)) => {
+                    // SAFETY: the caller vouches for the scalar.
+                    self.collectives.push(unsafe { collective(work, plan, windows) })
+                }
+                _ => members.push(work),
+            }
+        }
+        for members in members.chunks(if are_joined { members.len() } else { 1 }) {
+            let (selector, start, rank) = (&*self.selector, self.joined.len(), health.rank_table.rank);
+            self.joined.extend(members.iter().map(|work| {
+                let buffer = |span| host_buffer(span, windows, !selector.joins(&work.carried()));
+                GroupCall {
+                    call: work.carried(),
+                    input: buffer(work.input),
+                    output: buffer(work.output),
+                    // SAFETY: the caller vouches for the scalar.
+                    scale: unsafe { scale_bits(work) },
+                }
+            }));
+            let compile = |_: &[Call], plan| Compiled::new(plan, selector.cluster().layout(), rank);
+            let (_, compiled) =
+                self.plans.get((selector, health), members.iter().map(|work| work.carried()), usize::MAX, compile);
+            let fingerprint = selector.fingerprint(members.iter().map(|work| work.call), usize::MAX);
+            self.groups.push((fingerprint, compiled, start..self.joined.len()));
+            // On one host, a step of the hand-written code compares the group with whatever the other ranks call.
+            let barrier = Call::new(Collective::Barrier, 0, DataType::U8);
+            if let Path::Kernel(plan) = selector.usual_path(&barrier) {
+                let none = host_buffer(Span::default(), windows, false);
+                self.collectives.push(oxccl_cpu::Collective {
+                    call: barrier,
+                    fingerprint,
+                    plan,
+                    input: none,
+                    output: none,
+                    scale: 0,
+                });
+            }
+        }
+    }
+}
+
+/// Runs what each rank has laid out, all together, and gives the error of the first that failed.
+///
+/// # Safety
+/// The calls' buffers must be valid, and used for nothing else meanwhile.
+#[inline(always)]
+pub unsafe fn run<'a>(ranks: impl Iterator<Item = (&'a Health, &'a mut Cpu, Option<&'a Proxy>)>) -> Result<()> {
+    let (mut healths, mut parts) = (SmallVec::<[_; 2]>::new(), SmallVec::<[_; 2]>::new());
+    for (health, Cpu { engine, selector, collectives, groups, joined, transfers, .. }, proxy) in ranks {
+        let (joined, layout) = (&*joined, selector.cluster().layout());
+        let group = |(fingerprint, compiled, range): &'a (Fingerprint, Arc<Compiled>, Range<usize>)| Group {
+            fingerprint: *fingerprint,
+            compiled,
+            calls: &joined[range.clone()],
+            layout,
+        };
+        let proxy = proxy.filter(|_| layout.hosts() > 1 && !(groups.is_empty() && transfers[1].is_empty()));
+        parts.push((engine, &*collectives, groups.iter().map(group).collect::<SmallVec<[_; 1]>>(), &*transfers, proxy));
+        healths.push(health);
+    }
+    let mut batches = SmallVec::<[_; 2]>::new();
+    for (engine, collectives, groups, [transfers, remote], proxy) in &mut parts {
+        let work = Work { collectives, groups, transfers, remote };
+        batches.push(Batch { engine, work, port: proxy.map(Proxy::port), outcome: Ok(()) });
+    }
+    // SAFETY: the calls are checked, and the caller vouches for the memory.
+    unsafe { oxccl_cpu::run_batches(&mut batches, &mut |index, fault| healths[index].publish(fault)) };
+    // The cause must be known before the ports go, so that no put reads a buffer afterwards.
+    batches.iter().position(|batch| batch.outcome.is_err()).map_or(Ok(()), |index| Err(healths[index].error()))
+}
+
+#[inline(always)]
+fn host_buffer(span: Span, windows: &Windows, is_shareable: bool) -> oxccl_cpu::Buffer {
+    let window = if is_shareable && span.bytes > 0 { windows.locate(span.address, span.bytes, false) } else { None };
+    oxccl_cpu::Buffer { address: span.address as *mut u8, window }
+}
+
+/// # Safety
+/// A scalar that is given by address must be readable.
+#[inline(always)]
+pub unsafe fn collective(work: &Planned, plan: Plan, windows: &Windows) -> oxccl_cpu::Collective {
+    // SAFETY: the caller's promise is the same.
+    let (call, scale) = (work.call, unsafe { scale_bits(work) });
+    let buffer = |span| host_buffer(span, windows, plan.zero_copy);
+    oxccl_cpu::Collective {
+        call,
+        fingerprint: call.fingerprint(),
+        plan,
+        input: buffer(work.input),
+        output: buffer(work.output),
+        scale,
+    }
+}
+
+/// # Safety
+/// As for [`collective`].
+#[inline(always)]
+unsafe fn scale_bits(work: &Planned) -> u64 {
+    match work.scale {
+        Scale::Value(bits) => bits,
+        Scale::At(address) => {
+            let mut bytes = [0; 8];
+            // SAFETY: the caller vouches for one element.
+            unsafe { bytes.as_mut_ptr().copy_from(address as *const u8, work.call.data_type.size()) };
+            u64::from_le_bytes(bytes)
+        }
+    }
+}

@@ -1,0 +1,306 @@
+//! Hands checked calls in streams to the GPU's engine, in as few launches as may be.
+
+use std::sync::Arc;
+
+use oxccl_gpu::driver::{Result, Stream};
+use oxccl_gpu::{Buffer, Collectives, Engine, GroupCall, Template};
+use oxccl_plan::{Call, Collective, Fingerprint, Norm, Path, Plan, Selector};
+
+use crate::access::Access;
+use crate::exec::check::{Calls, Planned, Span, Transfer};
+use crate::exec::copy_engines::CopyEngines;
+use crate::exec::gin_collectives::GinCollectives;
+use crate::exec::plans::{Hazards, Plans};
+use crate::health::Health;
+use crate::memory::windows::Windows;
+
+/// The engine for the GPU, and room to lay out a group for it.
+pub struct Gpu {
+    pub engine: Engine,
+    pub selector: Arc<Selector>,
+    pub copy_engines: Option<CopyEngines>,
+    pub gin: Option<GinCollectives>,
+    joined: Vec<GroupCall>,
+    /// With peers on this host, and on others.
+    transfers: [Vec<oxccl_gpu::Transfer>; 2],
+    plans: Plans<Template>,
+    hazards: Hazards,
+}
+
+/// The rest of the communicator, as a launch needs it.
+#[derive(Clone, Copy)]
+pub struct Surroundings<'a> {
+    pub windows: &'a Windows,
+    pub access: &'a Access,
+    pub health: &'a Health,
+}
+
+/// The calls that wait for a launch.
+#[derive(Default)]
+struct Pending<'a> {
+    collectives: Vec<&'a Planned>,
+    /// Those of the all-to-all-v calls among them.
+    exchanges: Vec<&'a Transfer>,
+}
+
+impl Gpu {
+    pub fn new(engine: Engine, selector: Selector, copy_engines: Option<CopyEngines>) -> Self {
+        let (joined, transfers, plans, hazards) = Default::default();
+        Self { engine, selector: selector.into(), copy_engines, gin: None, joined, transfers, plans, hazards }
+    }
+
+    /// Enqueues a collective that is made alone, and is no all-to-all-v.
+    ///
+    /// # Safety
+    /// The call must be checked for `stream`, which must be live, and its buffers valid until it has run.
+    #[inline(always)]
+    pub unsafe fn enqueue(&mut self, around: Surroundings<'_>, work: &Planned, stream: Stream) -> Result<()> {
+        // SAFETY: the caller's promises are the same.
+        unsafe {
+            match work.usual_path {
+                Path::Kernel(plan) if self.gin.is_none() && self.copy_engines.is_none() => {
+                    self.engine.enqueue(&collective(work, plan, around.windows), stream)
+                }
+                _ if self.enqueue_apart(around, work, &[], None, &mut Pending::default())? => Ok(()),
+                _ => self.launch(around, &[work], [].iter()),
+            }
+        }
+    }
+
+    /// Enqueues the calls of a group that have a stream.
+    ///
+    /// # Safety
+    /// As for [`Self::enqueue`], for every call, and transfers with this rank itself must pair up.
+    pub unsafe fn enqueue_group(&mut self, around: Surroundings<'_>, calls: &Calls) -> Result<()> {
+        let is_ours = |transfer: &&Transfer| transfer.stream.is_some();
+        let (collectives, transfers) =
+            (calls.collectives.iter().filter(|work| work.stream.is_some()), calls.transfers.iter().filter(is_ours));
+        let all_exchanges = calls.exchanges.iter().filter(is_ours);
+        // Calls that depend on one another keep their order, so each is a launch.
+        let are_joined =
+            collectives.clone().nth(1).is_none() || !self.hazards.among(collectives.clone(), all_exchanges.clone());
+        let (mut pending, mut exchanges) =
+            (Pending::default(), calls.exchanges.chunks(2 * around.health.rank_table.members.len()));
+        let mut norms = calls.norms.iter();
+        // SAFETY: the caller's promises are the same.
+        unsafe {
+            for work in &calls.collectives {
+                let own = if work.call.collective == Collective::AllToAllV {
+                    exchanges.next().unwrap_or_default()
+                } else {
+                    &[]
+                };
+                let norm = (work.call.collective == Collective::AllReduceRmsNorm)
+                    .then(|| &norms.next().expect("its norm").norm);
+                if work.stream.is_none() || self.enqueue_apart(around, work, own, norm, &mut pending)? {
+                    continue;
+                }
+                if !are_joined {
+                    self.flush(around, &mut pending)?;
+                }
+                pending.collectives.push(work);
+                pending.exchanges.extend(own);
+            }
+            let has_both = !pending.collectives.is_empty() && transfers.clone().next().is_some();
+            if has_both
+                && self.hazards.among(
+                    pending.collectives.iter().copied(),
+                    pending.exchanges.iter().copied().chain(transfers.clone()),
+                )
+            {
+                self.flush(around, &mut pending)?;
+            }
+            self.launch(around, &pending.collectives, pending.exchanges.iter().copied().chain(transfers))
+        }
+    }
+
+    unsafe fn flush(&mut self, around: Surroundings<'_>, pending: &mut Pending<'_>) -> Result<()> {
+        let Pending { collectives, exchanges } = std::mem::take(pending);
+        // SAFETY: the caller's promises are the same.
+        unsafe { self.launch(around, &collectives, exchanges.iter().copied()) }
+    }
+
+    /// Enqueues a collective behind the pending ones if its path has launches of its own, and says whether it has.
+    /// `exchanges` are those of an all-to-all-v: a send to each rank, and then a receive from each.
+    unsafe fn enqueue_apart(
+        &mut self,
+        around: Surroundings<'_>,
+        work: &Planned,
+        exchanges: &[Transfer],
+        norm: Option<&Norm>,
+        pending: &mut Pending<'_>,
+    ) -> Result<bool> {
+        let (stream, windows) = (work.stream.expect("the call is on the GPU"), around.windows);
+        // SAFETY: the caller's promises are the same.
+        unsafe {
+            if let Some(norm) = norm {
+                self.flush(around, pending)?;
+                return match work.usual_path {
+                    Path::Kernel(plan) => self.engine.enqueue_with_norm(&collective(work, plan, windows), norm, stream),
+                    _ => self
+                        .launch_as(work.call.fingerprint(), around, work)
+                        .and_then(|()| self.engine.enqueue_norm(norm, stream)),
+                }
+                .map(|()| true);
+            }
+            let copy_engines = self.copy_engines.as_mut().filter(|_| !self.selector.goes_over_gin(&work.call));
+            let offer =
+                copy_engines.map(|it| it.accept(&self.engine, windows, work, exchanges, stream)).transpose()?.flatten();
+            match (
+                self.selector.select(&work.call, offer.is_some()),
+                offer,
+                self.gin.as_ref().map(|gin| gin.first_call(work)),
+            ) {
+                (Path::CopyEngines, Some(offer), _) => {
+                    self.flush(around, pending)?;
+                    self.copy_engines.as_mut().expect("they have accepted it").enqueue(
+                        &mut self.engine,
+                        offer,
+                        stream,
+                    )?;
+                }
+                (Path::Gin, _, Some(first)) => {
+                    self.flush(around, pending)?;
+                    self.launch_as(work.call.fingerprint(), around, &first)?;
+                    self.gin.as_ref().expect("it has a first call").enqueue(
+                        &mut self.engine,
+                        windows,
+                        around.access,
+                        work,
+                        stream,
+                    )?;
+                }
+                _ => return Ok(false),
+            }
+        }
+        Ok(true)
+    }
+
+    /// One launch for collectives that do not depend on one another and for transfers, as though it were in all their
+    /// streams.
+    unsafe fn launch<'a>(
+        &mut self,
+        around: Surroundings<'_>,
+        collectives: &[&Planned],
+        transfers: impl Iterator<Item = &'a Transfer> + Clone,
+    ) -> Result<()> {
+        let mut streams =
+            collectives.iter().map(|work| work.stream).chain(transfers.clone().map(|one| one.stream)).flatten();
+        let Some(stream) = streams.next() else { return Ok(()) };
+        let mut others: Vec<Stream> = streams.filter(|&other| other != stream).collect();
+        others.sort_unstable_by_key(|other| other.0);
+        others.dedup();
+        self.transfers.iter_mut().for_each(Vec::clear);
+        // SAFETY: the caller's promises are the same.
+        unsafe {
+            others.iter().try_for_each(|&other| self.engine.follow(stream, other))?;
+            for &Transfer { call, buffer, local_peer, .. } in transfers {
+                let buffer = gpu_buffer(
+                    buffer,
+                    around.windows,
+                    local_peer.filter(|_| call.collective == Collective::Send).map(|_| stream),
+                );
+                let call = Call { root: local_peer.unwrap_or(call.root), ..call };
+                self.transfers[usize::from(local_peer.is_none())].push(oxccl_gpu::Transfer { call, buffer });
+            }
+            self.launch_laid_out(None, around, collectives, stream)?;
+            others.iter().try_for_each(|&other| self.engine.follow(other, stream))
+        }
+    }
+
+    /// Launches a collective that stands for another, which the ranks compare in its place.
+    unsafe fn launch_as(&mut self, fingerprint: Fingerprint, around: Surroundings<'_>, work: &Planned) -> Result<()> {
+        self.transfers.iter_mut().for_each(Vec::clear);
+        // SAFETY: the caller's promises are the same.
+        unsafe {
+            self.launch_laid_out(Some(fingerprint), around, &[work], work.stream.expect("the call is on the GPU"))
+        }
+    }
+
+    unsafe fn launch_laid_out(
+        &mut self,
+        fingerprint: Option<Fingerprint>,
+        Surroundings { windows, access, health }: Surroundings<'_>,
+        collectives: &[&Planned],
+        stream: Stream,
+    ) -> Result<()> {
+        let (selector, layout) = (&*self.selector, self.selector.cluster().layout());
+        let (lone, template);
+        // SAFETY: the caller's promises are the same.
+        unsafe {
+            let collectives = match *collectives {
+                [] => Collectives::None,
+                [work @ &Planned { usual_path: Path::Kernel(plan), .. }] => {
+                    // The engine takes the fingerprint from the call, and the lengths from the plan.
+                    let call = fingerprint.and_then(Fingerprint::call).unwrap_or(work.call);
+                    lone = oxccl_gpu::Collective { call, ..collective(work, plan, windows) };
+                    Collectives::Lone(&lone)
+                }
+                _ => {
+                    self.joined.clear();
+                    self.joined.extend(collectives.iter().map(|work| {
+                        let buffer =
+                            |span| gpu_buffer(span, windows, Some(stream).filter(|_| !selector.joins(&work.carried())));
+                        GroupCall {
+                            call: work.carried(),
+                            input: buffer(work.input),
+                            output: buffer(work.output),
+                            scale: work.scale,
+                        }
+                    }));
+                    let make = |calls: &[Call], plan| Template::new(calls, plan, layout, health.rank_table.rank);
+                    let own;
+                    (own, template) = self.plans.get(
+                        (selector, health),
+                        self.joined.iter().map(|it| it.call),
+                        most_blocks(collectives),
+                        make,
+                    );
+                    Collectives::Planned(fingerprint.unwrap_or(own), &template, &self.joined, layout)
+                }
+            };
+            let crosses_hosts =
+                matches!(collectives, Collectives::Planned(..)) && layout.hosts() > 1 || !self.transfers[1].is_empty();
+            self.engine.enqueue_group(collectives, [&self.transfers[0], &self.transfers[1]], stream)?;
+            if let Some(proxy) = access.proxy.as_ref().filter(|_| crosses_hosts) {
+                let device = self.engine.device();
+                match device.capture_id(stream)? {
+                    Some(_) => device.keep_with_capture(stream, Box::new(proxy.handle().expect_kernels()))?,
+                    None => proxy.handle().kernel_enqueued(),
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+/// A group takes as many blocks as its least capped call may.
+pub fn most_blocks(collectives: &[&Planned]) -> usize {
+    collectives.iter().map(|work| work.most_blocks).max().unwrap_or(usize::MAX)
+}
+
+/// # Safety
+/// The stream must be live.
+#[inline]
+unsafe fn gpu_buffer(span: Span, windows: &Windows, shareable_in: Option<Stream>) -> Buffer {
+    let find = |stream| {
+        // SAFETY: the caller's promise is the same.
+        windows.locate(span.address, span.bytes, true).or_else(|| unsafe { windows.buffers.offer(span, stream) })
+    };
+    Buffer { address: span.address as u64, window: shareable_in.filter(|_| span.bytes > 0).and_then(find) }
+}
+
+/// # Safety
+/// The call's stream must be live.
+#[inline]
+unsafe fn collective(work: &Planned, plan: Plan, windows: &Windows) -> oxccl_gpu::Collective {
+    // SAFETY: the caller's promise is the same.
+    let buffer = |span| unsafe { gpu_buffer(span, windows, work.stream.filter(|_| plan.zero_copy)) };
+    oxccl_gpu::Collective {
+        call: work.call,
+        plan,
+        input: buffer(work.input),
+        output: buffer(work.output),
+        scale: work.scale,
+    }
+}

@@ -1,0 +1,320 @@
+//! One channel's way through its tasks, chunk by chunk and phase by phase.
+
+use std::ops::Range;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+use oxccl_plan::program::{Move, Phase, Place};
+use oxccl_plan::{Fault, GroupPlan, Job, RankSet, Task};
+use oxccl_proxy::{Port, Span, Ticket};
+
+use super::{Context, Group};
+use crate::kernel::{Run, Store};
+use crate::stepper::Stepper;
+use crate::windows::{self, Windows};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Stage {
+    /// The next task is yet to start.
+    Opening,
+    AwaitsHeaders,
+    /// The next phase is yet to run.
+    Running,
+    AwaitsExchange,
+}
+
+pub(super) struct Channel {
+    number: usize,
+    /// These last from group to group: its tasks with headers, its exchanges, and its chunks across hosts.
+    headers: u64,
+    exchanges: u64,
+    rounds: u64,
+    tasks: Range<usize>,
+    stage: Stage,
+    /// Where the chunk starts in the job, and its next phase.
+    begin: usize,
+    phase: usize,
+    is_zero_copy: bool,
+    /// For each of the host's ranks: its scalar, and its input and output if they are shared.
+    scales: Vec<u64>,
+    buffers: Vec<[*mut u8; 2]>,
+    /// The puts that are not known to be done, and whether one of them reads the input.
+    unsent: Vec<Ticket>,
+    sends_input: bool,
+    /// Whom it waits for, on this host and on another.
+    pub missing: RankSet,
+    pub remote_peer: Option<usize>,
+}
+
+impl Channel {
+    pub fn new(number: usize) -> Self {
+        let (scales, buffers, unsent, missing) = Default::default();
+        Self {
+            number,
+            headers: 0,
+            exchanges: 0,
+            rounds: 0,
+            tasks: 0..0,
+            stage: Stage::Opening,
+            begin: 0,
+            phase: 0,
+            is_zero_copy: false,
+            scales,
+            buffers,
+            unsent,
+            sends_input: false,
+            missing,
+            remote_peer: None,
+        }
+    }
+
+    pub fn start(&mut self, plan: &GroupPlan) {
+        let [first, end] = [0, 1].map(|after| plan.tasks.partition_point(|task| task.channel < self.number + after));
+        self.tasks = first..end;
+    }
+
+    pub fn is_busy(&self) -> bool {
+        !self.tasks.is_empty() || !self.unsent.is_empty()
+    }
+
+    /// Goes on until it must wait or a chunk has ended, and says whether anything moved.
+    ///
+    /// # Safety
+    /// The group must be the one that was started, with valid buffers.
+    pub unsafe fn advance(
+        &mut self,
+        group: &Group<'_>,
+        context: &mut Context,
+        mut port: Option<&mut Port<'_>>,
+        stepper: &Stepper,
+        windows: &Windows,
+    ) -> Result<bool, Fault> {
+        let (unsent, mut moved) = (self.unsent.len(), false);
+        self.unsent.retain(|&ticket| !port.as_ref().is_some_and(|port| port.is_done(ticket)));
+        self.sends_input &= !self.unsent.is_empty();
+        while let Some(task) = group.compiled.plan.tasks[self.tasks.clone()].first() {
+            let job = &group.compiled.jobs[task.job];
+            let phase = job.programs[usize::from(self.is_zero_copy)].phases.get(self.phase);
+            match (self.stage, phase) {
+                (Stage::Opening, _) => self.open(group, task, context, stepper),
+                (Stage::AwaitsHeaders, _) if self.take_headers(group, context, windows) => self.stage = Stage::Running,
+                (Stage::AwaitsExchange, _) if self.has_exchanged(context) => {
+                    self.distrust_withdrawn(stepper)?;
+                    (self.stage, self.phase) = (Stage::Running, self.phase + 1);
+                }
+                // In place, a move could overwrite what a put has yet to read.
+                (Stage::Running, Some(phase)) if self.have_signals_come(group, phase, context) && !self.sends_input => {
+                    // SAFETY: passed on from the caller.
+                    unsafe { self.run(group, task, phase, context, port.as_deref_mut(), stepper) }?;
+                }
+                (Stage::Running, None) => {
+                    self.rounds += u64::from(group.layout.hosts() > 1);
+                    (self.begin, self.phase) = (self.begin + job.chunk_pieces * self.piece_bytes(task), 0);
+                    if self.begin >= task.range.end {
+                        (self.tasks.start, self.stage) = (self.tasks.start + 1, Stage::Opening);
+                    }
+                    return Ok(true);
+                }
+                _ => break,
+            }
+            moved = true;
+        }
+        Ok(moved || self.unsent.len() < unsent)
+    }
+
+    fn piece_bytes(&self, task: &Task) -> usize {
+        task.piece_bytes[usize::from(self.is_zero_copy)]
+    }
+
+    /// On a single host the ranks have compared their groups already, so most tasks have no use for headers.
+    fn open(&mut self, group: &Group<'_>, task: &Task, context: &Context, stepper: &Stepper) {
+        let (job, memory) = (&group.compiled.plan.jobs[task.job], &context.memory);
+        let (recipe, own) = (&job.plan.recipe, &group.calls[job.calls[0].0]);
+        (self.begin, self.phase, self.is_zero_copy, self.stage) = (task.range.start, 0, false, Stage::Running);
+        self.scales.resize(memory.ranks, 0);
+        self.scales[memory.rank] = own.scale;
+        if memory.ranks == 1 || !(job.may_share || recipe.scales || group.layout.hosts() > 1) {
+            return;
+        }
+        self.headers += 1;
+        let header = &memory.flags(memory.rank, self.number).headers[self.headers as usize % 2];
+        let buffers = [own.input, own.output];
+        let can_share = job.may_share
+            && recipe.can_share(group.layout, &own.call, buffers.map(|it| (it.address.addr(), it.window.is_some())));
+        header.scale.store(own.scale, Relaxed);
+        header.can_share.store(can_share.into(), Relaxed);
+        header
+            .places
+            .iter()
+            .zip(&buffers)
+            .for_each(|(place, buffer)| place.store(windows::Place::of(buffer).0, Relaxed));
+        header.tag.store(group.fingerprint.in_round(self.headers), Release);
+        self.await_peers(Stage::AwaitsHeaders, stepper);
+    }
+
+    fn await_peers(&mut self, stage: Stage, stepper: &Stepper) {
+        (self.stage, self.missing) = (stage, stepper.peers);
+        stepper.peers.iter().for_each(|peer| stepper.presence(peer).ring(stepper.rank));
+    }
+
+    /// The header of another call never comes, and the control plane finds out why.
+    fn take_headers(&mut self, group: &Group<'_>, Context { memory, .. }: &Context, windows: &Windows) -> bool {
+        let (number, count) = (self.number, self.headers);
+        let header = |rank| &memory.flags(rank, number).headers[count as usize % 2];
+        let tag = group.fingerprint.in_round(count);
+        self.missing = self.missing.iter().filter(|&peer| header(peer).tag.load(Acquire) != tag).collect();
+        if !self.missing.is_empty() {
+            return false;
+        }
+        self.is_zero_copy = (0..memory.ranks).all(|rank| header(rank).can_share.load(Relaxed) != 0);
+        self.buffers.clear();
+        for rank in 0..memory.ranks {
+            self.scales[rank] = header(rank).scale.load(Relaxed);
+            let resolve = |side: usize| windows.resolve(rank, windows::Place(header(rank).places[side].load(Relaxed)));
+            self.buffers.push([0, 1].map(|side| resolve(side).unwrap_or_default()));
+        }
+        true
+    }
+
+    fn has_exchanged(&mut self, Context { memory, .. }: &Context) -> bool {
+        let is_behind = |&peer: &usize| memory.flags(peer, self.number).exchanges.load(Acquire) < self.exchanges;
+        self.missing = self.missing.iter().filter(is_behind).collect();
+        self.missing.is_empty()
+    }
+
+    /// A peer that has given up may have let its buffer change while it was being read.
+    fn distrust_withdrawn(&self, stepper: &Stepper) -> Result<(), Fault> {
+        let is_in_doubt = self.is_zero_copy && stepper.peers.iter().any(|peer| stepper.presence(peer).has_withdrawn());
+        if is_in_doubt { Err(Fault::Aborted) } else { Ok(()) }
+    }
+
+    fn have_signals_come(&mut self, group: &Group<'_>, phase: &Phase, Context { net, .. }: &Context) -> bool {
+        let (area, value) = (net.layout.area(self.number, self.rounds), group.fingerprint.in_round(self.rounds + 1));
+        let absent = phase.waits.iter().find(|wait| net.signal(area + 8 * wait.signal as usize) != value);
+        self.remote_peer = absent.map(|wait| wait.peer as usize);
+        absent.is_none()
+    }
+
+    /// All of a phase but its waits.
+    unsafe fn run(
+        &mut self,
+        group: &Group<'_>,
+        task: &Task,
+        phase: &Phase,
+        context: &mut Context,
+        port: Option<&mut Port<'_>>,
+        stepper: &Stepper,
+    ) -> Result<(), Fault> {
+        let (job, piece) = (&group.compiled.plan.jobs[task.job], self.piece_bytes(task));
+        let end = task.range.end.min(self.begin + group.compiled.jobs[task.job].chunk_pieces * piece);
+        let clip =
+            |first: u32, pieces: u32| [first, first + pieces].map(|at| end.min(self.begin + at as usize * piece));
+        for step in &phase.moves {
+            // SAFETY: passed on from the caller.
+            unsafe { self.carry_out(group, job, step, clip(step.first, step.pieces), piece, context) };
+        }
+        if let Some(port) = port.filter(|_| !phase.puts.is_empty()) {
+            self.distrust_withdrawn(stepper)?;
+            let (net, value) = (&context.net, group.fingerprint.in_round(self.rounds + 1));
+            let area = net.layout.area(self.number, self.rounds);
+            let data = |pieces: u32| area + net.layout.signals_bytes + pieces as usize * piece;
+            for put in &phase.puts {
+                let source = match put.source {
+                    Place::Net(offset) => {
+                        Span { address: net.address + data(offset), bytes: put.pieces as usize * piece }
+                    }
+                    place => {
+                        let ([from, to], own) = (clip(put.first, put.pieces), &group.calls[job.calls[0].0]);
+                        let Place::Input { segment, .. } = place else { unreachable!("a put reads no {place:?}") };
+                        self.sends_input = true;
+                        Span {
+                            address: own.input.address.addr() + segment as usize * job.bytes + from,
+                            bytes: to - from,
+                        }
+                    }
+                };
+                let signal = put.signal.map(|signal| (area + 8 * signal as usize, value));
+                // SAFETY: the channel is busy until the put is done, and the checker has proved that its source stays.
+                self.unsent
+                    .push(unsafe { net.put(port, [put.peer as usize, self.number], source, data(put.to), signal) });
+            }
+        }
+        if phase.exchanges {
+            self.exchanges += 1;
+            context.memory.flags(context.memory.rank, self.number).exchanges.store(self.exchanges, Release);
+            self.await_peers(Stage::AwaitsExchange, stepper);
+        } else {
+            self.phase += 1;
+        }
+        Ok(())
+    }
+
+    /// Does a move on bytes `start` to `end` of its job, call by call.
+    unsafe fn carry_out(
+        &self,
+        group: &Group<'_>,
+        job: &Job,
+        step: &Move,
+        [start, end]: [usize; 2],
+        piece: usize,
+        context: &mut Context,
+    ) {
+        let Context { memory, net, calculator, sources, targets } = context;
+        let (growth, net_data) = (
+            job.plan.recipe.growth,
+            net.address + net.layout.area(self.number, self.rounds) + net.layout.signals_bytes,
+        );
+        let [source_growth, target_growth] = step.growths(growth.into()).map(|growth| growth as usize);
+        let first = job.calls.partition_point(|&(_, at)| at <= start).saturating_sub(1);
+        for &(number, at) in job.calls[first..].iter().take_while(|&&(_, at)| at < end) {
+            let own = &group.calls[number];
+            let (from, to) = (start.max(at), end.min(at + own.call.segment_bytes()));
+            if from >= to {
+                continue;
+            }
+            let address = |place: &Place, growth: usize| {
+                let staged = |offset: u32| offset as usize * piece + (from - start) * growth;
+                let in_buffer = |rank: u8, side: usize, segment: u32| {
+                    let own_buffer = [own.input.address, own.output.address][side];
+                    let buffer = if usize::from(rank) == memory.rank {
+                        own_buffer
+                    } else {
+                        self.buffers[usize::from(rank)][side]
+                    };
+                    buffer.wrapping_add(segment as usize * own.call.segment_bytes() + from - at)
+                };
+                match *place {
+                    Place::Input { rank, segment } => in_buffer(rank, 0, segment),
+                    Place::Output { rank, segment } => in_buffer(rank, 1, segment),
+                    Place::Inbox { offset, .. } => {
+                        memory.staging(memory.rank, self.number, self.exchanges).wrapping_add(staged(offset))
+                    }
+                    Place::Outbox { rank, offset } => {
+                        memory.staging(rank.into(), self.number, self.exchanges + 1).wrapping_add(staged(offset))
+                    }
+                    Place::Net(offset) => (net_data + staged(offset)) as *mut u8,
+                }
+            };
+            // An output that has just been read as the input is in the cache anyway.
+            let streams =
+                |place: &Place| matches!(place, Place::Output { .. }) && own.input.address != own.output.address;
+            let store = |place| if streams(place) { Store::for_bytes(job.bytes) } else { Store::Cached };
+            sources.clear();
+            sources.extend(step.sources.iter().map(|place| address(place, source_growth).cast_const()));
+            targets.clear();
+            targets.extend(step.destinations.iter().map(|place| (address(place, target_growth), store(place))));
+            let (call, scales) = (&own.call, &self.scales[..]);
+            // SAFETY: the caller vouches for the buffers, and the checker has proved that the rest is within bounds.
+            unsafe {
+                calculator.apply(&Run {
+                    call,
+                    fold: step.fold,
+                    growth: growth.into(),
+                    bytes: to - from,
+                    sources,
+                    targets,
+                    scales,
+                })
+            };
+        }
+    }
+}

@@ -1,0 +1,62 @@
+//! A group's collectives, as the executor is given them.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use oxccl_plan::program::{Program, Variant};
+use oxccl_plan::{Call, Fingerprint, GroupPlan, HostLayout};
+
+use crate::Buffer;
+
+/// One rank's part in one of a group's collectives.
+#[derive(Clone, Copy, Debug)]
+#[allow(missing_docs)]
+pub struct GroupCall {
+    pub call: Call,
+    pub input: Buffer,
+    pub output: Buffer,
+    /// As in [`Collective`](crate::Collective).
+    pub scale: u64,
+}
+
+/// One job's programs, for staged data and for zero-copy.
+pub(super) struct JobPrograms {
+    pub programs: [Arc<Program>; 2],
+    pub chunk_pieces: usize,
+}
+
+/// All that follows from a group's calls, without their buffers.
+pub struct Compiled {
+    pub(super) plan: GroupPlan,
+    pub(super) jobs: Vec<JobPrograms>,
+}
+
+/// Collectives that run together.
+#[derive(Clone, Copy)]
+pub struct Group<'a> {
+    /// What the ranks compare.
+    pub fingerprint: Fingerprint,
+    /// It must have been made for these calls.
+    pub compiled: &'a Compiled,
+    /// In the order of the plan.
+    pub calls: &'a [GroupCall],
+    /// Where the ranks are.
+    pub layout: &'a HostLayout,
+}
+
+impl Compiled {
+    /// For `rank`, which is numbered among all.
+    pub fn new(plan: GroupPlan, layout: &HostLayout, rank: usize) -> Self {
+        let mut made = HashMap::new();
+        let compile = |job: &oxccl_plan::Job| {
+            let recipe = job.plan.recipe;
+            let programs = [false, job.may_share].map(|is_zero_copy| {
+                // Only a single call's input is contiguous.
+                let variant = Variant { is_zero_copy, puts_input: job.calls.len() == 1 };
+                made.entry((recipe, variant)).or_insert_with(|| Arc::new(recipe.program(layout, rank, variant))).clone()
+            });
+            JobPrograms { programs, chunk_pieces: recipe.footprint(layout).chunk }
+        };
+        Self { jobs: plan.jobs.iter().map(compile).collect(), plan }
+    }
+}

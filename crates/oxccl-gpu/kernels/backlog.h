@@ -1,0 +1,104 @@
+// A group's sends and receives beside its collectives. Whenever a collective must wait for a rank that may not have
+// reached it, the block serves the transfers, since that rank may be waiting for one of them.
+//
+// The file that includes this one defines `kMaySpanHosts`.
+#pragma once
+
+#include "remote_transfers.h"
+
+namespace oxccl {
+
+// Which of the block's transfers are unfinished: those within the host, and those between hosts.
+enum Backlog : u32 { kLocal = 1, kRemote = 2, kUnopened = 4 };
+__shared__ u32 backlog;
+
+// By the whole block: one step of all transfers. False if the block has failed.
+OXCCL_COLD bool serve_transfers() {
+  __shared__ Queue queues[2 * kMaxRanks];
+  const TransferList& local = group().local;
+  u32 before = backlog, own = queue_of_thread();
+  bool ok = true, has_local = false, has_remote = false;
+  if (before & kLocal) {
+    Queue queue = {};
+    if (before & kUnopened) {
+      queue.open(group_team, group_at<u32>(local.starts), local.queues, group_at<Transfer>(local.transfers));
+    } else if (own < local.queues) {
+      queue = queues[own];
+    }
+    if (!step_transfers(group_team, queue, local.queues, ok) || __syncthreads_or(!ok)) return false;
+    if (own < local.queues) queues[own] = queue;
+    has_local = __syncthreads_or(!queue.is_done());
+  }
+  if constexpr (kMaySpanHosts) {
+    if (before & kRemote && !step_remote_transfers(before & kUnopened, has_remote)) return false;
+  }
+  if (threadIdx.x == 0) backlog = (has_local ? kLocal : 0) | (has_remote ? kRemote : 0);
+  __syncthreads();
+  return true;
+}
+
+// By the whole block: serves transfers until none are left, or `look` says of every thread that it need not wait.
+// `look` also paces its thread's wait, and clears its second argument if that fails.
+template <class Look>
+OXCCL_INLINE bool serve_until(Look look) {
+  for (Spin spin = {}; backlog;) {
+    bool ok = true, must_wait = !look(spin, ok);
+    if (__syncthreads_or(!ok)) return false;
+    if (!__syncthreads_or(must_wait)) break;
+    if (!serve_transfers()) return false;
+  }
+  return true;
+}
+
+// For the host's headers, or for its last signals.
+OXCCL_INLINE bool serve_until_come(const Channel& channel, Awaited awaited) {
+  return serve_until([&](Spin& spin, bool& ok) {
+    u32 peer;
+    if (awaited == kArrival ? channel.has_header_come(peer) : channel.has_signal_come(peer)) return true;
+    ok = spin.again(group_team, group().fingerprint, peer, awaited);
+    return false;
+  });
+}
+
+OXCCL_COLD void poison_transfers() {
+  const TransferList &local = group().local, &remote = group().remote;
+  u32 local_count = local.queues ? group_at<u32>(local.starts)[local.queues] : 0;
+  abandon(group_team, group_at<Transfer>(local.transfers), local_count);
+  for (u32 index = 0; remote.queues && index < group_at<u32>(remote.starts)[remote.queues]; index++) {
+    const Transfer& transfer = group_at<Transfer>(remote.transfers)[index];
+    Piece share = RemoteQueue::share_of(transfer.call);
+    if (!is_send(transfer.call)) poison(transfer.address + share.offset, share.bytes);
+  }
+}
+
+// The body of a kernel. `run_collectives` is for the blocks that have any, and gives false if the block has failed. It
+// must look for an earlier failure, and have a barrier before it serves transfers or uses the port channel.
+template <class Run>
+OXCCL_INLINE void run_group(const GroupArgs& args, Run run_collectives) {
+  read_group(args);
+  await_previous_kernel();
+  const Group& all = group();
+  bool uses_port = kMaySpanHosts && blockIdx.x < all.port.channels;
+  if (threadIdx.x == 0) {
+    backlog = (all.local.queues ? kLocal : 0) | (all.remote.queues && blockIdx.x < all.port.stripes ? kRemote : 0);
+    if (backlog) backlog |= kUnopened;
+  }
+  if (threadIdx.x == kWave && uses_port) port_channel.open();
+  bool ok = blockIdx.x < all.collective_blocks ? run_collectives() : !__syncthreads_or(has_failed(group_team));
+  while (ok && backlog) ok = serve_transfers();
+  if (ok && uses_port) ok = !__syncthreads_or(threadIdx.x == 0 && !port_channel.close());
+  if (!ok) poison_transfers();
+
+  // The last block tells the host that it may stop watching the queues, and use the description's memory again.
+  if (args.number) {
+    __syncthreads();
+    u64 finished = args.team.state + kStateGroupBlocks;
+    if (threadIdx.x == 0 && (gridDim.x == 1 || fetch_increment(finished) == gridDim.x - 1)) {
+      store_relaxed(finished, 0);
+      store_relaxed(args.team.device_status + kStatusFinishedGroup, args.number);
+    }
+  }
+  count_finished_block(args.team);
+}
+
+}  // namespace oxccl

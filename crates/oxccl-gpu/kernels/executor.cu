@@ -1,0 +1,192 @@
+// The executor: one launch for all of a group's collectives, sends and receives, on one host or many.
+// Each block runs its tasks in order, and a task is a program looped over chunks.
+constexpr bool kMaySpanHosts = true;
+#include "backlog.h"
+#include "moves.h"
+
+using namespace oxccl;
+
+// One block's run through one task. Every method is for the whole block, and gives false if that has failed.
+class TaskRun {
+  const TaskArgs& task_;
+  const JobArgs& job_;
+  Channel channel_;
+  bool has_headers_ = false, is_zero_copy_ = false;
+
+ public:
+  explicit OXCCL_INLINE TaskRun(const TaskArgs& task)
+      : task_(task), job_(*group_at<JobArgs>(task.job)), channel_(group_team, group().fingerprint) {}
+
+  OXCCL_INLINE bool run(bool is_first, bool is_last) {
+    bool ok = channel_.open();
+    if (index_from_last() < group_team.ranks * kHeaderFields) channel_.send_headers<kHeaderFields>(introduce(), ok);
+    if (is_first && spans_hosts() && threadIdx.x == 0) announce_start();
+    if (__syncthreads_or(!ok)) return false;
+    // A rank that needs staging knows the outcome already, and sends its first chunk before it reads the headers.
+    if (job_.can_share) {
+      if (!receive_headers()) return false;
+      fence_acquire();
+      is_zero_copy_ =
+          !__syncthreads_or(threadIdx.x < group_team.ranks && headers[threadIdx.x][kInputAddress] == kNeedsStaging);
+    }
+    u64 begin = task_.begin;
+    do {
+      if (!run_chunk(begin, is_last)) return false;
+      begin += u64(job_.chunk_pieces) * task_.piece_bytes[is_zero_copy_];
+    } while (begin < task_.end);
+    if (!receive_headers()) return false;
+    // A peer that gave up after its signal may have poisoned a buffer while it was being read.
+    if (is_zero_copy_ && __syncthreads_or(threadIdx.x == 0 && has_failed(group_team))) return false;
+    channel_.close();
+    return true;
+  }
+
+ private:
+  static OXCCL_INLINE bool spans_hosts() { return group().port.net != 0; }
+
+  OXCCL_INLINE Introduction introduce() const {
+    u64 scale = job_.scale_bytes ? load_unit(job_.scale, job_.scale_bytes) : job_.scale;
+    return {group().fingerprint, scale,         job_.can_share != 0, job_.views[0],
+            job_.offsets[0],     job_.views[1], job_.offsets[1]};
+  }
+
+  // The host compares this with the calls of other hosts.
+  OXCCL_INLINE void announce_start() const {
+    if (blockIdx.x != 0) return;
+    u64 number = call_number(group_team, channel_.number());
+    send_packet(group_team.device_status + kStatusStarted, group().fingerprint, flag_of(number));
+  }
+
+  OXCCL_INLINE bool receive_headers() {
+    if (has_headers_) return true;
+    has_headers_ = true;
+    return serve_until_come(channel_, kArrival) && !__syncthreads_or(!channel_.receive_headers<kHeaderFields>());
+  }
+
+  OXCCL_INLINE bool run_chunk(u64 begin, bool is_last) {
+    const PhaseArgs* phase = group_at<PhaseArgs>(job_.phases[is_zero_copy_]);
+    u32 exchanges = 0;
+    for (const PhaseArgs* end = phase + job_.phase_counts[is_zero_copy_]; phase < end;
+         exchanges += phase++->exchanges) {
+      if (threadIdx.x == kThreads - 1) place_chunk(begin, exchanges);
+      if (!await_signals(*phase)) return false;
+      if (phase->move_count && __syncthreads_or(!run_moves(*phase))) return false;
+      if (phase->put_count && !post_puts(*phase)) return false;
+      if (phase->exchanges && !exchange()) return false;
+      // Every counterpart is resident by now, so a kernel that starts early cannot keep one out.
+      bool waits_no_more = is_last && has_headers_ && !backlog && !spans_hosts();
+      if (waits_no_more && task_.in_packets && !group_team.counts_blocks) admit_next_kernel();
+    }
+    if (spans_hosts()) {
+      if (threadIdx.x == 0) port_channel.rounds++;
+      __syncthreads();
+    }
+    return true;
+  }
+
+  OXCCL_INLINE void place_chunk(u64 begin, u32 exchanges) const {
+    const Team& team = group_team;
+    u32 piece = task_.piece_bytes[is_zero_copy_];
+    u64 inbox = channel_.staging_area(team.rank, true), outbox = channel_.staging_area(team.rank, false);
+    if (task_.in_packets) {
+      u32 exchange_bytes = 2 * job_.staging_pieces * piece;
+      outbox = channel_.packet_area(team.rank) + team.headers_bytes + exchanges * exchange_bytes;
+      inbox = outbox - exchange_bytes;
+    }
+    u64 end = least(task_.end, begin + u64(job_.chunk_pieces) * piece);
+    u64 net = group().port.net + net_area() + group().port.signals_bytes;
+    chunk = {&job_, begin,
+             end,   inbox,
+             net,   outbox - heap_of(team, team.rank),
+             piece, task_.in_packets ? channel_.flag() : 0};
+  }
+
+  // Its offset in every rank's net buffer, and what its signals are set to.
+  static OXCCL_INLINE u64 net_area() {
+    return (2 * blockIdx.x + port_channel.rounds % 2) * u64(group().port.area_bytes);
+  }
+  static OXCCL_INLINE u64 signal_value() { return in_round(group().fingerprint, port_channel.rounds + 1); }
+
+  // Looks at this thread's waits from `index` on, and leaves that at the first whose signal has not come.
+  static OXCCL_INLINE bool have_come(const PhaseArgs& phase, u32& index, Spin& spin, bool& ok) {
+    for (; index < phase.wait_count; index += kThreads) {
+      const WaitStep& wait = group_at<WaitStep>(phase.waits)[index];
+      if (load_acquire(group().port.net + net_area() + 8 * wait.signal) == signal_value()) continue;
+      // The host knows the call's number.
+      ok = spin.again_for_remote(group_team, group().fingerprint, wait.peer, 1);
+      return false;
+    }
+    return true;
+  }
+
+  OXCCL_INLINE bool await_signals(const PhaseArgs& phase) {
+    bool ok = true;
+    if (phase.wait_count) {
+      u32 index = threadIdx.x;
+      // The host's own ranks are compared first, since one that differs could hold up the others for ever.
+      if (!receive_headers() || !serve_until([&](Spin& spin, bool& ok) { return have_come(phase, index, spin, ok); }))
+        return false;
+      for (Spin spin = {}; ok && !have_come(phase, index, spin, ok);) {
+      }
+    }
+    return !__syncthreads_or(!ok);
+  }
+
+  OXCCL_INLINE bool post_puts(const PhaseArgs& phase) {
+    if (!receive_headers()) return false;
+    // Other hosts must not be sent what a peer has poisoned.
+    bool ok = !(is_zero_copy_ && threadIdx.x < phase.put_count && has_failed(group_team));
+    u64 data = net_area() + group().port.signals_bytes, piece = chunk.piece_bytes;
+    OXCCL_ROLLED for (u32 index = threadIdx.x; ok && index < phase.put_count; index += kThreads) {
+      const PutStep& put = group_at<PutStep>(phase.puts)[index];
+      ok = port_channel.post(index, {data + put.from * piece, data + put.to * piece, put.pieces * piece,
+                                     net_area() + 8 * (put.signal - 1), signal_value(), put.peer, put.signal != 0});
+    }
+    if (__syncthreads_or(!ok)) return false;
+    if (threadIdx.x == 0) port_channel.tickets += phase.put_count;
+    return true;
+  }
+
+  // Packets need no signal, except to say that other hosts have been heard from.
+  OXCCL_INLINE bool exchange() {
+    if (task_.in_packets && !spans_hosts()) return receive_headers();
+    task_.in_packets ? channel_.signal_unordered() : channel_.signal();
+    return receive_headers() && serve_until_come(channel_, kData) && !__syncthreads_or(!channel_.await_signals());
+  }
+};
+
+OXCCL_COLD void poison_task(const TaskArgs& task) {
+  const JobArgs& job = *group_at<JobArgs>(task.job);
+  const CallArgs* call = group_at<CallArgs>(job.calls);
+  for (const CallArgs* end = call + job.call_count; call < end; call++) {
+    u64 bytes = bytes_of(call->call);
+    u64 from = task.begin > call->start ? task.begin - call->start : 0;
+    u64 to = task.end > call->start ? least(task.end - call->start, bytes) : 0;
+    for (u32 segment = 0; from < to && segment < job.output_segments; segment++) {
+      poison(call->output + segment * bytes + from, to - from);
+    }
+  }
+}
+
+OXCCL_INLINE bool run_tasks() {
+  const u32* starts = group_at<u32>(group().task_starts) + blockIdx.x;
+  const TaskArgs* tasks = group_at<TaskArgs>(group().tasks);
+  u64 uncounted = group_team.state + kStateUncountedCalls;
+  for (u32 index = starts[0]; index < starts[1]; index++) {
+    bool is_last = index + 1 == starts[1];
+    if (!TaskRun(tasks[index]).run(index == starts[0], is_last)) {
+      announce_failure(group_team);
+      for (; index < starts[1]; index++) poison_task(tasks[index]);
+      return false;
+    }
+    // Throughout the group, a call has the number of its first.
+    u64 change = (is_last ? group().calls : 0) - 1ull;
+    if (blockIdx.x == 0 && threadIdx.x == 0 && change) add_relaxed(uncounted, change);
+    if (!is_last) __syncthreads();
+  }
+  return true;
+}
+
+OXCCL_KERNEL(oxccl_group, GroupArgs) {
+  run_group(args, [] { return run_tasks(); });
+}

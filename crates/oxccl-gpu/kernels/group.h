@@ -1,0 +1,97 @@
+// The description of a group, which each block of the executor reads once, and the block's end of its port channel.
+#pragma once
+
+#include "device/queue.h"
+#include "failure.h"
+
+namespace oxccl {
+
+// Functions that are not inlined reach shared memory faster than a kernel's argument.
+__shared__ Team group_team;
+// It opens with the `Group`. A description that does not fit is read where the host left it.
+__shared__ u64 group_words[kCachedGroupBytes / 8];
+__shared__ const u8* group_data;
+
+OXCCL_INLINE const Group& group() { return *reinterpret_cast<const Group*>(group_words); }
+
+template <class T>
+OXCCL_INLINE const T* group_at(u32 offset) {
+  return reinterpret_cast<const T*>(group_data + offset);
+}
+
+// By the whole block. No kernel writes any of it, so this may go ahead of the wait for the previous one.
+OXCCL_INLINE void read_group(const GroupArgs& args) {
+  u32 words = least<u32>(args.bytes, kCachedGroupBytes) / 8;
+  if (args.spilled) {
+    OXCCL_ROLLED for (u32 i = threadIdx.x; i < words; i += kThreads) group_words[i] =
+        load_relaxed(args.spilled + 8 * i);
+  } else {
+    OXCCL_ROLLED for (u32 i = threadIdx.x; i < words; i += kThreads) group_words[i] = args.words[i];
+  }
+  if (threadIdx.x == kThreads - 1) {
+    group_team = args.team;
+    group_data = reinterpret_cast<const u8*>(args.bytes > kCachedGroupBytes ? args.spilled : u64(group_words));
+  }
+  __syncthreads();
+}
+
+// A put from this rank's net buffer to a peer's, which may set a signal there.
+struct NetPut {
+  u64 from, to, bytes, signal, value;
+  u32 peer;
+  bool signals;
+};
+
+// The block's counts, which last from launch to launch.
+struct PortChannel {
+  // The chunks of collectives that it has run, and the descriptors that it has posted.
+  u64 rounds, tickets;
+  // How many of those are known to be done.
+  u64 done;
+
+  static OXCCL_INLINE u64 counts_address() { return group().port.state + 16 * blockIdx.x; }
+
+  // By one thread. Every launch ends with a flush.
+  OXCCL_INLINE void open() {
+    Pack counts = load_halves_relaxed(counts_address());
+    rounds = counts.low, tickets = done = counts.high;
+  }
+
+  // Whether the sources of the first `count` puts may be reused.
+  OXCCL_INLINE bool has_done(u64 count) const {
+    return count <= done || count <= load_acquire(group().port.done + kPortDoneBytes * blockIdx.x);
+  }
+
+  // The progress thread tells of a peer that takes nothing, so this wait has no report of its own.
+  OXCCL_INLINE bool flush(u64 count) const {
+    for (Spin spin = {}; !has_done(count);) {
+      if (spin.is_due() && must_give_up(group_team)) return false;
+    }
+    return true;
+  }
+
+  // Posts the `index`-th put since `tickets` was raised. It follows a barrier behind the writes of its source.
+  OXCCL_INLINE bool post(u32 index, const NetPut& put) const {
+    const Port& port = group().port;
+    u64 ticket = tickets + index;
+    if (ticket >= kPortDepth && !flush(ticket + 1 - kPortDepth)) return false;
+    device::Queue queue = {0, port.rings + blockIdx.x * kPortDepth * device::Queue::kDescriptorBytes, kPortDepth};
+    u32 flags = put.signals ? device::kPut | device::kSetsSignal : device::kPut;
+    queue.write(ticket, {flags, put.peer, port.place + put.to, port.place + put.from, put.bytes,
+                         port.place + put.signal, put.value, 0});
+    return true;
+  }
+
+  // By one thread. A program that exits as soon as its stream is done must not take unsent data with it.
+  OXCCL_INLINE bool close() const {
+    store_halves_relaxed(counts_address(), {rounds, tickets});
+    return flush(tickets);
+  }
+};
+
+__shared__ PortChannel port_channel;
+
+// As `Fingerprint::in_round`.
+OXCCL_INLINE u64 in_round(u64 word, u64 round) { return word ^ round * kRoundFactor; }
+
+}  // namespace oxccl

@@ -1,0 +1,159 @@
+//! A group's plan and programs, in the form that the executor reads.
+
+use std::collections::HashMap;
+
+use bytemuck::{Pod, Zeroable};
+use oxccl_plan::program::{self, Move, Phase, Place, Recipe, Variant};
+use oxccl_plan::{Call, GroupPlan, HostLayout, Protocol};
+
+use crate::layout::*;
+
+/// The kernels' `Passage`.
+const INTO_STAGING: u8 = 1;
+const OUT_OF_STAGING: u8 = 2;
+
+/// A group's description, whose parts name one another by their offsets.
+#[derive(Default)]
+pub(crate) struct Description(pub Vec<u64>);
+
+impl Description {
+    pub fn push<T: Pod>(&mut self, items: &[T]) -> u32 {
+        let (offset, bytes) = (size_of_val(&*self.0), bytemuck::cast_slice::<T, u8>(items));
+        self.0.resize(self.0.len() + bytes.len().div_ceil(8), 0);
+        bytemuck::cast_slice_mut::<u64, u8>(&mut self.0)[offset..][..bytes.len()].copy_from_slice(bytes);
+        offset as u32
+    }
+
+    pub fn at<T: Pod>(&mut self, offset: u32) -> &mut T {
+        bytemuck::from_bytes_mut(
+            &mut bytemuck::cast_slice_mut::<u64, u8>(&mut self.0)[offset as usize..][..size_of::<T>()],
+        )
+    }
+
+    fn push_program(&mut self, recipe: &Recipe, variant: Variant, phases: &[Phase]) -> u32 {
+        let encode = |phase: &Phase| {
+            let moves: Vec<_> = phase.moves.iter().map(|step| self.push_move(recipe, variant, step)).collect();
+            let waits: Vec<_> =
+                phase.waits.iter().map(|wait| WaitStep { signal: wait.signal, peer: wait.peer }).collect();
+            let put = |&program::Put { peer, source, pieces, to, signal, .. }: &program::Put| PutStep {
+                peer,
+                from: place_args(&source).offset,
+                to,
+                pieces,
+                signal: signal.map_or(0, |it| it + 1),
+            };
+            PhaseArgs {
+                waits: self.push(&waits),
+                wait_count: waits.len() as u32,
+                moves: self.push(&moves),
+                move_count: moves.len() as u32,
+                puts: self.push(&phase.puts.iter().map(put).collect::<Vec<_>>()),
+                put_count: phase.puts.len() as u32,
+                pieces: phase.moves.iter().map(|step| step.pieces).sum(),
+                exchanges: phase.exchanges.into(),
+            }
+        };
+        let phases: Vec<_> = phases.iter().map(encode).collect();
+        self.push(&phases)
+    }
+
+    fn push_move(&mut self, recipe: &Recipe, variant: Variant, step: &Move) -> MoveStep {
+        let places: Vec<_> = step.sources.iter().chain(&step.destinations).map(place_args).collect();
+        let flags = step.fold.map_or(0, |fold| {
+            MOVE_FOLDS
+                | (usize::from(fold.reads_inputs) * MOVE_READS_INPUTS)
+                | (usize::from(fold.is_final) * MOVE_IS_FINAL)
+        });
+        let passage = match step.destinations[..] {
+            _ if variant.is_zero_copy => 0,
+            [Place::Output { .. }] => OUT_OF_STAGING,
+            [_, Place::Output { .. }] => INTO_STAGING,
+            _ => 0,
+        };
+        MoveStep {
+            first: step.first,
+            pieces: step.pieces,
+            places: self.push(&places),
+            sources: step.sources.len() as u8,
+            destinations: step.destinations.len() as u8,
+            flags: flags as u8,
+            passage,
+            growths: step.growths(recipe.growth.into()).map(|growth| growth as u16),
+        }
+    }
+}
+
+fn place_args(place: &Place) -> PlaceArgs {
+    let (area, rank, offset) = match *place {
+        Place::Input { rank, segment } => (AREA_INPUT, rank, segment),
+        Place::Output { rank, segment } => (AREA_OUTPUT, rank, segment),
+        Place::Inbox { rank, offset } => (AREA_INBOX, rank, offset),
+        Place::Outbox { rank, offset } => (AREA_OUTBOX, rank, offset),
+        Place::Net(offset) => (AREA_NET, 0, offset),
+    };
+    PlaceArgs { offset, area: area as u16, rank: rank.into() }
+}
+
+/// All of a group's description that follows from its calls, without their buffers.
+pub struct Template {
+    pub(crate) description: Description,
+    /// For each call, where its `CallArgs` and its job's `JobArgs` are.
+    pub(crate) slots: Vec<[u32; 2]>,
+    pub(crate) plan: GroupPlan,
+}
+
+impl Template {
+    /// For `rank`, which is numbered among all.
+    pub fn new(calls: &[Call], plan: GroupPlan, layout: &HostLayout, rank: usize) -> Self {
+        let (mut description, mut slots, mut programs) =
+            (Description::default(), vec![[0; 2]; calls.len()], HashMap::new());
+        description.push(&[Group::zeroed()]);
+        let mut jobs = Vec::new();
+        for job in &plan.jobs {
+            let recipe = job.plan.recipe;
+            let [staged, shared] = [false, job.may_share].map(|is_zero_copy| {
+                *programs.entry((recipe, is_zero_copy)).or_insert_with(|| {
+                    let variant = Variant { is_zero_copy, puts_input: false };
+                    let phases = recipe.program(layout, rank, variant).phases;
+                    (description.push_program(&recipe, variant, &phases), phases.len() as u32)
+                })
+            });
+            let entry = |&(number, start): &(usize, usize)| {
+                let call = Call { max_blocks: 0, ..calls[number] }.fingerprint().0;
+                CallArgs { call, start: start as u64, ..CallArgs::zeroed() }
+            };
+            let (entries, footprint) =
+                (description.push(&job.calls.iter().map(entry).collect::<Vec<_>>()), recipe.footprint(layout));
+            jobs.push(description.push(&[JobArgs {
+                phases: [staged.0, shared.0],
+                phase_counts: [staged.1, shared.1],
+                calls: entries,
+                call_count: job.calls.len() as u32,
+                chunk_pieces: footprint.chunk as u32,
+                staging_pieces: footprint.staging as u32,
+                output_segments: recipe.shape().segments(rank, recipe.root, layout.ranks())[1] as u64,
+                ..JobArgs::zeroed()
+            }]));
+            for (offset, &(number, _)) in (entries..).step_by(size_of::<CallArgs>()).zip(&job.calls) {
+                slots[number] = [offset, jobs[jobs.len() - 1]];
+            }
+        }
+        let task = |task: &oxccl_plan::Task| TaskArgs {
+            begin: task.range.start as u64,
+            end: task.range.end as u64,
+            piece_bytes: task.piece_bytes.map(|bytes| bytes as u32),
+            job: jobs[task.job],
+            in_packets: (task.protocol == Protocol::Packets).into(),
+        };
+        let first_of = |channel| plan.tasks.partition_point(|task| task.channel < channel) as u32;
+        *description.at(0) = Group {
+            calls: calls.len() as u32,
+            ranks: layout.ranks() as u32,
+            task_starts: description.push(&(0..=plan.channels()).map(first_of).collect::<Vec<_>>()),
+            collective_blocks: plan.channels() as u32,
+            tasks: description.push(&plan.tasks.iter().map(task).collect::<Vec<_>>()),
+            ..Group::zeroed()
+        };
+        Self { description, slots, plan }
+    }
+}

@@ -1,0 +1,209 @@
+//! The plan of a group: its collectives are joined into jobs, and the jobs are dealt out to the channels.
+//!
+//! No result depends on an element's offset, so small calls with the same recipe can be laid end to end and run as one,
+//! whatever their types and operators. They then share every exchange and every message.
+
+use std::collections::HashMap;
+use std::ops::Range;
+
+use crate::cluster::ProgramPlan;
+use crate::net::ALIGNMENT;
+use crate::program::Recipe;
+use crate::{Call, Domain, Fingerprint, Protocol, Selector};
+
+/// From this size of its larger buffer on, a call is a job of its own, which can go zero-copy.
+const JOINED_BYTES: usize = 256 << 10;
+/// Where jobs must share channels, one is not cut into parts smaller than this.
+const LEAST_TASK_BYTES: usize = 64 << 10;
+/// Between hosts, packets are for tasks with no more than this in one exchange: a unit or two for each thread.
+const MOST_PACKET_BYTES: usize = 32 << 10;
+
+/// One or more calls that run as one.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Job {
+    /// Its program, and the channels that it would take alone.
+    pub plan: ProgramPlan,
+    /// Each call's number in the group, and where its segment starts in the job's.
+    pub calls: Vec<(usize, usize)>,
+    /// The length of the job's segment.
+    pub bytes: usize,
+    /// Whether a host's ranks use one another's buffers if their headers show that all can.
+    pub may_share: bool,
+}
+
+/// One channel's share of a job.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Task {
+    /// Who runs it.
+    pub channel: usize,
+    /// The job's number.
+    pub job: usize,
+    /// Its bytes of every segment.
+    pub range: Range<usize>,
+    /// The size of a piece when data is staged, and when it goes zero-copy.
+    pub piece_bytes: [usize; 2],
+    /// How staged data moves on this host. In packets, the task is one chunk.
+    pub protocol: Protocol,
+}
+
+/// What one launch does for a group's collectives. Only the protocols may differ between hosts.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct GroupPlan {
+    /// The jobs, in the order of their first calls.
+    pub jobs: Vec<Job>,
+    /// By channel, each of which runs its own in order.
+    pub tasks: Vec<Task>,
+}
+
+impl GroupPlan {
+    /// How many channels have tasks.
+    pub fn channels(&self) -> usize {
+        self.tasks.last().map_or(0, |task| task.channel + 1)
+    }
+}
+
+impl Selector {
+    /// Whether a call is small enough to be joined with others.
+    #[inline]
+    pub fn joins(&self, call: &Call) -> bool {
+        let segments =
+            if crate::Shape::of(call.collective).has_one_result() { 1 } else { self.cluster().layout().ranks() };
+        call.segment_bytes() * segments < JOINED_BYTES
+    }
+
+    /// What ranks compare for collectives that run together on at most `channels`.
+    pub fn fingerprint(&self, mut calls: impl ExactSizeIterator<Item = Call>, channels: usize) -> Fingerprint {
+        match calls.len() {
+            0 | 1 => calls.next().map(|call| call.fingerprint()).unwrap_or_default(),
+            _ => Fingerprint::of_group(calls, channels.min(self.cluster().channels())),
+        }
+    }
+
+    /// The plan of `rank`'s host for collectives that do not depend on one another, on at most `channels`.
+    pub fn plan_group(&self, calls: &[Call], channels: usize, rank: usize) -> GroupPlan {
+        let (cluster, channels) = (self.cluster(), channels.min(self.cluster().channels()));
+        let mut jobs = self.join(calls);
+        for job in &mut jobs {
+            job.plan = match self.single_host() {
+                Some(_) => cluster.plan_within_host(job.plan.recipe, job.bytes, channels, job.may_share),
+                None => self.across_hosts(job.plan.recipe, job.bytes),
+            };
+            job.plan.channels = job.plan.channels.min(channels);
+            job.may_share &= job.bytes > 0;
+        }
+        let domain = &cluster.kind_of(rank).domain;
+        let task = |(channel, job, range): (usize, usize, Range<usize>)| {
+            let (plan, bytes) = (&jobs[job].plan, range.len());
+            let staged = self.piece_bytes(&plan.recipe, bytes, cluster.most_piece_bytes(&plan.recipe));
+            // Other hosts may stage, and all must cut alike.
+            let shared = self.single_host().map_or(staged, |_| self.piece_bytes(&plan.recipe, bytes, 1 << 24));
+            let is_small = !jobs[job].may_share && self.protocol_of(domain, plan, jobs[job].bytes) == Protocol::Packets;
+            let protocol = if is_small && self.fits_packets(domain, &plan.recipe, bytes) {
+                Protocol::Packets
+            } else {
+                Protocol::Staged
+            };
+            Task { channel, job, range, piece_bytes: [staged, shared], protocol }
+        };
+        let tasks = self.deal(&jobs, channels).into_iter().map(task).collect();
+        GroupPlan { jobs, tasks }
+    }
+
+    /// The model's seconds for a group's plan: its busiest channel's tasks, with one launch for all.
+    pub fn predict_group(&self, plan: &GroupPlan) -> f64 {
+        let launch = f64::from(self.cluster().kinds()[0].domain.costs.call);
+        let seconds = |task: &Task| {
+            let job = &plan.jobs[task.job];
+            self.cluster().predict(&job.plan, task.range.len() * job.plan.channels).seconds - launch
+        };
+        let by_channel = plan.tasks.chunk_by(|a, b| a.channel == b.channel);
+        by_channel.map(|tasks| launch + tasks.iter().map(seconds).sum::<f64>()).fold(0.0, f64::max)
+    }
+
+    fn join(&self, calls: &[Call]) -> Vec<Job> {
+        let (mut jobs, mut open) = (Vec::<Job>::new(), HashMap::new());
+        for (number, call) in calls.iter().enumerate() {
+            let (recipe, is_small) = (Recipe::of(call, self.cluster().layout()), self.joins(call));
+            // A job has one scalar for each rank.
+            let index = match is_small && !recipe.scales {
+                true => *open.entry(Recipe { is_ordered: false, ..recipe }).or_insert(jobs.len()),
+                false => jobs.len(),
+            };
+            if index == jobs.len() {
+                let plan = ProgramPlan { recipe, channels: 1 };
+                jobs.push(Job { plan, calls: Vec::new(), bytes: 0, may_share: !is_small });
+            }
+            let job = &mut jobs[index];
+            let start = job.bytes.next_multiple_of(ALIGNMENT);
+            job.calls.push((number, start));
+            job.bytes = start + call.segment_bytes();
+            job.plan.recipe.is_ordered |= recipe.is_ordered;
+        }
+        jobs
+    }
+
+    /// Lays the jobs end to end by their cost, and cuts that line evenly. Gives each part's channel, job and bytes.
+    fn deal(&self, jobs: &[Job], channels: usize) -> Vec<(usize, usize, Range<usize>)> {
+        let have_their_own = jobs.iter().map(|job| job.plan.channels).sum::<usize>() <= channels;
+        let cost = |job: &Job| {
+            let passes = job.plan.recipe.footprint(self.cluster().layout());
+            let weight = (passes.staging + passes.net).max(passes.chunk) as f64 / passes.chunk as f64;
+            job.bytes as f64 * weight + LEAST_TASK_BYTES as f64 / 4.0
+        };
+        let per_channel = jobs.iter().map(cost).sum::<f64>() / channels as f64;
+        let (mut parts, mut line) = (Vec::<(usize, usize, Range<usize>)>::new(), 0.0);
+        for (number, job) in jobs.iter().enumerate() {
+            let even = job.bytes.div_ceil(job.plan.channels).next_multiple_of(128).max(128);
+            let quantum =
+                if have_their_own { even } else { even.min(LEAST_TASK_BYTES.max(even / 64).next_multiple_of(128)) };
+            let quanta = job.bytes.div_ceil(quantum).max(1);
+            for index in 0..quanta {
+                let range = index * quantum..job.bytes.min((index + 1) * quantum);
+                let middle = line + cost(job) * (index as f64 + 0.5) / quanta as f64;
+                let next = parts.last().map_or(0, |last| last.0 + 1);
+                // No channel is left out, so the first has a task.
+                let channel =
+                    if have_their_own { next } else { ((middle / per_channel) as usize).min(next).min(channels - 1) };
+                match parts.last_mut().filter(|last| (last.0, last.1) == (channel, number)) {
+                    Some(last) => last.2.end = range.end,
+                    None => parts.push((channel, number, range)),
+                }
+            }
+            line += cost(job);
+        }
+        parts
+    }
+
+    /// Cuts `bytes` into as few equal chunks as may be, with pieces of at most `most`.
+    fn piece_bytes(&self, recipe: &Recipe, bytes: usize, most: usize) -> usize {
+        let pieces = recipe.footprint(self.cluster().layout()).chunk;
+        let piece = bytes.div_ceil(bytes.div_ceil(most * pieces).max(1) * pieces);
+        piece.next_multiple_of(if piece >= 1024 { 128 } else { ALIGNMENT }).min(most)
+    }
+
+    /// Whether a task is one chunk, whose exchanges all fit in a channel's packet slots.
+    fn fits_packets(&self, domain: &Domain, recipe: &Recipe, bytes: usize) -> bool {
+        let (layout, most) = (self.cluster().layout(), self.cluster().most_piece_bytes(recipe));
+        let (footprint, room) =
+            (recipe.footprint(layout), domain.costs.packets.map_or(0, |it| it.slot_bytes * domain.ranks));
+        let exchanges =
+            if layout.hosts() == 1 && (recipe.lanes == 1 || !recipe.shape().has_one_result()) { 1 } else { 2 };
+        bytes <= most * footprint.chunk && exchanges * footprint.staging * self.piece_bytes(recipe, bytes, most) <= room
+    }
+
+    /// How a job of `bytes` is best staged on a host with this domain.
+    pub(crate) fn protocol_of(&self, domain: &Domain, plan: &ProgramPlan, bytes: usize) -> Protocol {
+        let ProgramPlan { recipe, channels } = plan;
+        if self.single_host().is_some() {
+            let call = Call { root: recipe.root, ..Call::new(recipe.collective, bytes, crate::DataType::U8) };
+            return domain.plan(&call).protocol;
+        }
+        let footprint = recipe.footprint(self.cluster().layout());
+        let is_small = bytes.div_ceil(channels * footprint.chunk) * footprint.staging <= MOST_PACKET_BYTES;
+        if is_small && domain.ranks > 1 && domain.costs.packets.is_some() {
+            Protocol::Packets
+        } else {
+            Protocol::Staged
+        }
+    }
+}

@@ -1,0 +1,106 @@
+//! Which ranks are on which host.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use crate::MAX_RANKS;
+
+/// Why ranks cannot be planned for as they are placed or set up.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct PlanError(pub(crate) String);
+
+impl std::fmt::Display for PlanError {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+impl std::error::Error for PlanError {}
+
+/// The ranks of each host. Hosts are numbered in the order of their lowest ranks.
+///
+/// A rank's *position* is its place when all ranks are sorted by host, and then by rank. A host's ranks have consecutive
+/// positions, whatever their numbers.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct HostLayout {
+    rank_at: Vec<usize>,
+    position_of: Vec<usize>,
+    /// Each host's first position, and then the number of ranks.
+    starts: Vec<usize>,
+    /// The distinct sizes of the hosts, from the smallest.
+    sizes: Vec<usize>,
+}
+
+impl HostLayout {
+    /// From anything that names the host of each rank, in rank order.
+    pub fn new<Host: Ord>(host_of_rank: impl IntoIterator<Item = Host>) -> Result<Self, PlanError> {
+        let mut by_name = BTreeMap::<Host, Vec<usize>>::new();
+        for (rank, host) in host_of_rank.into_iter().enumerate() {
+            by_name.entry(host).or_default().push(rank);
+        }
+        let mut hosts: Vec<_> = by_name.into_values().collect();
+        hosts.sort_unstable();
+        if hosts.is_empty() {
+            return Err(PlanError("a cluster needs at least one rank".to_owned()));
+        }
+        if let Some(crowd) = hosts.iter().find(|ranks| ranks.len() > MAX_RANKS) {
+            let (first, ranks) = (crowd[0], crowd.len());
+            return Err(PlanError(format!("the host of rank {first} has {ranks} ranks; the most is {MAX_RANKS}")));
+        }
+        let sizes = Vec::from_iter(hosts.iter().map(Vec::len).collect::<BTreeSet<_>>());
+        let (mut rank_at, mut starts) = (Vec::new(), vec![0]);
+        for ranks in hosts {
+            rank_at.extend(ranks);
+            starts.push(rank_at.len());
+        }
+        let mut position_of = vec![0; rank_at.len()];
+        for (position, &rank) in rank_at.iter().enumerate() {
+            position_of[rank] = position;
+        }
+        Ok(Self { rank_at, position_of, starts, sizes })
+    }
+
+    /// Equal hosts with consecutive ranks.
+    pub fn uniform(hosts: usize, ranks_per_host: usize) -> Result<Self, PlanError> {
+        Self::new((0..hosts).flat_map(|host| std::iter::repeat_n(host, ranks_per_host)))
+    }
+
+    /// How many ranks there are.
+    pub fn ranks(&self) -> usize {
+        self.rank_at.len()
+    }
+
+    /// How many hosts there are.
+    pub fn hosts(&self) -> usize {
+        self.starts.len() - 1
+    }
+
+    /// How many ranks the largest host has.
+    pub fn most_ranks(&self) -> usize {
+        self.sizes[self.sizes.len() - 1]
+    }
+
+    /// The distinct numbers of ranks that hosts have, from the smallest.
+    pub fn host_sizes(&self) -> &[usize] {
+        &self.sizes
+    }
+
+    /// The host of a rank.
+    pub fn host_of(&self, rank: usize) -> usize {
+        self.starts.partition_point(|&start| start <= self.position_of[rank]) - 1
+    }
+
+    /// The ranks of a host, in rank order.
+    pub fn members(&self, host: usize) -> &[usize] {
+        &self.rank_at[self.starts[host]..self.starts[host + 1]]
+    }
+
+    /// The position of a rank.
+    pub fn position_of(&self, rank: usize) -> usize {
+        self.position_of[rank]
+    }
+
+    /// The number of a rank among those of its host.
+    pub fn local_rank(&self, rank: usize) -> usize {
+        self.position_of[rank] - self.starts[self.host_of(rank)]
+    }
+}

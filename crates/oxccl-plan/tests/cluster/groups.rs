@@ -1,0 +1,74 @@
+//! A group's plan covers every call once, and its small calls share their messages.
+
+use oxccl_plan::Collective::{AllReduce, Broadcast};
+use oxccl_plan::{AlgorithmFilter, Call, DataType, Fingerprint, Op, Selector};
+use proptest::prelude::*;
+
+use crate::{COLLECTIVES, call, uniform};
+
+fn selector(hosts: usize, ranks: usize) -> Selector {
+    Selector::new(uniform(hosts, ranks), AlgorithmFilter::default())
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 60, failure_persistence: None, ..ProptestConfig::default() })]
+
+    #[test]
+    fn tasks_cover_every_job_once(
+        calls in prop::collection::vec((0..9usize, 0..24, 0..99usize), 1..40),
+        (hosts, ranks, channels) in (1..4usize, 2..4usize, 1..40usize),
+    ) {
+        let make = |&(kind, bits, salt): &(usize, i32, usize)| call(COLLECTIVES[kind], ((1 << bits) - 1 + salt) * usize::from(kind < 8), salt % 2);
+        let calls: Vec<_> = calls.iter().map(make).collect();
+        let plan = selector(hosts, ranks).plan_group(&calls, channels, 0);
+        let mut planned: Vec<_> = plan.jobs.iter().flat_map(|job| &job.calls).map(|&(number, _)| number).collect();
+        planned.sort_unstable();
+        prop_assert!(planned.into_iter().eq(0..calls.len()));
+        for (number, job) in plan.jobs.iter().enumerate() {
+            let mut ranges = plan.tasks.iter().filter(|task| task.job == number).map(|task| &task.range).peekable();
+            prop_assert!(ranges.peek().is_some());
+            prop_assert_eq!(ranges.try_fold(0, |end, range| (range.start == end).then_some(range.end)), Some(job.bytes));
+        }
+        prop_assert!(plan.tasks[0].channel == 0 && plan.channels() <= channels.min(32));
+        prop_assert!(plan.tasks.windows(2).all(|pair| (0..2).contains(&(pair[1].channel - pair[0].channel))));
+    }
+}
+
+#[test]
+fn small_calls_of_any_type_and_operator_are_one_job() {
+    let kinds =
+        [(DataType::F32, Op::Sum), (DataType::I64, Op::Max), (DataType::Bf16, Op::Avg), (DataType::U8, Op::Prod)];
+    let calls: Vec<_> = (0..128)
+        .map(|index| kinds[index % 4])
+        .map(|(data_type, op)| Call { data_type, op, ..call(AllReduce, 5, 0) })
+        .collect();
+    let selector = selector(2, 4);
+    let plan = selector.plan_group(&calls, usize::MAX, 0);
+    assert_eq!((plan.jobs.len(), plan.tasks.len()), (1, 1));
+    assert!(selector.predict_group(&plan) < 2.0 * selector.predict(&calls[0]).seconds[0]);
+}
+
+#[test]
+fn large_calls_fill_the_channels_evenly() {
+    let plan = selector(1, 2).plan_group(&[call(Broadcast, 1 << 21, 0); 33], 16, 0);
+    let bytes =
+        |channel| plan.tasks.iter().filter(|task| task.channel == channel).map(|task| task.range.len()).sum::<usize>();
+    assert!((0..16).all(|channel| bytes(channel).abs_diff((33 << 23) / 16) < 1 << 19));
+}
+
+#[test]
+fn a_fingerprint_tells_groups_apart() {
+    let selector = selector(1, 2);
+    let of = |counts: &[usize], channels| {
+        selector.fingerprint(counts.iter().map(|&count| call(AllReduce, count, 0)), channels)
+    };
+    let mut words: Vec<Fingerprint> =
+        vec![of(&[1, 2], 8), of(&[2, 1], 8), of(&[1, 2], 4), of(&[1, 2, 0], 8), of(&[3], 8)];
+    assert_eq!(
+        (words[3].group_size(), words[3].call(), words[4]),
+        (Some(3), None, call(AllReduce, 3, 0).fingerprint())
+    );
+    words.sort_unstable();
+    words.dedup();
+    assert_eq!(words.len(), 5);
+}
