@@ -17,7 +17,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
 import oxccl
-from oxccl._torch.link import conduit_blocks
+from oxccl._torch.link import channel_blocks
 from oxccl._torch.worker import Worker
 
 LARGE = 3_000_000
@@ -185,8 +185,8 @@ def test_a_job_that_comes_while_its_worker_stops_is_run() -> None:
     assert worker.submit(lambda: 2).result(TIMEOUT) == 2
 
 
-def test_conduits_to_and_from_15_peers_fit_on_an_a100() -> None:
-    blocks = [conduit_blocks(earlier) for earlier in range(30)]
+def test_channels_to_and_from_15_peers_fit_on_an_a100() -> None:
+    blocks = [channel_blocks(earlier) for earlier in range(30)]
     assert blocks[:2] == [32, 32] and sum(blocks) <= 2 * 108
 
 

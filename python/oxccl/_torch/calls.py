@@ -11,7 +11,7 @@ from torch import Tensor
 from .._errors import InvalidArgumentError
 from .._native import Collectives, Communicator
 
-# The ranks of a conduit.
+# The ranks of a p2p channel.
 SENDER, RECEIVER = 0, 1
 
 _OP = dist.ReduceOp.RedOpType

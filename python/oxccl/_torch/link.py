@@ -21,15 +21,15 @@ STOP_SECONDS = 1.0
 
 # The sends and receives on GPUs that are still with their threads.
 _UNLAUNCHED: set[Future[Any]] = set()
-_GPU_CONDUITS: WeakSet["GpuConduit"] = WeakSet()
+_GPU_CHANNELS: WeakSet["GpuChannel"] = WeakSet()
 
 
-def conduit_blocks(earlier_conduits: int) -> int:
-    """Later conduits get fewer, since receives that fill the GPU would keep out the sends that the peers wait for."""
-    return max(32 >> earlier_conduits // 2, 4)
+def channel_blocks(earlier_channels: int) -> int:
+    """Later channels get fewer, since receives that fill the GPU would keep out the sends that the peers wait for."""
+    return max(32 >> earlier_channels // 2, 4)
 
 
-class Meeting(NamedTuple):
+class Rendezvous(NamedTuple):
     """Where and as whom a rank joins a communicator. `members` are its ranks, as the process group numbers them."""
 
     store: dist.Store
@@ -45,10 +45,10 @@ class Meeting(NamedTuple):
 class Link:
     """A communicator that is made on its first use, with an id that goes through the store."""
 
-    def __init__(self, meeting: Meeting, device: torch.device) -> None:
+    def __init__(self, rendezvous: Rendezvous, device: torch.device) -> None:
         self.worker = Worker()
         self.device = device
-        self._meeting = meeting
+        self._rendezvous = rendezvous
         self._comm: Communicator | None = None
         self._has_left = self._has_raised = False
 
@@ -103,14 +103,14 @@ class Link:
         self.worker.stop(STOP_SECONDS)
 
     def _join(self) -> Communicator:
-        store, name, members, rank, timeout, _, max_blocks = self._meeting
+        store, name, members, rank, timeout, _, max_blocks = self._rendezvous
         if rank > 0:
             if rank == 1:
                 store.set(f"{name} wanted", "")
             self._await_key(name, members[0])
             id = store.get(name)
         else:
-            # A conduit may wait long for its other end, and only this wait can be ended from another thread.
+            # A p2p channel may wait long for its other end, and only this wait can be ended from another thread.
             if len(members) > 1:
                 self._await_key(f"{name} wanted", members[1])
             store.delete_key(f"{name} wanted")
@@ -132,28 +132,28 @@ class Link:
 
     def _await_key(self, key: str, setter: int) -> None:
         """A store's own wait would keep other threads from the store, and Ctrl-C from this one."""
-        meeting, started = self._meeting, time.monotonic()
-        while self._has_left or not meeting.store.check([key]):
+        rendezvous, started = self._rendezvous, time.monotonic()
+        while self._has_left or not rendezvous.store.check([key]):
             if self._has_left:
                 raise AbortedError("the process group was aborted or destroyed")
-            if meeting.parent is not None:
-                meeting.parent.check()
+            if rendezvous.parent is not None:
+                rendezvous.parent.check()
             waited = time.monotonic() - started
-            if waited > meeting.timeout:
+            if waited > rendezvous.timeout:
                 raise RankTimeoutError(
-                    f"rank {setter} did not join {meeting.name!r} in {meeting.timeout:g} s", [setter]
+                    f"rank {setter} did not join {rendezvous.name!r} in {rendezvous.timeout:g} s", [setter]
                 )
             time.sleep(min(0.0005 + waited / 8, 0.1))
 
     def _renumber(self, error: Error) -> None:
-        error.ranks = tuple(self._meeting.members[rank] for rank in error.ranks)
+        error.ranks = tuple(self._rendezvous.members[rank] for rank in error.ranks)
 
 
 class GpuLink(Link):
     """Its calls are enqueued by the calling thread."""
 
-    def __init__(self, meeting: Meeting, device: torch.device) -> None:
-        super().__init__(meeting, device)
+    def __init__(self, rendezvous: Rendezvous, device: torch.device) -> None:
+        super().__init__(rendezvous, device)
         self.stream = torch.cuda.Stream(device, priority=-1)
 
     def start(self, job: Job, results: Sequence[torch.Tensor], inputs: Sequence[torch.Tensor]) -> Work:
@@ -178,12 +178,12 @@ class GpuLink(Link):
             return self.stream.record_event()
 
 
-class GpuConduit(GpuLink):
+class GpuChannel(GpuLink):
     """For one direction between two ranks. Its calls are enqueued by its thread, since set-up waits for the peer."""
 
-    def __init__(self, meeting: Meeting, device: torch.device) -> None:
-        super().__init__(meeting._replace(max_blocks=conduit_blocks(len(_GPU_CONDUITS))), device)
-        _GPU_CONDUITS.add(self)
+    def __init__(self, rendezvous: Rendezvous, device: torch.device) -> None:
+        super().__init__(rendezvous._replace(max_blocks=channel_blocks(len(_GPU_CHANNELS))), device)
+        _GPU_CHANNELS.add(self)
         self._last: torch.cuda.Event | None = None
 
     def start(self, job: Job, results: Sequence[torch.Tensor], inputs: Sequence[torch.Tensor]) -> Work:
@@ -203,10 +203,10 @@ class GpuConduit(GpuLink):
         outcome = self.worker.submit(enqueue)
         _UNLAUNCHED.add(outcome)
         outcome.add_done_callback(_UNLAUNCHED.discard)
-        return ConduitWork(outcome, results, self.device, self.check)
+        return ChannelWork(outcome, results, self.device, self.check)
 
 
-class ConduitWork(GpuWork):
+class ChannelWork(GpuWork):
     def synchronize(self) -> None:
         self.is_read = True
         event = self.outcome.result()

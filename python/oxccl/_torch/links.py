@@ -1,4 +1,4 @@
-"""The communicators of one process group: one for each kind of device, and conduits for sends and receives."""
+"""The communicators of one process group: one for each kind of device, and p2p channels for sends and receives."""
 
 import atexit
 import concurrent.futures
@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 from .._errors import InvalidArgumentError
 from . import calls, mail
-from .link import STOP_SECONDS, GpuConduit, GpuLink, Link, Meeting
+from .link import STOP_SECONDS, GpuChannel, GpuLink, Link, Rendezvous
 from .unread import Unread
 from .work import Work
 
@@ -21,39 +21,39 @@ CPU = torch.device("cpu")
 
 
 class Links:
-    """A conduit serves one direction between two ranks, so that no message waits behind an unrelated call."""
+    """A p2p channel serves one direction between two ranks, so that no message waits behind an unrelated call."""
 
     def __init__(self, store: dist.Store, rank: int, size: int, timeout: float, name: str) -> None:
-        self._meeting = Meeting(store, f"torch {name}", range(size), rank, timeout)
-        self.host = Link(self._meeting, CPU)
+        self._rendezvous = Rendezvous(store, f"torch {name}", range(size), rank, timeout)
+        self.host = Link(self._rendezvous, CPU)
         self.gpu: GpuLink | None = None
-        self._conduits: dict[tuple[int, int, bool], Link] = {}
+        self._channels: dict[tuple[int, int, bool], Link] = {}
         self.unread = Unread()
         self._inboxes: dict[int, mail.Inbox] = {}
         self._making = threading.RLock()
         self._process = os.getpid()
         self._has_left = False
-        self._meeting = self._meeting._replace(parent=self.host.connect())
+        self._rendezvous = self._rendezvous._replace(parent=self.host.connect())
         atexit.register(self._leave_at_exit)
 
     def on_gpu(self, tensor: torch.Tensor) -> GpuLink:
         if self.gpu is None:
             with self._making:
-                meeting = self._meeting._replace(name=f"{self._meeting.name} gpu")
-                self.gpu = self.gpu or GpuLink(meeting, self._gpu_of(tensor))
+                rendezvous = self._rendezvous._replace(name=f"{self._rendezvous.name} gpu")
+                self.gpu = self.gpu or GpuLink(rendezvous, self._gpu_of(tensor))
         return self.gpu
 
     def send(self, tensor: torch.Tensor, peer: int, tag: int) -> Work:
-        conduit = self._conduit(peer, calls.SENDER, tensor)
+        channel = self._channel(peer, calls.SENDER, tensor)
         if tensor.is_cpu:
-            return conduit.start(lambda comm: mail.send(comm, tensor, tag), [tensor], [])
-        return conduit.start(lambda comm: calls.send(comm, tensor), [tensor], [])
+            return channel.start(lambda comm: mail.send(comm, tensor, tag), [tensor], [])
+        return channel.start(lambda comm: calls.send(comm, tensor), [tensor], [])
 
     def recv(self, tensor: torch.Tensor, peer: int, tag: int) -> Work:
-        conduit = self._conduit(peer, calls.RECEIVER, tensor)
+        channel = self._channel(peer, calls.RECEIVER, tensor)
         if tensor.is_cpu:
             return self._inboxes[peer].receive(tensor, tag)
-        return conduit.start(lambda comm: calls.recv(comm, tensor), [tensor], [])
+        return channel.start(lambda comm: calls.recv(comm, tensor), [tensor], [])
 
     def end(self, patience: float | None) -> None:
         """Waits so many seconds for the collectives so far, leaves, and raises any error that is unread."""
@@ -75,7 +75,7 @@ class Links:
             link.leave(gently=gently)
 
     def _all(self) -> list[Link]:
-        return [link for link in [*self._conduits.values(), self.gpu, self.host] if link is not None]
+        return [link for link in [*self._channels.values(), self.gpu, self.host] if link is not None]
 
     def _leave_at_exit(self) -> None:
         """A thread that is inside PyTorch when the interpreter ends would crash the process."""
@@ -91,26 +91,26 @@ class Links:
             sys.stderr.flush()
             os._exit(1)
 
-    def _conduit(self, peer: int, role: int, tensor: torch.Tensor) -> Link:
+    def _channel(self, peer: int, role: int, tensor: torch.Tensor) -> Link:
         key = (peer, role, tensor.is_cpu)
         with self._making:
-            if key not in self._conduits:
-                self._conduits[key] = self._new_conduit(peer, role, tensor)
-            return self._conduits[key]
+            if key not in self._channels:
+                self._channels[key] = self._new_channel(peer, role, tensor)
+            return self._channels[key]
 
-    def _new_conduit(self, peer: int, role: int, tensor: torch.Tensor) -> Link:
-        group = self._meeting
+    def _new_channel(self, peer: int, role: int, tensor: torch.Tensor) -> Link:
+        group = self._rendezvous
         if peer not in group.members:
             raise InvalidArgumentError(f"the peer is {peer}, but the ranks are 0 to {len(group.members) - 1}")
         members: Sequence[int] = (group.rank, peer) if role == calls.SENDER else (peer, group.rank)
         name = f"{group.name} {'cpu' if tensor.is_cpu else 'gpu'} {members[0]}->{members[1]}"
-        meeting = group._replace(name=name, members=members, rank=role)
-        conduit = Link(meeting, CPU) if tensor.is_cpu else GpuConduit(meeting, self._gpu_of(tensor))
+        rendezvous = group._replace(name=name, members=members, rank=role)
+        channel = Link(rendezvous, CPU) if tensor.is_cpu else GpuChannel(rendezvous, self._gpu_of(tensor))
         if tensor.is_cpu and role == calls.RECEIVER:
-            self._inboxes[peer] = mail.Inbox(conduit)
+            self._inboxes[peer] = mail.Inbox(channel)
         if self._has_left:
-            conduit.leave(gently=False)
-        return conduit
+            channel.leave(gently=False)
+        return channel
 
     @staticmethod
     def _gpu_of(tensor: torch.Tensor) -> torch.device:

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use oxccl_bootstrap::{ControlPlane, Failure, Parent, name_ranks};
+use oxccl_bootstrap::{Failure, Parent, name_ranks};
 
 use crate::config::log::logged;
 use crate::health::Health;
@@ -87,11 +87,9 @@ impl Communicator {
     }
 
     fn join_subset(&self, call: &str, id: &UniqueId, members: &[usize], config: Config) -> Result<Self> {
-        let spans_hosts = |control_plane: &&ControlPlane| {
-            members.iter().any(|&member| control_plane.hosts()[member] != control_plane.hosts()[self.rank()])
-        };
-        let control_plane = self.0.health.control_plane.as_deref().filter(spans_hosts);
-        let id = control_plane.map_or(*id, |control_plane| UniqueId(control_plane.rooted_at(members[0], &id.0)));
+        let spans_hosts = |hosts: &[u32]| members.iter().any(|&member| hosts[member] != hosts[self.rank()]);
+        let plane = self.0.health.control_plane.as_ref().filter(|plane| spans_hosts(plane.hosts()));
+        let id = plane.map_or(*id, |plane| UniqueId(plane.rooted_at(members[0], &id.0)));
         self.join_as_child(call, &id, members, members.len(), config)
     }
 

@@ -176,20 +176,11 @@ impl Communicator {
         self.0.background.wait_until_idle();
         // The lock is given up between rounds, so that another thread can abort.
         let round = || Instant::now() + Duration::from_millis(50);
-        while !self
-            .0
-            .lock_even_if_failed()?
-            .gpu
-            .as_ref()
-            .map_or(Ok(true), |gpu| gpu.engine.drain(Some(round())))
-            .map_err(Error::of)?
-        {}
-        self.0
-            .lock_even_if_failed()?
-            .gpu
-            .as_ref()
-            .map_or(Ok(()), |gpu| gpu.engine.await_replays())
-            .map_err(Error::of)?;
+        let on_gpu = |wait: &dyn Fn(&oxccl_gpu::Engine) -> driver::Result<bool>| {
+            self.0.lock_even_if_failed()?.gpu.as_ref().map_or(Ok(true), |gpu| wait(&gpu.engine)).map_err(Error::of)
+        };
+        while !on_gpu(&|engine| engine.drain(Some(round())))? {}
+        on_gpu(&|engine| engine.await_replays().map(|()| true))?;
         self.check()
     }
 
@@ -205,7 +196,7 @@ impl Communicator {
             health.log_lost_call();
         }
         health.close();
-        health.device_status.get().inspect(|device_status| device_status.abort());
+        health.device_status.get().inspect(|status| status.abort());
         let state = self.0.state.try_lock_for(Duration::from_millis(1)).or_else(|| {
             health.control_block.fail(health.rank_table.abortion());
             self.0.state.try_lock_for(ABORT_PATIENCE)

@@ -51,7 +51,7 @@ pub struct Health {
 impl Health {
     pub fn new(name: String, team: &Team, control_plane: Option<Arc<ControlPlane>>) -> Self {
         let local: Vec<_> = (0..team.size()).map(|rank| team.world_rank(rank)).collect();
-        let members = control_plane.as_ref().map_or(team.members(), |control_plane| control_plane.members()).to_vec();
+        let members = control_plane.as_ref().map_or(team.members(), |plane| plane.members()).to_vec();
         Self {
             rank_table: RankTable { name, rank: local[team.rank()], members, local },
             control_block: team.control_block().clone(),
@@ -71,7 +71,7 @@ impl Health {
     /// Whether a kernel of this rank has ended without its result.
     #[inline]
     pub fn has_lost_a_call(&self) -> bool {
-        self.device_status.get().is_some_and(|device_status| device_status.has_given_up())
+        self.device_status.get().is_some_and(|status| status.has_given_up())
     }
 
     /// The communicator's error, for the program to see.
@@ -223,11 +223,8 @@ impl Health {
     }
 
     pub fn publish_kernel_fault(&self) {
-        if let Some(fault) = self
-            .device_status
-            .get()
-            .and_then(|device_status| device_status.fault())
-            .filter(|_| !self.control_block.has_failed())
+        if let Some(fault) =
+            self.device_status.get().and_then(|status| status.fault()).filter(|_| !self.control_block.has_failed())
         {
             match (fault, self.note_started_kernel()) {
                 (Fault::Mismatch { calls, .. }, Some(number)) => self.publish(&Fault::Mismatch { number, calls }),
