@@ -156,7 +156,11 @@ impl Peers {
             if state.poll(memory, finished)? {
                 has_moved = true;
                 self.has_served_users |= state.rail >= ONE_SIDED;
-                self.closed.extend((was_open && state.connection.is_none()).then_some(index));
+                if was_open && state.connection.is_none() {
+                    self.closed.push(index);
+                    // The peer may have left before its control connection was made.
+                    self.control_plane.iter().for_each(|(plane, _)| plane.watch(state.peer));
+                }
             }
         }
         self.listed.retain(|&index| {

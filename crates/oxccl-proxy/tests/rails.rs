@@ -105,6 +105,25 @@ fn callers_play_ping_pong_on_every_rail() {
 }
 
 #[test]
+fn callers_traffic_does_not_wake_the_thread() {
+    let (job, wakings) = (job(2), Arc::new(AtomicU64::new(0)));
+    let counted = wakings.clone();
+    // The thread asks this whenever it has woken.
+    job[0].proxy.watch_kernels(move || {
+        counted.fetch_add((std::thread::current().name() == Some("oxccl-proxy")).into(), Relaxed);
+        false
+    });
+    let started = Instant::now();
+    for turn in 1..=1000 {
+        put(&mut job[1].proxy.port(), 0, 0, &[turn], turn);
+        std::thread::sleep(Duration::from_micros(50));
+        drive(&mut job[0].proxy.port(), |_| job[0].word(0) == turn);
+    }
+    let looks = started.elapsed().as_millis() as u64 / 20;
+    assert!(wakings.load(Relaxed) < 20 + 2 * looks, "{wakings:?} in {looks} looks");
+}
+
+#[test]
 fn more_than_a_socket_holds_arrives_with_no_call_on_the_target() {
     let job = job(2);
     put(&mut job[0].proxy.port(), 1, 0, &vec![7; BYTES / 8 - 1], 1);

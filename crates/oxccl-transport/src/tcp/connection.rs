@@ -16,8 +16,9 @@ use crate::{Connection, Error, Header, Progress, Room, Span, Target};
 
 /// Data of this size takes longer to move than a thread of the pool takes to wake.
 const LARGE_BYTES: usize = 128 << 10;
-/// How much is read before it is known where it goes. Copying that costs less than another system call.
-const AHEAD_BYTES: usize = 16 << 10;
+/// How much is read before it is known where it goes. Copying that costs less than another system call. It leaves room
+/// for headers beside a round size.
+const AHEAD_BYTES: usize = 17 << 10;
 /// The most spans in one system call.
 const BATCH: usize = 256;
 

@@ -23,7 +23,7 @@ crate::tests! {
 
 fn sizes_around_every_limit(make: Make) {
     let near = (0..=18).flat_map(|power| [(1 << power) - 1, 1 << power, (1 << power) + 1]);
-    let with_headers = [16 << 10, 32 << 10, 192 << 10].into_iter().flat_map(|limit| [limit - 40, limit - 39]);
+    let with_headers = [17 << 10, 32 << 10, 192 << 10].into_iter().flat_map(|limit| [limit - 40, limit - 39]);
     Messages::new(near.chain(with_headers).chain([0, 0])).carry(|bytes| open(make, bytes));
 }
 
