@@ -15,10 +15,7 @@ const WITHOUT_CIRCLES: [&str; 6] =
 
 /// The imports in `oxccl-core` that still close a circle, as (user, used). The search passes over them.
 const TOLERATED: &[(&str, &str)] = &[
-    ("access", "communicator"),
-    ("device_api", "access"),
     ("device_api", "communicator"),
-    ("exec", "access"),
     ("exec", "communicator"),
     ("exec", "device_api"),
     ("exec::across", "exec::batch"),

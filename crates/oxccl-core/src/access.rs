@@ -11,11 +11,10 @@ use oxccl_gpu::driver::Device;
 use crate::config::log::logged;
 use crate::device_api::kernel_queues::{KernelQueues, Registry};
 use crate::device_api::{Held, Reach};
-use crate::exec::check::Span;
-use crate::exec::on_gpu::Gpu;
-use crate::exec::remote_signals::RemoteSignals;
 use crate::health::Health;
+use crate::memory::Span;
 use crate::memory::windows::{RegisteredWindow, Windows};
+use crate::port::remote_signals::RemoteSignals;
 use crate::{Config, port};
 use oxccl_proxy::{Proxy, Region};
 use oxccl_transport::tcp::Tcp;
@@ -97,8 +96,7 @@ impl Access {
     ) -> Result<(), Failure> {
         if let Some(engine) = engine.filter(|_| window.on_gpu) {
             if self.uses_multicast {
-                self.add_multicast(window, team, engine)?
-                    .unwrap_or_else(|reason| warn_of_no_multicast(window, &reason));
+                self.add_multicast(window, team, engine)?.unwrap_or_else(|reason| window.warn_of_no_multicast(&reason));
             }
             self.describe(window, engine)?;
         }
@@ -181,9 +179,9 @@ impl Access {
 
     /// What must outlast this rank's graphs. Users' kernels are in streams that the library does not know, so where
     /// some may be running, all is first held until the GPU has been idle.
-    pub fn remains(self, windows: Windows, Gpu { engine, gin, .. }: &Gpu) -> Box<dyn Send> {
+    pub fn remains(self, windows: Windows, engine: &Engine, has_gin_collectives: bool) -> Box<dyn Send> {
         // The collectives over GIN have one, but the engine counts their kernels.
-        let has_kernels = self.device_comms.len() > usize::from(gin.is_some());
+        let has_kernels = self.device_comms.len() > usize::from(has_gin_collectives);
         let remains = Arc::new(parking_lot::Mutex::new((self, windows, engine.device_status().clone())));
         if has_kernels {
             let (device, held) = (engine.device().clone(), remains.clone());
@@ -194,8 +192,4 @@ impl Access {
         }
         Box::new(remains)
     }
-}
-
-pub fn warn_of_no_multicast(window: &RegisteredWindow, reason: &str) {
-    logged(|| tracing::warn!("the window at {:#x} has no multimem address: {reason}", window.own.address));
 }

@@ -304,7 +304,7 @@ fn leave(mut state: CommState, health: &Health) {
         health.control_block.fail(health.rank_table.abortion());
     }
     drop(team);
-    gpu.engine.keep_for_graphs(access.remains(windows, &gpu));
+    gpu.engine.keep_for_graphs(access.remains(windows, &gpu.engine, gpu.gin.is_some()));
     // Unpinning waits for other communicators' kernels, which leaving must not.
     if !is_drained || gpu.engine.is_through_host() {
         gpu.engine.drop_when_drained();

@@ -12,8 +12,8 @@ use super::{GinType, Reach, Together, engine_of, kernel_queues, settle_complaint
 use crate::Error;
 use crate::communicator::Shared;
 use crate::communicator::state::CommState;
-use crate::exec::remote_signals::{new_rings, queue_in};
 use crate::memory::windows::WindowId;
+use crate::port::remote_signals::{new_rings, queue_in};
 use oxccl_proxy::{Carrier, Proxy};
 
 /// With all ranks: fills in GIN's part of `comm`, whose resources are `window`.

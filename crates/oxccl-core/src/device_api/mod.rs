@@ -16,7 +16,6 @@ pub use reach::{GinType, Reach, gin_type_of};
 use requirements::Layout;
 pub use requirements::{DeviceRequirements, Granted, Resource};
 
-use crate::access::warn_of_no_multicast;
 use crate::communicator::Shared;
 use crate::communicator::state::CommState;
 use crate::communicator::window::{close, open, too_many_windows, unknown_window};
@@ -217,7 +216,7 @@ fn use_multicast(
         if window.on_gpu && held.iter().all(|slots| has_slot(slots, window.id.slot)) {
             match access.add_multicast(window, team, &gpu.engine)? {
                 Err(reason) if window.id == needed => return Ok(Err(format!("cannot set up multimem: {reason}"))),
-                outcome => outcome.unwrap_or_else(|reason| warn_of_no_multicast(window, &reason)),
+                outcome => outcome.unwrap_or_else(|reason| window.warn_of_no_multicast(&reason)),
             }
         }
     }

@@ -11,7 +11,6 @@ pub mod on_gpu;
 pub mod one_sided;
 pub mod options;
 pub mod plans;
-pub mod remote_signals;
 pub mod rms_norm;
 pub mod run;
 pub mod signals;

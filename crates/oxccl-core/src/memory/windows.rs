@@ -7,6 +7,7 @@ use oxccl_gpu::device_api::MulticastWindow;
 use oxccl_gpu::driver::Reaped;
 use oxccl_gpu::{Engine, MAX_WINDOWS};
 
+use crate::config::log::logged;
 use crate::memory::Span;
 use crate::memory::buffers::Buffers;
 use crate::memory::retirements::{Mappings, Retirements, Tenant};
@@ -58,6 +59,12 @@ pub struct RegisteredWindow {
     /// Where the part of every rank on this host is mapped, or why the window is not shared and its calls are staged.
     pub shared: Result<(Vec<Span>, Mappings), String>,
     pub multicast: Option<MulticastWindow>,
+}
+
+impl RegisteredWindow {
+    pub fn warn_of_no_multicast(&self, reason: &str) {
+        logged(|| tracing::warn!("the window at {:#x} has no multimem address: {reason}", self.own.address));
+    }
 }
 
 pub struct Windows {

@@ -1,7 +1,8 @@
-//! A communicator's side of the [port channel](oxccl_proxy): its transport, its GPU, and the buffers of its collectives.
+//! A communicator's side of the [port channel](oxccl_proxy): its transport, its GPU, its buffers and its signals.
 
 mod gpu;
 pub mod net_buffer;
+pub mod remote_signals;
 pub mod transport;
 
 use std::sync::Arc;

@@ -17,8 +17,8 @@ use crate::communicator::state::CommState;
 use crate::config::log::logged;
 use crate::device_api::requirements::GinPlan;
 use crate::device_api::{engine_of, settle_complaints};
-use crate::exec::remote_signals::queue_in;
 use crate::memory::windows::{RegisteredWindow, WindowId, has_slot};
+use crate::port::remote_signals::queue_in;
 use oxccl_proxy::{Carrier, Miss, Queue, lack_of_queues, peer_of, split};
 
 /// Every rank's part and this rank's registration, or why the NICs cannot reach the window.

@@ -12,7 +12,7 @@ use oxccl_gpu::driver::Stream;
 use oxccl_gpu::{Allocation, Engine, SIGNALS};
 use oxccl_os::SharedMemory;
 
-use crate::exec::check::Span;
+use crate::memory::Span;
 use crate::memory::windows::OwnKey;
 use oxccl_proxy::{Carrier, KernelsExpected, Proxy, Queue, REHEARSAL_BYTES, Region, place};
 
