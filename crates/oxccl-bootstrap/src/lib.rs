@@ -28,7 +28,6 @@ mod set_up;
 pub mod status;
 mod step;
 mod team;
-pub mod wire;
 
 pub use control_block::{ControlBlock, Wait, Waiting};
 pub use control_plane::{Attendance, ControlPlane, Mismatch};

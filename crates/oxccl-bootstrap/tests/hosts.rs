@@ -2,18 +2,17 @@
 
 mod common;
 
-use std::io::{self, Read, Write};
+use std::io::{Read, Write};
 use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::os::fd::AsFd;
+use std::sync::Barrier;
 use std::sync::atomic::Ordering;
-use std::sync::{Arc, Barrier};
 use std::thread;
 use std::time::{Duration, Instant};
 
 use common::{assert_all_fail, in_threads};
 use oxccl_bootstrap::FailureKind::{Aborted, Device, InvalidUsage, Remote, System, Timeout};
 use oxccl_bootstrap::status::live_teams;
-use oxccl_bootstrap::wire::{Lasting, Span, Tcp, Transport, Wire, WireError};
 use oxccl_bootstrap::{ControlPlane, Failure, JoinOptions, Mismatch, Team, UniqueId, join};
 use rustix::event::{PollFd, PollFlags, poll};
 
@@ -56,19 +55,15 @@ fn eventually<T>(mut attempt: impl FnMut() -> Option<T>) -> T {
     }
 }
 
-fn put(wire: &mut dyn Wire, word: u64) {
-    let before = wire.poll().unwrap().sent;
-    // SAFETY: the word outlives the put.
-    unsafe { wire.put([1, 2], &[Span { address: (&raw const word).addr(), bytes: 8 }]) };
-    eventually(|| (wire.poll().unwrap().sent > before).then_some(()));
+fn put(mut stream: &TcpStream, word: usize) {
+    stream.write_all(&word.to_le_bytes()).unwrap();
 }
 
-fn get(wire: &mut dyn Wire) -> Result<u64, WireError> {
-    let (before, mut word) = (wire.poll()?.received, 0);
-    // SAFETY: the word outlives the message, and nothing is written after an error.
-    unsafe { wire.expect([1, 2], &[Span { address: (&raw mut word).expose_provenance(), bytes: 8 }]) };
-    eventually(|| wire.poll().map(|signals| (signals.received > before).then_some(())).transpose())?;
-    Ok(word)
+/// Nothing if the peer has closed.
+fn get(mut stream: &TcpStream) -> Option<usize> {
+    let mut word = [0; 8];
+    stream.set_nonblocking(false).unwrap();
+    stream.read_exact(&mut word).ok().map(|()| usize::from_le_bytes(word))
 }
 
 #[test]
@@ -192,33 +187,36 @@ fn an_address_that_is_silent_or_foreign_is_passed_over() {
 }
 
 #[test]
-fn a_pair_has_one_wire_for_a_purpose_whoever_asks() {
+fn a_pair_has_one_stream_for_a_purpose_whoever_asks() {
     let (job, start) = (job("abcdefgh"), Barrier::new(8));
     in_threads(8, |rank| {
         let control_plane = &job[rank].1;
         for purpose in 0..3 {
             start.wait();
-            let peers = || (0..8).filter(|&peer| peer != rank);
-            let mut wires: Vec<_> = peers().map(|peer| control_plane.wire(peer, purpose, 0)).collect();
-            for (peer, wire) in peers().zip(&mut wires) {
-                let wire = wire.get_or_insert_with(|| eventually(|| control_plane.wire(peer, purpose, 0)));
-                put(&mut **wire, (100 * rank + peer) as u64);
-            }
-            for (peer, wire) in peers().zip(&mut wires) {
-                assert_eq!(get(&mut **wire.as_mut().unwrap()).unwrap(), (100 * peer + rank) as u64);
-                assert!(control_plane.wire(peer, purpose, 0).is_none());
-            }
+            let (peers, mut streams) = (|| (0..8).filter(|&peer| peer != rank), Vec::new());
+            peers().for_each(|peer| control_plane.dial(peer, purpose));
+            eventually(|| {
+                streams.extend(control_plane.take_streams(purpose..purpose + 1));
+                (streams.len() >= 7).then_some(())
+            });
+            streams.iter().for_each(|(peer, _, stream)| put(stream, 100 * rank + peer));
+            streams.iter().for_each(|(peer, _, stream)| assert_eq!(get(stream), Some(100 * peer + rank)));
+            peers().for_each(|peer| control_plane.dial(peer, purpose));
+            start.wait();
+            assert!(streams.len() == 7 && control_plane.take_streams(0..purpose + 1).is_empty());
         }
     });
 }
 
 #[test]
-fn a_parked_wire_outlasts_its_peer() {
+fn a_stream_that_is_kept_outlasts_its_peer() {
     let mut job = job("abcdefgh");
     let news = job[0].1.news().unwrap();
     let (team, sender) = job.remove(3);
+    job[0].1.watch(3);
     for purpose in [7, 8] {
-        put(&mut *eventually(|| sender.wire(0, purpose, 0)), purpose.into());
+        sender.dial(0, purpose);
+        put(&eventually(|| sender.take_streams(7..9).pop()).2, purpose as usize);
     }
     drop(team);
     let receiver = &job[0].1;
@@ -226,31 +224,18 @@ fn a_parked_wire_outlasts_its_peer() {
         poll(&mut [PollFd::new(&news.as_fd(), PollFlags::IN)], None).unwrap();
         news.clear();
     }
-    let mut wire = receiver.wire(3, 7, 0).unwrap();
-    assert!(matches!((get(&mut *wire), get(&mut *wire)), (Ok(7), Err(WireError::Closed))));
-    let [(3, wire)] = &mut receiver.take_wires(8)[..] else { panic!("not the one wire") };
-    assert_eq!(get(&mut **wire).unwrap(), 8);
+    for purpose in [8, 7] {
+        let [(3, _, stream)] = &receiver.take_streams(purpose..9)[..] else { panic!("not the one stream") };
+        assert_eq!([get(stream), get(stream)], [Some(purpose as usize), None]);
+    }
 
     // Rank 6 is no neighbour of rank 3, and finds out by trying.
     let late = &job[5].1;
-    assert!(!late.has_left(3) && late.wire(3, 7, 0).is_none());
+    assert!(!late.has_left(3));
+    late.watch(3);
     eventually(|| late.has_left(3).then_some(()));
     assert!(job.iter().all(|(team, _)| !team.control_block().has_failed()));
     assert_all_fail(in_threads(7, |index| job[index].1.barrier("later")), Remote, &[3], &["left", "later"]);
-}
-
-struct Refusing;
-
-impl Transport for Refusing {
-    fn describe(&self) -> String {
-        Tcp.describe()
-    }
-    fn open(&self, _: TcpStream, rail: usize) -> io::Result<Box<dyn Wire>> {
-        Err(io::Error::other(format!("no rail {rail}")))
-    }
-    fn adopt(&self, memory: Lasting<'_>) -> io::Result<Box<dyn Send + Sync>> {
-        Tcp.adopt(memory)
-    }
 }
 
 fn failures(job: &[(Team, ControlPlane)]) -> Vec<Result<(), Failure>> {
@@ -259,12 +244,7 @@ fn failures(job: &[(Team, ControlPlane)]) -> Vec<Result<(), Failure>> {
 
 #[test]
 fn a_failure_anywhere_reaches_every_control_block() {
-    let job = job("abab");
-    job[3].1.set_transport(Arc::new(Refusing));
-    job[0].1.wire(3, 0, 5);
-    assert_all_fail(failures(&job), System, &[3], &["no rail 5"]);
-
-    let mut job = self::job("aabbccdde");
+    let mut job = job("aabbccdde");
     job.remove(5).0.control_block().fail(Failure::new(Device, vec![5], "on fire"));
     assert_all_fail(failures(&job), Device, &[5], &["on fire"]);
 }

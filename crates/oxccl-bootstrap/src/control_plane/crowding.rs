@@ -53,7 +53,7 @@ fn pair() -> ([ControlPlane; 2], Arc<AtomicUsize>) {
         ControlPlane::start(listener, secret, rank, roster.clone(), (inbox, listen().0)).unwrap()
     });
     let shared = &planes[0].shared;
-    shared.post(|state| shared.connect(state, 1, Use::Control, 0));
+    shared.post(|state| shared.connect(state, 1, Use::Control));
     eventually("the ranks meet", || lock(&shared.state).node.linked.contains(&1));
     (planes, hang_ups)
 }
@@ -67,11 +67,12 @@ fn eventually(what: &str, mut has_happened: impl FnMut() -> bool) {
 }
 
 #[test]
-fn a_wire_that_is_turned_away_is_dialled_again() {
+fn a_stream_that_is_turned_away_is_dialled_again() {
     let ([caller, callee], hang_ups) = pair();
     hang_ups.store(MANY_HANG_UPS, SeqCst);
-    eventually("the caller gets its wire", || caller.wire(1, 7, 0).is_some());
-    eventually("the callee gets its end", || callee.take_wires(7).len() == 1);
+    caller.dial(1, 7);
+    eventually("the caller gets its stream", || caller.take_streams(7..8).len() == 1);
+    eventually("the callee gets its end", || callee.take_streams(7..8).len() == 1);
     assert_eq!((hang_ups.load(SeqCst), caller.failure(), caller.has_left(1)), (0, None, false));
 }
 
@@ -79,7 +80,7 @@ fn a_wire_that_is_turned_away_is_dialled_again() {
 fn the_dialling_ends_when_the_callee_leaves() {
     let ([caller, callee], hang_ups) = pair();
     hang_ups.store(usize::MAX, SeqCst);
-    assert!(caller.wire(1, 7, 0).is_none());
+    caller.dial(1, 7);
     eventually("the caller insists", || hang_ups.load(SeqCst) <= usize::MAX - MANY_HANG_UPS);
     callee.shared.uplink.leave();
     eventually("the caller gives up", || caller.has_left(1));

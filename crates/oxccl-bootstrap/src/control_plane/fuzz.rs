@@ -118,7 +118,7 @@ fn the_bootstrap_survives_damaged_messages() {
         }
         assert!(registry.roster().map_or(registry.failure().is_some(), |roster| roster.is_for(3)));
     });
-    fuzz(&[Request { from: 1, used_for: Use::Wire(2), rail: 3 }], |_, _| {});
+    fuzz(&[Request { from: 1, used_for: Use::Stream(2) }], |_, _| {});
 }
 
 #[test]

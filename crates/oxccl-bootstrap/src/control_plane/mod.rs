@@ -1,6 +1,6 @@
 //! All ranks of a job on several hosts, joined by TCP.
 //!
-//! Each rank has a control connection to the ranks at a distance of a power of two, and to each that it has a wire to.
+//! Each rank has a control connection to the ranks at a distance of a power of two, and to each that it has a stream to.
 //! Failures are flooded over them, so a stopped rank holds up no news. One that closes without a goodbye is a death.
 
 mod census;
@@ -30,7 +30,7 @@ use serde::de::DeserializeOwned;
 
 use self::history::{History, Sequence};
 use self::node::{Node, above, neighbours};
-use self::shared::{Link, Shared, State, Use};
+use self::shared::{Shared, State, Use};
 use self::thread::ControlThread;
 use crate::control_block::uplink::Uplink;
 use crate::net::{DOZE, Inbox, Listener, Presence, socket};
@@ -38,7 +38,6 @@ use crate::roster::Roster;
 use crate::secret::Secret;
 use crate::set_up::{LINGER, SetUp, gave_up};
 use crate::step::{check_label, decode_value, encode_value, title_of};
-use crate::wire::{Tcp, Transport, Wire};
 use crate::{ControlBlock, Failure, Member, PATIENCE, UniqueId, Wait};
 
 pub use self::census::Attendance;
@@ -134,44 +133,11 @@ impl ControlPlane {
         self.shared.changed.wait_timeout(state, DOZE).unwrap_or_else(PoisonError::into_inner).0
     }
 
-    /// Makes later wires with `transport` and not TCP. All ranks call it, and pass a barrier before any asks for a
-    /// wire.
-    pub fn set_transport(&self, transport: Arc<dyn Transport>) {
-        lock(&self.shared.state).transport = transport;
-    }
-
-    /// What wires are made with.
-    pub fn transport(&self) -> Arc<dyn Transport> {
-        lock(&self.shared.state).transport.clone()
-    }
-
-    /// The one wire to `peer` for `purpose`. The first call asks for it, and a later one hands it over, once.
-    ///
-    /// It never waits, and the peer need not ask: its end is kept for it. The `rail` of the rank that dials counts.
-    pub fn wire(&self, peer: usize, purpose: u32, rail: usize) -> Option<Box<dyn Wire>> {
-        assert!(peer < self.size() && peer != self.rank(), "a wire leads to another rank");
-        let (shared, used_for) = (&self.shared, Use::Wire(purpose));
-        let mut state = lock(&shared.state);
-        if let Some(link) = state.links.get_mut(&(used_for, peer)) {
-            return link.take_wire();
-        }
-        drop(state);
-        shared.post(|state| [Use::Control, used_for].map(|used_for| shared.connect(state, peer, used_for, rail)));
-        None
-    }
-
-    /// The wires for `purpose` that are ready and not yet handed over, with their peers.
-    pub fn take_wires(&self, purpose: u32) -> Vec<(usize, Box<dyn Wire>)> {
-        let (mut state, used_for) = (lock(&self.shared.state), Use::Wire(purpose));
-        let links = state.links.range_mut((used_for, 0)..(used_for, usize::MAX));
-        links.filter_map(|(&(_, peer), link)| Some((peer, link.take_wire()?))).collect()
-    }
-
     /// Asks for the one stream to `peer` for `purpose`, unless there is or was one. It never waits, and the peer need not
     /// ask: its end is kept for it.
     pub fn dial(&self, peer: usize, purpose: u32) {
         self.watch(peer);
-        self.shared.post(|state| self.shared.connect(state, peer, Use::Stream(purpose), 0));
+        self.shared.post(|state| self.shared.connect(state, peer, Use::Stream(purpose)));
     }
 
     /// The streams for `purposes` that are ready and not yet handed over, each with its peer and its purpose. Both of a
@@ -183,14 +149,14 @@ impl ControlPlane {
     /// Makes sure that [`Self::has_left`] will tell of `peer`.
     pub fn watch(&self, peer: usize) {
         if peer != self.rank() {
-            self.shared.post(|state| self.shared.connect(state, peer, Use::Control, 0));
+            self.shared.post(|state| self.shared.connect(state, peer, Use::Control));
         }
     }
 
     /// Whether a rank that this one is connected to, or has tried to connect to, has left or is no longer there.
     ///
-    /// If so, no more wires to it will become ready: ask this first, and then for the wire. Its last messages may still
-    /// be on their way in a wire, which says [`Closed`](crate::wire::WireError::Closed) after them.
+    /// If so, no more streams to it will become ready: ask this first, and then take them. Its last messages may still be
+    /// on their way in a stream.
     #[inline]
     pub fn has_left(&self, rank: usize) -> bool {
         self.shared.has_left[rank].load(Acquire)
@@ -201,7 +167,7 @@ impl ControlPlane {
         lock(&self.shared.state).said_goodbye.contains(&rank)
     }
 
-    /// A new bell, which rings when a wire is ready, a peer leaves or the team fails.
+    /// A new bell, which rings when a stream is ready, a peer leaves or the team fails.
     pub fn news(&self) -> io::Result<Arc<Bell>> {
         let bell = Arc::new(Bell::new()?);
         lock(&self.shared.state).listeners.push(Arc::downgrade(&bell));
@@ -273,7 +239,6 @@ impl ControlPlane {
             dialled: Vec::new(),
             streams: Vec::new(),
             connectors: Default::default(),
-            transport: Arc::new(Tcp),
             listeners: Vec::new(),
             said_goodbye: Vec::new(),
             lost: Vec::new(),
@@ -301,7 +266,7 @@ impl ControlPlane {
         let (shared, started, mut missed_since) = (&self.shared, Instant::now(), None);
         let neighbours = neighbours(self.rank(), self.size());
         let mut state = lock(&shared.state);
-        above(self.rank(), self.size()).for_each(|peer| shared.connect(&mut state, peer, Use::Control, 0));
+        above(self.rank(), self.size()).for_each(|peer| shared.connect(&mut state, peer, Use::Control));
         loop {
             let is_met = |peer: &usize| state.node.linked.contains(peer) || state.said_goodbye.contains(peer);
             let unmet: Vec<_> = neighbours.iter().copied().filter(|peer| !is_met(peer)).collect();
@@ -318,7 +283,7 @@ impl ControlPlane {
             }
             // One that should have called may have died.
             if started.elapsed() > LINGER / 2 {
-                unmet.into_iter().for_each(|peer| shared.connect(&mut state, peer, Use::Control, 0));
+                unmet.into_iter().for_each(|peer| shared.connect(&mut state, peer, Use::Control));
             }
             state = self.doze(state);
         }
@@ -340,16 +305,6 @@ impl ControlPlane {
         self.shared.post(|state| state.node.fail(failure.clone()));
         self.shared.uplink.leave();
         self.failure().unwrap_or(failure)
-    }
-}
-
-impl Link {
-    fn take_wire(&mut self) -> Option<Box<dyn Wire>> {
-        match std::mem::replace(self, Self::InUse) {
-            Self::Parked(wire) => return Some(wire),
-            other => *self = other,
-        }
-        None
     }
 }
 

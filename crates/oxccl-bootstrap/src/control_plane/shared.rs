@@ -3,8 +3,7 @@
 //! Either rank of a pair may dial. If both do at once, the lower rank's call is the one that counts.
 
 use std::collections::{BTreeMap, HashMap};
-use std::io;
-use std::net::{Shutdown, TcpStream};
+use std::net::TcpStream;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::{Arc, Condvar, Mutex, OnceLock, Weak};
@@ -21,7 +20,6 @@ use crate::net::handshake::Caller;
 use crate::net::{Connection, Listener, Miss, dial, socket};
 use crate::roster::Roster;
 use crate::secret::Secret;
-use crate::wire::{Transport, Wire};
 use crate::{ControlBlock, Failure, FailureKind};
 
 const REDIAL: Duration = Duration::from_millis(100);
@@ -30,7 +28,6 @@ const REDIAL: Duration = Duration::from_millis(100);
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(crate) enum Use {
     Control,
-    Wire(u32),
     Stream(u32),
 }
 
@@ -39,14 +36,10 @@ pub(crate) enum Use {
 pub(crate) struct Request {
     pub from: usize,
     pub used_for: Use,
-    pub rail: usize,
 }
 
 pub(super) enum Link {
     Dialled,
-    /// With a handle by which a transport that waits for its peer can be stopped.
-    Opening(TcpStream),
-    Parked(Box<dyn Wire>),
     InUse,
 }
 
@@ -59,7 +52,6 @@ pub(super) struct State {
     pub streams: Vec<(usize, u32, TcpStream)>,
     /// How many threads are making connections to each peer.
     pub connectors: HashMap<usize, usize>,
-    pub transport: Arc<dyn Transport>,
     pub listeners: Vec<Weak<Bell>>,
     pub said_goodbye: Vec<usize>,
     /// The peers whose connections closed without a goodbye, until their death is told.
@@ -85,14 +77,6 @@ impl State {
     fn ring_listeners(&mut self) {
         self.listeners.retain(|bell| bell.upgrade().inspect(|bell| bell.ring()).is_some());
     }
-
-    pub fn stop_opening(&mut self) {
-        for link in self.links.values() {
-            if let Link::Opening(stream) = link {
-                let _ = stream.shutdown(Shutdown::Both);
-            }
-        }
-    }
 }
 
 impl Shared {
@@ -103,7 +87,7 @@ impl Shared {
         if !state.has_told_of_failure {
             self.share_failure(&mut state);
         }
-        // A wire that is still being opened may hold the peer's last messages.
+        // A stream that is still being dialled may hold the peer's last messages.
         let is_news =
             |&&peer: &&usize| !state.connectors.contains_key(&peer) && !self.has_left[peer].swap(true, Release);
         if state.node.departed.iter().filter(is_news).count() > 0 {
@@ -128,7 +112,6 @@ impl Shared {
         {
             state.node.fail(failure);
             state.has_told_of_failure = true;
-            state.stop_opening();
             state.ring_listeners();
         }
     }
@@ -167,13 +150,11 @@ impl Shared {
     }
 
     /// Dials, unless there is such a connection already or there can be none.
-    pub fn connect(self: &Arc<Self>, state: &mut State, peer: usize, used_for: Use, rail: usize) {
+    pub fn connect(self: &Arc<Self>, state: &mut State, peer: usize, used_for: Use) {
         let is_needed = !state.links.contains_key(&(used_for, peer)) && !state.node.departed.contains(&peer);
         if is_needed && self.obstacle(state).is_none() {
             state.links.insert((used_for, peer), Link::Dialled);
-            self.spawn_connector(state, peer, move |shared| {
-                shared.call(peer, Request { from: shared.rank, used_for, rail })
-            });
+            self.spawn_connector(state, peer, move |shared| shared.call(peer, Request { from: shared.rank, used_for }));
         }
     }
 
@@ -193,14 +174,13 @@ impl Shared {
                 break answer;
             }
         };
-        let opening = self.post(|state| {
+        self.post(|state| {
             match answer {
                 Ok((false, _)) => {}
-                Ok((true, connection)) if request.used_for == Use::Control => {
-                    state.links.insert((Use::Control, peer), Link::InUse);
-                    state.dialled.push((peer, connection));
+                Ok((true, connection)) => {
+                    let control = self.take_on(state, peer, request.used_for, connection);
+                    state.dialled.extend(control);
                 }
-                Ok((true, connection)) => return self.prepare(state, peer, request, connection),
                 // Its own call may have got through, and may bring its last words.
                 Err(Miss::Absent(_)) if matches!(state.links.get(&(Use::Control, peer)), Some(Link::InUse)) => {}
                 Err(Miss::Absent(_)) => state.node.depart(peer),
@@ -208,9 +188,7 @@ impl Shared {
                 Err(Miss::Ended(..)) if self.obstacle(state).is_some() => {}
                 Err(Miss::Ended(failure, _)) => state.node.fail(self.own_failure(peer, failure)),
             }
-            None
         });
-        opening.into_iter().for_each(|opening| opening(self));
     }
 
     /// Whether a control connection shows that `peer` is there, and this rank still has a use for it.
@@ -221,61 +199,32 @@ impl Shared {
     }
 
     /// Answers a peer's call. A control connection is given back, for the control thread.
-    pub fn accept(self: &Arc<Self>, state: &mut State, caller: Caller) -> Option<(usize, Connection)> {
+    pub fn accept(&self, state: &mut State, caller: Caller) -> Option<(usize, Connection)> {
         let is_peer = |request: &Request| request.from < self.has_left.len() && request.from != self.rank;
         let request = caller.request().filter(is_peer)?;
         let (peer, key) = (request.from, (request.used_for, request.from));
         let counts = state.links.get(&key).is_none_or(|link| matches!(link, Link::Dialled) && peer < self.rank);
         let connection = Some(caller.answer(&counts)).filter(|_| counts)?;
-        if request.used_for == Use::Control {
-            state.links.insert(key, Link::InUse);
-            return Some((peer, connection));
-        }
-        let opening = self.prepare(state, peer, request, connection)?;
-        self.spawn_connector(state, peer, opening);
-        None
+        self.take_on(state, peer, request.used_for, connection)
     }
 
-    /// Gives what is left to do, off the lock, to make a wire of `connection`.
-    fn prepare(
+    /// Keeps a new stream until it is asked for. A control connection is given back.
+    fn take_on(
         &self,
         state: &mut State,
         peer: usize,
-        request: Request,
+        used_for: Use,
         connection: Connection,
-    ) -> Option<impl FnOnce(&Self) + use<>> {
-        if self.obstacle(state).is_some() {
-            return None;
-        }
-        if let Use::Stream(purpose) = request.used_for {
-            state.links.insert((request.used_for, peer), Link::InUse);
+    ) -> Option<(usize, Connection)> {
+        state.links.insert((used_for, peer), Link::InUse);
+        let Use::Stream(purpose) = used_for else { return Some((peer, connection)) };
+        if self.obstacle(state).is_none() {
             match socket::release(connection.stream) {
                 Ok(stream) => state.streams.push((peer, purpose, stream)),
                 Err(error) => state.node.fail(self.own_failure(peer, error)),
             }
             state.ring_listeners();
-            return None;
         }
-        let streams = socket::release(connection.stream).and_then(|stream| Ok((stream.try_clone()?, stream)));
-        let (handle, stream) = streams.inspect_err(|error| state.node.fail(self.own_failure(peer, error))).ok()?;
-        state.links.insert((request.used_for, peer), Link::Opening(oxccl_os::keep_from_children(handle)));
-        let transport = state.transport.clone();
-        Some(move |shared: &Self| shared.park(peer, request.used_for, transport.open(stream, request.rail)))
-    }
-
-    fn park(&self, peer: usize, used_for: Use, opened: io::Result<Box<dyn Wire>>) {
-        self.post(|state| {
-            state.links.insert((used_for, peer), Link::InUse);
-            match opened {
-                _ if self.uplink.is_leaving.load(Acquire) => {}
-                Ok(wire) => {
-                    state.links.insert((used_for, peer), Link::Parked(wire));
-                    state.ring_listeners();
-                }
-                // The peer has left or failed, and the control connection says which.
-                Err(error) if socket::is_hang_up(&error) => {}
-                Err(error) => state.node.fail(self.own_failure(peer, error)),
-            }
-        });
+        None
     }
 }

@@ -150,7 +150,6 @@ impl ControlThread {
             unready.into_iter().for_each(|&peer| state.node.link(peer));
             // Neighbours answer for this rank in any later census.
             state.node.tell_calls(&Sequence::ALL);
-            state.stop_opening();
         });
         self.send();
         drop(self.inbox);

@@ -67,7 +67,6 @@ pub(crate) fn connect(address: SocketAddr) -> io::Result<TcpStream> {
 /// leaves, when the last of its data may be still to come; so this one keeps a slower watch.
 pub(crate) fn release(stream: TcpStream) -> io::Result<TcpStream> {
     sockopt::set_tcp_keepidle(&stream, 3 * SILENCE)?;
-    stream.set_nonblocking(false)?;
     Ok(stream)
 }
 
@@ -103,9 +102,9 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_wire_watches_its_peer_but_leaves_the_first_word_to_the_control_connection() {
+    fn a_stream_watches_its_peer_but_leaves_the_first_word_to_the_control_connection() {
         let listener = listen(([127, 0, 0, 1], 0).into()).unwrap();
-        let wire = release(connect(listener.local_addr().unwrap()).unwrap()).unwrap();
-        assert!(sockopt::socket_keepalive(&wire).unwrap() && sockopt::tcp_keepidle(&wire).unwrap() > 2 * SILENCE);
+        let stream = release(connect(listener.local_addr().unwrap()).unwrap()).unwrap();
+        assert!(sockopt::socket_keepalive(&stream).unwrap() && sockopt::tcp_keepidle(&stream).unwrap() > 2 * SILENCE);
     }
 }

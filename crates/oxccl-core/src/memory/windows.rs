@@ -28,7 +28,7 @@ pub struct WindowId {
 }
 
 impl WindowId {
-    /// Its name in descriptors and on wires, which the slot's next 15 windows do not have.
+    /// Its name in descriptors and in messages, which the slot's next 15 windows do not have.
     pub(crate) fn key(self) -> u64 {
         u64::from(self.generation) * MAX_WINDOWS as u64 + self.slot as u64
     }

@@ -91,7 +91,6 @@ pub fn choose(
             let tried = trial::in_host_memory(&*verbs, |subject| trial::between_hosts(control_plane, &*verbs, subject));
             let Some((culprit, cause)) = tried?? else {
                 tracing::info!("rank {rank} reaches other hosts by RDMA on {}", verbs.describe());
-                control_plane.set_transport(Arc::new(oxccl_transport::verbs::two_sided::Verbs::beside(&verbs)));
                 return Ok(verbs);
             };
             let host = &control_plane.members()[culprit].host;

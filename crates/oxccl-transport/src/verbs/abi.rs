@@ -58,14 +58,12 @@ mirror! {
     const FORK_UNNEEDED: c_int = 2;
     const GID_TYPE_ROCE_V2: u32 = 2;
     const LINK_LAYER_ETHERNET: u8 = 2;
-    const MTU_256: u32 = 1;
     const MTU_4096: u32 = 5;
     const PORT_ACTIVE: u32 = 4;
     const QPF_GRH_REQUIRED: u8 = 1;
     const QPS_INIT: u32 = 1;
     const QPS_RTR: u32 = 2;
     const QPS_RTS: u32 = 3;
-    const QPS_ERR: u32 = 6;
     const QPT_RC: u32 = 2;
     const QP_STATE: c_int = 1;
     const QP_ACCESS_FLAGS: c_int = 1 << 3;
@@ -89,7 +87,6 @@ mirror! {
     const WC_RETRY_EXC_ERR: u32 = 12;
     const WR_RDMA_WRITE: u32 = 0;
     const WR_RDMA_WRITE_WITH_IMM: u32 = 1;
-    const WR_RDMA_READ: u32 = 4;
 
     struct Device = prefix "ibv_device" { _ops: [usize; 2], _node: c_int, transport_type: c_int, name: [c_char; 64] }
     struct Context = prefix "ibv_context" {

@@ -15,7 +15,6 @@ pub mod mlx5;
 mod ports;
 mod queues;
 mod sender;
-pub mod two_sided;
 
 use std::io;
 use std::net::TcpStream;

@@ -20,7 +20,6 @@ const INLINE_BYTES: u32 = 96;
 /// The `wr_id` of each kind of request. Requests of one kind complete in order.
 pub const SEND: u64 = 0;
 pub const NOTICE: u64 = 1;
-pub const LOOPBACK: u64 = 2;
 
 /// Memory at the other end.
 #[derive(Clone, Copy, Debug, Default, PartialEq, serde::Serialize, serde::Deserialize)]
@@ -143,7 +142,6 @@ pub enum Operation {
     Write,
     /// A write with immediate data.
     Notify(u32),
-    Read,
 }
 
 /// One end of a reliable connection. Once it is dropped, neither NIC touches this host's memory for it.
@@ -242,11 +240,6 @@ impl QueuePair {
         self.enter(abi::QPS_RTS, attributes, mask, "start an RDMA queue pair")
     }
 
-    /// Ends all its use of memory.
-    pub fn halt(&self) -> io::Result<()> {
-        self.enter(abi::QPS_ERR, QpAttr::default(), 0, "stop an RDMA queue pair")
-    }
-
     /// Makes room for one more notice.
     pub fn await_notice(&self) -> io::Result<()> {
         let post = self.completions.device.context.fields().post_recv;
@@ -270,7 +263,6 @@ impl QueuePair {
         let (opcode, imm_data) = match operation {
             Operation::Write => (abi::WR_RDMA_WRITE, 0),
             Operation::Notify(immediate) => (abi::WR_RDMA_WRITE_WITH_IMM, immediate.to_be()),
-            Operation::Read => (abi::WR_RDMA_READ, 0),
         };
         let inline = if inlined && (1..=self.inline_bytes).contains(&local.length) { abi::SEND_INLINE } else { 0 };
         let mut request = SendRequest {
