@@ -23,7 +23,7 @@ impl Communicator {
         let mut suspend = || {
             state.barrier("suspend")?;
             state.gpu.as_mut().map_or(Ok(()), |gpu| gpu.engine.suspend())?;
-            state.gpu.as_ref().map_or(Ok(()), |gpu| gpu.suspend_copy_engines())?;
+            state.gpu.as_ref().and_then(|gpu| Some(gpu.copy_engines.as_ref()?.suspend(&gpu.engine))).transpose()?;
             // Memory is free once the last rank has unmapped it.
             state.team.barrier("finish suspending")
         };
@@ -40,8 +40,13 @@ impl Communicator {
             return Err(Error::usage("resume: the communicator is not suspended"));
         }
         let resumed = state.gpu.as_mut().map_or(Ok(()), |gpu| gpu.engine.resume(&state.team));
-        let resumed =
-            resumed.and_then(|()| state.gpu.as_ref().map_or(Ok(()), |gpu| gpu.resume_copy_engines(&state.team)));
+        let resumed = resumed.and_then(|()| {
+            state
+                .gpu
+                .as_ref()
+                .and_then(|gpu| Some(gpu.copy_engines.as_ref()?.resume(&gpu.engine, &state.team)))
+                .unwrap_or(Ok(()))
+        });
         resumed.and_then(|()| state.team.barrier("resume")).map_err(|failure| self.0.health.fail_here(failure))?;
         state.is_suspended = false;
         Ok(())

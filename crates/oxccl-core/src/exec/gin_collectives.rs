@@ -21,7 +21,6 @@ use crate::device_api::kernel_queues::find_nic;
 use crate::device_api::{Resource, engine_of, gin_type_of, settle_complaints, try_device_comm};
 use crate::exec::check::{Planned, Span};
 use crate::exec::network::filter;
-use crate::exec::on_gpu::Gpu;
 use crate::health::watchdog::{Hops, Watch};
 use crate::memory::windows::Windows;
 use crate::{Communicator, DeviceRequirements, GinType, Result};
@@ -41,16 +40,13 @@ pub fn compare_wishes(all: &[Wishes]) -> std::result::Result<(), Failure> {
 }
 
 /// What the selector may count on for the rank that has this number on its host, before anything has been tried.
-fn offer(settings: &Settings, gpu: &Gpu, local_rank: usize) -> Option<GinMeans> {
-    // A user who has asked for the copy engines wants no kernels.
-    if gpu.engine.is_through_host() || gpu.copy_engines.is_some() {
+fn offer(settings: &Settings, engine: &oxccl_gpu::Engine, local_rank: usize) -> Option<GinMeans> {
+    if engine.is_through_host() {
         return None;
     }
     let kind = settings.gin_type.filter(|&number| number != -1).map(|number| gin_type_of(number, ""));
     match kind.unwrap_or(Ok(GinType::CopyEngine)).ok()? {
-        GinType::Gda if settings.has_kernel_queues => {
-            find_nic(settings, gpu.engine.device(), local_rank).ok().map(by_nic)
-        }
+        GinType::Gda if settings.has_kernel_queues => find_nic(settings, engine.device(), local_rank).ok().map(by_nic),
         GinType::Gda => None,
         GinType::Proxy => Some(without_nic(GinBackEnd::Proxy)),
         GinType::CopyEngine => Some(without_nic(GinBackEnd::CopyEngine)),
@@ -91,7 +87,12 @@ pub fn connect(comm: &Communicator) -> Result<()> {
     let offered = {
         let state = shared.lock_even_if_failed()?;
         let Some(gpu) = &state.gpu else { return Ok(()) };
-        let own = offer(&shared.config.settings, gpu, state.team.rank());
+        // A user who has asked for the copy engines wants no kernels.
+        let own = gpu
+            .copy_engines
+            .is_none()
+            .then(|| offer(&shared.config.settings, &gpu.engine, state.team.rank()))
+            .flatten();
         let all = state.control_plane.as_ref().map(|control_plane| control_plane.all_gather("offer GIN", &own));
         all.transpose().map_err(fail)?.and_then(GinMeans::common)
     };

@@ -21,7 +21,6 @@ use scoreboard::{Place, Scoreboard};
 use crate::communicator::state::all_gather;
 use crate::config::log::logged;
 use crate::exec::check::{Planned, Span, Transfer};
-use crate::exec::on_gpu::Gpu;
 use crate::health::Health;
 use crate::memory::windows::{OwnKey, Windows};
 use crate::port::net_buffer::NetBuffer;
@@ -53,18 +52,6 @@ struct Pending {
 
 /// A call that the copy engines can carry out.
 pub struct Accepted(Schedule, Pending);
-
-impl Gpu {
-    /// Frees the copy engines' staging memory.
-    pub fn suspend_copy_engines(&self) -> Result<(), Failure> {
-        self.copy_engines.as_ref().map_or(Ok(()), |it| it.copier.suspend(&self.engine))
-    }
-
-    /// With all ranks: undoes [`Self::suspend_copy_engines`].
-    pub fn resume_copy_engines(&self, team: &Team) -> Result<(), Failure> {
-        self.copy_engines.as_ref().map_or(Ok(()), |it| it.copier.resume(&self.engine, team))
-    }
-}
 
 impl CopyEngines {
     /// With all ranks. There are none unless every rank asks for them and can have them.
@@ -113,6 +100,16 @@ impl CopyEngines {
         let (calls, intake) = mpsc::channel();
         proxy.set_task(Box::new(StreamBarriers::new(Scoreboard::new(team)?, rail, health.clone(), engine, intake)));
         Ok(Some(Self { copier, ranks: team.size(), calls, proxy: proxy.handle().clone(), declined: HashSet::new() }))
+    }
+
+    /// Frees the staging memory.
+    pub fn suspend(&self, engine: &Engine) -> Result<(), Failure> {
+        self.copier.suspend(engine)
+    }
+
+    /// With all ranks: undoes [`Self::suspend`].
+    pub fn resume(&self, engine: &Engine, team: &Team) -> Result<(), Failure> {
+        self.copier.resume(engine, team)
     }
 
     /// Works out a call's copies, unless it is one for the kernels. Its result must be the next to be enqueued.
