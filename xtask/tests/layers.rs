@@ -18,7 +18,8 @@ const TOLERATED: &[(&str, &str)] = &[
     ("device_api", "communicator"),
     ("exec", "communicator"),
     ("exec", "device_api"),
-    ("exec::across", "exec::batch"),
+    ("exec::copy_engines", "exec::on_gpu"),
+    ("exec::gin_collectives", "exec::on_gpu"),
     ("exec::run", "exec::batch"),
 ];
 
