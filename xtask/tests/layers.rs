@@ -14,14 +14,8 @@ const WITHOUT_CIRCLES: [&str; 6] =
     ["oxccl-os", "oxccl-bootstrap", "oxccl-transport", "oxccl-proxy", "oxccl-core", "oxccl"];
 
 /// The imports in `oxccl-core` that still close a circle, as (user, used). The search passes over them.
-const TOLERATED: &[(&str, &str)] = &[
-    ("device_api", "communicator"),
-    ("exec", "communicator"),
-    ("exec", "device_api"),
-    ("exec::copy_engines", "exec::on_gpu"),
-    ("exec::gin_collectives", "exec::on_gpu"),
-    ("exec::run", "exec::batch"),
-];
+const TOLERATED: &[(&str, &str)] =
+    &[("device_api", "communicator"), ("exec", "communicator"), ("exec", "device_api"), ("exec::run", "exec::batch")];
 
 type Module = Vec<String>;
 
