@@ -71,18 +71,28 @@ OXCCL_COLD void poison_transfers() {
   }
 }
 
-// The body of a kernel. `run_collectives` is for the blocks that have any, and gives false if the block has failed. It
-// must look for an earlier failure, and have a barrier before it serves transfers or uses the port channel.
+// By the whole block, ahead of the wait for the previous kernel. A barrier must follow before `backlog` is read.
+OXCCL_INLINE void open_group(const GroupArgs& args) {
+  read_group(args);
+  if (threadIdx.x != 0) return;
+  const Group& all = group();
+  backlog = (all.local.queues ? kLocal : 0) | (all.remote.queues && blockIdx.x < all.port.stripes ? kRemote : 0);
+  if (backlog) backlog |= kUnopened;
+}
+
+// After each of the block's collectives. Throughout the group, a call has the number of its first.
+OXCCL_INLINE void count_calls(bool is_last) {
+  u64 change = (is_last ? group().calls : 0) - 1ull;
+  if (blockIdx.x == 0 && threadIdx.x == 0 && change) add_relaxed(group_team.state + kStateUncountedCalls, change);
+}
+
+// The rest of a kernel. `run_collectives` is for the blocks that have any, and gives false if the block has failed. It
+// must look for an earlier failure, and have a barrier before it uses the port channel.
 template <class Run>
 OXCCL_INLINE void run_group(const GroupArgs& args, Run run_collectives) {
-  read_group(args);
   await_previous_kernel();
   const Group& all = group();
   bool uses_port = kMaySpanHosts && blockIdx.x < all.port.channels;
-  if (threadIdx.x == 0) {
-    backlog = (all.local.queues ? kLocal : 0) | (all.remote.queues && blockIdx.x < all.port.stripes ? kRemote : 0);
-    if (backlog) backlog |= kUnopened;
-  }
   if (threadIdx.x == kWave && uses_port) port_channel.open();
   bool ok = blockIdx.x < all.collective_blocks ? run_collectives() : !__syncthreads_or(has_failed(group_team));
   while (ok && backlog) ok = serve_transfers();

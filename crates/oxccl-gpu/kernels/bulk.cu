@@ -5,6 +5,6 @@ using namespace oxccl;
 
 OXCCL_KERNEL(oxccl_bulk, CollectiveArgs) {
   await_previous_kernel();
-  run_bulk_collective<true>(args);
+  run_bulk_collective(args, true);
   count_finished_block(args.team);
 }

@@ -6,9 +6,8 @@
 
 namespace oxccl {
 
-// Unless it `kEndsKernel`, the block has more to wait for, so the next kernel must not start early.
-template <bool kEndsKernel>
-OXCCL_INLINE void run_bulk_collective(const CollectiveArgs& args) {
+// Without `may_admit`, the block has more to wait for, so the next kernel must not start early.
+OXCCL_INLINE void run_bulk_collective(const CollectiveArgs& args, bool may_admit) {
   __shared__ Step step;
   const Team& team = args.team;
   u32 distance = index_from_last();
@@ -35,14 +34,14 @@ OXCCL_INLINE void run_bulk_collective(const CollectiveArgs& args) {
     if (__syncthreads_or(!ok)) return abandon(args);
     // Every counterpart is resident by now, so a kernel that starts early cannot keep one out. Its blocks spread evenly
     // only if it starts while all of these are running, or as all of them end.
-    if (kEndsKernel && zero_copy) admit_next_kernel();
+    if (may_admit && zero_copy) admit_next_kernel();
     step.run(args);
     __syncthreads();
     if (index == last) break;
     channel.signal();
   }
 
-  if (kEndsKernel) admit_next_kernel();
+  if (may_admit) admit_next_kernel();
   if (zero_copy && team.ranks > 1) {
     channel.signal();
     if (__syncthreads_or(!channel.await_signals())) return abandon(args);

@@ -67,15 +67,18 @@ class TaskRun {
     const PhaseArgs* phase = group_at<PhaseArgs>(job_.phases[is_zero_copy_]);
     u32 exchanges = 0;
     for (const PhaseArgs* end = phase + job_.phase_counts[is_zero_copy_]; phase < end;
-         exchanges += phase++->exchanges) {
+         exchanges += phase++->exchanges != 0) {
       if (threadIdx.x == kThreads - 1) place_chunk(begin, exchanges);
       if (!await_signals(*phase)) return false;
-      if (phase->move_count && __syncthreads_or(!run_moves(*phase))) return false;
-      if (phase->put_count && !post_puts(*phase)) return false;
-      if (phase->exchanges && !exchange()) return false;
       // Every counterpart is resident by now, so a kernel that starts early cannot keep one out.
-      bool waits_no_more = is_last && has_headers_ && !backlog && !spans_hosts();
-      if (waits_no_more && task_.in_packets && !group_team.counts_blocks) admit_next_kernel();
+      bool waits_no_more = is_last && phase + 1 == end && !phase->exchanges && chunk.end == task_.end && !backlog;
+      if (waits_no_more && has_headers_ && !group_team.counts_blocks) admit_next_kernel();
+      if (phase->move_count) {
+        if (phase->wait_count && threadIdx.x == kThreads - 1) port_channel.refresh();
+        if (__syncthreads_or(!run_moves(*phase))) return false;
+      }
+      if (phase->put_count && !post_puts(*phase)) return false;
+      if (phase->exchanges && !exchange(phase->exchanges == kClosingExchange)) return false;
     }
     if (spans_hosts()) {
       if (threadIdx.x == 0) port_channel.rounds++;
@@ -148,8 +151,8 @@ class TaskRun {
   }
 
   // Packets need no signal, except to say that other hosts have been heard from.
-  OXCCL_INLINE bool exchange() {
-    if (task_.in_packets && !spans_hosts()) return receive_headers();
+  OXCCL_INLINE bool exchange(bool is_closing) {
+    if (task_.in_packets && !(is_closing && spans_hosts())) return receive_headers();
     task_.in_packets ? channel_.signal_unordered() : channel_.signal();
     return receive_headers() && serve_until_come(channel_, kData) && !__syncthreads_or(!channel_.await_signals());
   }
@@ -171,7 +174,6 @@ OXCCL_COLD void poison_task(const TaskArgs& task) {
 OXCCL_INLINE bool run_tasks() {
   const u32* starts = group_at<u32>(group().task_starts) + blockIdx.x;
   const TaskArgs* tasks = group_at<TaskArgs>(group().tasks);
-  u64 uncounted = group_team.state + kStateUncountedCalls;
   for (u32 index = starts[0]; index < starts[1]; index++) {
     bool is_last = index + 1 == starts[1];
     if (!TaskRun(tasks[index]).run(index == starts[0], is_last)) {
@@ -179,14 +181,13 @@ OXCCL_INLINE bool run_tasks() {
       for (; index < starts[1]; index++) poison_task(tasks[index]);
       return false;
     }
-    // Throughout the group, a call has the number of its first.
-    u64 change = (is_last ? group().calls : 0) - 1ull;
-    if (blockIdx.x == 0 && threadIdx.x == 0 && change) add_relaxed(uncounted, change);
+    count_calls(is_last);
     if (!is_last) __syncthreads();
   }
   return true;
 }
 
 OXCCL_KERNEL(oxccl_group, GroupArgs) {
+  open_group(args);
   run_group(args, [] { return run_tasks(); });
 }

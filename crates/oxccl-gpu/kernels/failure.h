@@ -24,7 +24,7 @@ OXCCL_INLINE u64 failed_flag(const Team& team, u32 rank) { return heap_of(team, 
 OXCCL_INLINE bool has_failed(const Team& team) { return load_relaxed(failed_flag(team, team.rank)) != 0; }
 
 // A channel's counters for the transfers to or from one peer: messages, then whole transfers.
-OXCCL_INLINE u64 conduit_counters(u64 channel_state, u32 peer, bool is_send) {
+OXCCL_INLINE u64 p2p_counters(u64 channel_state, u32 peer, bool is_send) {
   return channel_state + 16 * (1 + 2 * peer + is_send);
 }
 
@@ -65,7 +65,7 @@ OXCCL_COLD u32 review_wait(const Team& team, u64 call, u32 peer, Awaited awaited
     return kGiveUp;
   }
   u64 number = awaited == kMessage || awaited == kCredit
-                   ? load_relaxed(conduit_counters(team.state + kStateChannels, peer, awaited == kCredit) + 8) + 1
+                   ? load_relaxed(p2p_counters(team.state + kStateChannels, peer, awaited == kCredit) + 8) + 1
                    : call_number(team, load_relaxed(team.state + kStateCurrentCall));
   store_halves_relaxed(team.device_status + kStatusWaits + 16 * (awaited * kMaxRanks + peer), {number, call});
   return load_acquire(team.device_status + kStatusLeft) >> peer & 1 ? kFirstPeerHasLeft + peer : kKeepWaiting;

@@ -21,12 +21,13 @@ OXCCL_INLINE const T* group_at(u32 offset) {
 
 // By the whole block. No kernel writes any of it, so this may go ahead of the wait for the previous one.
 OXCCL_INLINE void read_group(const GroupArgs& args) {
+  constexpr u32 kGivenWords = sizeof(args.words) / 8;
   u32 words = least<u32>(args.bytes, kCachedGroupBytes) / 8;
-  if (args.spilled) {
-    OXCCL_ROLLED for (u32 i = threadIdx.x; i < words; i += kThreads) group_words[i] =
-        load_relaxed(args.spilled + 8 * i);
-  } else {
-    OXCCL_ROLLED for (u32 i = threadIdx.x; i < words; i += kThreads) group_words[i] = args.words[i];
+  const u64* given = as_plain_pointer(args.words);
+  OXCCL_ROLLED for (u32 i = threadIdx.x; i < least(words, kGivenWords); i += kThreads) group_words[i] = given[i];
+  OXCCL_ROLLED for (u32 i = kGivenWords + 2 * threadIdx.x; i < words; i += 2 * kThreads) {
+    Pack pair = load_halves_relaxed(args.spilled + 8 * i);
+    group_words[i] = pair.low, group_words[i + 1] = pair.high;
   }
   if (threadIdx.x == kThreads - 1) {
     group_team = args.team;
@@ -56,6 +57,9 @@ struct PortChannel {
     Pack counts = load_halves_relaxed(counts_address());
     rounds = counts.low, tickets = done = counts.high;
   }
+
+  // By one thread, between two barriers. Reading the count beside other work spares the closing flush a trip.
+  OXCCL_INLINE void refresh() { done = load_acquire(group().port.done + kPortDoneBytes * blockIdx.x); }
 
   // Whether the sources of the first `count` puts may be reused.
   OXCCL_INLINE bool has_done(u64 count) const {

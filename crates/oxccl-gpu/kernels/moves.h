@@ -96,7 +96,7 @@ class Cursor {
     if (lane == 0) run.bytes = bytes, run.source_count = sources, run.destination_count = move_.destinations;
     sync_lanes(kAllLanes);
     bool is_in_place = !(move_.flags & kMoveFolds) && move_.destinations == 1 && run.sources[0] == run.destinations[0];
-    if (!is_in_place) carry_out_run(run, reduction(), Passage(move_.passage));
+    if (!is_in_place) run.run(reduction(), Passage(move_.passage));
   }
 
   // By one thread. False if a wait has failed.
@@ -135,11 +135,6 @@ class Cursor {
   }
 
  private:
-  static OXCCL_COLD void carry_out_run(const BasicReduceCopy<kMostInRun, 1>& run, Reduction reduction,
-                                       Passage passage) {
-    run.run(reduction, passage);
-  }
-
   // Folds the unit at `offset` of every source, with a batch of loads in flight.
   OXCCL_INLINE bool fold_sources(Arithmetic arithmetic, u32 offset, u32 bytes, Fold& fold) const {
     constexpr u32 kBatch = 4;
@@ -194,10 +189,12 @@ OXCCL_INLINE bool move_tile(const MoveStep& move, u32 at, u32 end) {
 }
 
 // By the whole block. False for a thread whose wait has failed.
-OXCCL_COLD bool run_moves(const PhaseArgs& phase) {
+OXCCL_INLINE bool run_moves(const PhaseArgs& phase) {
   u32 tile = kRowBytes, index = wave_index();
   while (!chunk.flag && tile < kLongestTileBytes && u64(2 * tile) * kWaves <= u64(phase.pieces) * chunk.piece_bytes)
     tile *= 2;
+  // Waves without a tile leave their issue slots to the others.
+  if (index >= u64(phase.pieces) * ((chunk.piece_bytes + tile - 1) >> lowest_bit(tile))) return true;
   bool ok = true;
   OXCCL_ROLLED for (u32 number = 0; number < phase.move_count; number++) {
     const MoveStep& move = group_at<MoveStep>(phase.moves)[number];

@@ -6,15 +6,16 @@
 #pragma once
 
 #include "accumulator.h"
-#include "route.h"
+#include "joined.h"
 
 namespace oxccl {
 
 // All but kAnyShape promise at most one batch of ranks, whole and aligned units, and a copy or a plain sum.
 enum Shape { kConcatenation, kReduction, kTwoShot, kAnyShape };
 
-// A thread deals with `kBatch` ranks at once.
-template <Shape kShape, u32 kBatch>
+// A thread deals with `kBatch` ranks at once. With `kIsJoined` the buffers are those of the running part's calls, and
+// no shape promises whole or aligned units.
+template <Shape kShape, u32 kBatch, bool kIsJoined = false>
 class PacketCollective {
   static constexpr bool kIsGeneral = kShape == kAnyShape;
 
@@ -25,6 +26,8 @@ class PacketCollective {
   // The block's share.
   u32 begin_, bytes_;
   bool ok_ = true;
+  // The joined call that this thread was in last.
+  mutable u32 call_ = 0;
 
  public:
   explicit OXCCL_INLINE PacketCollective(const PacketArgs& args)
@@ -32,11 +35,11 @@ class PacketCollective {
         args_(args.call),
         team_(args.call.team),
         channel_(team_, args_.fingerprint),
-        begin_(blockIdx.x * u32(args_.share_bytes)),
+        begin_((blockIdx.x - (kIsJoined ? u32(args_.first_block) : 0)) * u32(args_.share_bytes)),
         bytes_(least(u32(args_.share_bytes), u32(args_.segment_bytes) - begin_)) {}
 
   // Data is taken before the headers are checked, to save a round trip. A mismatch still poisons the output.
-  OXCCL_INLINE void run() {
+  OXCCL_INLINE void run(bool may_admit) {
     constexpr u32 kFields = 1 + (kIsGeneral ? kScale : kFingerprint);
     bool has_headers = index_from_last() < team_.ranks * kFields;
     if (has_headers) {
@@ -56,13 +59,13 @@ class PacketCollective {
     }
     // The last wave has heard from every counterpart, so a kernel that starts early cannot keep one out. That
     // saves half a microsecond in a graph, but costs more between eager launches, which count their blocks.
-    if (!kIsGeneral && !team_.counts_blocks && index_from_last() < kWave) {
+    if (!kIsGeneral && may_admit && index_from_last() < kWave) {
       sync_lanes(Lanes(~0ull >> (64 - kWave)));
       admit_next_kernel();
     }
     if (reduces_or_relays()) ok_ = ok_ && combine();
     if (kShape != kReduction) ok_ = ok_ && deliver();
-    if (__syncthreads_or(!ok_)) return abandon(args_);
+    if (__syncthreads_or(!ok_)) return kIsJoined ? abandon_joined() : abandon(args_);
     channel_.close();
   }
 
@@ -84,11 +87,25 @@ class PacketCollective {
     return batch;
   }
 
-  static OXCCL_INLINE u64 read(u64 address, u32 left) {
-    return kIsGeneral ? load_unit(address, left) : load<u64>(address);
+  // The unit at `at` of `rank`'s piece is at `address` in a single call, with `left` bytes from there on.
+  OXCCL_INLINE u64 read(u32 rank, u32 at, u64 address, u32 left) const {
+    if (kIsJoined) address = locate<false>(rank, at, left);
+    return kIsGeneral || kIsJoined ? load_unit(address, left) : load<u64>(address);
   }
-  static OXCCL_INLINE void write(u64 address, u32 left, u64 unit) {
-    kIsGeneral ? store_unit(address, left, unit) : store(address, unit);
+  OXCCL_INLINE void write(u32 rank, u32 at, u64 address, u32 left, u64 unit) const {
+    if (kIsJoined) address = locate<true>(rank, at, left);
+    kIsGeneral || kIsJoined ? store_unit(address, left, unit) : store(address, unit);
+  }
+
+  template <bool kIsOutput>
+  OXCCL_INLINE u64 locate(u32 rank, u32 at, u32& left) const {
+    u32 offset = begin_ + at + (is_two_shot() ? rank * args_.slot_bytes : 0);
+    if (offset - running_part.calls[call_].start >= running_part.calls[call_].bytes) call_ = joined_call_at(offset);
+    const JoinedCall& call = running_part.calls[call_];
+    bool is_split = !is_two_shot() && (kIsOutput ? route_.output_step : route_.input_step);
+    offset -= call.start;
+    left = call.bytes - least(offset, call.bytes);
+    return (kIsOutput ? call.output : call.input) + (offset + (is_split ? rank * call.bytes : 0));
   }
 
   // The packet for unit `at` from `sender`, in a rank's packet area.
@@ -101,27 +118,28 @@ class PacketCollective {
     OXCCL_ROLLED do {
       u64 from = args_.input + (begin_ + at), own = 0;
       bool keeps_own = !reduces_or_relays() && route_.keeps_own;
-      if (keeps_own) own = read(from + route_.own_input, bytes_ - at);
+      if (keeps_own) own = read(rank, at, from + route_.own_input, bytes_ - at);
       OXCCL_ROLLED for (u32 first = 0; first < batched_ranks(); first += kBatch) {
         u32 batch = batch_of(route_.first_targets, first, at);
         u64 units[kBatch] = {};
         if (is_two_shot() || route_.input_step) {
           OXCCL_UNROLL for (u32 i = 0; i < kBatch; i++) {
-            if (batch >> i & 1) units[i] = read(from + (first + i) * route_.input_step, left(first + i, at));
+            if (batch >> i & 1)
+              units[i] = read(first + i, at, from + (first + i) * route_.input_step, left(first + i, at));
           }
         } else if (batch) {
-          u64 unit = read(from, bytes_ - at);
+          u64 unit = read(0, at, from, bytes_ - at);
           OXCCL_UNROLL for (u32 i = 0; i < kBatch; i++) units[i] = unit;
         }
         // Opening the channel behind the loads lets the two overlap.
-        ok_ &= channel_.open();
+        if (!kIsJoined || at == 8 * threadIdx.x) ok_ &= channel_.open();
         if (!ok_) return;
         u64 to = channel_.packet_area(first) + place(0, rank, at);
         OXCCL_UNROLL for (u32 i = 0; i < kBatch; to += heap_gap_after(team_, first + i), i++) {
           if (batch >> i & 1) send_packet(to, units[i], channel_.flag());
         }
       }
-      if (keeps_own) write(args_.output + (begin_ + at + route_.own_output), bytes_ - at, own);
+      if (keeps_own) write(rank, at, args_.output + (begin_ + at + route_.own_output), bytes_ - at, own);
     }
     while ((at += 8 * blockDim.x) < piece_bytes());
   }
@@ -150,7 +168,7 @@ class PacketCollective {
     u32 rank = team_.rank;
     if (!is_two_shot() && !route_.keeps_own) return true;
     OXCCL_ROLLED for (u32 at = 8 * threadIdx.x; at < piece_bytes() && left(rank, at) > 0; at += 8 * blockDim.x) {
-      u64 own = sends(args_, rank) ? read(args_.input + (begin_ + at + route_.own_input), left(rank, at)) : 0;
+      u64 own = sends(args_, rank) ? read(rank, at, args_.input + (begin_ + at + route_.own_input), left(rank, at)) : 0;
       Fold fold = {};
       // A relay has one sender, and a reduction has all.
       u32 first = args_.first_sender, end = first + args_.senders;
@@ -169,7 +187,8 @@ class PacketCollective {
       }
       while (kIsGeneral && (first += kBatch) < end);
       if (is_two_shot()) pass_on(at, fold.result());
-      if (route_.keeps_own) write(args_.output + (begin_ + at + route_.own_output), left(rank, at), fold.result());
+      if (route_.keeps_own)
+        write(rank, at, args_.output + (begin_ + at + route_.own_output), left(rank, at), fold.result());
     }
     return true;
   }
@@ -192,7 +211,7 @@ class PacketCollective {
         if (!receive(is_two_shot(), first, batch, at, units)) return false;
         u64 to = args_.output + (begin_ + at + first * route_.output_step);
         OXCCL_UNROLL for (u32 i = 0; i < kBatch; i++, to += route_.output_step) {
-          if (batch >> i & 1) write(to, left(first + i, at), units.of[i]);
+          if (batch >> i & 1) write(first + i, at, to, left(first + i, at), units.of[i]);
         }
       }
     }

@@ -6,7 +6,7 @@ using namespace oxccl;
 template <Shape kShape, u32 kBatch>
 OXCCL_INLINE void run(const PacketArgs& args) {
   await_previous_kernel();
-  PacketCollective<kShape, kBatch>(args).run();
+  PacketCollective<kShape, kBatch>(args).run(!args.call.team.counts_blocks);
   count_finished_block(args.call.team);
 }
 

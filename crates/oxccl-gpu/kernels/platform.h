@@ -276,6 +276,15 @@ OXCCL_INLINE u64 load_constant(u64 address) {
 #endif
 }
 
+// Hides that a pointer is into the kernel's argument. A wave then reads through it in one access, and not lane by lane.
+template <class T>
+OXCCL_INLINE const T* as_plain_pointer(const T* pointer) {
+#ifdef __CUDA_ARCH__
+  asm("" : "+l"(pointer));
+#endif
+  return pointer;
+}
+
 // `load` lets the cache drop a pack's line early, and `store` does not. These two do the opposite.
 OXCCL_INLINE Pack load_lasting(u64 address) {
 #ifdef __CUDA_ARCH__

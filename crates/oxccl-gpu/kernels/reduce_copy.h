@@ -78,6 +78,8 @@ struct BasicReduceCopy {
         } else {
           load_batch([](u64 address) { return load<Pack>(address); });
         }
+        // Short of registers, the compiler would start to add before the last load. It cannot across a branch.
+        if (kPacks > 1 && static_cast<const volatile u32&>(destination_count) == 0) return;
         OXCCL_UNROLL for (u32 p = 0; p < kPacks; p++) {
           OXCCL_UNROLL for (u32 s = 0; s < kBatch; s++) {
             if (first + s == 0) {

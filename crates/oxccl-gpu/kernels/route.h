@@ -19,7 +19,7 @@ struct Piece {
 
 // This block's share of every segment. The block alone answers for those bytes of the output.
 OXCCL_INLINE Piece share_of(const CollectiveArgs& args) {
-  return Piece{0, args.segment_bytes}.part(blockIdx.x, args.share_bytes);
+  return Piece{0, args.segment_bytes}.part(blockIdx.x - u32(args.first_block), args.share_bytes);
 }
 
 OXCCL_INLINE bool sends(const CollectiveArgs& args, u32 rank) { return rank - args.first_sender < args.senders; }

@@ -1,6 +1,7 @@
 // Ordinary buffers pass in chunks through staging slots that stay in cache.
 //
-// Bytes for one rank go to a slot of that rank's. Bytes for all are written once, to a notice that each of them reads.
+// Bytes for one rank go to a slot of that rank's. Bytes for all are written once, to a shared slot that each of them
+// reads.
 //
 // Step k sends chunk k, reduces chunk k - 1 and delivers what the step before has left, so one signal serves all hops.
 // The same signal tells a peer that the slots which it will fill next have been read.
@@ -64,7 +65,7 @@ class StagedStep {
   }
 
   // It follows the slots. With a single peer it lies at that peer, since a link carries writes better than reads.
-  OXCCL_INLINE u64 notice(u32 owner, bool arrived) const {
+  OXCCL_INLINE u64 shared_slot(u32 owner, bool arrived) const {
     return channel_.staging_area(peers() == 1 ? 1 - owner : owner, arrived) +
            (args_.two_shot && args_.reduces ? peers() * args_.slot_bytes : 0);
   }
@@ -80,13 +81,13 @@ class StagedStep {
     u64 from = args_.input + peer_ * args_.input_stride + piece.offset;
     u64 kept = args_.reduces ? from : args_.output + rank_ * args_.output_stride + piece.offset;
     if (posts_input()) {
-      if (is_self()) copies[0] = {from, {notice(rank_, false), kept}, piece.bytes, kIntoStaging};
+      if (is_self()) copies[0] = {from, {shared_slot(rank_, false), kept}, piece.bytes, kIntoStaging};
       return 1;
     }
     // A broadcast's slices need no reduction, so the root posts them for their owners.
     bool posts_slices = args_.two_shot && !args_.reduces;
     u32 absent = posts_slices ? args_.non_owner : args_.reduces ? rank_ : kMaxRanks;
-    u64 to = posts_slices ? notice(peer_, false) : is_self() ? kept : slot(rank_, peer_, false);
+    u64 to = posts_slices ? shared_slot(peer_, false) : is_self() ? kept : slot(rank_, peer_, false);
     Fork copy = {from, {to, posts_slices ? kept : from}, piece.bytes, to == kept ? kOutOfStaging : kIntoStaging};
     if (!args_.two_shot && args_.receivers == 1) {
       if (peer_ != absent && receives(args_, peer_)) copies[0] = copy;
@@ -104,7 +105,7 @@ class StagedStep {
       if (!args_.reduces && sends(args_, rank_)) return 0;
       u32 absent = args_.reduces ? rank_ : args_.non_owner;
       Piece slice = slice_of(args_, chunk(signals_on_way(args_)), peer_, args_.slot_bytes);
-      if (peer_ != absent) deliver(position_without(absent), notice(peer_, true), slice);
+      if (peer_ != absent) deliver(position_without(absent), shared_slot(peer_, true), slice);
       return peers() + (absent == kMaxRanks);
     }
     if (args_.reduces) return 0;
@@ -117,14 +118,14 @@ class StagedStep {
   }
 
   // Where the peer's last first hop lies.
-  OXCCL_INLINE u64 arrival() const { return posts_input() ? notice(peer_, true) : slot(peer_, rank_, true); }
+  OXCCL_INLINE u64 arrival() const { return posts_input() ? shared_slot(peer_, true) : slot(peer_, rank_, true); }
 
   OXCCL_INLINE void describe_reduction(ReduceCopy& reduction) const {
     Piece own = piece_for(rank_, chunk(1));
     reduction.sources[peer_] = is_self() ? args_.input + rank_ * args_.input_stride + own.offset : arrival();
     if (!is_self()) return;
     u32 destinations = 0;
-    if (args_.two_shot) reduction.destinations[destinations++] = notice(rank_, false);
+    if (args_.two_shot) reduction.destinations[destinations++] = shared_slot(rank_, false);
     if (receives(args_, rank_)) reduction.destinations[destinations++] = args_.output + own.offset;
     reduction.bytes = own.bytes, reduction.source_count = args_.senders, reduction.destination_count = destinations;
   }

@@ -1,8 +1,9 @@
 // Sends and receives. Each block carries its share of every transfer in a group and never blocks on any one of them,
 // so any number of peers is served by any number of blocks.
 //
-// A conduit runs from one rank to another with two slots. Each message in it has a header, and is answered by a credit.
-// Small shares go as packets, large ones as staged chunks, and those in the sender's window are pulled by the receiver.
+// A p2p channel runs from one rank to another with two slots. Each message in it has a header, and is answered by a
+// credit. Small shares go as packets, large ones as staged chunks, and those in the sender's window are pulled by the
+// receiver.
 #pragma once
 
 #include "copy.h"
@@ -56,7 +57,7 @@ class Queue {
   const Team* team_;
   const Transfer *transfer_, *end_;
   Piece left_;
-  // Messages that have passed in this conduit, and whole transfers.
+  // Messages that have passed in this p2p channel, and whole transfers.
   u64 messages_, transfers_;
   bool in_packets_, awaits_pull_, is_pulling_;
   Spin spin_;
@@ -107,31 +108,31 @@ class Queue {
   OXCCL_INLINE u32 peer() const { return peer_of(transfer_->call); }
   OXCCL_INLINE u64 own_address() const { return transfer_->address + left_.offset; }
   OXCCL_INLINE u64 counters_address() const {
-    return conduit_counters(channel_state(*team_), peer(), is_send(transfer_->call));
+    return p2p_counters(channel_state(*team_), peer(), is_send(transfer_->call));
   }
 
   // Holds what `from` sends to `at`, and the credits for what `at` sends to `from`.
-  OXCCL_INLINE u64 conduit(u32 at, u32 from) const {
-    return channel_area(*team_, at) + team_->conduits_offset + index_among_peers(from, at) * team_->conduit_bytes;
+  OXCCL_INLINE u64 p2p_area(u32 at, u32 from) const {
+    return channel_area(*team_, at) + team_->p2p_offset + index_among_peers(from, at) * team_->p2p_bytes;
   }
   OXCCL_INLINE u32 parity() const { return u32(messages_) % 2; }
-  OXCCL_INLINE u64 header(u64 conduit) const { return conduit + 32 * parity(); }
-  OXCCL_INLINE u64 packet_slot(u64 conduit) const {
-    return conduit + kConduitControlBytes + 2 * parity() * team_->conduit_packet_bytes;
+  OXCCL_INLINE u64 header(u64 p2p_area) const { return p2p_area + 32 * parity(); }
+  OXCCL_INLINE u64 packet_slot(u64 p2p_area) const {
+    return p2p_area + kP2pControlBytes + 2 * parity() * team_->p2p_packet_bytes;
   }
-  OXCCL_INLINE u64 slot(u64 conduit) const {
-    if (in_packets_) return packet_slot(conduit);
-    return conduit + kConduitControlBytes + 4 * team_->conduit_packet_bytes + parity() * team_->conduit_chunk_bytes;
+  OXCCL_INLINE u64 slot(u64 p2p_area) const {
+    if (in_packets_) return packet_slot(p2p_area);
+    return p2p_area + kP2pControlBytes + 4 * team_->p2p_packet_bytes + parity() * team_->p2p_chunk_bytes;
   }
   OXCCL_INLINE u64 chunk_bytes() const {
-    return in_packets_ ? left_.bytes : least<u64>(left_.bytes, team_->conduit_chunk_bytes);
+    return in_packets_ ? left_.bytes : least<u64>(left_.bytes, team_->p2p_chunk_bytes);
   }
 
   // Skips transfers of which this block has no share. Block 0 has a share of each, even an empty one.
   OXCCL_INLINE void open_transfer() {
     for (; !is_done(); transfer_++) {
       left_ = share_of(*team_, transfer_->call);
-      in_packets_ = share_size(*team_, bytes_of(transfer_->call)) <= team_->conduit_packet_bytes;
+      in_packets_ = share_size(*team_, bytes_of(transfer_->call)) <= team_->p2p_packet_bytes;
       if (left_.bytes > 0 || blockIdx.x == 0) return;
     }
   }
@@ -145,13 +146,13 @@ class Queue {
   }
 
   OXCCL_INLINE void send_header(u64 address_to_pull) const {
-    u64 at = header(conduit(peer(), team_->rank));
+    u64 at = header(p2p_area(peer(), team_->rank));
     send_packet(at, transfer_->call, flag_of(messages_));
     send_packet(at + 16, address_to_pull, flag_of(messages_));
   }
 
   OXCCL_INLINE bool prepare_send(Move& move) {
-    u64 unanswered = messages_ - load_acquire(conduit(team_->rank, peer()) + kConduitCredit);
+    u64 unanswered = messages_ - load_acquire(p2p_area(team_->rank, peer()) + kP2pCredit);
     if (unanswered >= (awaits_pull_ ? 1 : 2)) return spin_.again(*team_, transfer_->call, peer(), kCredit);
     if (awaits_pull_) {
       awaits_pull_ = false;
@@ -163,15 +164,15 @@ class Queue {
     } else {
       // Packets vouch for themselves, so their header can go first.
       if (in_packets_) send_header(0);
-      move.copy = {own_address(), slot(conduit(peer(), team_->rank)), chunk_bytes()};
+      move.copy = {own_address(), slot(p2p_area(peer(), team_->rank)), chunk_bytes()};
       move.motion = in_packets_ ? kSendPackets : kPlainCopy, move.passage = kIntoStaging;
     }
     return true;
   }
 
   OXCCL_INLINE bool prepare_receive(Move& move) {
-    u64 own_conduit = conduit(team_->rank, peer());
-    Pack sent = load_halves_relaxed(header(own_conduit)), address = load_halves_relaxed(header(own_conduit) + 16);
+    u64 own_area = p2p_area(team_->rank, peer());
+    Pack sent = load_halves_relaxed(header(own_area)), address = load_halves_relaxed(header(own_area) + 16);
     if (!has_arrived(sent, move.flag) || !has_arrived(address, move.flag)) {
       return spin_.again(*team_, transfer_->call, peer(), kMessage);
     }
@@ -181,7 +182,7 @@ class Queue {
     }
     if (!in_packets_) fence_acquire();
     is_pulling_ = unit_of(address) != 0;
-    move.copy = {is_pulling_ ? unit_of(address) : slot(own_conduit), own_address(),
+    move.copy = {is_pulling_ ? unit_of(address) : slot(own_area), own_address(),
                  is_pulling_ ? left_.bytes : chunk_bytes()};
     move.motion = in_packets_ ? kReceivePackets : kPlainCopy;
     move.passage = is_pulling_ ? kDirect : kOutOfStaging;
@@ -192,8 +193,8 @@ class Queue {
   OXCCL_INLINE bool return_credit() const {
     // A sender that gave up may have let its buffer be overwritten while it was being pulled.
     if (is_pulling_ && has_failed(*team_)) return false;
-    if (is_time_to_wipe(messages_)) wipe(packet_slot(conduit(team_->rank, peer())), 2 * team_->conduit_packet_bytes);
-    store_relaxed(conduit(peer(), team_->rank) + kConduitCredit, messages_ + 1);
+    if (is_time_to_wipe(messages_)) wipe(packet_slot(p2p_area(team_->rank, peer())), 2 * team_->p2p_packet_bytes);
+    store_relaxed(p2p_area(peer(), team_->rank) + kP2pCredit, messages_ + 1);
     return true;
   }
 

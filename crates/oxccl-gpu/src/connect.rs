@@ -121,6 +121,7 @@ impl Engine {
             geometry,
             domain,
             through_host,
+            shares_gpu: sharers > 1,
             views: Vec::new(),
             queued: Vec::new(),
             groups: Groups::new(device)?,

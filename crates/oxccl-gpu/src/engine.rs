@@ -20,6 +20,10 @@ use crate::memory::device_status::DeviceStatus;
 use crate::memory::geometry::Geometry;
 use crate::memory::heap::Heaps;
 
+/// A multiprocessor changes its split between cache and shared memory only while it is idle. So the small blocks of a rank
+/// that waits could keep out the blocks for a group of the rank that it waits for. This makes them need as much room.
+const PADDING_BYTES: u32 = 32 << 10;
+
 /// What kernels use. A captured graph keeps it alive after the engine has gone.
 pub(crate) struct Resources {
     pub device_status: Arc<DeviceStatus>,
@@ -36,6 +40,7 @@ pub struct Engine {
     pub(crate) geometry: Geometry,
     pub(crate) domain: Domain,
     pub(crate) through_host: bool,
+    pub(crate) shares_gpu: bool,
     pub(crate) device_bytes: [usize; 2],
     pub(crate) resources: Arc<Resources>,
     pub(crate) stream: OwnStream,
@@ -109,19 +114,16 @@ impl Engine {
         }
     }
 
-    /// For tests: sets every channel's and conduit's counters as if that many calls and messages had passed.
+    /// For tests: sets every channel's and p2p channel's counters as if that many calls and messages had passed.
     #[cfg(feature = "host-driver")]
     pub fn skip_sequences_to(&self, sequence: u64) -> Result<()> {
         let team = &self.geometry.0;
         for channel in 0..u64::from(team.channels) {
             let state = team.state + layout::STATE_CHANNELS as u64 + channel * u64::from(team.state_bytes);
             let area = self.resources.heaps.lock().of(team.rank as usize) + channel * u64::from(team.channel_bytes);
-            let conduits =
-                area + (layout::CONTROL_BYTES + layout::CONDUIT_CREDIT) as u64 + u64::from(team.conduits_offset);
+            let p2p_channels = area + (layout::CONTROL_BYTES + layout::P2P_CREDIT) as u64 + u64::from(team.p2p_offset);
             let counters = (0..=2 * u64::from(team.ranks)).map(|counter| state + 16 * counter);
-            for word in
-                counters.chain((0..team.ranks - 1).map(|conduit| conduits + u64::from(conduit * team.conduit_bytes)))
-            {
+            for word in counters.chain((0..team.ranks - 1).map(|p2p| p2p_channels + u64::from(p2p * team.p2p_bytes))) {
                 // SAFETY: each is a word of this rank's state or heap.
                 unsafe { self.stream.copy(word, &raw const sequence as Address, 8) }?;
             }
@@ -147,7 +149,9 @@ impl Engine {
             let capture = device.capture_id(stream)?;
             let argument = argument(layout::Team { counts_blocks: capture.is_none().into(), ..self.geometry.0 });
             let argument = bytemuck::bytes_of(&argument);
-            let launch = Launch { kernel, blocks, threads, argument, stream, overlaps: true };
+            let is_large = kernel == self.kernels.group || kernel == self.kernels.parts;
+            let padding_bytes = if self.shares_gpu && !is_large { PADDING_BYTES } else { 0 };
+            let launch = Launch { kernel, blocks, threads, argument, stream, overlaps: true, padding_bytes };
             match capture {
                 None => self.order.eager(stream, blocks, || device.launch(&launch)),
                 Some(id) => self.order.captured(stream, id, || self.resources.clone(), || device.launch(&launch)),

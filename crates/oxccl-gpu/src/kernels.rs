@@ -20,6 +20,7 @@ static HEADERS: LazyLock<Vec<(&str, &str)>> = LazyLock::new(|| {
         "formats.h",
         "fused_norm.h",
         "group.h",
+        "joined.h",
         "moves.h",
         "norm.h",
         "one_sided.h",
@@ -67,7 +68,7 @@ programs! {
     "packets.cu": concatenate_2, concatenate_8, reduce_2, reduce_8, two_shot_8, any_packets;
     "bulk.cu": bulk;
     "executor.cu": group;
-    "lone.cu": lone;
+    "parts.cu": parts;
     "norm.cu": norm_2, norm_8, local_norm, any_norm_2, any_norm_8, any_local_norm;
     "transfers.cu": few_transfers, many_transfers, put, wait, probe;
 }
@@ -84,11 +85,21 @@ pub(crate) fn slots_program(threads: usize) -> (Program<'static>, &'static [&'st
     program(&SLOTS, threads)
 }
 
+/// The executor needs twice the registers that other kernels do, so its blocks have half of their threads. It still has
+/// one for each p2p channel.
+pub(crate) fn executor_threads(threads: usize) -> usize {
+    (threads / 2).max(2 * oxccl_plan::MAX_RANKS)
+}
+
+fn threads_of(name: &str, threads: usize) -> usize {
+    if name == "oxccl_group" { executor_threads(threads) } else { threads }
+}
+
 fn program(
     &(source, names): &(&'static str, &'static [&'static str]),
     threads: usize,
 ) -> (Program<'static>, &'static [&'static str]) {
-    let defines = vec![format!("OXCCL_THREADS={threads}"), "OXCCL_BUILT_IN=1".into()];
+    let defines = vec![format!("OXCCL_THREADS={}", threads_of(names[0], threads)), "OXCCL_BUILT_IN=1".into()];
     (Program { source, headers: &HEADERS, defines }, names)
 }
 
@@ -108,9 +119,9 @@ impl Kernels {
         })?
         .concat();
         let mut resident_blocks = usize::MAX;
-        for &kernel in &loaded {
-            resident_blocks =
-                resident_blocks.min(device.resident_blocks(kernel, info.block_threads)? * info.multiprocessors);
+        for (&kernel, name) in loaded.iter().zip(SOURCES.iter().flat_map(|source| source.1)) {
+            resident_blocks = resident_blocks
+                .min(device.resident_blocks(kernel, threads_of(name, info.block_threads))? * info.multiprocessors);
         }
         Ok(Self::new(loaded, resident_blocks))
     }

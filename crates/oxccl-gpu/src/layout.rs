@@ -51,9 +51,9 @@ shared_constants! {
     /// A channel's area opens with a signal from each rank.
     SIGNAL_BYTES = 32;
     HEADER_BYTES = 64;
-    /// A conduit opens with two headers and a credit.
-    CONDUIT_CREDIT = 64;
-    CONDUIT_CONTROL_BYTES = 128;
+    /// A p2p channel opens with two headers and a credit.
+    P2P_CREDIT = 64;
+    P2P_CONTROL_BYTES = 128;
     /// Shares and slices start on a cache line.
     SHARE_ALIGNMENT = 128;
 
@@ -101,6 +101,8 @@ shared_constants! {
     STATUS_BARRIER_OPEN = 64;
     STATUS_BARRIER_REACHED = 192;
 
+    MOST_JOINED_CALLS = oxccl_plan::MOST_JOINED_CALLS;
+    CLOSING_EXCHANGE = 2;
     NORM_LANES = Norm::LANES;
     NORM_GROUPS = Norm::GROUPS;
     /// The most ranks for which an allreduce and a norm are one kernel.
@@ -145,18 +147,18 @@ shared_structs! {
         /// A channel's bytes in the state, and in the heap.
         state_bytes: u32,
         channel_bytes: u32,
-        /// Within a channel: two packet areas, two staging areas, and a conduit for each peer.
+        /// Within a channel: two packet areas, two staging areas, and a p2p channel for each peer.
         packets_offset: u32,
         packet_area_bytes: u32,
         /// What the headers take at the start of a packet area.
         headers_bytes: u32,
         staging_offset: u32,
         staging_area_bytes: u32,
-        conduits_offset: u32,
-        conduit_bytes: u32,
-        /// The data in each of a conduit's two packet slots, and in each of its two staging slots.
-        conduit_packet_bytes: u32,
-        conduit_chunk_bytes: u32,
+        p2p_offset: u32,
+        p2p_bytes: u32,
+        /// The data in each of a p2p channel's two packet slots, and in each of its two staging slots.
+        p2p_packet_bytes: u32,
+        p2p_chunk_bytes: u32,
         least_transfer_share: u32,
     }
 
@@ -198,6 +200,8 @@ shared_structs! {
         input_offset: u64,
         output_views: u64,
         output_offset: u64,
+        /// The block that has the first share.
+        first_block: u64,
     }
 
     /// A collective in packets, with this rank's part in each hop. Sets of ranks leave this rank out.
@@ -310,17 +314,36 @@ shared_structs! {
         calls: u32,
         ranks: u32,
         /// How many blocks run collectives; for each of them its first task, and then the number of tasks.
+        /// For the hand-written code, a task is a `PartEntry`.
         collective_blocks: u32,
         task_starts: u32,
         tasks: u32,
-        /// In place of tasks, the `PacketArgs` of a single collective.
-        lone: u32,
-        lone_is_packets: u32,
         local: TransferList,
         remote: TransferList,
         /// How many of the remote queues are sends, which come first; and the slots of receives and of sends.
         remote_sends: u32,
         slot_bytes: u32[2],
+    }
+
+    /// Where a part's `PartArgs` are, and its calls that one block has a share of.
+    PartEntry {
+        args: u32,
+        calls: u32,
+        call_count: u32,
+    }
+
+    PartArgs {
+        packets: PacketArgs,
+        /// A `Shape` of packets; any other value stands for the code for large calls.
+        shape: u64,
+    }
+
+    JoinedCall {
+        /// Within the part's segment.
+        start: u32,
+        bytes: u32,
+        input: u64,
+        output: u64,
     }
 
     TaskArgs {
@@ -366,6 +389,7 @@ shared_structs! {
         put_count: u32,
         /// Of all its moves.
         pieces: u32,
+        /// Zero, one, or `CLOSING_EXCHANGE` for the program's last.
         exchanges: u32,
     }
 

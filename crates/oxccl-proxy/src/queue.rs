@@ -32,6 +32,8 @@ pub struct Queue {
     /// The count that has been written there.
     pub(crate) published: u64,
     pub(crate) done: u64,
+    /// The worker's step in which it last had a descriptor.
+    pub(crate) taken_at: u64,
     /// Whether each of the descriptors after those is done.
     later: VecDeque<bool>,
     _keep: Keep,
@@ -46,7 +48,7 @@ impl Queue {
         let (carrier, done_at) =
             (Carrier::Rail(rail % RAILS), Location { address: done as u64, ..Location::default() });
         let (depth, later) = (depth as u64, VecDeque::with_capacity(depth));
-        Self { owner: None, carrier, ring, depth, done_at, published: 0, done: 0, later, _keep: keep }
+        Self { owner: None, carrier, ring, depth, done_at, published: 0, done: 0, taken_at: 0, later, _keep: keep }
     }
 
     /// A queue for users' calls, whose count is at `done` on the GPU, and which ends with the region `owner`.

@@ -149,7 +149,10 @@ impl Signals {
             }
             let idle = busy_at.map_or(Duration::MAX, |since| since.elapsed());
             if idle < ALERT {
-                if worker.step() {
+                worker.is_spinning = true;
+                let has_worked = worker.step();
+                worker.is_spinning = false;
+                if has_worked {
                     busy_at = Some(Instant::now());
                     MutexGuard::bump(&mut worker);
                 } else {

@@ -20,6 +20,11 @@ use crate::queue::{Carrier, Queue};
 use crate::refusal::{lack_of_queues, peer_of};
 use crate::staging::Staging;
 
+/// Most calls use few of the channels, and a look at every queue takes as long as a system call. So one that has been
+/// empty for so many steps is looked at only once in a period.
+const WARM_STEPS: u64 = 1 << 12;
+const COLD_PERIOD: u64 = 8;
+
 /// How long after its connection has closed a peer must be known to have left or died.
 const TIME_TO_SAY_GOODBYE: Duration = Duration::from_secs(10);
 /// If a peer that is gone without a goodbye has died, its neighbours have told by then.
@@ -109,6 +114,9 @@ pub struct Worker {
     awaited: Vec<Awaited>,
     /// Whether stalls on the rails count. Until the rank leaves, its collectives time their own waits.
     pub is_leaving: bool,
+    /// Whether another step follows at once, so that this one may pass over queues that have long been empty.
+    pub is_spinning: bool,
+    steps: u64,
     has_stall: bool,
     is_halted: bool,
     /// For each rank: whether it has left, and all that it sent has been delivered.
@@ -128,6 +136,8 @@ impl Worker {
             finished: Vec::new(),
             awaited: Vec::new(),
             is_leaving: false,
+            is_spinning: false,
+            steps: 0,
             has_stall: false,
             is_halted: false,
             ended: (0..setup.ranks).map(|_| false.into()).collect(),
@@ -219,9 +229,14 @@ impl Worker {
 
     fn take_requests(&mut self) -> Result<bool, Failure> {
         let (rank, mut has_taken, mut waits) = (self.setup.rank, false, Vec::new());
+        self.steps += 1;
         for (&number, queue) in &mut self.queues {
+            let is_cold = self.steps - queue.taken_at > WARM_STEPS;
+            if is_cold && self.is_spinning && !(self.steps + number as u64).is_multiple_of(COLD_PERIOD) {
+                continue;
+            }
             while let Some((request, ticket)) = queue.take() {
-                has_taken = true;
+                (has_taken, queue.taken_at) = (true, self.steps);
                 if request.has(Descriptor::LACKS_QUEUES) {
                     return Err(lack_of_queues(rank, "SDMA"));
                 }

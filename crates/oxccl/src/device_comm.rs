@@ -115,7 +115,8 @@ impl OnStream<'_> {
         }
         let stream = stream_for(self.comm, &Loans::new(Some(self.stream)))?.unwrap_or_default();
         let (blocks, threads, argument) = (blocks as usize, threads as usize, bytemuck::bytes_of(argument));
-        let launch = Launch { kernel: kernel.kernel, blocks, threads, argument, stream, overlaps: false };
+        let launch =
+            Launch { kernel: kernel.kernel, blocks, threads, argument, stream, overlaps: false, padding_bytes: 0 };
         // SAFETY: the caller vouches for the kernel and its argument.
         unsafe { self.comm.gpu()?.launch(&launch) }.map_err(Error::of)
     }

@@ -19,16 +19,20 @@ fn this_machine_is_shown_without_a_file() {
 
 #[test]
 fn nccl_algo_chooses_unless_the_flag_does() {
+    let of_broadcast = |report: &serde_json::Value| {
+        let broadcast = report["collectives"].as_array().unwrap().iter().find(|it| it["name"] == "broadcast");
+        broadcast.unwrap()["sizes"][0]["algorithm"].clone()
+    };
     let chosen = |flags: &str| {
         let report = oxccl(&format!("topo --model h100 --hosts 4 --json {flags}")).env("NCCL_ALGO", "Ring").finish();
-        report.exited(0).json()["collectives"][0]["sizes"][0]["algorithm"].clone()
+        of_broadcast(&report.exited(0).json())
     };
     assert_eq!([chosen(""), chosen("--algorithm tree")], ["ring", "tree"]);
 
     let file = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&file, "NCCL_ALGO=ring").unwrap();
     let report = oxccl("topo --model h100 --hosts 4 --json").env("NCCL_CONF_FILE", file.path()).finish().json();
-    assert_eq!(report["collectives"][0]["sizes"][0]["algorithm"], "ring");
+    assert_eq!(of_broadcast(&report), "ring");
 }
 
 #[test]

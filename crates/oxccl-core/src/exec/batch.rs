@@ -292,16 +292,15 @@ impl Member {
         if joined.len() == 1 {
             alone.append(&mut joined);
         }
-        let plan = selector.plan_group(
-            &joined.iter().map(|work| work.carried()).collect::<Vec<_>>(),
-            most_blocks(&joined),
-            rank,
-        );
+        let (together, blocks): (Vec<_>, _) =
+            (joined.iter().map(|work| work.carried()).collect(), most_blocks(&joined));
+        let together = match selector.plan_parts(&together, blocks).filter(|parts| !parts.is_empty()) {
+            Some(parts) => selector.predict_parts(&parts),
+            None => selector.predict_group(&selector.plan_group(&together, blocks, rank)),
+        };
         let alone: f64 = alone.iter().map(|work| selector.predict(&work.carried()).seconds[0]).sum();
         let transfers = calls.exchanges.iter().chain(&calls.transfers).filter(|one| one.stream.is_some() == on_gpu);
-        transfers
-            .map(|one| selector.predict_transfer(rank, &one.call))
-            .fold(alone + selector.predict_group(&plan), f64::max)
+        transfers.map(|one| selector.predict_transfer(rank, &one.call)).fold(alone + together, f64::max)
     }
 
     #[inline(always)]

@@ -108,7 +108,9 @@ impl Cpu {
                     scale: unsafe { scale_bits(work) },
                 }
             }));
-            let compile = |_: &[Call], plan| Compiled::new(plan, selector.cluster().layout(), rank);
+            let compile = |calls: &[Call]| {
+                Compiled::new(selector.plan_group(calls, usize::MAX, rank), selector.cluster().layout(), rank)
+            };
             let (_, compiled) =
                 self.plans.get((selector, health), members.iter().map(|work| work.carried()), usize::MAX, compile);
             let fingerprint = selector.fingerprint(members.iter().map(|work| work.call), usize::MAX);

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use oxccl_gpu::driver::{Result, Stream};
 use oxccl_gpu::{Buffer, Collectives, Engine, GroupCall, Template};
-use oxccl_plan::{Call, Collective, Fingerprint, Norm, Path, Plan, Selector};
+use oxccl_plan::{Call, Collective, Fingerprint, Norm, Part, Path, Plan, Selector};
 
 use crate::access::Access;
 use crate::exec::check::{Calls, Planned, Span, Transfer};
@@ -23,8 +23,33 @@ pub struct Gpu {
     joined: Vec<GroupCall>,
     /// With peers on this host, and on others.
     transfers: [Vec<oxccl_gpu::Transfer>; 2],
-    plans: Plans<Template>,
+    plans: Plans<GroupPath>,
     hazards: Hazards,
+}
+
+/// How a group's collectives run.
+struct GroupPath {
+    code: GroupCode,
+    /// For each call, whether it can go zero-copy.
+    may_share: Vec<bool>,
+}
+
+enum GroupCode {
+    Parts(Vec<Part>),
+    Programs(Template),
+}
+
+impl GroupPath {
+    fn new(selector: &Selector, calls: &[Call], blocks: usize, rank: usize) -> Self {
+        let mut may_share: Vec<_> = calls.iter().map(|call| !selector.joins(call)).collect();
+        let Some(parts) = selector.plan_parts(calls, blocks) else {
+            let template =
+                Template::new(calls, selector.plan_group(calls, blocks, rank), selector.cluster().layout(), rank);
+            return Self { code: GroupCode::Programs(template), may_share };
+        };
+        parts.iter().for_each(|part| may_share[part.calls[0].0] = part.plan.zero_copy);
+        Self { code: GroupCode::Parts(parts), may_share }
+    }
 }
 
 /// The rest of the communicator, as a launch needs it.
@@ -225,7 +250,7 @@ impl Gpu {
         stream: Stream,
     ) -> Result<()> {
         let (selector, layout) = (&*self.selector, self.selector.cluster().layout());
-        let (lone, template);
+        let (lone, path);
         // SAFETY: the caller's promises are the same.
         unsafe {
             let collectives = match *collectives {
@@ -237,26 +262,24 @@ impl Gpu {
                     Collectives::Lone(&lone)
                 }
                 _ => {
-                    self.joined.clear();
-                    self.joined.extend(collectives.iter().map(|work| {
-                        let buffer =
-                            |span| gpu_buffer(span, windows, Some(stream).filter(|_| !selector.joins(&work.carried())));
-                        GroupCall {
-                            call: work.carried(),
-                            input: buffer(work.input),
-                            output: buffer(work.output),
-                            scale: work.scale,
-                        }
-                    }));
-                    let make = |calls: &[Call], plan| Template::new(calls, plan, layout, health.rank_table.rank);
+                    let (blocks, rank) = (most_blocks(collectives), health.rank_table.rank);
+                    let make = |calls: &[Call]| GroupPath::new(selector, calls, blocks, rank);
                     let own;
-                    (own, template) = self.plans.get(
-                        (selector, health),
-                        self.joined.iter().map(|it| it.call),
-                        most_blocks(collectives),
-                        make,
-                    );
-                    Collectives::Planned(fingerprint.unwrap_or(own), &template, &self.joined, layout)
+                    (own, path) =
+                        self.plans.get((selector, health), collectives.iter().map(|work| work.carried()), blocks, make);
+                    self.joined.clear();
+                    self.joined.extend(collectives.iter().enumerate().map(|(number, work)| {
+                        let may_share = path.may_share[number];
+                        let [input, output] = [work.input, work.output]
+                            .map(|span| gpu_buffer(span, windows, may_share.then_some(stream)));
+                        GroupCall { call: work.carried(), input, output, scale: work.scale }
+                    }));
+                    match &path.code {
+                        GroupCode::Parts(parts) => Collectives::Parts(fingerprint.unwrap_or(own), parts, &self.joined),
+                        GroupCode::Programs(template) => {
+                            Collectives::Planned(fingerprint.unwrap_or(own), template, &self.joined, layout)
+                        }
+                    }
                 }
             };
             let crosses_hosts =

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use oxccl_plan::{Call, Fingerprint, GroupPlan, Selector};
+use oxccl_plan::{Call, Fingerprint, Selector};
 
 use crate::exec::check::{Planned, Span, Transfer};
 use crate::health::Health;
@@ -23,13 +23,13 @@ impl<T> Default for Plans<T> {
 }
 
 impl<T> Plans<T> {
-    /// The fingerprint of calls that run together on at most `channels`, and what `make` has made of their plan.
+    /// The fingerprint of calls that run together on at most `channels`, and the plan that `make` has made for them.
     pub fn get(
         &mut self,
         (selector, health): (&Selector, &Health),
         calls: impl ExactSizeIterator<Item = Call> + Clone,
         channels: usize,
-        make: impl FnOnce(&[Call], GroupPlan) -> T,
+        make: impl FnOnce(&[Call]) -> T,
     ) -> (Fingerprint, Arc<T>) {
         let fingerprint = selector.fingerprint(calls.clone(), channels);
         if let Some((_, made)) =
@@ -41,7 +41,7 @@ impl<T> Plans<T> {
             self.made.clear();
         }
         let calls: Arc<[Call]> = calls.collect();
-        let made = Arc::new(make(&calls, selector.plan_group(&calls, channels, health.rank_table.rank)));
+        let made = Arc::new(make(&calls));
         health.note_group(fingerprint, &calls);
         self.made.insert(fingerprint, (calls, made.clone()));
         (fingerprint, made)

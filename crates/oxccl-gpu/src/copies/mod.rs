@@ -161,7 +161,9 @@ impl Copier {
         let (blocks, threads) = (to.bytes.div_ceil(share), device.info().block_threads);
         let argument = bytemuck::bytes_of(&argument);
         // SAFETY: the argument is the kernel's; the caller vouches for the rest.
-        unsafe { device.launch(&Launch { kernel, blocks, threads, argument, stream, overlaps: false }) }
+        unsafe {
+            device.launch(&Launch { kernel, blocks, threads, argument, stream, overlaps: false, padding_bytes: 0 })
+        }
     }
 
     /// As [`Engine::suspend`], for the slots.

@@ -113,6 +113,7 @@ impl ProofKernel {
                 argument,
                 stream,
                 overlaps: false,
+                padding_bytes: 0,
             })?;
             while !engine.device.is_idle(stream)? {
                 abort.fetch_or(is_hopeless().into(), Relaxed);

@@ -125,7 +125,15 @@ impl ProxyKernels {
         let mut argument = [&[stamp, words.len() as u64], words].concat();
         argument.resize(2 + MAX_RANKS, 0);
         let (argument, stream) = (bytemuck::cast_slice(&argument), engine.stream.handle);
-        let launch = Launch { kernel: self.stamp, blocks: 1, threads: MAX_RANKS, argument, stream, overlaps: false };
+        let launch = Launch {
+            kernel: self.stamp,
+            blocks: 1,
+            threads: MAX_RANKS,
+            argument,
+            stream,
+            overlaps: false,
+            padding_bytes: 0,
+        };
         // SAFETY: the argument is the kernel's, and the caller vouches for the words.
         unsafe { engine.device.launch(&launch) }?;
         engine.stream.synchronize()

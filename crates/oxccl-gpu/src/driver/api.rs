@@ -107,6 +107,8 @@ pub struct Launch<'a> {
     /// Whether the kernel itself waits for the one before it, so that the two launches may overlap
     /// (programmatic dependent launch). A device without that feature ignores it.
     pub overlaps: bool,
+    /// Shared memory that each block takes up and does not use. Only NVIDIA's GPUs heed it.
+    pub padding_bytes: u32,
 }
 
 /// A vendor's driver, loaded.

@@ -38,12 +38,31 @@ impl Scale {
     }
 }
 
+/// The kernels' `Shape`.
+#[derive(Clone, Copy)]
+pub(crate) enum PacketShape {
+    Concatenation,
+    Reduction,
+    TwoShot,
+    Any,
+}
+
 /// A checked and planned collective.
 #[derive(Clone, Copy, Debug)]
 #[allow(missing_docs)]
 pub struct Collective {
     pub call: Call,
     pub plan: Plan,
+    pub input: Buffer,
+    pub output: Buffer,
+    pub scale: Scale,
+}
+
+/// What a call of a planned group has besides its arguments that all ranks share.
+#[derive(Clone, Copy, Debug)]
+#[allow(missing_docs)]
+pub struct GroupCall {
+    pub call: Call,
     pub input: Buffer,
     pub output: Buffer,
     pub scale: Scale,
@@ -132,24 +151,33 @@ impl Engine {
             input_offset,
             output_views,
             output_offset,
+            first_block: 0,
         };
         (arguments, blocks)
     }
 
     #[inline]
     fn packet_kernel(&self, work: &Collective) -> Kernel {
-        let (plan, ranks) = (&work.plan, self.geometry.ranks());
-        let reduces = plan.route.combine == Combine::Reduce;
-        let is_whole = (work.input.address | work.output.address | plan.route.segment_bytes as u64).is_multiple_of(8);
-        match (plan.algorithm, reduces, ranks) {
-            _ if !is_whole || ranks > 8 || (reduces && plain_sum_factor(&work.call, ranks) == 0.0) => {
-                self.kernels.any_packets
-            }
-            (Algorithm::TwoShot, ..) => self.kernels.two_shot_8,
-            (Algorithm::OneShot, true, 2) => self.kernels.reduce_2,
-            (Algorithm::OneShot, true, _) => self.kernels.reduce_8,
-            (Algorithm::OneShot, false, 2) => self.kernels.concatenate_2,
-            (Algorithm::OneShot, false, _) => self.kernels.concatenate_8,
+        let is_whole =
+            (work.input.address | work.output.address | work.plan.route.segment_bytes as u64).is_multiple_of(8);
+        match (if is_whole { self.packet_shape(work) } else { PacketShape::Any }, self.geometry.ranks()) {
+            (PacketShape::Any, _) => self.kernels.any_packets,
+            (PacketShape::TwoShot, _) => self.kernels.two_shot_8,
+            (PacketShape::Reduction, 2) => self.kernels.reduce_2,
+            (PacketShape::Reduction, _) => self.kernels.reduce_8,
+            (PacketShape::Concatenation, 2) => self.kernels.concatenate_2,
+            (PacketShape::Concatenation, _) => self.kernels.concatenate_8,
+        }
+    }
+
+    #[inline]
+    pub(crate) fn packet_shape(&self, Collective { call, plan, .. }: &Collective) -> PacketShape {
+        let (reduces, ranks) = (plan.route.combine == Combine::Reduce, self.geometry.ranks());
+        match plan.algorithm {
+            _ if ranks > 8 || (reduces && plain_sum_factor(call, ranks) == 0.0) => PacketShape::Any,
+            Algorithm::TwoShot => PacketShape::TwoShot,
+            Algorithm::OneShot if reduces => PacketShape::Reduction,
+            Algorithm::OneShot => PacketShape::Concatenation,
         }
     }
 
@@ -175,11 +203,11 @@ impl Engine {
 /// How many parts a staging area is cut into.
 #[inline]
 fn staging_slots(Plan { route, algorithm, .. }: &Plan, ranks: usize) -> usize {
-    let is_notice = !route.split_input && route.receivers.len() > 1;
+    let has_shared_slot = !route.split_input && route.receivers.len() > 1;
     match algorithm {
         Algorithm::TwoShot if route.combine == Combine::Reduce => ranks,
-        // Every peer reads a notice, so half an area makes a long enough step.
-        _ if is_notice => (ranks - 1).min(2),
+        // Every peer reads a shared slot, so half an area makes a long enough step.
+        _ if has_shared_slot => (ranks - 1).min(2),
         _ if route.senders.len() == 1 => 1,
         _ => ranks - 1,
     }

@@ -7,11 +7,12 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 use bytemuck::Zeroable;
 use oxccl_plan::net::NetLayout;
-use oxccl_plan::{Collective as Kind, Fingerprint, HostLayout, Protocol};
+use oxccl_plan::{Collective as Kind, Fingerprint, HostLayout, Part};
 
-use crate::driver::{Address, Device, Kernel, Result, Stream};
+use crate::driver::{Address, Device, Result, Stream};
 use crate::engine::Engine;
-use crate::launch::collective::{Buffer, Collective, Scale, with_hops};
+use crate::kernels::executor_threads;
+use crate::launch::collective::{Collective, GroupCall};
 use crate::launch::template::{Description, Template};
 use crate::launch::transfers::{Queued, Transfer, queues};
 use crate::layout::{self, CallArgs, Group, GroupArgs, JobArgs, Port, TransferList};
@@ -20,16 +21,6 @@ use crate::memory::pinned::PinnedPages;
 /// Descriptions that are too long for a kernel's argument are laid one after another in pinned slabs of this size.
 const SLAB_BYTES: usize = 1 << 20;
 
-/// What a call of a planned group has besides its arguments that all ranks share.
-#[derive(Clone, Copy, Debug)]
-#[allow(missing_docs)]
-pub struct GroupCall {
-    pub call: oxccl_plan::Call,
-    pub input: Buffer,
-    pub output: Buffer,
-    pub scale: Scale,
-}
-
 /// The collectives of a group.
 #[derive(Clone, Copy)]
 pub enum Collectives<'a> {
@@ -37,7 +28,9 @@ pub enum Collectives<'a> {
     None,
     /// One on a single host, which other ranks may make alone.
     Lone(&'a Collective),
-    /// Any others, with what the ranks compare.
+    /// Several for the hand-written code, with what the ranks compare.
+    Parts(Fingerprint, &'a [Part], &'a [GroupCall]),
+    /// Any for the executor.
     Planned(Fingerprint, &'a Template, &'a [GroupCall], &'a HostLayout),
 }
 
@@ -106,36 +99,19 @@ impl Engine {
                     self.enqueue_transfers(local, work.call.fingerprint().0, stream)
                 }
                 Collectives::Lone(work) if local.is_empty() => self.enqueue(work, stream),
-                _ => {
-                    let mut description = std::mem::take(&mut self.groups.description);
-                    let blocks = self.describe_collectives(&mut description, collectives);
-                    let blocks = blocks.max(self.describe_transfers(&mut description, local, remote));
-                    self.groups.description = description;
-                    let kernel = if matches!(collectives, Collectives::Lone(_)) {
-                        self.kernels.lone
-                    } else {
-                        self.kernels.group
-                    };
-                    self.launch_group(kernel, blocks, stream)
-                }
+                _ => self.launch_group(collectives, local, remote, stream),
             }
         }
     }
 
-    /// Starts a description, and gives the blocks that the collectives take.
-    fn describe_collectives(&self, description: &mut Description, collectives: Collectives<'_>) -> usize {
-        description.0.clear();
-        let Collectives::Planned(fingerprint, template, calls, layout) = collectives else {
-            description.push(&[Group::zeroed()]);
-            let Collectives::Lone(work) = collectives else { return 0 };
-            let ((arguments, blocks), lone_is_packets) =
-                (self.describe(work), (work.plan.protocol == Protocol::Packets).into());
-            let (lone, fingerprint) =
-                (description.push(&[with_hops(arguments, &work.plan.route)]), arguments.fingerprint);
-            *description.at(0) =
-                Group { fingerprint, lone, collective_blocks: blocks as u32, lone_is_packets, ..Group::zeroed() };
-            return blocks;
-        };
+    /// Fills an empty description with a group's programs, and gives the blocks that they take.
+    fn describe_programs(
+        &self,
+        description: &mut Description,
+        (fingerprint, template): (Fingerprint, &Template),
+        calls: &[GroupCall],
+        layout: &HostLayout,
+    ) -> usize {
         description.0.extend(&template.description.0);
         description.at::<Group>(0).fingerprint = fingerprint.0;
         for (GroupCall { input, output, .. }, [entry, _]) in calls.iter().zip(&template.slots) {
@@ -182,16 +158,49 @@ impl Engine {
         blocks
     }
 
-    unsafe fn launch_group(&mut self, kernel: Kernel, blocks: usize, stream: Stream) -> Result<()> {
-        let (mut arguments, words) = (GroupArgs::zeroed(), &self.groups.description.0);
-        arguments.bytes = size_of_val(&**words) as u64;
-        let mut slab = None;
-        if let Some(room) = arguments.words.get_mut(..words.len()) {
-            room.copy_from_slice(words);
-        } else {
+    unsafe fn launch_group(
+        &mut self,
+        collectives: Collectives<'_>,
+        local: &[Transfer],
+        remote: &[Transfer],
+        stream: Stream,
+    ) -> Result<()> {
+        let mut description = std::mem::take(&mut self.groups.description);
+        description.0.clear();
+        let mut blocks = 0;
+        match collectives {
+            Collectives::Planned(fingerprint, template, calls, layout) => {
+                blocks = self.describe_programs(&mut description, (fingerprint, template), calls, layout);
+            }
+            _ => _ = description.push(&[Group::zeroed()]),
+        }
+        blocks = blocks.max(self.describe_transfers(&mut description, local, remote));
+        let parts = match collectives {
+            Collectives::Parts(fingerprint, parts, calls) => {
+                Some(self.describe_parts(&mut description, fingerprint, parts, calls))
+            }
+            Collectives::Lone(&Collective { call, plan, input, output, scale }) => {
+                let part = Part { call, plan, first_channel: 0, calls: vec![(0, 0)] };
+                let calls = [GroupCall { call, input, output, scale }];
+                Some(self.describe_parts(&mut description, call.fingerprint(), &[part], &calls))
+            }
+            _ => None,
+        };
+        let threads = self.device.info().block_threads;
+        let (kernel, shape, common_bytes) = match parts {
+            Some((more, common_bytes)) => (self.kernels.parts, [blocks.max(more), threads], common_bytes),
+            None => (self.kernels.group, [blocks, executor_threads(threads)], description.bytes()),
+        };
+
+        let (mut arguments, mut slab) = (GroupArgs::zeroed(), None);
+        let given = description.0.len().min(arguments.words.len());
+        arguments.words[..given].copy_from_slice(&description.0[..given]);
+        arguments.bytes = description.bytes().into();
+        self.groups.description = description;
+        if given < self.groups.description.0.len() {
             let finished = self.device_status().finished_group();
             let (address, pages) = self.groups.spill(&self.device, finished)?;
-            (arguments.spilled, slab) = (address, Some(pages));
+            (arguments.spilled, arguments.bytes, slab) = (address, common_bytes.into(), Some(pages));
         }
         // SAFETY: the argument is the kernel's; the caller vouches for the rest.
         unsafe {
@@ -203,7 +212,6 @@ impl Engine {
                     self.device.keep_with_capture(stream, Box::new(slab))?;
                 }
             }
-            let shape = [blocks, self.device.info().block_threads];
             self.launch(kernel, shape, stream, |team| GroupArgs { team, ..arguments })
         }
     }

@@ -7,6 +7,7 @@ pub mod group;
 pub mod norm;
 pub mod one_sided;
 pub mod order;
+mod parts;
 pub mod port;
 pub mod template;
 pub mod transfers;

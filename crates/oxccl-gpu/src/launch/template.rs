@@ -24,6 +24,10 @@ impl Description {
         offset as u32
     }
 
+    pub fn bytes(&self) -> u32 {
+        size_of_val(&*self.0) as u32
+    }
+
     pub fn at<T: Pod>(&mut self, offset: u32) -> &mut T {
         bytemuck::from_bytes_mut(
             &mut bytemuck::cast_slice_mut::<u64, u8>(&mut self.0)[offset as usize..][..size_of::<T>()],
@@ -53,7 +57,10 @@ impl Description {
                 exchanges: phase.exchanges.into(),
             }
         };
-        let phases: Vec<_> = phases.iter().map(encode).collect();
+        let mut phases: Vec<_> = phases.iter().map(encode).collect();
+        if let Some(last) = phases.iter_mut().rfind(|phase| phase.exchanges != 0) {
+            last.exchanges = CLOSING_EXCHANGE as u32;
+        }
         self.push(&phases)
     }
 

@@ -10,8 +10,8 @@ const MIB: usize = 1 << 20;
 
 /// With the control blocks and the state, this keeps a rank within 32 MiB.
 const SLOT_BYTES: usize = 29 * MIB;
-/// More conduits than this would leave each too little room.
-const MAX_CONDUITS: usize = 512;
+/// More p2p channels than this would leave each too little room.
+const MAX_P2P_CHANNELS: usize = 512;
 /// What a wave copies at once, and what a block does.
 const TILE_BYTES: usize = 4 * KIB;
 const ROUND_BYTES: usize = 64 * KIB;
@@ -29,7 +29,7 @@ impl Geometry {
     /// need staging areas of `least_staging` bytes.
     pub fn new(rank: usize, ranks: usize, most_channels: usize, sharers: usize, least_staging: usize) -> Self {
         let peers = ranks - 1;
-        let channels = most_channels.min(MAX_CONDUITS / peers.max(1));
+        let channels = most_channels.min(MAX_P2P_CHANNELS / peers.max(1));
         let mut team = Team::zeroed();
         (team.rank, team.ranks, team.channels) = (rank as u32, ranks as u32, channels as u32);
         team.state_bytes = (16 + 32 * ranks).next_multiple_of(128) as u32;
@@ -37,31 +37,31 @@ impl Geometry {
         if peers == 0 {
             return Self(team);
         }
-        let conduits = channels * peers;
+        let p2p_channels = channels * peers;
         let headers = (ranks * HEADER_BYTES).next_multiple_of(SHARE_ALIGNMENT);
         let packet_area = headers + round_down(4 * MIB / channels, 512).min(128 * KIB);
-        let conduit_packets = round_down(MIB / conduits, SHARE_ALIGNMENT).min(8 * KIB);
-        // Each chunk costs a fence, so collectives get half of the room that is left, and conduits the rest.
-        let spare = SLOT_BYTES - 2 * channels * packet_area - 4 * conduits * conduit_packets;
+        let p2p_packets = round_down(MIB / p2p_channels, SHARE_ALIGNMENT).min(8 * KIB);
+        // Each chunk costs a fence, so collectives get half of the room that is left, and p2p channels the rest.
+        let spare = SLOT_BYTES - 2 * channels * packet_area - 4 * p2p_channels * p2p_packets;
         let staging_area = step_within((spare / 2).min(CACHE_BYTES / sharers) / (2 * channels));
-        let conduit_chunk = step_within((spare - 2 * channels * staging_area) / (2 * conduits));
+        let p2p_chunk = step_within((spare - 2 * channels * staging_area) / (2 * p2p_channels));
         let staging_area = staging_area.max(least_staging.next_multiple_of(TILE_BYTES));
-        let conduit = CONDUIT_CONTROL_BYTES + 4 * conduit_packets + 2 * conduit_chunk;
+        let p2p = P2P_CONTROL_BYTES + 4 * p2p_packets + 2 * p2p_chunk;
         let packets_offset = (ranks * SIGNAL_BYTES).next_multiple_of(SHARE_ALIGNMENT);
         let staging_offset = packets_offset + 2 * packet_area;
-        let conduits_offset = staging_offset + 2 * staging_area;
+        let p2p_offset = staging_offset + 2 * staging_area;
         Self(Team {
-            channel_bytes: (conduits_offset + peers * conduit) as u32,
+            channel_bytes: (p2p_offset + peers * p2p) as u32,
             packets_offset: packets_offset as u32,
             packet_area_bytes: packet_area as u32,
             headers_bytes: headers as u32,
             staging_offset: staging_offset as u32,
             staging_area_bytes: staging_area as u32,
-            conduits_offset: conduits_offset as u32,
-            conduit_bytes: conduit as u32,
-            conduit_packet_bytes: conduit_packets as u32,
-            conduit_chunk_bytes: conduit_chunk as u32,
-            least_transfer_share: conduit_packets.min(TILE_BYTES) as u32,
+            p2p_offset: p2p_offset as u32,
+            p2p_bytes: p2p as u32,
+            p2p_packet_bytes: p2p_packets as u32,
+            p2p_chunk_bytes: p2p_chunk as u32,
+            least_transfer_share: p2p_packets.min(TILE_BYTES) as u32,
             ..team
         })
     }
@@ -145,7 +145,7 @@ mod tests {
                 assert!(pages(geometry.heap_bytes()) + pages(geometry.state_bytes()) <= 32 * MIB, "{geometry:?}");
                 assert!(geometry.packet_slot_bytes() >= 2 * SHARE_ALIGNMENT, "{geometry:?}");
                 assert!(geometry.staging_slot_bytes(ranks) >= SHARE_ALIGNMENT, "{geometry:?}");
-                assert!(geometry.0.conduit_chunk_bytes > 0 && geometry.0.conduit_packet_bytes > 0, "{geometry:?}");
+                assert!(geometry.0.p2p_chunk_bytes > 0 && geometry.0.p2p_packet_bytes > 0, "{geometry:?}");
             }
         }
     }

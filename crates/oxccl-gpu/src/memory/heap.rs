@@ -136,8 +136,15 @@ impl Heaps {
     ) -> Result<Option<String>, Failure> {
         let shape = self.describe(shape);
         let (threads, argument) = (device.info().block_threads, bytemuck::bytes_of(&shape));
-        let probe =
-            Launch { kernel: kernels.probe, blocks: 1, threads, argument, stream: stream.handle, overlaps: false };
+        let probe = Launch {
+            kernel: kernels.probe,
+            blocks: 1,
+            threads,
+            argument,
+            stream: stream.handle,
+            overlaps: false,
+            padding_bytes: 0,
+        };
         // SAFETY: the kernel writes only to the heaps, and ends before they can be dropped.
         unsafe { device.launch(&probe) }?;
         stream.synchronize()?;

@@ -37,6 +37,7 @@ int cuThreadExchangeStreamCaptureMode(int* mode) {
 }
 int cuMemGetAllocationGranularity(size_t* out, const void*, int) { return *out = 2 << 20, 0; }
 int cuModuleLoadData(void**, const void* image) { return memcmp(image, "\177ELF", 4) ? 200 : Loading(); }
+int cuFuncSetAttribute(void*, int, int) { return 0; }
 int cuModuleGetFunction(void**, void*, const char*) { return Loading(); }
 // NVRTC asks a loaded driver for this, without checking that it is there.
 int cuGetExportTable() { return 801; }

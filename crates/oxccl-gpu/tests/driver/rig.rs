@@ -84,7 +84,17 @@ impl Rig {
         let kernel = self.device.load(&program(), &[name])?[0];
         let argument = bytemuck::bytes_of(&args);
         // SAFETY: the tests pass memory that is never freed.
-        unsafe { self.device.launch(&Launch { kernel, blocks, threads: 128, argument, stream, overlaps: false }) }
+        unsafe {
+            self.device.launch(&Launch {
+                kernel,
+                blocks,
+                threads: 128,
+                argument,
+                stream,
+                overlaps: false,
+                padding_bytes: 0,
+            })
+        }
     }
 
     pub fn launch(&self, name: &str, blocks: usize, args: [u64; 3]) {

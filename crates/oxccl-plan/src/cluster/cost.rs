@@ -12,6 +12,11 @@ use crate::{
 
 /// The fewest bytes that are worth a lane of their own.
 const LANE_BYTES: usize = 16 << 10;
+/// More channels would make each one's area of the net buffer, and so its messages, too small.
+const MOST_NETWORK_CHANNELS: usize = 32;
+/// With one rank on each host, channels serve only to keep several sockets busy. Shorter messages than this do not go to
+/// the socket thread pool.
+const SOCKET_CHANNEL_BYTES: usize = 128 << 10;
 /// Beyond this many hosts, one shot never repays its messages.
 const MOST_HOSTS_IN_ONE_SHOT: usize = 16;
 
@@ -71,7 +76,8 @@ impl Cluster {
         {
             return Err(PlanError(format!("no costs are given for a host of {ranks} ranks")));
         }
-        let channels = kinds.iter().map(|kind| kind.domain.channels).min().unwrap_or(1);
+        let most = if layout.hosts() > 1 { MOST_NETWORK_CHANNELS } else { usize::MAX };
+        let channels = kinds.iter().map(|kind| kind.domain.channels).min().unwrap_or(1).min(most);
         let staging_bytes =
             kinds.iter().filter(|kind| kind.domain.ranks > 1).map(|kind| kind.domain.staging_bytes).min();
         let staging_bytes = staging_bytes.unwrap_or(usize::MAX);
@@ -141,6 +147,10 @@ impl Cluster {
         };
         let fits = |recipe: &Recipe| self.most_piece_bytes(recipe) > 0;
         let recipe = [lanes, most].map(|lanes| Recipe { algorithm, lanes, ..recipe }).into_iter().find(fits)?;
+        if let Some(enough) = self.kinds[0].network.socket_channels.filter(|_| most == 1) {
+            let channels = (bytes / SOCKET_CHANNEL_BYTES).clamp(1, self.channels().min(enough));
+            return Some(ProgramPlan { recipe, channels });
+        }
         let counts =
             std::iter::successors(Some(1), |&count| (count < self.channels()).then(|| self.channels().min(2 * count)));
         self.cheapest(counts.map(|channels| ProgramPlan { recipe, channels }), bytes)

@@ -34,6 +34,8 @@ pub struct NetworkCosts {
     pub byte: f64,
     /// The same when the peer keeps changing.
     pub scattered_byte: f64,
+    /// Over sockets, one of which cannot fill the network: how many channels keep enough of them busy.
+    pub socket_channels: Option<usize>,
     /// Whether traffic within the host crosses the links to the NICs, so that the two cannot overlap.
     pub shares_links: bool,
 }
@@ -43,13 +45,15 @@ impl NetworkCosts {
     pub fn new([hop, byte]: [f64; 2], on_gpu: bool, shares_links: bool) -> Self {
         let (message, step) = (hop * MESSAGE_SHARE_OF_HOP, if on_gpu { GPU_STEP_SECONDS } else { 0.0 });
         let (channel_byte, scattered_byte) = (1.0 / BLOCK_BANDWIDTH, byte / SCATTERED_EFFICIENCY);
-        Self { hop, message, step, channel_byte, byte, scattered_byte, shares_links }
+        Self { hop, message, step, channel_byte, byte, scattered_byte, socket_channels: None, shares_links }
     }
 
     /// For a running rank, whose connections use an RDMA port of so many gigabits a second, or else sockets.
     pub fn of_transport(rdma_gigabits: Option<f64>, on_gpu: bool) -> Self {
         let rdma = rdma_gigabits.map(|gigabits| [RDMA_HOP_SECONDS, 8e-9 / (RDMA_EFFICIENCY * gigabits)]);
-        Self::new(rdma.unwrap_or([SOCKET_HOP_SECONDS, 1.0 / SOCKET_BANDWIDTH]), on_gpu, !on_gpu)
+        let costs = Self::new(rdma.unwrap_or([SOCKET_HOP_SECONDS, 1.0 / SOCKET_BANDWIDTH]), on_gpu, !on_gpu);
+        // A kernel's messages wait for its copies, so it needs two channels for each of a peer's sockets.
+        Self { socket_channels: rdma.is_none().then_some(if on_gpu { 8 } else { 2 }), ..costs }
     }
 
     /// For a rank on each GPU of `machine`, with the link that limits them. `None` without a GPU or a NIC.

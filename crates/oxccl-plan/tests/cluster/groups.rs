@@ -72,3 +72,52 @@ fn a_fingerprint_tells_groups_apart() {
     words.dedup();
     assert_eq!(words.len(), 5);
 }
+
+fn gpus(channels: usize) -> Selector {
+    let packets = oxccl_plan::PacketCosts {
+        hop: 1e-6,
+        byte: 1e-11,
+        serial_byte: 1e-10,
+        cached_bytes: 1 << 20,
+        slot_bytes: 8 << 10,
+        round_bytes: 1024,
+    };
+    let domain = crate::domain(4);
+    let costs = oxccl_plan::Costs { packets: Some(packets), ..domain.costs };
+    Selector::new(
+        oxccl_plan::cluster::Cluster::of_host(oxccl_plan::Domain { channels, costs, ..domain }),
+        Default::default(),
+    )
+}
+
+#[test]
+fn parts_join_small_calls_of_one_kind_and_hold_every_call_once() {
+    let mut calls = vec![call(AllReduce, 3, 0); 300];
+    calls.extend([call(Broadcast, 3, 1), call(AllReduce, 1 << 22, 0)]);
+    let parts = gpus(16).plan_parts(&calls, usize::MAX).unwrap();
+    assert_eq!(parts.iter().map(|part| part.calls.len()).collect::<Vec<_>>(), [256, 44, 1, 1]);
+    assert!(parts.iter().flat_map(|part| &part.calls).map(|call| call.0).eq(0..calls.len()));
+    assert_eq!(parts[0].calls[..3], [(0, 0), (1, 16), (2, 32)]);
+    assert_eq!(parts[0].first_channel, 0);
+    assert!(parts.iter().all(|part| part.first_channel + part.plan.channels <= 16));
+    assert!(parts[3].plan.channels >= 15);
+}
+
+#[test]
+fn parts_of_equal_size_load_the_channels_evenly() {
+    for (count, most_rounds) in [(32, 2.0), (17, 1.25), (3, 0.25)] {
+        let parts = gpus(16).plan_parts(&vec![call(AllReduce, 1 << 22, 0); count], usize::MAX).unwrap();
+        let mut rounds = [0.0; 16];
+        for part in &parts {
+            let own = &mut rounds[part.first_channel..][..part.plan.channels];
+            own.iter_mut().for_each(|rounds| *rounds += 1.0 / part.plan.channels as f64);
+        }
+        assert!(rounds.iter().all(|&rounds| rounds <= most_rounds), "{count}: {rounds:?}");
+    }
+}
+
+#[test]
+fn more_kinds_of_small_calls_than_channels_are_left_to_programs() {
+    let calls: Vec<_> = (0..3).map(|root| call(Broadcast, 3, root)).collect();
+    assert_eq!([2, 3].map(|channels| gpus(16).plan_parts(&calls, channels).is_some()), [false, true]);
+}

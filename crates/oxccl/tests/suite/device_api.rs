@@ -123,6 +123,7 @@ impl Bench {
                 argument,
                 stream,
                 overlaps: false,
+                padding_bytes: 0,
             })
         }
         .unwrap();

@@ -25,7 +25,7 @@ pub fn jobs() -> Vec<Job> {
             job("calls_differ", target, 3, calls_differ),
             job("a_graph_among_eager_calls", target, 2, a_graph_among_eager_calls),
             job("a_needed_rank_has_left", target, 3, failures::a_needed_rank_has_left),
-            job("a_rank_exits_past_the_herald", target, 2, a_rank_exits_past_the_herald)
+            job("a_rank_exits_past_the_handshake", target, 2, a_rank_exits_past_the_handshake)
                 .with("NCCL_GIN_TYPE", "2")
                 .abandoning_a_kernel(),
             job("kill", target, 3, chaos::kill).killing(),
@@ -49,8 +49,8 @@ pub fn random_calls(seat: &Seat) {
     run_cases(&seat.join(), cases.filter(is_for_gin).take(24));
 }
 
-/// Rank 1's herald has said all that it has to, so rank 0 gets past its own.
-fn a_rank_exits_past_the_herald(seat: &Seat) {
+/// Rank 1's handshake has said all that it has to, so rank 0 gets past its own.
+fn a_rank_exits_past_the_handshake(seat: &Seat) {
     let rank = seat.join();
     let (data, call) = (rank.buffer(&[1u32; 1000], false), Call::new(Collective::AllReduce, 1000, DataType::U32));
     if rank.rank == 1 {
@@ -107,12 +107,15 @@ pub fn simulate(rank: &Rank, call: Call) -> f32 {
     batch.predict()
 }
 
-/// The network's schedules would round the first host's 257 to 256.
+/// The first host's 257 travels as 256, as it does in a program.
 fn one_rounding(seat: &Seat) {
     let rank = seat.join();
     let data = rank.buffer(&[bf16::from_f32(if rank.rank == 0 { 256.0 } else { 1.0 }); 1000], true);
     rank.run(Call::new(Collective::AllReduce, 1000, DataType::Bf16), data, data).unwrap();
-    assert_eq!(rank.read::<bf16>(data, 1000), [bf16::from_f32(258.0); 1000]);
+    assert_eq!(
+        rank.read::<bf16>(data, 1000),
+        [bf16::from_f32(if seat.job.hosts.is_empty() { 258.0 } else { 256.0 }); 1000]
+    );
 }
 
 /// Rank 2 differs, by GIN or by another path.

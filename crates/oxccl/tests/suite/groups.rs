@@ -21,6 +21,11 @@ pub fn jobs() -> Vec<Job> {
         add("dependent_calls_keep_their_order", target, dependent_calls_keep_their_order);
     }
     GPUS.into_iter().for_each(|target| add("in_graphs", target, in_graphs));
+    jobs.extend(GPUS.into_iter().flat_map(|target| {
+        [2, 3].map(|ranks| Job::new("groups::calls_of_two_kinds", target, ranks, calls_of_two_kinds))
+    }));
+    let ring = |target| Job::on_hosts("groups::a_ring_of_transfers", target, &[0, 0, 1, 1], a_ring_of_transfers);
+    jobs.extend(EVERYWHERE.map(ring));
     let with_many_peers =
         |target| Job::on_hosts("groups::all_peers_progress", target, crate::hosts::EIGHTEEN, all_peers_progress);
     jobs.extend([Target::Cpu, HOST].map(with_many_peers));
@@ -60,9 +65,27 @@ fn many_small_calls(seat: &Seat) {
         rank.finish(run_group(&rank, &cases, &[])).unwrap();
         cases.iter().for_each(|case| case.verify(&rank));
         if let Some(before) = before {
-            let one_launch = raw::gpu_of(&rank.comm).unwrap().info().multiprocessors.min(32);
+            let one_launch = raw::gpu_of(&rank.comm).unwrap().info().multiprocessors.min(64);
             assert!((raw::launched_blocks(&rank.comm) - before) as usize <= one_launch);
         }
+    }
+}
+
+/// The hand-written code takes these. It joins the small calls of each kind, and gives the large ones some channels each.
+fn calls_of_two_kinds(seat: &Seat) {
+    let (rank, mut random) = (seat.join(), seat.random());
+    for (calls, most) in [(2, 9), (7, 300), (5, 40_000), (300, 20), (30, 9000)].repeat(3) {
+        rank.release_all();
+        let kinds = [(); 2].map(|()| Case::random(&mut random, rank.ranks, 2000));
+        let place = |number: usize| {
+            let kind = kinds[usize::from(number % 4 == 1)].call;
+            let call =
+                Call { count: if kind.collective == Collective::Barrier { 0 } else { random.usize(..most) }, ..kind };
+            Case { call, data_seed: random.u64(..), placement_seed: random.u64(..) }.place(&rank)
+        };
+        let cases: Vec<_> = (0..calls).map(place).collect();
+        rank.finish(run_group(&rank, &cases, &[])).unwrap();
+        cases.iter().for_each(|case| case.verify(&rank));
     }
 }
 
@@ -143,6 +166,19 @@ fn dependent_calls_keep_their_order(seat: &Seat) {
     let sum = Request::new(Call::new(Collective::AllReduce, 100, DataType::U32), data, data, rank.stream);
     rank.finish(run_group(&rank, &[], &[sum; 3])).unwrap();
     assert_eq!(rank.read::<u32>(data, 100), [27; 100]);
+}
+
+/// At the edge of a host, a rank has one peer on it and one beyond, and each connection is first used by one side alone.
+fn a_ring_of_transfers(seat: &Seat) {
+    let rank = Rank::without_window(seat.connect(), 8 << 20);
+    let [next, last] = [1, rank.ranks - 1].map(|distance| (rank.rank + distance) % rank.ranks);
+    for length in [256, 16 << 10, 128 << 10, 512 << 10] {
+        rank.release_all();
+        let send = transfer(&rank, Collective::Send, next, &vec![rank.rank as u32; length]);
+        let receive = transfer(&rank, Collective::Recv, last, &vec![u32::MAX; length]);
+        rank.finish((0..5).try_for_each(|_| run_group(&rank, &[], &[send, receive]))).unwrap();
+        assert!(rank.read::<u32>(receive.output, length) == vec![last as u32; length]);
+    }
 }
 
 /// Rank 0 receives from all in one group. They send in turn, from the farthest to the nearest and then the other way.

@@ -128,7 +128,9 @@ fn results(seat: &Seat) {
     let (rank, mut random) = (Rank::new(seat.connect(), ARENA), seat.random());
     let obstacle = match seat.job.target {
         Target::Cpu => Some("host memory is shared only as a window"),
-        _ if !seat.job.hosts.is_empty() => Some("the communicator spans hosts"),
+        _ if seat.job.hosts.iter().filter(|&&host| host == seat.job.hosts[seat.rank]).count() == 1 => {
+            Some("the communicator has one rank on this host")
+        }
         _ => seat.job.name.contains("through_host").then_some("the GPUs do not map one another's memory"),
     };
     for _ in 0..2 {

@@ -19,6 +19,9 @@ use crate::driver::library::c_string;
 use crate::driver::nvrtc::{self, Nvrtc};
 use crate::driver::once_map::OnceMap;
 
+/// Room for two blocks of the largest kernel, as a share of the most that a multiprocessor can have.
+const SHARED_MEMORY_PERCENT: c_int = 43;
+
 pub(super) struct CudaDevice {
     installation: Installation,
     info: DeviceInfo,
@@ -91,6 +94,9 @@ impl CudaDevice {
             if let Some(load) = self.installation.functions.load_function {
                 check("cuFuncLoad", load(function))?;
             }
+            // Blocks that wait must leave room for others on their multiprocessor.
+            let split = sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT;
+            check("cuFuncSetAttribute", sys::cuFuncSetAttribute(function, split, SHARED_MEMORY_PERCENT))?;
             Ok(Kernel(function as usize))
         })
     }
@@ -144,7 +150,7 @@ impl KernelApi for CudaDevice {
         let config = LaunchConfig {
             grid: [launch.blocks as c_uint, 1, 1],
             block: [launch.threads as c_uint, 1, 1],
-            shared_bytes: 0,
+            shared_bytes: launch.padding_bytes,
             stream: raw(launch.stream),
             attributes: &mut overlap,
             attribute_count: (launch.overlaps && self.overlaps_launches).into(),

@@ -131,7 +131,7 @@ impl KernelApi for HipDevice {
 
     /// HIP has no programmatic dependent launch.
     unsafe fn launch(&self, launch: &Launch<'_>) -> Result<()> {
-        let Launch { kernel, blocks, threads, argument, stream, overlaps: _ } = *launch;
+        let Launch { kernel, blocks, threads, argument, stream, .. } = *launch;
         let (len, blocks, threads) = (argument.len(), blocks as c_uint, threads as c_uint);
         let mut extra = [
             HIP_LAUNCH_PARAM_BUFFER_POINTER as *mut c_void,
@@ -296,7 +296,9 @@ impl CopyApi for HipDevice {
         let (kernel, argument) = (self.await_count()?, [counter, value.into()]);
         let argument = bytemuck::bytes_of(&argument);
         // SAFETY: the argument is the kernel's, and the caller vouches for the stream and the counter.
-        unsafe { self.launch(&Launch { kernel, blocks: 1, threads: 1, argument, stream, overlaps: false }) }
+        unsafe {
+            self.launch(&Launch { kernel, blocks: 1, threads: 1, argument, stream, overlaps: false, padding_bytes: 0 })
+        }
     }
 
     unsafe fn write_count(&self, stream: Stream, counter: Address, value: u32) -> Result<()> {

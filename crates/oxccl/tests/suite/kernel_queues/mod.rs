@@ -75,8 +75,18 @@ impl Volleys {
         let kernel = gpu.load(&program, &["volleys"]).unwrap()[0];
         let (argument, stream) = (bytemuck::bytes_of(&args), self.rank.stream.unwrap());
         // SAFETY: the argument is the kernel's, and the stream is drained here.
-        unsafe { gpu.launch(&Launch { kernel, blocks: 1, threads: self.threads, argument, stream, overlaps: false }) }
-            .unwrap();
+        unsafe {
+            gpu.launch(&Launch {
+                kernel,
+                blocks: 1,
+                threads: self.threads,
+                argument,
+                stream,
+                overlaps: false,
+                padding_bytes: 0,
+            })
+        }
+        .unwrap();
         self.rank.finish(Ok(()))?;
         let bytes = args.bytes as usize;
         for place in 0..args.comm.contexts as usize * self.rank.ranks {

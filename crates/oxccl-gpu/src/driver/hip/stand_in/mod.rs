@@ -138,7 +138,8 @@ unsafe extern "C" fn hipModuleLaunchKernel(
     assert_eq!([first, third, last], [1, 2, 3]);
     let argument = std::slice::from_raw_parts(start as *const u8, *(len as *const usize));
     let (kernel, blocks, threads) = (Kernel(function), blocks as usize, threads as usize);
-    let launch = Launch { kernel, blocks, threads, argument, stream: Stream(stream), overlaps: false };
+    let launch =
+        Launch { kernel, blocks, threads, argument, stream: Stream(stream), overlaps: false, padding_bytes: 0 };
     if function == 0 { hipSuccess } else { status(current().launch(&launch)) }
 }
 
