@@ -10,12 +10,17 @@ const LAYERS: &str = "oxccl-os oxccl-topo oxccl-plan oxccl-bootstrap oxccl-trans
 
 /// The crates in which the entries of a folder may not import one another in a circle. A folder's `mod.rs` counts as
 /// the folder, so its entries may use it and it may use them.
-const WITHOUT_CIRCLES: [&str; 6] =
-    ["oxccl-os", "oxccl-bootstrap", "oxccl-transport", "oxccl-proxy", "oxccl-core", "oxccl"];
-
-/// The imports in `oxccl-core` that still close a circle, as (user, used). The search passes over them.
-const TOLERATED: &[(&str, &str)] =
-    &[("device_api", "communicator"), ("exec", "communicator"), ("exec", "device_api"), ("exec::run", "exec::batch")];
+const WITHOUT_CIRCLES: [&str; 9] = [
+    "oxccl-os",
+    "oxccl-bootstrap",
+    "oxccl-transport",
+    "oxccl-proxy",
+    "oxccl-core",
+    "oxccl",
+    "oxccl-plan",
+    "oxccl-cpu",
+    "oxccl-gpu",
+];
 
 type Module = Vec<String>;
 
@@ -113,7 +118,6 @@ impl Sources {
                 }
             }
         }
-        imports.retain(|(from, to), _| !TOLERATED.contains(&(from, to)));
         let leads_back = |from: &String, to: &String| {
             let (mut seen, mut open) = (BTreeSet::new(), vec![to]);
             while let Some(at) = open.pop() {

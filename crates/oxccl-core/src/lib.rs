@@ -4,6 +4,7 @@
 //! `oxccl` and has no stable interface of its own.
 
 mod access;
+mod calls;
 mod communicator;
 mod config;
 mod device_api;
@@ -13,7 +14,9 @@ mod health;
 mod memory;
 mod port;
 pub mod raw;
+mod setup;
 
+pub use calls::options::CallOptions;
 pub use communicator::Communicator;
 pub use communicator::suspension::MemoryUse;
 pub use config::Config;
@@ -22,4 +25,3 @@ pub use config::settings_text::settings;
 pub use config::unique_id::UniqueId;
 pub use device_api::{DeviceRequirements, GinType};
 pub use error::{Error, ErrorKind, Result};
-pub use exec::options::CallOptions;

@@ -13,7 +13,6 @@
 
 mod broadcast_ring;
 mod collective;
-mod driver;
 mod engine;
 mod executor;
 mod kernel;
@@ -28,7 +27,7 @@ mod watch;
 mod windows;
 mod work;
 
-pub use driver::{Batch, run_batches};
+pub use engine::driver::{Batch, run_batches};
 pub use engine::{Engine, Work};
 pub use executor::{Compiled, Group, GroupCall, Net};
 pub use kernel::{normalize, simd_level};

@@ -8,11 +8,12 @@ use oxccl_topo::Machine;
 use serde::{Deserialize, Serialize};
 
 use crate::driver::Device;
-use crate::engine::{Engine, Resources};
+use crate::driver::owned::OwnStream;
 use crate::kernels::Kernels;
 use crate::launch::budget::{Budget, MAX_RANKS_ON_GPU};
 use crate::launch::group::Groups;
-use crate::launch::order::{Order, OwnStream};
+use crate::launch::order::Order;
+use crate::launch::{Engine, Resources};
 use crate::layout::{self, STATE_FINISHED_BLOCKS};
 use crate::memory::allocation::Allocation;
 use crate::memory::device_status::DeviceStatus;

@@ -11,17 +11,17 @@ mod connect;
 mod copies;
 pub mod device_api;
 pub mod driver;
-mod engine;
 pub mod kernels;
 mod launch;
 mod layout;
 mod memory;
 mod modelled;
+mod peer_memory;
 mod self_check;
 
 pub use connect::Options;
 pub use copies::{COPY_SLOTS_BYTES, Chunk, Copier, MAX_COPY_HOSTS, Schedule, Segment};
-pub use engine::Engine;
+pub use launch::Engine;
 pub use launch::collective::{Buffer, Collective, GroupCall, Scale};
 pub use launch::group::Collectives;
 pub use launch::port::{PortQueue, PortSetup};
@@ -30,9 +30,10 @@ pub use launch::transfers::Transfer;
 pub use layout::{MAX_WINDOWS, SIGNALS};
 pub use memory::allocation::Allocation;
 pub use memory::device_status::{DeviceStatus, HopWait};
-pub use memory::registered::{MAX_BUFFERS, PeerBuffer};
-pub use memory::window::PeerWindow;
+pub use memory::geometry::MAX_BUFFERS;
 pub use modelled::team_on;
+pub use peer_memory::registered::PeerBuffer;
+pub use peer_memory::window::PeerWindow;
 
 impl From<driver::DriverError> for oxccl_bootstrap::Failure {
     fn from(error: driver::DriverError) -> Self {

@@ -8,7 +8,7 @@ use oxccl_plan::{Call, Collective as Kind, DataType};
 use parking_lot::Mutex;
 
 use crate::driver::{Address, Device, DriverError, Result};
-use crate::engine::Engine;
+use crate::launch::Engine;
 use crate::launch::collective::{Buffer, Collective, Scale};
 use crate::memory::allocation::Allocation;
 use crate::memory::heap::first_complaint;

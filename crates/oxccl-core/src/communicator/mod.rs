@@ -1,7 +1,6 @@
 //! A rank's handle to a communicator: its making, its state and its end.
 
 pub mod facts;
-pub mod membership;
 pub mod registered;
 pub mod state;
 pub mod suspension;
@@ -20,8 +19,6 @@ use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 
 use crate::communicator::state::CommState;
 use crate::config::device::Choice;
-use crate::config::launcher;
-use crate::config::log::logged;
 use crate::config::settings::Settings;
 use crate::exec::background::Background;
 use crate::exec::check::Checker;
@@ -46,7 +43,7 @@ pub struct Shared {
     pub gpu: Option<(Arc<dyn driver::Device>, Arc<Selector>)>,
     /// It replaces the GPU's selector if any collectives go over GIN.
     pub gin: std::sync::OnceLock<Arc<Selector>>,
-    pub reach: crate::device_api::Reach,
+    pub reach: crate::access::reach::Reach,
     /// Locked for the whole of a call, and empty once the rank has left.
     state: Mutex<Option<CommState>>,
     /// The process's id and count of forks.
@@ -59,31 +56,8 @@ pub struct Shared {
 }
 
 impl Communicator {
-    /// Joins the job that a launcher started.
-    pub fn from_env() -> Result<Self> {
-        Self::from_env_with(Config::new())
-    }
-
-    /// As [`Self::from_env`], with options.
-    pub fn from_env_with(mut config: Config) -> Result<Self> {
-        static JOINED: std::sync::atomic::AtomicUsize = std::sync::atomic::AtomicUsize::new(0);
-        let Some(place) = launcher::place(|name| std::env::var_os(name))? else {
-            return Self::new(&UniqueId::local()?, 0, 1, config);
-        };
-        if matches!(config.device, Choice::Current) {
-            config.device = Choice::ForLocalRank(place.local_rank);
-        }
-        let number = JOINED.fetch_add(1, std::sync::atomic::Ordering::Relaxed);
-        let id = place.id(number, &config.settings).map_err(|error| config.blame(error))?;
-        Self::new(&id, place.rank, place.size, config)
-    }
-
-    /// Joins, and waits for all ranks.
-    pub fn new(id: &UniqueId, rank: usize, size: usize, config: Config) -> Result<Self> {
-        logged(|| Self::connect(None, id, rank, size, config))
-    }
-
-    fn connect(
+    /// Joins the ranks, and connects their engines.
+    pub(crate) fn join(
         parent: Option<Parent<'_>>,
         id: &UniqueId,
         rank: usize,
@@ -119,7 +93,7 @@ impl Communicator {
         health.control_block.at_exit.get_or_init(|| Box::new(move || Health::log_lost_call_at_exit(at_exit.upgrade())));
         let gpu = state.gpu.as_ref().map(|gpu| (gpu.engine.device().clone(), gpu.selector.clone()));
         config.device = Choice::Exactly(gpu.as_ref().map_or(Device::Cpu, |(gpu, _)| Device::Gpu(gpu.info().ordinal)));
-        let comm = Self(Arc::new(Shared {
+        Ok(Self(Arc::new(Shared {
             health,
             id: id.derive(format_args!("salt {}", state.salt)),
             config,
@@ -132,8 +106,7 @@ impl Communicator {
             background: Background::default(),
             offspring: Mutex::default(),
             invitation: Mutex::default(),
-        }));
-        crate::exec::gin_collectives::connect(&comm).map(|()| comm)
+        })))
     }
 
     /// This rank's number.

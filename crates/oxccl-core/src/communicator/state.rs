@@ -19,7 +19,7 @@ use crate::access::Access;
 use crate::config::settings::Settings;
 use crate::exec::copy_engines::CopyEngines;
 use crate::exec::gin_collectives;
-use crate::exec::network::{self, Network};
+use crate::exec::network::{self, Network, all_gather};
 use crate::exec::on_cpu::Cpu;
 use crate::exec::on_gpu::Gpu;
 use crate::exec::signals::Signals;
@@ -108,15 +108,6 @@ impl CommState {
     }
 }
 
-pub fn all_gather<T: Serialize + DeserializeOwned>(
-    team: &Team,
-    control_plane: Option<&ControlPlane>,
-    step: &str,
-    value: &T,
-) -> Result<Vec<T>, Failure> {
-    control_plane.map_or_else(|| team.all_gather(step, value), |control_plane| control_plane.all_gather(step, value))
-}
-
 fn barrier(team: &Team, control_plane: Option<&ControlPlane>, step: &str) -> Result<(), Failure> {
     control_plane.map_or_else(|| team.barrier(step), |control_plane| control_plane.barrier(step))
 }
@@ -184,4 +175,20 @@ fn machine(bus_ids: &[&str], settings: &Settings, rank: usize) -> Result<Machine
         tracing::warn!("cannot write NCCL_TOPO_DUMP_FILE {}: {error}", path.display());
     }
     Ok(machine)
+}
+
+pub fn engine_of(state: &CommState) -> &Engine {
+    &state.gpu.as_ref().expect("a rank without a GPU has been refused").engine
+}
+
+/// The first rank's complaint, if any has one.
+pub fn settle_complaints(state: &CommState, step: &str, own: Option<String>) -> Result<Option<String>, Failure> {
+    let complaints = state.all_gather(step, &own)?;
+    let Some(first) = complaints.iter().flatten().next() else { return Ok(None) };
+    let ranks: Vec<_> = (0..complaints.len()).filter(|&rank| complaints[rank].as_ref() == Some(first)).collect();
+    Ok(Some(if ranks.len() == complaints.len() {
+        first.clone()
+    } else {
+        format!("on {}: {first}", name_ranks(&ranks))
+    }))
 }

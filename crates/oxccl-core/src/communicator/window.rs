@@ -1,13 +1,15 @@
 //! Memory that all ranks register together.
 
+use bytemuck::Zeroable;
 use oxccl_bootstrap::{Failure, FailureKind};
 use oxccl_gpu::MAX_WINDOWS;
+use oxccl_gpu::device_api::RegisteredPart;
 use oxccl_gpu::driver::Stream;
 use oxccl_os::SharedMemory;
 
-use crate::communicator::state::CommState;
+use crate::access::registry::register;
+use crate::communicator::state::{CommState, engine_of, settle_complaints};
 use crate::config::log::logged;
-use crate::device_api::kernel_queues::register_window;
 use crate::exec::check::check_range;
 use crate::memory::Span;
 use crate::memory::allocation::{Memory, find_host_memory};
@@ -166,4 +168,29 @@ impl Drop for WindowRegistration {
     fn drop(&mut self) {
         close_window(&self.comm, self.id).expect("the window is open until now");
     }
+}
+
+/// With all ranks: opens a window to the NICs, if the communicator uses GDA.
+pub fn register_window(state: &CommState, window: &RegisteredWindow) -> std::result::Result<(), Failure> {
+    let Some(registry) = &state.access.registry else { return Ok(()) };
+    let engine = engine_of(state);
+    let own = match window.on_gpu {
+        true => register(registry.nic, &**engine.device(), window.own.address, window.own.bytes),
+        false => Err("it is in host memory".into()),
+    };
+    let entry = match settle_complaints(state, "register a window for GDA", own.as_ref().err().cloned())? {
+        Some(reason) => Err(reason),
+        None => {
+            let own = own.expect("no rank has complained");
+            let parts = state.all_gather("swap a window's keys", &(window.own.address as u64, own.keys()))?;
+            let part =
+                |((start, keys), &bytes)| RegisteredPart { start, bytes: bytes as u64, keys, ..Zeroable::zeroed() };
+            let parts: Vec<_> = parts.into_iter().zip(&window.lens).map(part).collect();
+            // SAFETY: the row has room for a part of each rank.
+            unsafe { engine.write(registry.row(window.id), &parts) }?;
+            Ok((parts, own))
+        }
+    };
+    registry.add(window.id, entry);
+    Ok(())
 }

@@ -8,10 +8,10 @@ use oxccl_bootstrap::{Failure, FailureKind, Team};
 use oxccl_gpu::device_api::{DevComm, ProxyKernels, QUEUE_COUNTS_BYTES, QUEUE_DONE};
 
 use super::requirements::GinPlan;
-use super::{GinType, Reach, Together, engine_of, kernel_queues, settle_complaints};
+use super::{GinType, Reach, Together, kernel_queues};
 use crate::Error;
 use crate::communicator::Shared;
-use crate::communicator::state::CommState;
+use crate::communicator::state::{CommState, engine_of, settle_complaints};
 use crate::memory::windows::WindowId;
 use crate::port::remote_signals::{new_rings, queue_in};
 use oxccl_proxy::{Carrier, Proxy};

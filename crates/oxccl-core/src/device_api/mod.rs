@@ -2,44 +2,27 @@
 
 mod gin;
 pub mod kernel_queues;
-mod reach;
 mod requirements;
-
-use std::sync::Arc;
 
 use bytemuck::Zeroable;
 use oxccl_bootstrap::{Failure, name_ranks};
+use oxccl_gpu::Allocation;
 pub use oxccl_gpu::device_api::DevComm;
-use oxccl_gpu::device_api::{LAYOUT_VERSION, MAGIC, PinnedPages};
-use oxccl_gpu::{Allocation, Engine};
-pub use reach::{GinType, Reach, gin_type_of};
+use oxccl_gpu::device_api::{LAYOUT_VERSION, MAGIC};
 use requirements::Layout;
 pub use requirements::{DeviceRequirements, Granted, Resource};
 
+use crate::access::Held;
+pub use crate::access::reach::{GinType, Reach, gin_type_of};
 use crate::communicator::Shared;
-use crate::communicator::state::CommState;
+use crate::communicator::state::{CommState, engine_of, settle_complaints};
 use crate::communicator::window::{close, open, too_many_windows, unknown_window};
 use crate::config::log::logged;
 use crate::memory::windows::{WindowId, has_slot};
 use crate::{Communicator, Error, Result};
 
-/// The memory of a device communicator that has not been destroyed.
-pub struct Held {
-    window: WindowId,
-    /// Their engines write to the memory, so they go first.
-    pub queues: Option<kernel_queues::KernelQueues>,
-    memory: Allocation,
-    rings: Option<Arc<PinnedPages>>,
-    /// Keeps the proxy looking at them.
-    expected: Option<oxccl_proxy::KernelsExpected>,
-}
-
 /// An inner error is the same on all ranks, and leaves the communicator as it was.
 type Together<T> = std::result::Result<Result<T>, Failure>;
-
-pub fn engine_of(state: &CommState) -> &Engine {
-    &state.gpu.as_ref().expect("a rank without a GPU has been refused").engine
-}
 
 /// With all ranks, which must ask for the same. Gives where each of `resources` is too.
 pub fn create_device_comm(
@@ -130,22 +113,6 @@ fn create(
         discard(state, state.access.device_comms.len() - 1);
     }
     Ok(connected?.map(|device_comm| (device_comm, layout.granted)))
-}
-
-/// The first rank's complaint, if any has one.
-pub fn settle_complaints(
-    state: &CommState,
-    step: &str,
-    own: Option<String>,
-) -> std::result::Result<Option<String>, Failure> {
-    let complaints = state.all_gather(step, &own)?;
-    let Some(first) = complaints.iter().flatten().next() else { return Ok(None) };
-    let ranks: Vec<_> = (0..complaints.len()).filter(|&rank| complaints[rank].as_ref() == Some(first)).collect();
-    Ok(Some(if ranks.len() == complaints.len() {
-        first.clone()
-    } else {
-        format!("on {}: {first}", name_ranks(&ranks))
-    }))
 }
 
 fn agree(state: &CommState, own: std::result::Result<Layout, String>) -> Together<Layout> {

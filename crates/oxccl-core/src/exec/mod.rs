@@ -1,18 +1,13 @@
 //! Checks calls, and hands them to the engines.
 
 pub mod background;
-pub mod batch;
 pub mod check;
 pub mod copy_engines;
 pub mod gin_collectives;
 pub mod network;
 pub mod on_cpu;
 pub mod on_gpu;
-pub mod one_sided;
-pub mod options;
 pub mod plans;
-pub mod rms_norm;
-pub mod run;
 pub mod signals;
 
 use oxccl_gpu::Scale;

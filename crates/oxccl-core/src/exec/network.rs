@@ -2,11 +2,13 @@
 
 use std::sync::Arc;
 
-use oxccl_bootstrap::{ControlPlane, Failure, FailureKind};
+use oxccl_bootstrap::{ControlPlane, Failure, FailureKind, Team};
 use oxccl_gpu::{Engine, PortSetup};
 use oxccl_plan::cluster::{Cluster, HostCosts, NetworkCosts};
 use oxccl_plan::{AlgorithmFilter, Domain, HostLayout, PlanError, Selector};
 use oxccl_proxy::{Proxy, Queue};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 
 use crate::config::settings::Settings;
 use crate::port::net_buffer::NetBuffer;
@@ -66,4 +68,14 @@ impl Network<'_> {
         self.proxy.watch_kernels(engine.watch_port());
         Ok(selector)
     }
+}
+
+/// The `value` of every rank on every host, in rank order.
+pub fn all_gather<T: Serialize + DeserializeOwned>(
+    team: &Team,
+    control_plane: Option<&ControlPlane>,
+    step: &str,
+    value: &T,
+) -> Result<Vec<T>, Failure> {
+    control_plane.map_or_else(|| team.all_gather(step, value), |control_plane| control_plane.all_gather(step, value))
 }

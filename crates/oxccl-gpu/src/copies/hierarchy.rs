@@ -3,7 +3,7 @@
 //! A rail is the ranks with the same local rank on every host, and only they talk across hosts. The engines copy to and
 //! from slots in pinned memory, and the host sends those as chunks while the next are filled.
 
-use super::schedule::{Schedule, Segment};
+use super::schedule::{Chunk, Schedule, Segment};
 use crate::driver::Address;
 use crate::layout::SHARE_ALIGNMENT;
 
@@ -21,17 +21,6 @@ pub struct Rails {
     /// The first slot, as the GPU names it.
     start: Address,
     slot_bytes: usize,
-}
-
-/// What the host starts to send and receive at a barrier. The next barrier stays shut until that is done.
-#[derive(Default)]
-pub struct Chunk {
-    /// The barrier, counted from one within its call.
-    pub barrier: u32,
-    /// How much goes to each other host, and comes from it.
-    pub bytes: usize,
-    /// For each other host in order: the offsets among the slots from which it goes, and to which it goes there.
-    pub offsets: Vec<[usize; 2]>,
 }
 
 #[derive(Clone, Copy)]

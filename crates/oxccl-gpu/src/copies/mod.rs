@@ -8,16 +8,16 @@ use std::sync::Arc;
 
 use bytemuck::Zeroable;
 use hierarchy::Rails;
-pub use hierarchy::{COPY_SLOTS_BYTES, Chunk, MAX_COPY_HOSTS};
+pub use hierarchy::{COPY_SLOTS_BYTES, MAX_COPY_HOSTS};
 use oxccl_bootstrap::{Failure, FailureKind, Team};
 use oxccl_plan::Call;
 use parking_lot::Mutex;
-pub use schedule::{Schedule, Segment};
+pub use schedule::{Chunk, Schedule, Segment};
 use schedule::{Slots, Step};
 
 use crate::driver::{Address, Device, Kernel, Launch, Result, Stream};
-use crate::engine::Engine;
 use crate::kernels::slots_program;
+use crate::launch::Engine;
 use crate::launch::collective::plain_sum_factor;
 use crate::layout::{
     self, CollectiveArgs, STATE_FINISHED_BLOCKS, STATUS_BARRIER_OPEN, STATUS_BARRIER_REACHED, SlotArgs,

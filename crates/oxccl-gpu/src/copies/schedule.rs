@@ -5,9 +5,19 @@
 
 use oxccl_plan::{Call, Collective, Route};
 
-use super::Chunk;
 use crate::driver::Address;
 use crate::memory::geometry::even_share;
+
+/// What the host starts to send and receive at a barrier. The next barrier stays shut until that is done.
+#[derive(Default)]
+pub struct Chunk {
+    /// The barrier, counted from one within its call.
+    pub barrier: u32,
+    /// How much goes to each other host, and comes from it.
+    pub bytes: usize,
+    /// For each other host in order: the offsets among the slots from which it goes, and to which it goes there.
+    pub offsets: Vec<[usize; 2]>,
+}
 
 /// A range of a buffer.
 #[derive(Clone, Copy, Debug, Default)]

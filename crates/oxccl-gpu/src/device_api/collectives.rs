@@ -6,7 +6,7 @@ use oxccl_plan::{Call, HostLayout, MAX_RANKS};
 
 use super::{DevComm, OFFSET_BITS, built_in_on_device_api};
 use crate::driver::{Address, Kernel, Program, Result, Stream};
-use crate::engine::Engine;
+use crate::launch::Engine;
 use crate::launch::collective::Buffer;
 use crate::layout::{CollectiveArgs, SHARE_ALIGNMENT, Team};
 use crate::memory::geometry::even_share;

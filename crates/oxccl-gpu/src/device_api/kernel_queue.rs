@@ -8,7 +8,7 @@ use bytemuck::{Pod, Zeroable};
 
 use super::{DevComm, PinnedPages, user_program};
 use crate::driver::{Address, Device, DriverError, Kernel, Launch, Program, Result};
-use crate::engine::Engine;
+use crate::launch::Engine;
 use crate::memory::allocation::Handle;
 
 #[derive(Clone, Copy, Pod, Zeroable)]

@@ -7,7 +7,7 @@ use oxccl_plan::MAX_RANKS;
 
 use super::Descriptor;
 use crate::driver::{Address, Kernel, Launch, Program, Result, Stream};
-use crate::engine::Engine;
+use crate::launch::Engine;
 use crate::layout::Team;
 
 macro_rules! embed {

@@ -16,7 +16,7 @@ pub use multicast::MulticastWindow;
 pub use table::WindowTable;
 
 use crate::driver::{Address, Result};
-use crate::engine::Engine;
+use crate::launch::Engine;
 pub use crate::memory::pinned::PinnedPages;
 
 impl Engine {

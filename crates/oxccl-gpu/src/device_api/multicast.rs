@@ -5,8 +5,9 @@ use std::sync::Arc;
 
 use oxccl_bootstrap::{Failure, Team};
 
+use crate::driver::owned::log_if_failed;
 use crate::driver::{Address, Device, Physical, Result};
-use crate::memory::allocation::{Handle, Range, log_if_failed};
+use crate::memory::allocation::{Handle, Range};
 use crate::memory::heap::first_complaint;
 
 /// This rank's hold on a multicast object, to which its part of the window is bound.

@@ -10,6 +10,7 @@ pub mod host;
 mod library;
 pub mod nvrtc;
 mod once_map;
+pub(crate) mod owned;
 mod reaper;
 mod rtc;
 

@@ -3,7 +3,7 @@
 use oxccl_plan::{Algorithm, Call, Combine, DataType, MAX_RANKS, Op, Plan, Protocol, RankSet, Route};
 
 use crate::driver::{Address, Kernel, Result, Stream};
-use crate::engine::Engine;
+use crate::launch::Engine;
 use crate::layout::{CollectiveArgs, PacketArgs};
 use crate::memory::geometry::tiled_share;
 

@@ -6,9 +6,9 @@ use std::sync::Arc;
 use std::sync::mpsc::{self, Sender};
 use std::time::{Duration, Instant};
 
+use crate::driver::owned::OwnStream;
 use crate::driver::{Address, Device, Result, unless_exiting, watch_for_exit};
-use crate::engine::{Engine, Resources};
-use crate::launch::order::OwnStream;
+use crate::launch::{Engine, Resources};
 use crate::layout::STATE_FINISHED_BLOCKS;
 
 const LONGEST_PAUSE: Duration = Duration::from_millis(1);

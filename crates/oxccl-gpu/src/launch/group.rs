@@ -10,8 +10,8 @@ use oxccl_plan::net::NetLayout;
 use oxccl_plan::{Collective as Kind, Fingerprint, HostLayout, Part};
 
 use crate::driver::{Address, Device, Result, Stream};
-use crate::engine::Engine;
 use crate::kernels::executor_threads;
+use crate::launch::Engine;
 use crate::launch::collective::{Collective, GroupCall};
 use crate::launch::template::{Description, Template};
 use crate::launch::transfers::{Queued, Transfer, queues};

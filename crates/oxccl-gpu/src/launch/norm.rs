@@ -4,7 +4,7 @@ use bytemuck::Zeroable;
 use oxccl_plan::{Norm, Plan};
 
 use crate::driver::{Address, Result, Stream};
-use crate::engine::Engine;
+use crate::launch::Engine;
 use crate::launch::collective::Collective;
 use crate::layout::{FUSED_RANKS, NormArgs, SHARE_ALIGNMENT};
 use crate::memory::geometry::even_share;

@@ -3,7 +3,7 @@
 use oxccl_plan::{Call, Collective, DataType, MAX_RANKS};
 
 use crate::driver::{Address, Result, Stream};
-use crate::engine::Engine;
+use crate::launch::Engine;
 use crate::layout::{PutArgs, WaitArgs};
 
 impl Engine {

@@ -9,64 +9,11 @@
 use std::sync::Arc;
 use std::thread::{self, ThreadId};
 
-use crate::driver::{Address, Device, Event, Marker, Result, Stream};
-use crate::memory::allocation::log_if_failed;
+use crate::driver::owned::{OwnEvent, OwnStream};
+use crate::driver::{Address, Device, Marker, Result, Stream};
 
 /// This handle names a different stream on each thread.
 const PER_THREAD_STREAM: Stream = Stream(2);
-
-/// A stream of our own.
-pub struct OwnStream {
-    device: Arc<dyn Device>,
-    pub handle: Stream,
-}
-
-impl OwnStream {
-    pub fn new(device: &Arc<dyn Device>) -> Result<Self> {
-        Ok(Self { handle: device.create_stream()?, device: device.clone() })
-    }
-
-    /// Copies between a slice and device memory, and waits for that.
-    ///
-    /// # Safety
-    /// Both ranges must be valid for `len` bytes.
-    pub unsafe fn copy(&self, to: Address, from: Address, len: usize) -> Result<()> {
-        // SAFETY: the caller vouches for the ranges, which are not used after this returns.
-        unsafe { self.device.copy(to, from, len, self.handle) }?;
-        self.synchronize()
-    }
-
-    pub fn synchronize(&self) -> Result<()> {
-        // SAFETY: the stream is live.
-        unsafe { self.device.synchronize(self.handle) }
-    }
-}
-
-impl Drop for OwnStream {
-    fn drop(&mut self) {
-        // SAFETY: the stream is owned here.
-        log_if_failed(unsafe { self.device.destroy_stream(self.handle) });
-    }
-}
-
-/// An event of our own.
-pub struct OwnEvent {
-    device: Arc<dyn Device>,
-    pub handle: Event,
-}
-
-impl OwnEvent {
-    pub fn new(device: &Arc<dyn Device>) -> Result<Self> {
-        Ok(Self { handle: device.create_event()?, device: device.clone() })
-    }
-}
-
-impl Drop for OwnEvent {
-    fn drop(&mut self) {
-        // SAFETY: the event is owned here.
-        log_if_failed(unsafe { self.device.destroy_event(self.handle) });
-    }
-}
 
 /// The last launch of a capture.
 struct Captured {

@@ -3,7 +3,7 @@
 use bytemuck::Zeroable;
 use oxccl_plan::{Fingerprint, Part, Protocol};
 
-use crate::engine::Engine;
+use crate::launch::Engine;
 use crate::launch::collective::{Collective, GroupCall, with_hops};
 use crate::launch::template::Description;
 use crate::layout::{CollectiveArgs, Group, JoinedCall, PartArgs, PartEntry};

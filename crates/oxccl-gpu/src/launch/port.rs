@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use oxccl_plan::net::NetLayout;
 
 use crate::driver::{Address, Result};
-use crate::engine::Engine;
+use crate::launch::Engine;
 use crate::layout::{PORT_DEPTH, PORT_DONE_BYTES, Port, RemoteState};
 use crate::memory::allocation::Allocation;
 use crate::memory::pinned::PinnedPages;

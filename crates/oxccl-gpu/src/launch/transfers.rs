@@ -4,7 +4,7 @@ use bytemuck::Zeroable;
 use oxccl_plan::{Call, Collective, MAX_RANKS};
 
 use crate::driver::{Result, Stream};
-use crate::engine::Engine;
+use crate::launch::Engine;
 use crate::launch::collective::Buffer;
 use crate::layout::{self, FewTransfers, ManyTransfers, TransferGroup};
 

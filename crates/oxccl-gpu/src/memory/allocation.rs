@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use oxccl_bootstrap::{Failure, Team};
 
+use crate::driver::owned::log_if_failed;
 use crate::driver::{Address, Device, DriverError, Physical, Result};
 
 /// A handle to physical memory, released on drop.
@@ -127,12 +128,5 @@ impl Allocation {
     /// Its length, which is a multiple of the granularity.
     pub fn bytes(&self) -> usize {
         self.0.len
-    }
-}
-
-/// Nobody can act on an error while something is being freed.
-pub(crate) fn log_if_failed(outcome: Result<()>) {
-    if let Err(error) = outcome {
-        tracing::debug!("while freeing: {error}");
     }
 }

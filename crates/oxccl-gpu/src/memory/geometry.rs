@@ -20,6 +20,9 @@ const CACHE_BYTES: usize = 32 * MIB;
 /// A step this long costs twenty times its signal, so a longer one gains nothing.
 const LONGEST_STEP_BYTES: usize = 512 * KIB;
 
+/// The most buffers of one rank that its peers map at once. Their slots follow those of the windows.
+pub const MAX_BUFFERS: usize = 1024;
+
 /// A [`Team`] without its addresses, and the sizes that follow from it.
 #[derive(Clone, Copy, Debug)]
 pub struct Geometry(pub layout::Team);
@@ -85,7 +88,7 @@ impl Geometry {
     }
 
     pub fn state_bytes(&self) -> usize {
-        self.views_offset(MAX_WINDOWS + crate::MAX_BUFFERS)
+        self.views_offset(MAX_WINDOWS + MAX_BUFFERS)
     }
 
     /// The data that a channel's packets carry from one rank to another in a call; two-shot halves it.

@@ -6,11 +6,12 @@ use oxccl_bootstrap::{Failure, Team};
 use oxccl_os::SharedMemory;
 use oxccl_plan::{MAX_RANKS, RankSet};
 
+use crate::driver::owned::OwnStream;
+use crate::driver::owned::log_if_failed;
 use crate::driver::{Address, Device, DriverError, Launch};
 use crate::kernels::Kernels;
-use crate::launch::order::OwnStream;
 use crate::layout::{self, CONTROL_MARKS};
-use crate::memory::allocation::{Allocation, Handle, Range, log_if_failed};
+use crate::memory::allocation::{Allocation, Handle, Range};
 
 /// Kernels step through the table for a batch of ranks past the last.
 const TABLE_BYTES: usize = 8 * 2 * MAX_RANKS;

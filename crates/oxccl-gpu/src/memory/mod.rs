@@ -5,5 +5,3 @@ pub mod device_status;
 pub mod geometry;
 pub mod heap;
 pub mod pinned;
-pub mod registered;
-pub mod window;

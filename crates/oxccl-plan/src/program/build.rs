@@ -1,6 +1,6 @@
 //! Collects steps piece by piece, and joins those that are contiguous.
 
-use super::recipe::{Recipe, Variant};
+use super::recipe::{Recipe, SIGNAL_KINDS, Variant};
 use super::steps::{Fold, Move, Phase, Place, Program, Put, Wait};
 use super::tree::SUM_RADIX;
 use crate::HostLayout;
@@ -12,8 +12,6 @@ pub(super) enum Signal {
     FromOwner,
     Barrier,
 }
-
-pub(super) const SIGNAL_KINDS: usize = 3;
 
 /// Phase 0 fills the staging memory of the host's ranks. From this one on, every second phase has a hop between hosts,
 /// and the ones between take what can be done while a hop's messages travel.

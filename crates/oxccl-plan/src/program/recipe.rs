@@ -1,8 +1,10 @@
 //! All that a collective's programs follow from, and the memory that they use.
 
-use super::build::SIGNAL_KINDS;
 use super::tree::{SUM_RADIX, Tree};
 use crate::{Call, Collective, DataType, HostLayout, NetworkAlgorithm, Op, Shape};
+
+/// How many kinds of signal a leader has.
+pub(super) const SIGNAL_KINDS: usize = 3;
 
 /// One way to run a collective, whatever its size. Calls with equal recipes can run as one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

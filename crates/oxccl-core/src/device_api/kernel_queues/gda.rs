@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::{fmt, io};
 
+use oxccl_bootstrap::Failure;
 use oxccl_gpu::device_api::PinnedPages;
 use oxccl_gpu::driver::Device;
 use oxccl_transport::Span;
@@ -10,10 +11,13 @@ use oxccl_transport::verbs::Survey;
 use oxccl_transport::verbs::mlx5::{Address, DirectQueue, Gpu, GpuPages, Mlx5};
 use parking_lot::Mutex;
 
-use super::{Driven, Engine, Registry, Settled};
-use crate::communicator::state::CommState;
+use super::Settled;
+use crate::access::driven::{Driven, Engine};
+use crate::access::registry::Registry;
+use crate::communicator::state::{CommState, engine_of, settle_complaints};
+use crate::communicator::window::register_window;
 use crate::config::settings::Settings;
-use crate::device_api::{engine_of, settle_complaints};
+use crate::memory::windows::{RegisteredWindow, has_slot};
 use crate::port::transport::{NoRdma, fastest, nearest, usable_ports};
 
 /// So many fit into one rank's part of an all-gather.
@@ -104,7 +108,18 @@ pub fn open_registry(state: &mut CommState, settings: &Settings) -> Settled<bool
     }
     let nic = found.expect("no rank has complained");
     tracing::info!("the kernels of rank {} drive {}", state.access.reach.rank, nic.port());
-    Registry::open(state, nic).map(|()| Ok(true))
+    state.access.registry = Some(Registry::new(nic, engine_of(state), state.access.reach.size)?);
+    register_windows(state).map(|()| Ok(true))
+}
+
+/// With all ranks: opens the windows that they all still have to the NICs.
+fn register_windows(state: &mut CommState) -> Result<(), Failure> {
+    let held = state.all_gather("compare windows for GDA", &state.windows.held_slots())?;
+    state.windows.registered.sort_by_key(|window| window.id.serial);
+    let is_everywhere = |window: &&RegisteredWindow| held.iter().all(|slots| has_slot(slots, window.id.slot));
+    state.windows.registered.iter().filter(is_everywhere).try_for_each(|window| register_window(state, window))?;
+    let CommState { windows, access, gpu: Some(gpu), .. } = state else { return Ok(()) };
+    windows.registered.iter().filter(|it| it.on_gpu).try_for_each(|window| access.describe(window, &gpu.engine))
 }
 
 /// With all ranks, whose registry is open and has the window of the resources with that key.

@@ -6,27 +6,21 @@
 
 mod gda;
 mod proof;
-mod registry;
 mod sdma;
-mod watch;
 
 use std::mem::offset_of;
 use std::sync::Arc;
 
-use bytemuck::Zeroable;
 pub use gda::{NoGda, find_nic, open_registry};
 use oxccl_bootstrap::{Failure, FailureKind};
 use oxccl_gpu::device_api::{DevComm, PinnedPages, QueueRecord};
-use oxccl_gpu::driver::SdmaQueue;
-use oxccl_transport::verbs::mlx5::DirectQueue;
-pub use registry::{Registry, register, register_window};
-pub use watch::KernelQueues;
 
 use super::requirements::GinPlan;
-use super::{GinType, Together, engine_of};
+use super::{GinType, Together};
 use crate::Error;
+use crate::access::kernel_queues::KernelQueues;
 use crate::communicator::Shared;
-use crate::communicator::state::CommState;
+use crate::communicator::state::{CommState, engine_of};
 
 /// Well within the 16 bits in which a NIC counts, and within what it allows.
 const MOST_DEPTH: usize = 4096;
@@ -35,66 +29,6 @@ const LEAST_DEPTH: usize = 4;
 
 /// An inner error is a reason to refuse, and the same on all ranks.
 type Settled<T> = Result<Result<T, String>, Failure>;
-
-enum Engine {
-    Nic(DirectQueue),
-    Sdma(Box<dyn SdmaQueue>),
-}
-
-/// A queue that kernels drive.
-struct Driven {
-    peer: usize,
-    engine: Engine,
-}
-
-impl Driven {
-    /// A mark for all that has been posted so far.
-    fn posted(&self) -> u64 {
-        match &self.engine {
-            Engine::Nic(queue) => queue.posted().into(),
-            Engine::Sdma(queue) => queue.posted(),
-        }
-    }
-
-    fn has_ended(&self, mark: u64) -> bool {
-        match &self.engine {
-            // A mark that is many laps old means nothing, but then the queue is seen idle in the end.
-            Engine::Nic(queue) => queue.has_ended(mark as u16) || queue.has_ended(queue.posted()),
-            Engine::Sdma(queue) => queue.consumed() >= mark,
-        }
-    }
-
-    /// A copy engine reports none: its faults end the process.
-    fn fault(&self, rank: usize) -> Option<String> {
-        let Engine::Nic(queue) = &self.engine else { return None };
-        Some(format!("a put, get or signal from rank {rank} to rank {} failed: {}", self.peer, queue.fault()?))
-    }
-
-    fn record(&self, depth: usize, counts: u64) -> QueueRecord {
-        let record = QueueRecord { counts, depth: depth as u64, ..QueueRecord::zeroed() };
-        match &self.engine {
-            Engine::Nic(queue) => {
-                let rings = queue.rings();
-                QueueRecord {
-                    ring: rings.requests,
-                    slots: rings.slots.into(),
-                    doorbell: rings.doorbell,
-                    posted: rings.posted,
-                    completions: rings.completions,
-                    entries: rings.entries.into(),
-                    consumed: rings.consumed,
-                    number: rings.number.into(),
-                    ..record
-                }
-            }
-            Engine::Sdma(queue) => {
-                let ring = queue.ring();
-                let (slots, posted) = (ring.slots as u64, ring.write_pointer);
-                QueueRecord { ring: ring.start, slots, doorbell: ring.doorbell, posted, ..record }
-            }
-        }
-    }
-}
 
 pub fn refusal(kind: GinType, reason: &str) -> Error {
     let name = if kind == GinType::Gda { "GDA" } else { "SDMA" };
@@ -138,6 +72,11 @@ pub fn connect(
     if let Err(reason) = proof::run(shared, state, comm, [plan.scratch, area.marks], &queues[..peers], &queues)? {
         return Ok(Err(refusal(kind, &reason)));
     }
-    let refusals = state.access.registry.as_ref().filter(|_| kind == GinType::Gda).map(|it| it.refusals(plan, rings));
-    Ok(Ok(Some(KernelQueues::watch(shared, queues, refusals))))
+    let refusals = state
+        .access
+        .registry
+        .as_ref()
+        .filter(|_| kind == GinType::Gda)
+        .map(|it| it.refusals(plan.contexts, plan.depth, rings));
+    Ok(Ok(Some(KernelQueues::watch(&shared.health, &shared.reach, queues, refusals))))
 }

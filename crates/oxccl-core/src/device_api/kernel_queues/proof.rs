@@ -4,10 +4,10 @@ use std::time::{Duration, Instant};
 
 use oxccl_gpu::device_api::{DevComm, ProofKernel};
 
-use super::{Driven, Settled};
+use super::Settled;
+use crate::access::driven::Driven;
 use crate::communicator::Shared;
-use crate::communicator::state::CommState;
-use crate::device_api::{engine_of, settle_complaints};
+use crate::communicator::state::{CommState, engine_of, settle_complaints};
 
 /// Longer than a NIC takes to give up, so that its reason is the one that is told.
 const PATIENCE: Duration = Duration::from_secs(10);

@@ -1,8 +1,8 @@
 //! Makes SDMA's queues: one of a copy engine for each channel and each rank of the LSA team.
 
-use super::{Driven, Engine, Settled};
-use crate::communicator::state::CommState;
-use crate::device_api::{engine_of, settle_complaints};
+use super::Settled;
+use crate::access::driven::{Driven, Engine};
+use crate::communicator::state::{CommState, engine_of, settle_complaints};
 
 /// With all ranks. There are none if any rank's GPU is of another kind.
 pub fn connect(state: &CommState, channels: usize, depth: usize) -> Settled<Option<Vec<Driven>>> {

@@ -18,9 +18,9 @@ use oxccl_proxy::{Handle, KernelsExpected, Proxy};
 use rail::Rail;
 use scoreboard::{Place, Scoreboard};
 
-use crate::communicator::state::all_gather;
 use crate::config::log::logged;
 use crate::exec::check::{Planned, Span, Transfer};
+use crate::exec::network::all_gather;
 use crate::health::Health;
 use crate::memory::windows::{OwnKey, Windows};
 use crate::port::net_buffer::NetBuffer;

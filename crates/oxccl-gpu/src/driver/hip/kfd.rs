@@ -14,8 +14,8 @@ use std::sync::atomic::Ordering::Acquire;
 use rustix::ioctl::opcode;
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 
+use crate::driver::owned::log_if_failed;
 use crate::driver::{Address, DriverError, Result, SdmaQueue, SdmaRing};
-use crate::memory::allocation::log_if_failed;
 
 /// Declares what `linux/kfd_ioctl.h` has, by its names. An `ioctl` has its number and the type of its argument.
 macro_rules! mirror {

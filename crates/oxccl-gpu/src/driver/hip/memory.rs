@@ -100,7 +100,7 @@ impl Mappings {
     unsafe fn undo_refused_map(&self, at: *mut c_void, len: usize) {
         if self.attributes(at as Address).is_some_and(|found| found.r#type != hipMemoryTypeUnregistered) {
             // SAFETY: the mapping was just made.
-            crate::memory::allocation::log_if_failed(unsafe { call!(self.gpu.runtime, hipMemUnmap(at, len)) });
+            crate::driver::owned::log_if_failed(unsafe { call!(self.gpu.runtime, hipMemUnmap(at, len)) });
         }
     }
 

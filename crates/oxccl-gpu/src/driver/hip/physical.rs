@@ -13,9 +13,9 @@ use rustix::fs::{MemfdFlags, memfd_create};
 
 use super::abi::*;
 use super::runtime::{Gpu, Version, call, fetch, on_gpu};
+use crate::driver::owned::log_if_failed;
 use crate::driver::reaper::Kept;
 use crate::driver::{Address, DriverError, Result};
-use crate::memory::allocation::log_if_failed;
 
 /// Some memory, as one device of this process knows it.
 pub(super) struct Memory {

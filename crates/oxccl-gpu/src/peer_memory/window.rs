@@ -3,7 +3,7 @@
 use oxccl_bootstrap::{Failure, Team};
 
 use crate::driver::{self, Address, Backing, Device};
-use crate::engine::Engine;
+use crate::launch::Engine;
 use crate::memory::allocation::{Handle, Range};
 use crate::memory::heap::first_complaint;
 

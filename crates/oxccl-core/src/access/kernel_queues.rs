@@ -5,9 +5,10 @@ use std::time::{Duration, Instant};
 
 use oxccl_bootstrap::{ControlBlock, Failure, FailureKind};
 
-use super::Driven;
+use super::driven::Driven;
+use super::reach::Reach;
 use super::registry::Refusals;
-use crate::communicator::Shared;
+use crate::health::Health;
 use crate::health::watchdog::{Cause, Stall, Watch, Watched};
 
 /// How long the engines of a communicator that has failed get to finish with its memory.
@@ -51,20 +52,16 @@ impl Watched for Progress {
 }
 
 impl KernelQueues {
-    pub(super) fn watch(shared: &Shared, queues: Vec<Driven>, refusals: Option<Refusals>) -> Self {
+    pub fn watch(health: &Health, reach: &Reach, queues: Vec<Driven>, refusals: Option<Refusals>) -> Self {
         let queues = Arc::<[_]>::from(queues);
         let progress = Progress {
             queues: queues.clone(),
             marks: queues.iter().map(|queue| (queue.posted(), Instant::now())).collect(),
             refusals,
-            rank: shared.reach.rank,
-            ranks: shared.reach.size,
+            rank: reach.rank,
+            ranks: reach.size,
         };
-        Self {
-            queues,
-            control_block: shared.health.control_block.clone(),
-            watch: shared.health.watches.add(Some(progress)),
-        }
+        Self { queues, control_block: health.control_block.clone(), watch: health.watches.add(Some(progress)) }
     }
 
     /// Waits until the engines have ended all that has been posted so far.

@@ -1,14 +1,16 @@
 //! One rank's state, and what becomes of its work when peers disagree, leave or fail.
 
+pub mod driver;
+
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use oxccl_plan::{Fault, RankSet};
 use oxccl_proxy::Port;
 
+use self::driver::Batch;
 use crate::broadcast_ring::BroadcastRing;
 use crate::collective::Collectives;
-use crate::driver::{self, Batch};
 use crate::executor::{Executor, Group, Net};
 use crate::layout::Layout;
 use crate::presence::{Alarm, Presence};

@@ -1,16 +1,15 @@
-//! The way of a single call, and what single calls and groups share.
+//! The way of a single call.
 
 use oxccl_gpu::driver::Stream;
-use oxccl_plan::{Collective, Path};
+use oxccl_plan::Path;
 
-use super::Request;
+use crate::calls::batch::{Batch, poison};
 use crate::communicator::Shared;
 use crate::communicator::state::CommState;
-use crate::exec::batch::Batch;
-use crate::exec::check::{Span, Transfer};
+use crate::exec::Request;
 use crate::exec::on_cpu;
 use crate::exec::on_gpu::Surroundings;
-use crate::{Communicator, Error, Result};
+use crate::{Communicator, Result};
 
 /// Checks one call, and runs it or enqueues it. An all-to-all-v needs a [`Batch`].
 ///
@@ -63,46 +62,4 @@ unsafe fn run_on_host(shared: &Shared, request: &Request) -> Result<()> {
         shared.health.publish(&fault);
         shared.health.error()
     })
-}
-
-/// A stream runs on past a refused call, so its output must not look like a result.
-///
-/// # Safety
-/// Each output must be valid until its stream, which must be live, has filled it.
-#[cold]
-pub(super) unsafe fn poison(shared: &Shared, outputs: impl IntoIterator<Item = (Span, Option<Stream>)>) {
-    // A call that was refused for another reason than a failure must lose nothing.
-    if shared.health.check().is_ok() {
-        return;
-    }
-    for (output, stream) in outputs {
-        if let (Some((gpu, _)), Some(stream), 1..) = (&shared.gpu, stream, output.bytes) {
-            // SAFETY: the caller vouches for both. The error to report is the call's own.
-            let _ = unsafe { gpu.fill(output.address as u64, 0xff, output.bytes, stream) };
-        }
-    }
-}
-
-/// Sends to this rank itself and receives from it are matched here, since no peer will.
-#[inline]
-pub(super) fn check_self_transfers(rank: usize, transfers: &[Transfer]) -> Result<()> {
-    if transfers.iter().any(|transfer| transfer.call.root == rank) { pair_up(rank, transfers) } else { Ok(()) }
-}
-
-fn pair_up(rank: usize, transfers: &[Transfer]) -> Result<()> {
-    let sizes = |collective| {
-        let own = transfers
-            .iter()
-            .filter(move |transfer| transfer.call.root == rank && transfer.call.collective == collective);
-        own.map(|transfer| (transfer.buffer.bytes, transfer.stream.is_some()))
-    };
-    if sizes(Collective::Send).eq(sizes(Collective::Recv)) {
-        return Ok(());
-    }
-    let list = |collective| sizes(collective).map(|(bytes, _)| bytes).collect::<Vec<_>>();
-    Err(Error::usage(format!(
-        "rank {rank}'s sends to itself ({:?} bytes) must pair up with its receives from itself ({:?} bytes) in one group",
-        list(Collective::Send),
-        list(Collective::Recv)
-    )))
 }

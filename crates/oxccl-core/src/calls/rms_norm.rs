@@ -3,9 +3,9 @@
 use oxccl_gpu::driver::Stream;
 use oxccl_plan::{Call, Collective, DataType, MAX_COUNT, Norm};
 
-use super::Request;
 use crate::Result;
 use crate::communicator::Shared;
+use crate::exec::Request;
 use crate::exec::check::{Epilogue, Planned, Span, refusal};
 
 /// One call with its buffers. `weight` has `hidden` elements, and the others `tokens` rows of as many.

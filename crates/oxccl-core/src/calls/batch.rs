@@ -8,16 +8,15 @@ use oxccl_plan::{Call, Collective, DataType, Path};
 use parking_lot::MappedMutexGuard;
 use smallvec::SmallVec;
 
-use super::Request;
 use super::one_sided::{self, Checked, OneSided};
 use super::rms_norm::{self, RmsNorm};
-use super::run::{check_self_transfers, poison};
 use crate::communicator::Shared;
 use crate::communicator::state::CommState;
-use crate::exec::check::{Calls, Epilogue, Planned, Transfer, refusal};
+use crate::exec::Request;
+use crate::exec::check::{Calls, Epilogue, Planned, Span, Transfer, refusal};
 use crate::exec::on_cpu;
 use crate::exec::on_gpu::{Surroundings, most_blocks};
-use crate::{CallOptions, Communicator, Result};
+use crate::{CallOptions, Communicator, Error, Result};
 
 /// One side of an all-to-all-v: a count and an offset, in elements, for each rank.
 #[derive(Clone, Copy, Debug)]
@@ -321,4 +320,46 @@ impl Member {
         // SAFETY: the outputs are checked, and the caller vouches for them and for their streams.
         unsafe { poison(shared, outputs.chain(receives.map(|transfer| (transfer.buffer, transfer.stream)))) }
     }
+}
+
+/// A stream runs on past a refused call, so its output must not look like a result.
+///
+/// # Safety
+/// Each output must be valid until its stream, which must be live, has filled it.
+#[cold]
+pub(super) unsafe fn poison(shared: &Shared, outputs: impl IntoIterator<Item = (Span, Option<Stream>)>) {
+    // A call that was refused for another reason than a failure must lose nothing.
+    if shared.health.check().is_ok() {
+        return;
+    }
+    for (output, stream) in outputs {
+        if let (Some((gpu, _)), Some(stream), 1..) = (&shared.gpu, stream, output.bytes) {
+            // SAFETY: the caller vouches for both. The error to report is the call's own.
+            let _ = unsafe { gpu.fill(output.address as u64, 0xff, output.bytes, stream) };
+        }
+    }
+}
+
+/// Sends to this rank itself and receives from it are matched here, since no peer will.
+#[inline]
+fn check_self_transfers(rank: usize, transfers: &[Transfer]) -> Result<()> {
+    if transfers.iter().any(|transfer| transfer.call.root == rank) { pair_up(rank, transfers) } else { Ok(()) }
+}
+
+fn pair_up(rank: usize, transfers: &[Transfer]) -> Result<()> {
+    let sizes = |collective| {
+        let own = transfers
+            .iter()
+            .filter(move |transfer| transfer.call.root == rank && transfer.call.collective == collective);
+        own.map(|transfer| (transfer.buffer.bytes, transfer.stream.is_some()))
+    };
+    if sizes(Collective::Send).eq(sizes(Collective::Recv)) {
+        return Ok(());
+    }
+    let list = |collective| sizes(collective).map(|(bytes, _)| bytes).collect::<Vec<_>>();
+    Err(Error::usage(format!(
+        "rank {rank}'s sends to itself ({:?} bytes) must pair up with its receives from itself ({:?} bytes) in one group",
+        list(Collective::Send),
+        list(Collective::Recv)
+    )))
 }

@@ -4,7 +4,6 @@ use std::collections::BTreeMap;
 use std::os::fd::AsFd;
 use std::sync::Arc;
 
-use bytemuck::Zeroable;
 use oxccl_bootstrap::{Failure, FailureKind};
 use oxccl_gpu::device_api::{Descriptor, PinnedPages, RegisteredPart, dma_buf_around};
 use oxccl_gpu::driver::Device;
@@ -13,16 +12,13 @@ use oxccl_transport::Span;
 use oxccl_transport::verbs::mlx5::{Mlx5, Registration};
 use parking_lot::Mutex;
 
-use crate::communicator::state::CommState;
 use crate::config::log::logged;
-use crate::device_api::requirements::GinPlan;
-use crate::device_api::{engine_of, settle_complaints};
-use crate::memory::windows::{RegisteredWindow, WindowId, has_slot};
+use crate::memory::windows::WindowId;
 use crate::port::remote_signals::queue_in;
 use oxccl_proxy::{Carrier, Miss, Queue, lack_of_queues, peer_of, split};
 
 /// Every rank's part and this rank's registration, or why the NICs cannot reach the window.
-type Entry = Result<(Vec<RegisteredPart>, Registration), String>;
+pub type Entry = Result<(Vec<RegisteredPart>, Registration), String>;
 
 /// There is one from a communicator's first use of GDA on.
 pub struct Registry {
@@ -35,21 +31,19 @@ pub struct Registry {
 }
 
 impl Registry {
-    /// With all ranks: makes it, with the windows that they all still have.
-    pub fn open(state: &mut CommState, nic: &'static Mlx5) -> Result<(), Failure> {
+    /// One without any window.
+    pub fn new(nic: &'static Mlx5, engine: &Engine, ranks: usize) -> Result<Self, Failure> {
         // Rows share no cache line, since a running kernel may hold one while its neighbour is written.
-        let row_bytes = (state.access.reach.size * size_of::<RegisteredPart>()).next_multiple_of(128);
-        let table = Allocation::new(engine_of(state).device(), MAX_WINDOWS * row_bytes)?;
+        let row_bytes = (ranks * size_of::<RegisteredPart>()).next_multiple_of(128);
+        let table = Allocation::new(engine.device(), MAX_WINDOWS * row_bytes)?;
         // SAFETY: the allocation is that long.
-        unsafe { engine_of(state).clear(table.address(), table.bytes()) }?;
-        state.access.registry = Some(Self { nic, entries: Arc::default(), table, row_bytes });
+        unsafe { engine.clear(table.address(), table.bytes()) }?;
+        Ok(Self { nic, entries: Arc::default(), table, row_bytes })
+    }
 
-        let held = state.all_gather("compare windows for GDA", &state.windows.held_slots())?;
-        state.windows.registered.sort_by_key(|window| window.id.serial);
-        let is_everywhere = |window: &&RegisteredWindow| held.iter().all(|slots| has_slot(slots, window.id.slot));
-        state.windows.registered.iter().filter(is_everywhere).try_for_each(|window| register_window(state, window))?;
-        let CommState { windows, access, gpu: Some(gpu), .. } = state else { return Ok(()) };
-        windows.registered.iter().filter(|it| it.on_gpu).try_for_each(|window| access.describe(window, &gpu.engine))
+    /// Notes how the NICs reach a window, or why they cannot.
+    pub fn add(&self, id: WindowId, entry: Entry) {
+        self.entries.lock().insert(id.key(), entry);
     }
 
     /// Where kernels find a window's parts.
@@ -77,10 +71,10 @@ impl Registry {
     }
 
     /// A kernel hands what it refuses to its context's queue for the proxy, which has no other use under GDA.
-    pub fn refusals(&self, plan: &GinPlan, rings: &Arc<PinnedPages>) -> Refusals {
+    pub fn refusals(&self, contexts: usize, depth: usize, rings: &Arc<PinnedPages>) -> Refusals {
         // SAFETY: no proxy gets these, so their counts are never written.
-        let queue = |context| unsafe { queue_in(rings, 2 * context + 1, plan.depth, 0, Carrier::OneSided, 0) };
-        Refusals { queues: (0..plan.contexts).map(queue).collect(), entries: self.entries.clone() }
+        let queue = |context| unsafe { queue_in(rings, 2 * context + 1, depth, 0, Carrier::OneSided, 0) };
+        Refusals { queues: (0..contexts).map(queue).collect(), entries: self.entries.clone() }
     }
 }
 
@@ -94,31 +88,6 @@ pub fn register(nic: &'static Mlx5, device: &dyn Device, address: usize, bytes: 
         let explain = |second| format!("as a dma-buf, {first}; and through a peer-memory module, {second}");
         nic.register(span, None).map_err(explain)
     })
-}
-
-/// With all ranks: opens a window to the NICs, if the communicator uses GDA.
-pub fn register_window(state: &CommState, window: &RegisteredWindow) -> Result<(), Failure> {
-    let Some(registry) = &state.access.registry else { return Ok(()) };
-    let engine = engine_of(state);
-    let own = match window.on_gpu {
-        true => register(registry.nic, &**engine.device(), window.own.address, window.own.bytes),
-        false => Err("it is in host memory".into()),
-    };
-    let entry = match settle_complaints(state, "register a window for GDA", own.as_ref().err().cloned())? {
-        Some(reason) => Err(reason),
-        None => {
-            let own = own.expect("no rank has complained");
-            let parts = state.all_gather("swap a window's keys", &(window.own.address as u64, own.keys()))?;
-            let part =
-                |((start, keys), &bytes)| RegisteredPart { start, bytes: bytes as u64, keys, ..Zeroable::zeroed() };
-            let parts: Vec<_> = parts.into_iter().zip(&window.lens).map(part).collect();
-            // SAFETY: the row has room for a part of each rank.
-            unsafe { engine.write(registry.row(window.id), &parts) }?;
-            Ok((parts, own))
-        }
-    };
-    registry.entries.lock().insert(window.id.key(), entry);
-    Ok(())
 }
 
 /// The requests that a device communicator's kernels would not post.

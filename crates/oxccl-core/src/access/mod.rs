@@ -1,23 +1,40 @@
 //! All that reaches a rank's windows apart from its collectives: its users' kernels, and its proxy thread.
 
+pub mod driven;
+pub mod kernel_queues;
+pub mod reach;
+pub mod registry;
+
 use std::sync::Arc;
 
 use bytemuck::Zeroable;
 use oxccl_bootstrap::{Failure, Team};
-use oxccl_gpu::Engine;
-use oxccl_gpu::device_api::{MulticastWindow, WindowHead, WindowTable};
+use oxccl_gpu::device_api::{MulticastWindow, PinnedPages, WindowHead, WindowTable};
 use oxccl_gpu::driver::Device;
+use oxccl_gpu::{Allocation, Engine};
 
+use self::kernel_queues::KernelQueues;
+use self::reach::Reach;
+use self::registry::Registry;
 use crate::config::log::logged;
-use crate::device_api::kernel_queues::{KernelQueues, Registry};
-use crate::device_api::{Held, Reach};
 use crate::health::Health;
 use crate::memory::Span;
-use crate::memory::windows::{RegisteredWindow, Windows};
+use crate::memory::windows::{RegisteredWindow, WindowId, Windows};
 use crate::port::remote_signals::RemoteSignals;
 use crate::{Config, port};
 use oxccl_proxy::{Proxy, Region};
 use oxccl_transport::tcp::Tcp;
+
+/// The memory of a device communicator that has not been destroyed.
+pub struct Held {
+    pub window: WindowId,
+    /// Their engines write to the memory, so they go first.
+    pub queues: Option<KernelQueues>,
+    pub memory: Allocation,
+    pub rings: Option<Arc<PinnedPages>>,
+    /// Keeps the proxy looking at them.
+    pub expected: Option<oxccl_proxy::KernelsExpected>,
+}
 
 /// The proxy goes first, so that it has stopped before anything is freed.
 pub struct Access {

@@ -5,13 +5,10 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use crate::driver::{self, Address, Device, Reaped, unless_exiting};
-use crate::engine::Engine;
+use crate::launch::Engine;
 use crate::launch::drain::poll;
 use crate::memory::allocation::Range;
-use crate::memory::window::find_backing;
-
-/// The most buffers of one rank that its peers map at once. Their slots follow those of the windows.
-pub const MAX_BUFFERS: usize = 1024;
+use crate::peer_memory::window::find_backing;
 
 /// This rank's mapping of the allocation that holds a peer's buffer. Dropping it waits for nothing.
 pub struct PeerBuffer {

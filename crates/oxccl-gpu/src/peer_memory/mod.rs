@@ -1,0 +1,4 @@
+//! Callers' memory that the peers on a host map.
+
+pub mod registered;
+pub mod window;
