@@ -102,9 +102,11 @@ fn deal(domain: &Domain, mut parts: Vec<Part>, fineness: usize) -> (Vec<Part>, u
         let channels = ((weight + PART_BYTES) * fineness * domain.channels / total).clamp(1, domain.channels);
         part.plan = match part.calls.len() {
             1 => {
-                // With fewer channels, copies cost more beside the exchanges, so zero-copy pays sooner.
-                let zero_copy_bytes = domain.costs.zero_copy_bytes * channels / domain.channels;
-                Domain { channels, costs: Costs { zero_copy_bytes, ..domain.costs }, ..*domain }.plan(&part.call)
+                // On fewer channels, bytes cost more beside the exchanges, so two-shot and zero-copy pay sooner.
+                let zero_copy_bytes = domain.costs.zero_copy_bytes / domain.channels * channels;
+                let reduced_byte = domain.costs.reduced_byte * domain.channels as f32 / channels as f32;
+                Domain { channels, costs: Costs { zero_copy_bytes, reduced_byte, ..domain.costs }, ..*domain }
+                    .plan(&part.call)
             }
             _ => in_packets(domain, channels, &part.call).unwrap_or(part.plan),
         };
