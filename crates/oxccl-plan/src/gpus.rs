@@ -49,6 +49,12 @@ pub struct GpuTeam<'a> {
     pub staging_bytes: usize,
 }
 
+/// The domain of a call that has only so many blocks, which then bound its reductions before the memory does.
+pub(crate) fn on_blocks(domain: &Domain, channels: usize) -> Domain {
+    let reduced_byte = domain.costs.reduced_byte.max((REDUCED_TRAFFIC / (channels as f64 * BLOCK_BANDWIDTH)) as f32);
+    Domain { channels, costs: Costs { reduced_byte, ..domain.costs }, ..*domain }
+}
+
 impl GpuTeam<'_> {
     /// The domain that these ranks form on `machine`.
     pub fn domain(&self, machine: &Machine) -> Domain {

@@ -4,6 +4,7 @@
 
 use std::collections::HashMap;
 
+use crate::gpus::on_blocks;
 use crate::{Call, Costs, Domain, Op, Plan, Protocol, Selector, Shape};
 
 /// The most calls that one part joins.
@@ -101,13 +102,7 @@ fn deal(domain: &Domain, mut parts: Vec<Part>, fineness: usize) -> (Vec<Part>, u
         let weight = part.weight(domain.ranks);
         let channels = ((weight + PART_BYTES) * fineness * domain.channels / total).clamp(1, domain.channels);
         part.plan = match part.calls.len() {
-            1 => {
-                // On fewer channels, bytes cost more beside the exchanges, so two-shot and zero-copy pay sooner.
-                let zero_copy_bytes = domain.costs.zero_copy_bytes / domain.channels * channels;
-                let reduced_byte = domain.costs.reduced_byte * domain.channels as f32 / channels as f32;
-                Domain { channels, costs: Costs { zero_copy_bytes, reduced_byte, ..domain.costs }, ..*domain }
-                    .plan(&part.call)
-            }
+            1 => on_blocks(domain, channels).plan(&part.call),
             _ => in_packets(domain, channels, &part.call).unwrap_or(part.plan),
         };
         let busiest = loads.windows(part.plan.channels).map(|loads| loads.iter().copied().max().unwrap_or(0));

@@ -73,7 +73,7 @@ fn a_fingerprint_tells_groups_apart() {
     assert_eq!(words.len(), 5);
 }
 
-fn gpus(zero_copy_bytes: usize) -> Selector {
+fn gpus() -> Selector {
     let packets = oxccl_plan::PacketCosts {
         hop: 1e-6,
         byte: 1e-11,
@@ -83,7 +83,7 @@ fn gpus(zero_copy_bytes: usize) -> Selector {
         round_bytes: 1024,
     };
     let domain = crate::domain(4);
-    let costs = oxccl_plan::Costs { packets: Some(packets), reduced_byte: 1e-13, zero_copy_bytes, ..domain.costs };
+    let costs = oxccl_plan::Costs { packets: Some(packets), ..domain.costs };
     Selector::new(
         oxccl_plan::cluster::Cluster::of_host(oxccl_plan::Domain { channels: 16, costs, ..domain }),
         Default::default(),
@@ -94,7 +94,7 @@ fn gpus(zero_copy_bytes: usize) -> Selector {
 fn parts_join_small_calls_of_one_kind_and_hold_every_call_once() {
     let mut calls = vec![call(AllReduce, 3, 0); 300];
     calls.extend([call(Broadcast, 3, 1), call(AllReduce, 1 << 22, 0)]);
-    let parts = gpus(1 << 20).plan_parts(&calls, usize::MAX).unwrap();
+    let parts = gpus().plan_parts(&calls, usize::MAX).unwrap();
     assert_eq!(parts.iter().map(|part| part.calls.len()).collect::<Vec<_>>(), [256, 44, 1, 1]);
     assert!(parts.iter().flat_map(|part| &part.calls).map(|call| call.0).eq(0..calls.len()));
     assert_eq!(parts[0].calls[..3], [(0, 0), (1, 16), (2, 32)]);
@@ -106,7 +106,7 @@ fn parts_join_small_calls_of_one_kind_and_hold_every_call_once() {
 #[test]
 fn parts_of_equal_size_load_the_channels_evenly() {
     for (count, most_rounds) in [(32, 2.0), (17, 1.25), (3, 0.25)] {
-        let parts = gpus(1 << 20).plan_parts(&vec![call(AllReduce, 1 << 22, 0); count], usize::MAX).unwrap();
+        let parts = gpus().plan_parts(&vec![call(AllReduce, 1 << 22, 0); count], usize::MAX).unwrap();
         let mut rounds = [0.0; 16];
         for part in &parts {
             let own = &mut rounds[part.first_channel..][..part.plan.channels];
@@ -119,12 +119,5 @@ fn parts_of_equal_size_load_the_channels_evenly() {
 #[test]
 fn more_kinds_of_small_calls_than_channels_are_left_to_programs() {
     let calls: Vec<_> = (0..3).map(|root| call(Broadcast, 3, root)).collect();
-    assert_eq!([2, 3].map(|channels| gpus(1 << 20).plan_parts(&calls, channels).is_some()), [false, true]);
-}
-
-#[test]
-fn a_part_on_few_channels_goes_zero_copy_sooner_unless_that_is_never_possible() {
-    let calls = [call(AllReduce, 1 << 15, 0); 32];
-    let is_zero_copy = |least| gpus(least).plan_parts(&calls, usize::MAX).unwrap()[0].plan.zero_copy;
-    assert_eq!([1 << 20, usize::MAX].map(is_zero_copy), [true, false]);
+    assert_eq!([2, 3].map(|channels| gpus().plan_parts(&calls, channels).is_some()), [false, true]);
 }
