@@ -25,8 +25,11 @@ OXCCL_INLINE void read_group(const GroupArgs& args) {
   u32 words = least<u32>(args.bytes, kCachedGroupBytes) / 8;
   const u64* given = as_plain_pointer(args.words);
   OXCCL_ROLLED for (u32 i = threadIdx.x; i < least(words, kGivenWords); i += kThreads) group_words[i] = given[i];
+  // The host uses that memory again, so the cache may hold old lines. Plain loads are merged on their way there, and
+  // ones that pass the cache by are not.
+  if (args.spilled) fence_acquire();
   OXCCL_ROLLED for (u32 i = kGivenWords + 2 * threadIdx.x; i < words; i += 2 * kThreads) {
-    Pack pair = load_halves_relaxed(args.spilled + 8 * i);
+    Pack pair = load<Pack>(args.spilled + 8 * i);
     group_words[i] = pair.low, group_words[i + 1] = pair.high;
   }
   if (threadIdx.x == kThreads - 1) {

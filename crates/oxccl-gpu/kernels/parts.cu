@@ -19,7 +19,10 @@ __shared__ u64 fetched_args[kFetchedParts * kArgsWords];
 
 // By the whole block.
 OXCCL_INLINE void read_part(const GroupArgs& args, u32 index) {
-  auto read = [&](u32 offset) { return args.spilled ? load_relaxed(args.spilled + offset) : *group_at<u64>(offset); };
+  auto read = [&](u32 offset) {
+    if (!args.spilled) return *group_at<u64>(offset);
+    return offset < sizeof(args.words) ? as_plain_pointer(args.words)[offset / 8] : load<u64>(args.spilled + offset);
+  };
   const u32* starts = group_at<u32>(group().task_starts) + blockIdx.x;
   const PartEntry *entries = group_at<PartEntry>(group().tasks) + index, entry = entries[0];
   u64* words = reinterpret_cast<u64*>(&running_part);

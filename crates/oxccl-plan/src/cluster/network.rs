@@ -14,6 +14,8 @@ const RDMA_EFFICIENCY: f64 = 0.9;
 const GPU_STEP_SECONDS: f64 = 5e-6;
 /// What one block, and one thread of the CPU, moves to or from the net buffer in a second.
 const BLOCK_BANDWIDTH: f64 = 20e9;
+/// The same for a block whose net buffer is across PCIe, as it is for sockets.
+const PINNED_BANDWIDTH: f64 = 5e9;
 /// The part of a hop that keeps the sender busy.
 pub(super) const MESSAGE_SHARE_OF_HOP: f64 = 0.4;
 /// Flows to ever different hosts collide in the switches, which those between fixed neighbours mostly escape.
@@ -52,8 +54,9 @@ impl NetworkCosts {
     pub fn of_transport(rdma_gigabits: Option<f64>, on_gpu: bool) -> Self {
         let rdma = rdma_gigabits.map(|gigabits| [RDMA_HOP_SECONDS, 8e-9 / (RDMA_EFFICIENCY * gigabits)]);
         let costs = Self::new(rdma.unwrap_or([SOCKET_HOP_SECONDS, 1.0 / SOCKET_BANDWIDTH]), on_gpu, !on_gpu);
+        let channel_byte = if on_gpu && rdma.is_none() { 1.0 / PINNED_BANDWIDTH } else { costs.channel_byte };
         // A kernel's messages wait for its copies, so it needs two channels for each of a peer's sockets.
-        Self { socket_channels: rdma.is_none().then_some(if on_gpu { 8 } else { 2 }), ..costs }
+        Self { channel_byte, socket_channels: rdma.is_none().then_some(if on_gpu { 8 } else { 2 }), ..costs }
     }
 
     /// For a rank on each GPU of `machine`, with the link that limits them. `None` without a GPU or a NIC.
