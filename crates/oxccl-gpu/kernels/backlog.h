@@ -86,17 +86,21 @@ OXCCL_INLINE void count_calls(bool is_last) {
   if (blockIdx.x == 0 && threadIdx.x == 0 && change) add_relaxed(group_team.state + kStateUncountedCalls, change);
 }
 
-// The rest of a kernel. `run_collectives` is for the blocks that have any, and gives false if the block has failed. It
-// must look for an earlier failure, and have a barrier before it uses the port channel.
-template <class Run>
-OXCCL_INLINE void run_group(const GroupArgs& args, Run run_collectives) {
+OXCCL_INLINE bool uses_port() { return kMaySpanHosts && blockIdx.x < group().port.channels; }
+
+// By the whole block. A barrier must follow before the port channel is used.
+OXCCL_INLINE void start_group() {
   await_previous_kernel();
-  const Group& all = group();
-  bool uses_port = kMaySpanHosts && blockIdx.x < all.port.channels;
-  if (threadIdx.x == kWave && uses_port) port_channel.open();
-  bool ok = blockIdx.x < all.collective_blocks ? run_collectives() : !__syncthreads_or(has_failed(group_team));
+  if (threadIdx.x == kWave && uses_port()) port_channel.open();
+}
+
+OXCCL_INLINE bool has_collectives() { return blockIdx.x < group().collective_blocks; }
+
+// The rest of a kernel. `ok` is false if the block's collectives have failed, or have found an earlier failure.
+OXCCL_INLINE void finish_group(const GroupArgs& args, bool ok) {
+  if (!has_collectives()) ok = !__syncthreads_or(has_failed(group_team));
   while (ok && backlog) ok = serve_transfers();
-  if (ok && uses_port) ok = !__syncthreads_or(threadIdx.x == 0 && !port_channel.close());
+  if (ok && uses_port()) ok = !__syncthreads_or(threadIdx.x == 0 && !port_channel.close());
   if (!ok) poison_transfers();
 
   // The last block tells the host that it may stop watching the queues, and use the description's memory again.

@@ -22,6 +22,8 @@ class TaskRun {
     if (index_from_last() < group_team.ranks * kHeaderFields) channel_.send_headers<kHeaderFields>(introduce(), ok);
     if (is_first && spans_hosts() && threadIdx.x == 0) announce_start();
     if (__syncthreads_or(!ok)) return false;
+    // Once the headers have come, no later wait for them has to serve transfers.
+    if (!serve_until_come(channel_, kArrival)) return false;
     // A rank that needs staging knows the outcome already, and sends its first chunk before it reads the headers.
     if (job_.can_share) {
       if (!receive_headers()) return false;
@@ -60,7 +62,7 @@ class TaskRun {
   OXCCL_INLINE bool receive_headers() {
     if (has_headers_) return true;
     has_headers_ = true;
-    return serve_until_come(channel_, kArrival) && !__syncthreads_or(!channel_.receive_headers<kHeaderFields>());
+    return !__syncthreads_or(!channel_.receive_headers<kHeaderFields>());
   }
 
   OXCCL_INLINE bool run_chunk(u64 begin, bool is_last) {
@@ -189,5 +191,6 @@ OXCCL_INLINE bool run_tasks() {
 
 OXCCL_KERNEL(oxccl_group, GroupArgs) {
   open_group(args);
-  run_group(args, [] { return run_tasks(); });
+  start_group();
+  finish_group(args, !has_collectives() || run_tasks());
 }

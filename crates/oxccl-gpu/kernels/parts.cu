@@ -67,24 +67,29 @@ OXCCL_INLINE void run_part(bool is_last) {
   }
 }
 
+OXCCL_INLINE bool is_own_part(u32 index) { return index < group_at<u32>(group().task_starts)[blockIdx.x + 1]; }
+
+// The first has been read already. False if the block has transfers left and the communicator has failed.
+OXCCL_INLINE bool run_parts(const GroupArgs& args, u32 index) {
+  while (is_own_part(index)) {
+    index++;
+    run_part(!is_own_part(index));
+    count_calls(!is_own_part(index));
+    if (!is_own_part(index)) break;
+    __syncthreads();
+    read_part(args, index);
+  }
+  return !backlog || !__syncthreads_or(has_failed(group_team));
+}
+
 OXCCL_KERNEL(oxccl_parts, GroupArgs) {
   open_group(args);
-  const u32* starts = group_at<u32>(group().task_starts) + least<u32>(blockIdx.x, group().collective_blocks);
-  u32 index = starts[0];
-  if (blockIdx.x < group().collective_blocks && index < starts[1]) {
-    read_part(args, index);
+  u32 first = group_at<u32>(group().task_starts)[least<u32>(blockIdx.x, group().collective_blocks)];
+  if (has_collectives() && is_own_part(first)) {
+    read_part(args, first);
   } else {
     __syncthreads();
   }
-  run_group(args, [&] {
-    for (auto has_more = [&] { return index < group_at<u32>(group().task_starts)[blockIdx.x + 1]; }; has_more();) {
-      index++;
-      run_part(!has_more());
-      count_calls(!has_more());
-      if (!has_more()) break;
-      __syncthreads();
-      read_part(args, index);
-    }
-    return !backlog || !__syncthreads_or(has_failed(group_team));
-  });
+  start_group();
+  finish_group(args, !has_collectives() || run_parts(args, first));
 }
