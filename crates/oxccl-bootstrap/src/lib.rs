@@ -35,6 +35,7 @@ pub use failure::{Failure, FailureKind, name_ranks};
 pub use id::{KeySource, UniqueId};
 pub use join::{Parent, join, join_from};
 pub use member::Member;
+pub use net::interfaces::{InterfaceFilter, IpFamily};
 pub use set_up::JoinOptions;
 pub use team::Team;
 pub use team::export::DescriptorExports;

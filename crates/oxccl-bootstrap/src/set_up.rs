@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::process::Process;
 use crate::step::check_label;
-use crate::{Failure, FailureKind, Member, name_ranks};
+use crate::{Failure, FailureKind, InterfaceFilter, IpFamily, Member, name_ranks};
 
 /// How long rank 0 stays after a failure, to tell the cause to ranks that are on their way.
 pub(crate) const LINGER: Duration = Duration::from_millis(500);
@@ -24,10 +24,19 @@ pub struct JoinOptions {
     pub host_id: Option<String>,
     /// The network interfaces to use between hosts, in the form of `NCCL_SOCKET_IFNAME`.
     pub interfaces: Option<String>,
+    /// The one version of IP to use on them.
+    pub ip_family: Option<IpFamily>,
     /// How long to wait for the other ranks; ten minutes by default.
     pub timeout: Duration,
     /// Set it to end set-up with [`FailureKind::Aborted`](crate::FailureKind::Aborted), for all that have arrived.
     pub cancel: Arc<AtomicBool>,
+}
+
+impl JoinOptions {
+    /// The addresses that these options allow.
+    pub fn filter(&self) -> InterfaceFilter {
+        InterfaceFilter { names: self.interfaces.clone(), family: self.ip_family }
+    }
 }
 
 impl Default for JoinOptions {
@@ -37,6 +46,7 @@ impl Default for JoinOptions {
             version: env!("CARGO_PKG_VERSION").into(),
             host_id: None,
             interfaces: None,
+            ip_family: None,
             timeout: Duration::from_secs(600),
             cancel: Arc::default(),
         }

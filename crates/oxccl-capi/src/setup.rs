@@ -46,13 +46,16 @@ impl Options {
         if let Some(blocks) = versioned::max_blocks(given.min_blocks, given.max_blocks)? {
             config = config.max_blocks(blocks);
         }
+        let settings = raw::settings_of(&mut config);
+        settings.min_blocks = settings.min_blocks.or(given.min_blocks.try_into().ok());
+        let is_blocking = settings.is_blocking.unwrap_or(given.blocking != 0);
         if let Some(is_wanted) = versioned::wants_copy_engines(given.block_policy)? {
             config = config.copy_engines(is_wanted);
         }
         if let Some(name) = given.name.text() {
             config = config.name(name);
         }
-        Ok(Self { config, is_blocking: given.blocking != 0 })
+        Ok(Self { config, is_blocking })
     }
 
     fn with(self, change: impl FnOnce(Config) -> Config) -> Self {

@@ -22,9 +22,13 @@ use crate::memory::heap::{Heaps, first_complaint};
 
 /// A few blocks fill PCIe, and each costs pinned memory.
 const CHANNELS_THROUGH_HOST: usize = 8;
+/// The most that a rank can ask for, as in NCCL.
+const MOST_CHANNELS: usize = 64;
 
 /// What a rank asks for. The strictest rank decides.
 pub struct Options<'a> {
+    /// The blocks that a launch may have on a GPU of its own, if that is more than the usual number and they fit.
+    pub min_channels: usize,
     /// The most blocks in a launch.
     pub max_channels: usize,
     /// Whether GPUs may map one another's memory.
@@ -81,7 +85,11 @@ impl Engine {
 
         let budget = Budget::take(info.uuid, team.id(), sharers, setup.kernels.resident_blocks);
         // A lone rank waits for nobody and crosses no link, so only memory bounds it.
-        let blocks = if team.size() == 1 { info.multiprocessors } else { budget.blocks };
+        let blocks = match (team.size(), sharers) {
+            (1, _) => info.multiprocessors,
+            (_, 1) => budget.blocks.max(options.min_channels.min(setup.kernels.resident_blocks / 2).min(MOST_CHANNELS)),
+            _ => budget.blocks,
+        };
         let offers = team.all_gather("agree on channels", &blocks.min(options.max_channels).max(1))?;
         let channels = offers.into_iter().min().unwrap_or(1);
 

@@ -125,7 +125,7 @@ fn collective_named(name: &str) -> Result<Collective, PlanError> {
 fn algorithms_listed(list: &str) -> Result<Vec<NetworkAlgorithm>, PlanError> {
     let excluded = list.trim().strip_prefix('^');
     let mut named = Vec::new();
-    for name in excluded.unwrap_or(list).split(',') {
+    for name in excluded.unwrap_or(list).split(',').filter(|name| !name.is_empty()) {
         let found = NetworkAlgorithm::ALL.into_iter().find(|algorithm| folded(algorithm.name()) == folded(name));
         if found.is_none() && folded(name) != GIN && !NCCL_ONLY.contains(&folded(name).as_str()) {
             let known = NetworkAlgorithm::ALL.map(NetworkAlgorithm::name).join(", ");

@@ -42,7 +42,7 @@ fn relay(target: SocketAddr, hang_ups: Arc<AtomicUsize>) -> SocketAddr {
 /// The ranks, with their control connection made, and the count of hang-ups to come.
 fn pair() -> ([ControlPlane; 2], Arc<AtomicUsize>) {
     let (listener, secret, hang_ups) = (Listener::start().unwrap(), Secret::generate().unwrap(), Arc::default());
-    let listen = || listener.presence(Secret::generate().unwrap(), Some("=lo")).unwrap();
+    let listen = || listener.presence(Secret::generate().unwrap(), &Some("=lo").into()).unwrap();
     let (_listening, addresses) = listen();
     let direct = addresses[0];
     let endpoint = |(token, address)| Endpoint { host: token, addresses: vec![address], token };

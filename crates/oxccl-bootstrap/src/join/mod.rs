@@ -103,17 +103,14 @@ struct Bootstrap<'a> {
 }
 
 impl<'a> Bootstrap<'a> {
-    fn filter(&self) -> Option<&str> {
-        self.set_up.options.interfaces.as_deref()
-    }
-
     fn become_root(&mut self) -> Result<(), Failure> {
         let (mut needed, mut spare) = (Vec::new(), Vec::new());
         if self.id.root.kind == RootKind::None {
-            let own = interfaces::chosen(self.filter()).map_err(|error| self.set_up.own(error.into()))?;
+            let own =
+                interfaces::chosen(&self.set_up.options.filter()).map_err(|error| self.set_up.own(error.into()))?;
             needed.extend(own.into_iter().map(|address| SocketAddr::new(address, 0)));
         } else if self.id.root.kind == RootKind::RankZeroAtPort {
-            let own = interfaces::chosen(self.filter()).unwrap_or_default();
+            let own = interfaces::chosen(&self.set_up.options.filter()).unwrap_or_default();
             for named in self.id.root.addresses() {
                 let on_interfaces = own.iter().map(|&address| SocketAddr::new(address, named.port()));
                 if interfaces::is_own(named.ip()) {
@@ -170,7 +167,7 @@ impl<'a> Bootstrap<'a> {
         let mut endpoint = Endpoint { host, addresses: Vec::new(), token: u64::from_le_bytes(random()?) };
         let [tree, control, presence] =
             [STAGE, control_plane::STAGE, control_plane::PRESENCE].map(|stage| endpoint.secret(&self.id.secret, stage));
-        let (presence, addresses) = listener.presence(presence, self.filter())?;
+        let (presence, addresses) = listener.presence(presence, &self.set_up.options.filter())?;
         endpoint.addresses = addresses;
         Ok((endpoint, listener.inbox(tree)?, (listener.inbox(control)?, presence)))
     }

@@ -9,18 +9,18 @@ use oxccl_os::{sleep_on, spawn};
 use super::beacon::Beacon;
 use super::registry::{Registration, Registry};
 use super::tree::{Branch, News, part};
-use crate::UniqueId;
 use crate::id::{Root, RootKind};
 use crate::net::{Callee, DOZE, Inbox, Listener, Proven, SILENCE, dial, interfaces, socket};
 use crate::process::Process;
 use crate::set_up::SetUp;
+use crate::{InterfaceFilter, UniqueId};
 
 impl UniqueId {
     /// This id for ranks on any hosts, which meet at this process on the interfaces that `filter` allows, as in
     /// [`JoinOptions::interfaces`](crate::JoinOptions::interfaces). Without a network it still works on this machine.
-    pub fn served_here(&self, filter: Option<&str>) -> io::Result<Self> {
+    pub fn served_here(&self, filter: impl Into<InterfaceFilter>) -> io::Result<Self> {
         let listener = Process::current()?.listener()?;
-        let addresses = listener.serve_on_demand(self.secret, open, filter);
+        let addresses = listener.serve_on_demand(self.secret, open, &filter.into());
         Ok(Self { root: Root::new(RootKind::Maker, interfaces::machine(), &addresses), ..*self })
     }
 

@@ -32,14 +32,46 @@ pub(crate) fn is_own(address: IpAddr) -> bool {
     UdpSocket::bind((address, 0)).is_ok()
 }
 
-/// The addresses that `filter`, a value of `NCCL_SOCKET_IFNAME`, allows, best first.
-pub(crate) fn chosen(filter: Option<&str>) -> io::Result<Vec<IpAddr>> {
+/// A version of IP.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum IpFamily {
+    /// IPv4.
+    V4,
+    /// IPv6.
+    V6,
+}
+
+impl IpFamily {
+    /// Its name in `NCCL_SOCKET_FAMILY`.
+    pub fn name(self) -> &'static str {
+        ["AF_INET", "AF_INET6"][self as usize]
+    }
+}
+
+/// The addresses at which a process may listen.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct InterfaceFilter {
+    pub(crate) names: Option<String>,
+    pub(crate) family: Option<IpFamily>,
+}
+
+/// From a value of `NCCL_SOCKET_IFNAME`.
+impl From<Option<&str>> for InterfaceFilter {
+    fn from(names: Option<&str>) -> Self {
+        Self { names: names.map(Into::into), family: None }
+    }
+}
+
+/// The addresses that `filter` allows, best first.
+pub(crate) fn chosen(filter: &InterfaceFilter) -> io::Result<Vec<IpAddr>> {
     choose(running()?, filter)
 }
 
-fn choose(mut interfaces: Vec<(String, IpAddr)>, filter: Option<&str>) -> io::Result<Vec<IpAddr>> {
+fn choose(mut interfaces: Vec<(String, IpAddr)>, filter: &InterfaceFilter) -> io::Result<Vec<IpAddr>> {
+    let (family, filter) = (filter.family, filter.names.as_deref());
     // A link-local address means nothing without the caller's own interface.
     interfaces.retain(|(_, address)| !matches!(address, IpAddr::V6(address) if address.is_unicast_link_local()));
+    interfaces.retain(|(_, address)| family.is_none_or(|family| address.is_ipv6() == (family == IpFamily::V6)));
     let mut allowed: Vec<_> = interfaces
         .iter()
         .filter_map(|(name, address)| {
@@ -55,10 +87,12 @@ fn choose(mut interfaces: Vec<(String, IpAddr)>, filter: Option<&str>) -> io::Re
         let mut names: Vec<_> = interfaces.iter().map(|(name, _)| &**name).collect();
         names.sort_unstable();
         names.dedup();
-        return Err(io::Error::other(match filter {
+        let cause = match filter {
             Some(filter) => format!("NCCL_SOCKET_IFNAME is {filter:?}, which leaves none of the interfaces {names:?}"),
             None => "no network interface is up".into(),
-        }));
+        };
+        let family = family.map(|family| format!(" with NCCL_SOCKET_FAMILY={}", family.name()));
+        return Err(io::Error::other(cause + &family.unwrap_or_default()));
     };
     // Loopback is the last resort. InfiniBand leaves a place for a network that every host is on.
     allowed.retain(|(_, address)| address.is_loopback() == best.is_loopback());
@@ -110,9 +144,10 @@ fn running() -> io::Result<Vec<(String, IpAddr)>> {
 mod tests {
     use super::*;
 
-    fn choice(interfaces: &str, filter: Option<&str>) -> io::Result<String> {
+    fn choice(interfaces: &str, filter: impl Into<InterfaceFilter>) -> io::Result<String> {
         let pairs = interfaces.split(' ').map(|pair| pair.split_once('=').unwrap());
-        let chosen = choose(pairs.map(|(name, address)| (name.into(), address.parse().unwrap())).collect(), filter)?;
+        let chosen =
+            choose(pairs.map(|(name, address)| (name.into(), address.parse().unwrap())).collect(), &filter.into())?;
         Ok(chosen.iter().map(ToString::to_string).collect::<Vec<_>>().join(" "))
     }
 
@@ -132,6 +167,14 @@ mod tests {
         }
         let refusal = choice(host, Some("=eth")).unwrap_err().to_string();
         assert!(refusal.contains(r#""=eth""#) && refusal.contains(r#""eth1", "eth10""#), "{refusal}");
+    }
+
+    #[test]
+    fn a_family_leaves_out_the_other() {
+        let of = |family, host| choice(host, InterfaceFilter { names: None, family: Some(family) });
+        let host = "eth0=10.0.0.1 eth0=fd00::1";
+        assert_eq!([IpFamily::V4, IpFamily::V6].map(|family| of(family, host).unwrap()), ["10.0.0.1", "fd00::1"]);
+        assert!(of(IpFamily::V6, "eth0=10.0.0.1").unwrap_err().to_string().ends_with("NCCL_SOCKET_FAMILY=AF_INET6"));
     }
 
     #[test]

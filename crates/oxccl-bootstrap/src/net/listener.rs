@@ -12,6 +12,7 @@ use rustix::event::PollFlags;
 
 use super::handshake::{self, Caller, Greeting, Hello, Name, Reply, name_of};
 use super::{Connection, Proven, SILENCE, interfaces, socket};
+use crate::InterfaceFilter;
 use crate::secret::Secret;
 
 /// Beyond this many silent connections the oldest makes room. If it was a rank after all, it calls again.
@@ -39,7 +40,7 @@ pub(crate) struct Listener {
 #[derive(Default)]
 struct Routes {
     /// For each filter of interfaces, the ports that the kernel picked.
-    shared: HashMap<Option<String>, Vec<Weak<Port>>>,
+    shared: HashMap<InterfaceFilter, Vec<Weak<Port>>>,
     ports: Vec<Weak<Port>>,
     inboxes: HashMap<Name, Arc<Backlog>>,
     /// Secrets whose inbox opens with their first caller, newest first.
@@ -104,8 +105,8 @@ impl Listener {
     }
 
     /// Ports on the interfaces that `filter` allows.
-    fn shared_ports(&self, routes: &mut Routes, filter: Option<&str>) -> io::Result<Vec<Arc<Port>>> {
-        let key = filter.map(String::from);
+    fn shared_ports(&self, routes: &mut Routes, filter: &InterfaceFilter) -> io::Result<Vec<Arc<Port>>> {
+        let key = filter.clone();
         if let Some(ports) = routes.shared.get(&key).and_then(|ports| ports.iter().map(Weak::upgrade).collect()) {
             return Ok(ports);
         }
@@ -143,7 +144,7 @@ impl Listener {
 
     /// Until it is [retired](Self::retire), a caller who knows `secret` and finds no inbox has `opener` serve a new
     /// one. It gives the addresses, of which there are none without a network.
-    pub fn serve_on_demand(&self, secret: Secret, opener: Opener, filter: Option<&str>) -> Vec<SocketAddr> {
+    pub fn serve_on_demand(&self, secret: Secret, opener: Opener, filter: &InterfaceFilter) -> Vec<SocketAddr> {
         let mut routes = lock(&self.routes);
         let ports = self.shared_ports(&mut routes, filter).unwrap_or_default();
         routes.add_on_demand(opener, Route { secret, ports }).addresses()
@@ -181,7 +182,11 @@ impl Listener {
 
     /// Listens on the interfaces that `filter` allows, and answers those who call with `secret`, until the result is
     /// dropped.
-    pub fn presence(&'static self, secret: Secret, filter: Option<&str>) -> io::Result<(Presence, Vec<SocketAddr>)> {
+    pub fn presence(
+        &'static self,
+        secret: Secret,
+        filter: &InterfaceFilter,
+    ) -> io::Result<(Presence, Vec<SocketAddr>)> {
         let (name, mut routes) = (name_of(&secret), lock(&self.routes));
         let route = Route { secret, ports: self.shared_ports(&mut routes, filter)? };
         let addresses = route.addresses();

@@ -64,6 +64,13 @@ CPU_CASE(non_blocking_calls_go_on_in_the_background) {
   }
 }
 
+CPU_CASE(the_variable_for_blocking_goes_over_the_config) {
+  setenv("NCCL_COMM_BLOCKING", "1", 1);
+  ncclConfig_t config = non_blocking();
+  ncclComm_t comm;
+  OK(ncclCommInitRankConfig(&comm, 1, new_id(), 0, &config));
+}
+
 RANK_CASE(a_child_inherits_non_blocking, 2) {
   ncclConfig_t config = non_blocking();
   ncclComm_t child, grandchild;

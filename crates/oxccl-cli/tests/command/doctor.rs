@@ -50,6 +50,13 @@ fn a_failed_probe_is_not_an_absence() {
     let diagnosis = oxccl("doctor --json").env("OXCCL_NVRTC", nvrtc).finish().exited(1).json();
     assert_eq!(finding(&diagnosis, "kernel compiler")["state"], "failed");
 
-    let outcome = oxccl("doctor").env("NCCL_MAX_CTAS", "many").finish().exited(1);
-    outcome.printed(r#"NCCL_MAX_CTAS is "many""#).printed("These failed: settings, collective.");
+    let outcome = oxccl("doctor").env("OXCCL_TIMEOUT", "long").finish().exited(1);
+    outcome.printed(r#"OXCCL_TIMEOUT is "long""#).printed("These failed: settings, collective.");
+}
+
+#[test]
+fn what_nccl_would_pass_over_is_a_warning() {
+    let outcome = oxccl("doctor").env("NCCL_MAX_CTAS", "many").env("NCCL_CONF_FILE", "/no/file").finish().exited(0);
+    assert_eq!(outcome.stderr.matches(r#"NCCL_MAX_CTAS is "many""#).count(), 1, "{}", outcome.stderr);
+    outcome.printed(r#"NCCL_MAX_CTAS is "many""#).printed("ignoring the configuration file /no/file");
 }

@@ -25,7 +25,7 @@ pub fn gin_type_of(number: i64, source: &str) -> Result<GinType, String> {
         // NCCL's number and RCCL's.
         3 | 6 => Ok(GinType::Gda),
         7 => Ok(GinType::CopyEngine),
-        0 => Err(format!("{source} is 0, which turns GIN off")),
+        0 => Err(format!("{source} or NCCL_GIN_ENABLE is 0, which turns GIN off")),
         _ => Err(format!(
             "{source} is {number}, but oxccl's GIN back ends are 2 (proxy), 3 or 6 (GDA) and 7 (copy engine)"
         )),
@@ -74,11 +74,12 @@ impl Reach {
         if let Some(engine) = engine {
             let device = engine.device();
             let probed = device.multicast().inspect_err(|error| tracing::info!("cannot probe for multicast: {error}"));
-            let gpus =
-                team.all_gather("compare GPUs", &(device.info().uuid, probed.ok().map(|found| found.is_some())))?;
+            let own = (device.info().uuid, probed.ok().map(|found| found.is_some()), settings.allows_multimem);
+            let gpus = team.all_gather("compare GPUs", &own)?;
             let is_shared =
                 (1..gpus.len()).any(|local_rank| gpus[..local_rank].iter().any(|other| other.0 == gpus[local_rank].0));
             let reasons = [
+                (gpus.iter().any(|gpu| !gpu.2), "NCCL_NVLS_ENABLE is 0"),
                 (
                     gpus.iter().any(|gpu| gpu.1.is_none()),
                     "the driver failed when asked for multicast; NCCL_DEBUG=INFO says how",
@@ -94,7 +95,8 @@ impl Reach {
         if obstacle.is_some() {
             lsa_size = 1;
         }
-        let (lsa_rank, gin_setting) = (rank % lsa_size, settings.gin_type.filter(|&number| number != -1));
+        let gin_setting = if settings.allows_gin { settings.gin_type.filter(|&number| number != -1) } else { Some(0) };
+        let lsa_rank = rank % lsa_size;
         let multimem_obstacle = obstacle.or(multimem_obstacle);
         Ok(Self {
             rank,

@@ -19,6 +19,7 @@ pub fn register_buffer(
     let mut state = comm.0.lock_even_if_failed()?;
     let CommState { team, gpu, windows, .. } = &mut *state;
     let id = match gpu {
+        Some(_) if !comm.0.config.settings.maps_buffers => Err("NCCL_LOCAL_REGISTER is 0".into()),
         Some(gpu) => windows.buffers.add(own, &mut gpu.engine, team.rank()),
         None => Err(ONLY_ON_GPUS.into()),
     };

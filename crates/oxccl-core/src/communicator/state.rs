@@ -151,9 +151,11 @@ fn connect_gpu(
     layout: &HostLayout,
     settings: &Settings,
 ) -> Result<Engine, Failure> {
+    let (min_channels, max_channels) = settings.blocks();
     let options = oxccl_gpu::Options {
-        max_channels: settings.max_blocks.unwrap_or(usize::MAX),
-        peer_access: !settings.no_peer_access,
+        min_channels,
+        max_channels,
+        peer_access: settings.allows_peer_access(),
         least_staging_bytes: oxccl_plan::net::staging_bytes(layout),
         machine: &|bus_ids| machine(bus_ids, settings, health.rank_table.rank),
     };

@@ -29,7 +29,8 @@ impl Lines {
         let settings = Settings::get().cloned().unwrap_or_default();
         let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
         let file = settings.log_file.and_then(|pattern| {
-            let path = pattern.replace("%h", &host).replace("%p", &std::process::id().to_string());
+            let expand = |part: &str| part.replace("%h", &host).replace("%p", &std::process::id().to_string());
+            let path = pattern.split("%%").map(expand).collect::<Vec<_>>().join("%");
             // Ranks that share a file must not cut off one another's lines.
             let opened = File::options().create(true).append(true).open(&path);
             opened.inspect_err(|error| eprintln!("oxccl: cannot open NCCL_DEBUG_FILE {path:?}: {error}")).ok()

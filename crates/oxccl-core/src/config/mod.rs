@@ -8,16 +8,18 @@ pub mod settings;
 pub mod settings_file;
 pub mod settings_text;
 pub mod unique_id;
+pub mod values;
 
 use std::fmt;
-use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, Once};
 use std::time::Duration;
 
 use oxccl_gpu::driver::{self, Driver};
 
 use crate::config::device::{Choice, Device};
-use crate::config::settings::{LONGEST_TIMEOUT, Settings};
+use crate::config::settings::Settings;
+use crate::config::values::LONGEST_TIMEOUT;
 use crate::{Error, Result};
 
 /// One rank's options. What is not set here comes from the environment.
@@ -35,7 +37,10 @@ pub struct Config {
 
 impl Default for Config {
     fn default() -> Self {
+        static WARNED: Once = Once::new();
         let settings = Settings::get();
+        let warnings = settings.iter().flat_map(|settings| &settings.warnings);
+        WARNED.call_once(|| log::logged(|| warnings.for_each(|warning| tracing::warn!("{warning}"))));
         Self {
             name: None,
             device: Choice::Current,

@@ -1,22 +1,20 @@
 //! The environment's settings: one typed table, parsed once.
 
 use std::ffi::OsString;
-use std::num::NonZeroU16;
 use std::path::PathBuf;
 use std::sync::LazyLock;
 use std::time::Duration;
 
-use oxccl_bootstrap::JoinOptions;
+use oxccl_bootstrap::{IpFamily, JoinOptions};
 use oxccl_transport::verbs::PortFilter;
 use tracing::level_filters::LevelFilter;
 
-use crate::{Error, Result};
+use crate::Result;
+use crate::config::settings_file;
+use crate::config::values::*;
 
-/// A century. A much longer time would overflow a deadline.
-pub const LONGEST_TIMEOUT: Duration = Duration::from_secs(3_200_000_000);
-
-/// A value, or what was expected in its place.
-type Parsed<T> = std::result::Result<T, &'static str>;
+/// The variables that stop NCCL too if they are malformed. It carries on without any other.
+const STRICT: [&str; 2] = ["NCCL_ALGO", "NCCL_COMM_ID"];
 
 /// The kind of device that `OXCCL_DEVICE` asks for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -40,11 +38,13 @@ macro_rules! settings {
         #[derive(Clone, Debug)]
         pub struct Settings {
             $(#[doc = concat!("`", $variable, "`")] pub $field: $type,)*
+            /// What was wrong with the values and the files that were passed over.
+            pub warnings: Vec<String>,
         }
 
         impl Default for Settings {
             fn default() -> Self {
-                Self { $($field: $default,)* }
+                Self { $($field: $default,)* warnings: Vec::new() }
             }
         }
 
@@ -52,8 +52,12 @@ macro_rules! settings {
             /// The names of the variables.
             pub const VARIABLES: &[&str] = &[$($variable),*];
 
-            fn parse(lookup: impl Fn(&str) -> Option<OsString>) -> Result<Self> {
-                Ok(Self { $($field: read($variable, lookup($variable), $parse)?.map_or($default, Into::into),)* })
+            fn parse(lookup: impl Fn(&str) -> Option<OsString>, mut warnings: Vec<String>) -> Result<Self> {
+                Ok(Self {
+                    $($field: tolerate($variable, read($variable, lookup($variable), $parse), &mut warnings)?
+                        .map_or($default, Into::into),)*
+                    warnings,
+                })
             }
         }
     };
@@ -61,24 +65,35 @@ macro_rules! settings {
 
 settings! {
     "NCCL_ALGO" => algorithms: Option<String> = None, algorithms;
+    "NCCL_COMM_BLOCKING" => is_blocking: Option<bool> = None, zero_or_one;
     "NCCL_COMM_ID" => root: Option<String> = None, host_and_port;
     "NCCL_CTA_POLICY" => copy_engines: Option<bool> = None, is_policy_zero;
     "NCCL_DEBUG" => log_level: LevelFilter = LevelFilter::WARN, log_level;
     "NCCL_DEBUG_FILE" => log_file: Option<String> = None, text::<String>;
-    "NCCL_GIN_ANVIL_SDMA_NUM_CHANNELS" => gin_channels: usize = 1, |value| positive(value).ok().filter(|&count| count <= 8).ok_or("1 to 8");
-    "NCCL_GIN_ANVIL_SDMA_THRESHOLD" => gin_store_bytes: usize = 1024, whole_number;
-    "NCCL_GIN_TYPE" => gin_type: Option<i64> = None, |value| value.parse::<i64>().map_err(|_| "a back end's number");
+    "NCCL_GIN_ANVIL_SDMA_NUM_CHANNELS" => gin_channels: usize = 1, |value| within::<usize>(value, 1..=8, "1 to 8");
+    "NCCL_GIN_ANVIL_SDMA_THRESHOLD" => gin_store_bytes: usize = 1024, |value| within::<usize>(value, .., "a number of bytes");
+    "NCCL_GIN_ENABLE" => allows_gin: bool = true, nonzero;
+    "NCCL_GIN_TYPE" => gin_type: Option<i64> = None, integer;
     "NCCL_HOSTID" => host_id: Option<String> = None, text::<String>;
-    "NCCL_IB_DISABLE" => no_rdma: bool = false, switch;
+    "NCCL_IB_DISABLE" => no_rdma: bool = false, nonzero;
     "NCCL_IB_GID_INDEX" => gid_index: Option<u8> = None, byte;
     "NCCL_IB_HCA" => rdma_ports: PortFilter = PortFilter::default(), str::parse::<PortFilter>;
     "NCCL_IB_SL" => service_level: Option<u8> = None, |value| byte(value).ok().filter(|level| *level < Some(16)).ok_or("from 0 to 15");
     "NCCL_IB_TC" => traffic_class: Option<u8> = None, byte;
+    "NCCL_LOCAL_REGISTER" => maps_buffers: bool = true, nonzero;
     "NCCL_MAX_CTAS" => max_blocks: Option<usize> = None, positive;
-    "NCCL_NET_GDR_LEVEL" => allows_gpu_direct: bool = true, gpu_direct;
-    "NCCL_P2P_DISABLE" => no_peer_access: bool = false, switch;
+    "NCCL_MAX_NCHANNELS" => max_channels: Option<usize> = None, channels;
+    "NCCL_MAX_NRINGS" => max_rings: Option<usize> = None, channels;
+    "NCCL_MIN_CTAS" => min_blocks: Option<usize> = None, positive;
+    "NCCL_MIN_NCHANNELS" => min_channels: Option<usize> = None, channels;
+    "NCCL_MIN_NRINGS" => min_rings: Option<usize> = None, channels;
+    "NCCL_NET_GDR_LEVEL" => allows_gpu_direct: bool = true, reaches_others;
+    "NCCL_NVLS_ENABLE" => allows_multimem: bool = true, nonzero;
+    "NCCL_P2P_DISABLE" => no_peer_access: bool = false, zero_or_one;
+    "NCCL_P2P_LEVEL" => has_peer_level: bool = true, reaches_others;
+    "NCCL_SOCKET_FAMILY" => ip_family: Option<IpFamily> = None, ip_family;
     "NCCL_SOCKET_IFNAME" => interfaces: Option<String> = None, text::<String>;
-    "NCCL_TOPO_FILE" => topology_file: Option<PathBuf> = None, text::<PathBuf>;
+    "NCCL_TOPO_FILE" => topology_file: Option<PathBuf> = None, readable_file;
     "NCCL_TOPO_DUMP_FILE" => topology_dump: Option<PathBuf> = None, text::<PathBuf>;
     "OXCCL_CACHE_DIR" => cache_dir: Option<PathBuf> = None, text::<PathBuf>;
     "OXCCL_DEVICE" => device: DeviceKind = DeviceKind::Auto, device;
@@ -95,8 +110,12 @@ impl Settings {
     /// This process's settings, or what is wrong with one of them.
     pub fn get() -> Result<&'static Self> {
         static SETTINGS: LazyLock<Result<Settings>> = LazyLock::new(|| {
-            let files = crate::config::settings_file::read_all()?;
-            Settings::parse(|name| std::env::var_os(name).or_else(|| files.get(name).map(Into::into)))
+            let mut warnings = Vec::new();
+            let files = settings_file::read_all(&mut warnings)?;
+            let lookup = |name: &str| std::env::var_os(name).or_else(|| files.get(name).map(Into::into));
+            let mut settings = Settings::parse(lookup, warnings)?;
+            settings.warnings.extend(settings.rdma_ports.warning());
+            Ok(settings)
         });
         SETTINGS.as_ref().map_err(Clone::clone)
     }
@@ -104,86 +123,38 @@ impl Settings {
     /// Those that bear on the meeting of the ranks.
     pub fn join_options(&self) -> JoinOptions {
         let (host_id, interfaces) = (self.host_id.clone(), self.interfaces.clone());
-        JoinOptions { host_id, interfaces, timeout: self.setup_timeout, ..JoinOptions::default() }
+        JoinOptions {
+            host_id,
+            interfaces,
+            ip_family: self.ip_family,
+            timeout: self.setup_timeout,
+            ..Default::default()
+        }
+    }
+
+    /// The least and the most thread blocks that are asked for. As in NCCL, a least number of channels goes over any
+    /// cap, and a least number of CTAs over any but that on CTAs.
+    pub fn blocks(&self) -> (usize, usize) {
+        let cap = self.max_blocks.unwrap_or(usize::MAX);
+        let least = self.min_blocks.unwrap_or(1).min(cap).max(self.min_channels.or(self.min_rings).unwrap_or(1));
+        (least, self.max_channels.or(self.max_rings).unwrap_or(usize::MAX).min(cap).max(least))
+    }
+
+    /// Whether GPUs may map one another's memory.
+    pub fn allows_peer_access(&self) -> bool {
+        self.has_peer_level && !self.no_peer_access
     }
 }
 
-/// Reads one variable. Space around a value does not count, and an empty one gives the default.
-pub fn read<T>(variable: &str, value: Option<OsString>, parse: impl Fn(&str) -> Parsed<T>) -> Result<Option<T>> {
-    let Some(value) = value else { return Ok(None) };
-    // The value is left out of this message, since it may be the secret.
-    let text = value.to_str().ok_or_else(|| Error::argument(format!("{variable} must be UTF-8 text")))?.trim();
-    let parsed = (!text.is_empty()).then(|| parse(text)).transpose();
-    parsed.map_err(|expected| Error::argument(format!("{variable} is {value:?}, but must be {expected}")))
-}
-
-pub fn text<T: for<'a> From<&'a str>>(value: &str) -> Parsed<T> {
-    Ok(value.into())
-}
-
-pub fn whole_number(value: &str) -> Parsed<usize> {
-    value.parse().map_err(|_| "a whole number")
-}
-
-fn positive(value: &str) -> Parsed<usize> {
-    value.parse().ok().filter(|&number| number > 0).ok_or("a whole number above zero")
-}
-
-fn host_and_port(value: &str) -> Parsed<String> {
-    let is_host = |host: &str| !host.is_empty() && (host.starts_with('[') || !host.contains(':'));
-    let is_valid =
-        value.rsplit_once(':').is_some_and(|(host, port)| is_host(host) && port.parse::<NonZeroU16>().is_ok());
-    is_valid.then(|| value.into()).ok_or("HOST:PORT, with an IPv6 address in square brackets")
-}
-
-/// NCCL's -1 leaves the choice open.
-fn byte(value: &str) -> Parsed<Option<u8>> {
-    (value != "-1").then(|| value.parse()).transpose().map_err(|_| "from 0 to 255, or -1")
-}
-
-fn seconds(value: &str) -> Parsed<Duration> {
-    let seconds = value.parse().ok().filter(|seconds: &f64| *seconds > 0.0);
-    let seconds = seconds.map(|seconds| seconds.min(LONGEST_TIMEOUT.as_secs_f64()));
-    seconds.map(Duration::from_secs_f64).ok_or("a number of seconds above zero")
-}
-
-fn choice<T: Copy>(value: &str, choices: &[(&str, T)], expected: &'static str) -> Parsed<T> {
-    choices.iter().find(|(name, _)| name.eq_ignore_ascii_case(value)).map(|&(_, chosen)| chosen).ok_or(expected)
-}
-
-fn switch(value: &str) -> Parsed<bool> {
-    choice(value, &[("0", false), ("1", true), ("false", false), ("true", true)], "0 or 1")
-}
-
-/// Policies are flags, by name or number, joined by `|`.
-fn is_policy_zero(value: &str) -> Parsed<bool> {
-    let others = ["default", "efficiency", "0", "1"].map(|name| (name, false));
-    let policies = [&others[..], &["zero", "2", "3"].map(|name| (name, true))].concat();
-    let expected = "DEFAULT, EFFICIENCY or ZERO, or 0 to 3, or several joined by |";
-    value.split('|').try_fold(false, |is_zero, flag| Ok(is_zero | choice(flag.trim(), &policies, expected)?))
-}
-
-fn algorithms(value: &str) -> Parsed<String> {
-    let expected =
-        "a list of ring, tree, halving-doubling, direct, one-shot and gin, such as ^tree or ring;allreduce:tree";
-    value.parse::<oxccl_plan::AlgorithmFilter>().map(|_| value.into()).map_err(|_| expected)
-}
-
-fn gpu_direct(value: &str) -> Parsed<bool> {
-    let levels = ["loc", "0", "pix", "1", "pxb", "2", "phb", "3", "sys", "4", "5"];
-    choice(value, &levels.map(|level| (level, !["loc", "0"].contains(&level))), "LOC, PIX, PXB, PHB or SYS")
-}
-
-fn log_level(value: &str) -> Parsed<LevelFilter> {
-    let levels = [
-        ("none", LevelFilter::ERROR),
-        ("version", LevelFilter::WARN),
-        ("warn", LevelFilter::WARN),
-        ("info", LevelFilter::INFO),
-        ("abort", LevelFilter::INFO),
-        ("trace", LevelFilter::TRACE),
-    ];
-    choice(value, &levels, "NONE, VERSION, WARN, INFO or TRACE")
+/// A value that NCCL would pass over gives a warning and the default.
+fn tolerate<T>(variable: &str, value: Result<Option<T>>, warnings: &mut Vec<String>) -> Result<Option<T>> {
+    match value {
+        Err(error) if !variable.starts_with("OXCCL_") && !STRICT.contains(&variable) => {
+            warnings.push(format!("{error}, so it is ignored"));
+            Ok(None)
+        }
+        value => value,
+    }
 }
 
 fn device(value: &str) -> Parsed<DeviceKind> {
@@ -206,7 +177,62 @@ mod tests {
     use crate::config::settings_text::setting_text;
 
     fn with(variable: &str, value: &str) -> Result<Settings> {
-        Settings::parse(|name| (name == variable).then(|| value.into()))
+        Settings::parse(|name| (name == variable).then(|| value.into()), Vec::new())
+    }
+
+    #[test]
+    fn what_nccl_accepts_means_the_same() {
+        for (variable, value, meaning) in [
+            ("NCCL_DEBUG", "ERROR", "NONE"),
+            ("NCCL_DEBUG", "OFF", "NONE"),
+            ("NCCL_DEBUG", "ATTN", "WARN"),
+            ("NCCL_NET_GDR_LEVEL", "C2C", "PXB"),
+            ("NCCL_NET_GDR_LEVEL", "10", "PXB"),
+            ("NCCL_NET_GDR_LEVEL", "0x0", "LOC"),
+            ("NCCL_P2P_LEVEL", "NVL", "SYS"),
+            ("NCCL_IB_TC", "0x60", "96"),
+            ("NCCL_IB_SL", "-1", ""),
+            ("NCCL_IB_DISABLE", "2", "1"),
+            ("NCCL_MAX_CTAS", "010", "8"),
+            ("NCCL_MAX_NCHANNELS", "0", "1"),
+            ("NCCL_CTA_POLICY", "ZERO|FAST", "ZERO"),
+            ("NCCL_ALGO", "Ring,Tree,", "Ring,Tree,"),
+            ("NCCL_SOCKET_FAMILY", "AF_INET6", "AF_INET6"),
+        ] {
+            let settings = with(variable, value).unwrap();
+            assert_eq!((&*setting_text(&settings, variable), &*settings.warnings), (meaning, &[][..]), "{variable}");
+        }
+    }
+
+    #[test]
+    fn what_nccl_tolerates_gives_one_warning_and_the_default() {
+        for (variable, value) in [
+            ("NCCL_DEBUG", "1"),
+            ("NCCL_MAX_CTAS", "many"),
+            ("NCCL_MAX_CTAS", "0"),
+            ("NCCL_P2P_DISABLE", "2"),
+            ("NCCL_IB_SL", "16"),
+            ("NCCL_COMM_BLOCKING", "2"),
+            ("NCCL_SOCKET_FAMILY", "IPv4"),
+            ("NCCL_TOPO_FILE", "/no/such/file"),
+        ] {
+            let settings = with(variable, value).unwrap();
+            assert_eq!(setting_text(&settings, variable), setting_text(&Settings::default(), variable));
+            assert!(matches!(&settings.warnings[..], [only] if only.starts_with(variable)), "{variable}");
+        }
+        assert!(with("NCCL_ALGO", "rung").is_err() && with("NCCL_COMM_ID", "node1").is_err());
+    }
+
+    #[test]
+    fn bounds_on_blocks_combine_as_in_nccl() {
+        let blocks = |variables: &[(&str, &str)]| {
+            let lookup = |name: &str| variables.iter().find(|pair| name == format!("NCCL_{}", pair.0));
+            Settings::parse(|name| lookup(name).map(|pair| pair.1.into()), Vec::new()).unwrap().blocks()
+        };
+        assert_eq!(blocks(&[]), (1, usize::MAX));
+        assert_eq!(blocks(&[("MAX_NCHANNELS", "4"), ("MAX_NRINGS", "2"), ("MAX_CTAS", "8")]), (1, 4));
+        assert_eq!(blocks(&[("MIN_CTAS", "16"), ("MAX_CTAS", "8")]), (8, 8));
+        assert_eq!(blocks(&[("MIN_NCHANNELS", "16"), ("MAX_CTAS", "8")]), (16, 16));
     }
 
     #[test]
@@ -234,7 +260,8 @@ mod tests {
         for value in ["-1", "nan", "5s", "0"] {
             assert!(message("OXCCL_TIMEOUT", value).starts_with("OXCCL_TIMEOUT is"));
         }
-        let latin_1 = Settings::parse(|name| (name == "OXCCL_SECRET").then(|| OsString::from_vec(b"s\xe9same".into())));
+        let secret = |name: &str| (name == "OXCCL_SECRET").then(|| OsString::from_vec(b"s\xe9same".into()));
+        let latin_1 = Settings::parse(secret, Vec::new());
         assert_eq!(latin_1.unwrap_err().to_string(), "OXCCL_SECRET must be UTF-8 text");
     }
 }

@@ -39,7 +39,7 @@ impl UniqueId {
     }
 
     pub(crate) fn served_here(&self, settings: &Settings) -> Result<Self> {
-        self.0.served_here(settings.interfaces.as_deref()).map(Self).map_err(Error::of)
+        self.0.served_here(settings.join_options().filter()).map(Self).map_err(Error::of)
     }
 
     pub(crate) fn served_at(&self, addresses: &[SocketAddr]) -> Self {

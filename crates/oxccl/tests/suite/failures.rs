@@ -40,7 +40,7 @@ pub fn jobs() -> Vec<Job> {
         Job::new("timeout_in_a_split", Target::Cpu, 2, timeout_in_a_split).with("OXCCL_TIMEOUT", "0.5"),
         Job::new("devices_differ", HOST, 3, devices_differ),
         Job::new("too_many_ranks_on_a_gpu", Target::Host { devices: 1, wave: 32 }, 9, too_many_ranks_on_a_gpu),
-        Job::new("malformed_setting", Target::Cpu, 2, malformed_setting).with("NCCL_MAX_CTAS", "many"),
+        Job::new("malformed_setting", Target::Cpu, 2, malformed_setting).with("OXCCL_WARN_AFTER", "long"),
         Job::new("link_drops_writes", HOST, 3, link_drops_writes)
             .dropping_peer_writes()
             .judged_by(warned_once_of_lost_writes),
@@ -266,7 +266,7 @@ fn malformed_setting(seat: &Seat) {
     assert_fails(
         Communicator::new(&seat.id, seat.rank, 2, seat.config()),
         InvalidArgument,
-        &["NCCL_MAX_CTAS is \"many\""],
+        &["OXCCL_WARN_AFTER is \"long\""],
     );
 }
 

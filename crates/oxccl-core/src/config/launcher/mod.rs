@@ -10,8 +10,9 @@ use std::sync::{OnceLock, mpsc};
 use oxccl_bootstrap::FailureKind;
 
 use crate::config::secret;
-use crate::config::settings::{Settings, read, text, whole_number};
+use crate::config::settings::Settings;
 use crate::config::unique_id::named_root;
+use crate::config::values::{read, text, whole_number};
 use crate::{Error, Result, UniqueId};
 
 /// Where a job's own ports are picked: below those that Linux hands out, and below torchrun's.
