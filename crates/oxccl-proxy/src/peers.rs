@@ -184,7 +184,9 @@ impl Peers {
         }
         let has_moved = self.poll_listed(memory, finished)?;
         self.unasked_polls = self.unasked_polls.saturating_add(1);
-        if has_favourite && self.unasked_polls < STREAK || self.all.is_empty() && self.control_plane.is_none() {
+        // A caller that has just been given its message is kept waiting by the question, so that is put off for longer.
+        let is_spared = has_favourite && self.unasked_polls < STREAK * if has_moved { 2 } else { 1 };
+        if is_spared || self.all.is_empty() && self.control_plane.is_none() {
             return Ok(has_moved);
         }
         self.unasked_polls = 0;
@@ -207,7 +209,7 @@ impl Peers {
 
     /// Gives what to sleep on, with or without the rails. The caller polls once more before it sleeps.
     pub fn alarms(&mut self, with_rails: bool, add: &mut dyn FnMut(Alarm<'_>)) {
-        self.unasked_polls = STREAK;
+        self.unasked_polls = 2 * STREAK;
         self.control_plane.iter().for_each(|(_, news)| add(news.alarm()));
         let states = self.all.iter_mut().filter(|state| with_rails || state.rail >= ONE_SIDED);
         states.filter_map(|state| state.connection.as_mut()).for_each(|connection| connection.alarms(add));

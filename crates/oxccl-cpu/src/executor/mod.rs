@@ -143,7 +143,7 @@ impl Executor {
             }
             let Some(port) = port.as_deref_mut() else { break };
             // SAFETY: passed on from the caller.
-            moved |= unsafe { self.remote.advance(remote, &self.context.net, port) }?;
+            moved |= self.remote.is_busy() && unsafe { self.remote.advance(remote, &self.context.net, port) }?;
             if !(is_first_pass && self.is_busy() && port.poll()) {
                 break;
             }

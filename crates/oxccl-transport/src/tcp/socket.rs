@@ -6,6 +6,9 @@ use std::os::fd::AsRawFd;
 
 use crate::{Error, Span};
 
+/// Up to this size, a copy costs less than having Linux read a list of vectors.
+const JOINED_BYTES: usize = 4 << 10;
+
 pub fn vector(Span { address, bytes }: Span) -> libc::iovec {
     libc::iovec { iov_base: address as *mut _, iov_len: bytes }
 }
@@ -33,8 +36,20 @@ fn count(result: isize) -> Result<usize, Error> {
 /// The vectors must be readable, and not all empty.
 pub unsafe fn write(socket: &TcpStream, vectors: &[libc::iovec], more_follows: bool) -> Result<usize, Error> {
     let flags = libc::MSG_NOSIGNAL | if more_follows { libc::MSG_MORE } else { 0 };
-    // SAFETY: passed on from the caller.
-    count(unsafe { libc::sendmsg(socket.as_raw_fd(), &message(vectors), flags) })
+    let bytes: usize = vectors.iter().map(|vector| vector.iov_len).sum();
+    if bytes > JOINED_BYTES {
+        // SAFETY: passed on from the caller.
+        return count(unsafe { libc::sendmsg(socket.as_raw_fd(), &message(vectors), flags) });
+    }
+    let mut joined = std::mem::MaybeUninit::<[u8; JOINED_BYTES]>::uninit();
+    // SAFETY: the caller vouches for the vectors, and all of them fit in the copy.
+    count(unsafe {
+        vectors.iter().fold(joined.as_mut_ptr().cast::<u8>(), |to, from| {
+            to.copy_from_nonoverlapping(from.iov_base.cast(), from.iov_len);
+            to.add(from.iov_len)
+        });
+        libc::send(socket.as_raw_fd(), joined.as_ptr().cast(), bytes, flags)
+    })
 }
 
 /// # Safety
