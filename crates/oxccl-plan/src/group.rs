@@ -9,7 +9,7 @@ use std::ops::Range;
 use crate::cluster::ProgramPlan;
 use crate::net::ALIGNMENT;
 use crate::program::Recipe;
-use crate::{Call, Domain, Fingerprint, Protocol, Selector};
+use crate::{Call, Domain, Fingerprint, Part, Protocol, Selector};
 
 /// From this size of its larger buffer on, a call is a job of its own, which can go zero-copy.
 const JOINED_BYTES: usize = 256 << 10;
@@ -55,6 +55,15 @@ pub struct GroupPlan {
     pub tasks: Vec<Task>,
 }
 
+/// How collectives run together.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum GroupPath {
+    /// By the hand-written code.
+    Parts(Vec<Part>),
+    /// By the executor.
+    Programs(GroupPlan),
+}
+
 impl GroupPlan {
     /// How many channels have tasks.
     pub fn channels(&self) -> usize {
@@ -66,9 +75,7 @@ impl Selector {
     /// Whether a call is small enough to be joined with others.
     #[inline]
     pub fn joins(&self, call: &Call) -> bool {
-        let segments =
-            if crate::Shape::of(call.collective).has_one_result() { 1 } else { self.cluster().layout().ranks() };
-        call.segment_bytes() * segments < JOINED_BYTES
+        call.larger_buffer_bytes(self.cluster().layout().ranks()) < JOINED_BYTES
     }
 
     /// What ranks compare for collectives that run together on at most `channels`.
@@ -79,7 +86,13 @@ impl Selector {
         }
     }
 
-    /// The plan of `rank`'s host for collectives that do not depend on one another, on at most `channels`.
+    /// The path on `rank`'s host of collectives that do not depend on one another, on at most `channels`.
+    pub fn select_group(&self, calls: &[Call], channels: usize, rank: usize) -> GroupPath {
+        let parts = self.plan_parts(calls, channels).map(GroupPath::Parts);
+        parts.unwrap_or_else(|| GroupPath::Programs(self.plan_group(calls, channels, rank)))
+    }
+
+    /// The same calls as programs, which is their only path where there are no packets.
     pub fn plan_group(&self, calls: &[Call], channels: usize, rank: usize) -> GroupPlan {
         let (cluster, channels) = (self.cluster(), channels.min(self.cluster().channels()));
         let mut jobs = self.join(calls);
@@ -109,8 +122,12 @@ impl Selector {
         GroupPlan { jobs, tasks }
     }
 
-    /// The model's seconds for a group's plan: its busiest channel's tasks, with one launch for all.
-    pub fn predict_group(&self, plan: &GroupPlan) -> f64 {
+    /// The model's seconds for a group: those of its busiest channel, with one launch for all.
+    pub fn predict_group(&self, path: &GroupPath) -> f64 {
+        let plan = match path {
+            GroupPath::Parts(parts) => return self.predict_parts(parts),
+            GroupPath::Programs(plan) => plan,
+        };
         let launch = f64::from(self.cluster().kinds()[0].domain.costs.call);
         let seconds = |task: &Task| {
             let job = &plan.jobs[task.job];
@@ -205,5 +222,13 @@ impl Selector {
         } else {
             Protocol::Staged
         }
+    }
+}
+
+impl Call {
+    /// The size of the larger of a rank's two buffers, which is what the call costs the channels together.
+    #[inline]
+    pub(crate) fn larger_buffer_bytes(&self, ranks: usize) -> usize {
+        self.segment_bytes() * if crate::Shape::of(self.collective).has_one_result() { 1 } else { ranks }
     }
 }

@@ -32,7 +32,7 @@ pub use cost::{Costs, Domain, PacketCosts};
 pub use element::{DataType, Op};
 pub use fault::Fault;
 pub use gpus::{GpuTeam, PacketSizes};
-pub use group::{GroupPlan, Job, Task};
+pub use group::{GroupPath, GroupPlan, Job, Task};
 pub use layout::{HostLayout, PlanError};
 pub use norm::Norm;
 pub use parts::{MOST_JOINED_CALLS, Part};

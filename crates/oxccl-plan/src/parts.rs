@@ -5,7 +5,7 @@
 use std::collections::HashMap;
 
 use crate::gpus::on_blocks;
-use crate::{Call, Costs, Domain, Op, Plan, Protocol, Selector, Shape};
+use crate::{Call, Costs, Domain, Op, Plan, Protocol, Selector};
 
 /// The most calls that one part joins.
 pub const MOST_JOINED_CALLS: usize = 256;
@@ -47,13 +47,14 @@ impl Selector {
             }
             parts.push(Part { call, plan: domain.plan(&call), first_channel: 0, calls: vec![(number, 0)] });
         }
+        if parts.is_empty() || open.len() > domain.channels {
+            return None;
+        }
         let spreads = [1, 2, 4, 8, parts.len()].map(|fineness| deal(&domain, parts.clone(), fineness));
-        let best = spreads.into_iter().min_by_key(|(_, load)| *load).map(|(parts, _)| parts);
-        best.filter(|_| open.len() <= domain.channels)
+        spreads.into_iter().min_by_key(|(_, load)| *load).map(|(parts, _)| parts)
     }
 
-    /// The model's seconds for a group's parts: those of its busiest channel, with one launch for all.
-    pub fn predict_parts(&self, parts: &[Part]) -> f64 {
+    pub(crate) fn predict_parts(&self, parts: &[Part]) -> f64 {
         let whole = self.cluster().kinds()[0].domain;
         let mut seconds = vec![whole.costs.call; whole.channels];
         for Part { call, plan, first_channel, .. } in parts {
@@ -80,11 +81,6 @@ impl Part {
         (self.call, self.plan) = (longer, plan);
         true
     }
-
-    /// What it costs the channels together, in bytes.
-    fn weight(&self, ranks: usize) -> usize {
-        self.call.segment_bytes() * if Shape::of(self.call.collective).has_one_result() { 1 } else { ranks }
-    }
 }
 
 /// The best plan in packets on so many channels, if the call fits.
@@ -96,10 +92,10 @@ fn in_packets(domain: &Domain, channels: usize, call: &Call) -> Option<Plan> {
 /// Gives each part `fineness` times its fair share of the channels, where they have least to do so far. The second
 /// result is the busiest channel's load.
 fn deal(domain: &Domain, mut parts: Vec<Part>, fineness: usize) -> (Vec<Part>, usize) {
-    let total: usize = parts.iter().map(|part| part.weight(domain.ranks) + PART_BYTES).sum();
+    let total: usize = parts.iter().map(|part| part.call.larger_buffer_bytes(domain.ranks) + PART_BYTES).sum();
     let mut loads = vec![0; domain.channels];
     for part in &mut parts {
-        let weight = part.weight(domain.ranks);
+        let weight = part.call.larger_buffer_bytes(domain.ranks);
         let channels = ((weight + PART_BYTES) * fineness * domain.channels / total).clamp(1, domain.channels);
         part.plan = match part.calls.len() {
             1 => on_blocks(domain, channels).plan(&part.call),

@@ -293,10 +293,7 @@ impl Member {
         }
         let (together, blocks): (Vec<_>, _) =
             (joined.iter().map(|work| work.carried()).collect(), most_blocks(&joined));
-        let together = match selector.plan_parts(&together, blocks).filter(|parts| !parts.is_empty()) {
-            Some(parts) => selector.predict_parts(&parts),
-            None => selector.predict_group(&selector.plan_group(&together, blocks, rank)),
-        };
+        let together = selector.predict_group(&selector.select_group(&together, blocks, rank));
         let alone: f64 = alone.iter().map(|work| selector.predict(&work.carried()).seconds[0]).sum();
         let transfers = calls.exchanges.iter().chain(&calls.transfers).filter(|one| one.stream.is_some() == on_gpu);
         transfers.map(|one| selector.predict_transfer(rank, &one.call)).fold(alone + together, f64::max)

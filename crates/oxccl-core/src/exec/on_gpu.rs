@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use oxccl_gpu::driver::{Result, Stream};
 use oxccl_gpu::{Buffer, Collectives, Engine, GroupCall, Template};
-use oxccl_plan::{Call, Collective, Fingerprint, Norm, Part, Path, Plan, Selector};
+use oxccl_plan::{Call, Collective, Fingerprint, GroupPath, Norm, Part, Path, Plan, Selector};
 
 use crate::access::Access;
 use crate::exec::check::{Calls, Planned, Span, Transfer};
@@ -23,12 +23,12 @@ pub struct Gpu {
     joined: Vec<GroupCall>,
     /// With peers on this host, and on others.
     transfers: [Vec<oxccl_gpu::Transfer>; 2],
-    plans: Plans<GroupPath>,
+    plans: Plans<CompiledGroup>,
     hazards: Hazards,
 }
 
 /// How a group's collectives run.
-struct GroupPath {
+struct CompiledGroup {
     code: GroupCode,
     /// For each call, whether it can go zero-copy.
     may_share: Vec<bool>,
@@ -39,16 +39,19 @@ enum GroupCode {
     Programs(Template),
 }
 
-impl GroupPath {
+impl CompiledGroup {
     fn new(selector: &Selector, calls: &[Call], blocks: usize, rank: usize) -> Self {
         let mut may_share: Vec<_> = calls.iter().map(|call| !selector.joins(call)).collect();
-        let Some(parts) = selector.plan_parts(calls, blocks) else {
-            let template =
-                Template::new(calls, selector.plan_group(calls, blocks, rank), selector.cluster().layout(), rank);
-            return Self { code: GroupCode::Programs(template), may_share };
+        let code = match selector.select_group(calls, blocks, rank) {
+            GroupPath::Parts(parts) => {
+                parts.iter().for_each(|part| may_share[part.calls[0].0] = part.plan.zero_copy);
+                GroupCode::Parts(parts)
+            }
+            GroupPath::Programs(plan) => {
+                GroupCode::Programs(Template::new(calls, plan, selector.cluster().layout(), rank))
+            }
         };
-        parts.iter().for_each(|part| may_share[part.calls[0].0] = part.plan.zero_copy);
-        Self { code: GroupCode::Parts(parts), may_share }
+        Self { code, may_share }
     }
 }
 
@@ -263,7 +266,7 @@ impl Gpu {
                 }
                 _ => {
                     let (blocks, rank) = (most_blocks(collectives), health.rank_table.rank);
-                    let make = |calls: &[Call]| GroupPath::new(selector, calls, blocks, rank);
+                    let make = |calls: &[Call]| CompiledGroup::new(selector, calls, blocks, rank);
                     let own;
                     (own, path) =
                         self.plans.get((selector, health), collectives.iter().map(|work| work.carried()), blocks, make);

@@ -45,7 +45,9 @@ fn small_calls_of_any_type_and_operator_are_one_job() {
     let selector = selector(2, 4);
     let plan = selector.plan_group(&calls, usize::MAX, 0);
     assert_eq!((plan.jobs.len(), plan.tasks.len()), (1, 1));
-    assert!(selector.predict_group(&plan) < 2.0 * selector.predict(&calls[0]).seconds[0]);
+    assert!(
+        selector.predict_group(&oxccl_plan::GroupPath::Programs(plan)) < 2.0 * selector.predict(&calls[0]).seconds[0]
+    );
 }
 
 #[test]
