@@ -5,7 +5,7 @@ use std::sync::atomic::AtomicU64;
 
 use parking_lot::Mutex;
 
-use crate::driver::{Address, Device, Result};
+use crate::driver::{Address, Device, DriverError, Result};
 
 #[derive(Clone)]
 struct Pages {
@@ -23,8 +23,7 @@ pub struct PinnedPages(Pages);
 impl PinnedPages {
     /// At least `bytes`.
     pub fn take(device: &Arc<dyn Device>, bytes: usize) -> Result<Self> {
-        let page = rustix::param::page_size();
-        let len = bytes.next_multiple_of(page);
+        let len = bytes.next_multiple_of(rustix::param::page_size());
         {
             let mut spare = SPARE.lock();
             let fits = |pages: &Pages| Arc::ptr_eq(&pages.device, device) && size_of_val(pages.words) == len;
@@ -32,13 +31,12 @@ impl PinnedPages {
                 return Ok(Self(spare.swap_remove(index)));
             }
         }
-        let layout = std::alloc::Layout::from_size_align(len, page).expect("a page is a power of two");
-        // SAFETY: the pages are fresh, zeroed, and never freed.
+        // A private page could move at the first write after a fork, while the GPU keeps the old one.
+        let (access, flags) = (oxccl_os::READ_WRITE, rustix::mm::MapFlags::SHARED);
+        // SAFETY: the pages are fresh, zeroed, and never unmapped.
         unsafe {
-            let start = std::alloc::alloc_zeroed(layout);
-            if start.is_null() {
-                std::alloc::handle_alloc_error(layout);
-            }
+            let start = rustix::mm::mmap_anonymous(std::ptr::null_mut(), len, access, flags)
+                .map_err(|error| DriverError(format!("cannot map {len} bytes to pin: {error}")))?;
             let words = std::slice::from_raw_parts(start.cast(), len / 8);
             Ok(Self(Pages { address: device.pin(start.cast(), len)?, words, device: device.clone() }))
         }
