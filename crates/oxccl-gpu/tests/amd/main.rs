@@ -72,10 +72,8 @@ fn main() {
             let mut add = |name: &str, test| {
                 add(format!("{compiler}::{architecture}::{name}"), is_there && LLVM.is_some(), test);
             };
-            // This one takes long, so each target gets it from one compiler.
-            let is_spared =
-                |name| name == "oxccl_gin_collective" && (compiler == "hiprtc") != (architecture == "gfx942");
-            for (program, name) in programs().filter(|&(_, name)| !is_spared(name)) {
+            // The programs take long, so each target gets them from one compiler: its own, if that knows it.
+            for (program, name) in programs().filter(|_| (compiler == "hiprtc") == knows_it) {
                 add(name, Box::new(move || target.check_program(&program)));
             }
             add("flags_have_system_scope", Box::new(move || target.check_ordering()));
