@@ -1,7 +1,7 @@
 // A group's sends and receives beside its collectives. Whenever a collective must wait for a rank that may not have
 // reached it, the block serves the transfers, since that rank may be waiting for one of them.
 //
-// The file that includes this one defines `kMaySpanHosts`.
+// The file that includes this one defines `kMayTransfer` and `kMaySpanHosts`.
 #pragma once
 
 #include "remote_transfers.h"
@@ -11,6 +11,8 @@ namespace oxccl {
 // Which of the block's transfers are unfinished: those within the host, and those between hosts.
 enum Backlog : u32 { kLocal = 1, kRemote = 2, kUnopened = 4 };
 __shared__ u32 backlog;
+
+OXCCL_INLINE bool has_backlog() { return kMayTransfer && backlog; }
 
 // By the whole block: one step of all transfers. False if the block has failed.
 OXCCL_COLD bool serve_transfers() {
@@ -74,7 +76,7 @@ OXCCL_COLD void poison_transfers() {
 // By the whole block, ahead of the wait for the previous kernel. A barrier must follow before `backlog` is read.
 OXCCL_INLINE void open_group(const GroupArgs& args) {
   read_group(args);
-  if (threadIdx.x != 0) return;
+  if (!kMayTransfer || threadIdx.x != 0) return;
   const Group& all = group();
   backlog = (all.local.queues ? kLocal : 0) | (all.remote.queues && blockIdx.x < all.port.stripes ? kRemote : 0);
   if (backlog) backlog |= kUnopened;
@@ -98,10 +100,12 @@ OXCCL_INLINE bool has_collectives() { return blockIdx.x < group().collective_blo
 
 // The rest of a kernel. `ok` is false if the block's collectives have failed, or have found an earlier failure.
 OXCCL_INLINE void finish_group(const GroupArgs& args, bool ok) {
-  if (!has_collectives()) ok = !__syncthreads_or(has_failed(group_team));
-  while (ok && backlog) ok = serve_transfers();
-  if (ok && uses_port()) ok = !__syncthreads_or(threadIdx.x == 0 && !port_channel.close());
-  if (!ok) poison_transfers();
+  if constexpr (kMayTransfer) {
+    if (!has_collectives()) ok = !__syncthreads_or(!may_start(group_team));
+    while (ok && backlog) ok = serve_transfers();
+    if (ok && uses_port()) ok = !__syncthreads_or(threadIdx.x == 0 && !port_channel.close());
+    if (!ok) poison_transfers();
+  }
 
   // The last block tells the host that it may stop watching the queues, and use the description's memory again.
   if (args.number) {

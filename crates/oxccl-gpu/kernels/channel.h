@@ -48,7 +48,7 @@ class Channel {
   // Reads the channel's counters. False if the communicator has failed already.
   OXCCL_INLINE bool open() {
     Pack counters = load_halves_relaxed(channel_state(team_));
-    bool is_healthy = !has_failed(team_);
+    bool is_healthy = may_start(team_);
     number_ = counters.low + 1;
     step_ = counters.high;
     return is_healthy;

@@ -46,19 +46,32 @@ OXCCL_INLINE void copy_words(u64 from, const u64* to, u32 destinations, u64 offs
   }
 }
 
+// Bytes [begin, end) of a tile that packs cannot move.
+OXCCL_INLINE void copy_narrow(u64 from, const u64* to, u32 destinations, u64 offset, u32 begin, u32 end,
+                              u32 address_bits) {
+  u32 done = begin;
+  if (address_bits % 4 == 0) {
+    copy_words<u32>(from, to, destinations, offset, begin, done = end / 4 * 4);
+  } else if (address_bits % 2 == 0) {
+    copy_words<u16>(from, to, destinations, offset, begin, done = end / 2 * 2);
+  }
+  if (done < end) copy_words<u8>(from, to, destinations, offset, done, end);
+}
+
+// One copy of it for all collectives keeps their kernels quick to compile.
+OXCCL_COLD void call_copy_narrow(u64 from, const u64* to, u32 destinations, u64 offset, u32 begin, u32 end,
+                                 u32 address_bits) {
+  copy_narrow(from, to, destinations, offset, begin, end, address_bits);
+}
+
 // By one wave: copies the tile at `offset` of a range of `bytes` to each destination, in the widest words that
 // `address_bits`, the bitwise or of all the addresses, allows.
+template <auto narrow = call_copy_narrow>
 OXCCL_INLINE void copy_tile(u64 from, const u64* to, u32 destinations, u64 offset, u64 bytes, u32 address_bits,
                             Passage passage = kDirect) {
   u32 end = u32(least<u64>(kTileBytes, bytes - offset)), done = 0;
-  if (address_bits % 16 == 0) {
-    copy_words<Pack>(from, to, destinations, offset, 0, done = end / 16 * 16, passage);
-  } else if (address_bits % 4 == 0) {
-    copy_words<u32>(from, to, destinations, offset, 0, done = end / 4 * 4);
-  } else if (address_bits % 2 == 0) {
-    copy_words<u16>(from, to, destinations, offset, 0, done = end / 2 * 2);
-  }
-  if (done < end) copy_words<u8>(from, to, destinations, offset, done, end);
+  if (address_bits % 16 == 0) copy_words<Pack>(from, to, destinations, offset, 0, done = end / 16 * 16, passage);
+  if (done < end) narrow(from, to, destinations, offset, done, end, address_bits);
 }
 
 // One range to one place.
@@ -66,7 +79,8 @@ struct Copy {
   u64 from, to, bytes;
 
   OXCCL_INLINE void move_tile(u64 offset, Passage passage = kDirect) const {
-    if (offset < bytes && from != to) copy_tile(from, &to, 1, offset, bytes, u32(from | to), passage);
+    // Even a call that is never made costs a small send 4%.
+    if (offset < bytes && from != to) copy_tile<copy_narrow>(from, &to, 1, offset, bytes, u32(from | to), passage);
   }
 };
 

@@ -1,6 +1,6 @@
 // The executor: one launch for all of a group's collectives, sends and receives, on one host or many.
 // Each block runs its tasks in order, and a task is a program looped over chunks.
-constexpr bool kMaySpanHosts = true;
+constexpr bool kMayTransfer = true, kMaySpanHosts = true;
 #include "backlog.h"
 #include "moves.h"
 

@@ -23,6 +23,13 @@ OXCCL_INLINE u64 heap_gap_after(const Team& team, u32 rank) {
 OXCCL_INLINE u64 failed_flag(const Team& team, u32 rank) { return heap_of(team, rank) + kControlFailed; }
 OXCCL_INLINE bool has_failed(const Team& team) { return load_relaxed(failed_flag(team, team.rank)) != 0; }
 
+// For the start of a call. Waves that read one word of host memory cross PCIe in turn, so there a rank goes by whether
+// it has given up itself. No peer then reaches a caller's buffers, and a peer's failure ends this rank's first wait for
+// it.
+OXCCL_INLINE bool may_start(const Team& team) {
+  return !load_relaxed(team.is_in_host_memory ? team.state + kStateGaveUp : failed_flag(team, team.rank));
+}
+
 // A channel's counters for the transfers to or from one peer: messages, then whole transfers.
 OXCCL_INLINE u64 p2p_counters(u64 channel_state, u32 peer, bool is_send) {
   return channel_state + 16 * (1 + 2 * peer + is_send);
@@ -55,15 +62,19 @@ OXCCL_INLINE bool must_give_up(const Team& team) {
   return is_aborted;
 }
 
-// The slow part of a wait. That `peer` has left only becomes a fault when the `earlier` verdict says so
-// too, since what the peer sent may have arrived after the last poll.
-OXCCL_COLD u32 review_wait(const Team& team, u64 call, u32 peer, Awaited awaited, u32 earlier) {
+// That `peer` has left only becomes a fault when the `earlier` verdict says so too, since what the peer sent may have
+// arrived after the last poll. Gives `kKeepWaiting` if the wait must still be shown to the host.
+OXCCL_INLINE u32 judge_wait(const Team& team, u64 fault, u64 call, u32 peer, u32 earlier) {
   if (must_give_up(team)) return kGiveUp;
-  if (earlier == kFirstPeerHasLeft + peer) {
-    if (!claim_report(team)) return earlier;
-    report(team, kFaultPeerLeft, call, peer, 0);
-    return kGiveUp;
-  }
+  if (earlier != kFirstPeerHasLeft + peer) return kKeepWaiting;
+  if (!claim_report(team)) return earlier;
+  report(team, fault, call, peer, 0);
+  return kGiveUp;
+}
+
+// The slow part of a wait.
+OXCCL_COLD u32 review_wait(const Team& team, u64 call, u32 peer, Awaited awaited, u32 earlier) {
+  if (u32 verdict = judge_wait(team, kFaultPeerLeft, call, peer, earlier)) return verdict;
   u64 number = awaited == kMessage || awaited == kCredit
                    ? load_relaxed(p2p_counters(team.state + kStateChannels, peer, awaited == kCredit) + 8) + 1
                    : call_number(team, load_relaxed(team.state + kStateCurrentCall));
@@ -73,12 +84,7 @@ OXCCL_COLD u32 review_wait(const Team& team, u64 call, u32 peer, Awaited awaited
 
 // As `review_wait`, for a peer on another host, which is numbered among all ranks.
 OXCCL_COLD u32 review_remote_wait(const Team& team, u64 call, u32 peer, u64 number, u32 earlier) {
-  if (must_give_up(team)) return kGiveUp;
-  if (earlier == kFirstPeerHasLeft + peer) {
-    if (!claim_report(team)) return earlier;
-    report(team, kFaultRemotePeerLeft, call, peer, 0);
-    return kGiveUp;
-  }
+  if (u32 verdict = judge_wait(team, kFaultRemotePeerLeft, call, peer, earlier)) return verdict;
   u64 entry = team.device_status + kStatusRemoteWaits + 16 * (peer % kRemoteWaits);
   store_halves_relaxed(entry, {number << 16 | peer, call});
   bool has_ended = load_acquire(team.device_status + kStatusEnded + peer / 64 * 8) >> peer % 64 & 1;
@@ -131,6 +137,7 @@ OXCCL_COLD void announce_failure(const Team& team) {
   if (threadIdx.x < team.ranks) {
     store_relaxed(failed_flag(team, threadIdx.x), 1);
     store_relaxed(team.device_status + kStatusGaveUp, 1);
+    store_relaxed(team.state + kStateGaveUp, 1);
     fence_release();
   }
   __syncthreads();

@@ -18,6 +18,9 @@ enum Shape { kConcatenation, kReduction, kTwoShot, kAnyShape };
 template <Shape kShape, u32 kBatch, bool kIsJoined = false>
 class PacketCollective {
   static constexpr bool kIsGeneral = kShape == kAnyShape;
+  // A batch of one peer would leave a thread waiting for each unit in turn, so a pair's threads take several at once.
+  static constexpr bool kIsPair = kBatch == 2;
+  static constexpr u32 kPairUnits = kIsJoined ? 4 : 2;
 
   const PacketArgs& route_;
   const CollectiveArgs& args_;
@@ -47,7 +50,7 @@ class PacketCollective {
       channel_.send_headers<kFields>(kIsGeneral ? introduce(args_) : Introduction{args_.fingerprint}, ok_);
     }
     if (8 * threadIdx.x < piece_bytes()) {
-      send();
+      kIsPair ? send_to_peer() : send();
     } else if (!has_headers) {
       ok_ = channel_.open();
     }
@@ -57,14 +60,20 @@ class PacketCollective {
       // A peer whose buffers are aligned runs another kernel, which sends no scalar.
       ok_ = ok_ && channel_.receive_headers<1 + kFingerprint>();
     }
+    // Across PCIe only the threads with headers wait for a peer. Its packets follow its header closely.
+    if (team_.is_in_host_memory) ok_ = !__syncthreads_or(!ok_);
     // The last wave has heard from every counterpart, so a kernel that starts early cannot keep one out. That
     // saves half a microsecond in a graph, but costs more between eager launches, which count their blocks.
     if (!kIsGeneral && may_admit && index_from_last() < kWave) {
       sync_lanes(Lanes(~0ull >> (64 - kWave)));
       admit_next_kernel();
     }
-    if (reduces_or_relays()) ok_ = ok_ && combine();
-    if (kShape != kReduction) ok_ = ok_ && deliver();
+    if constexpr (kIsPair) {
+      ok_ = ok_ && receive_from_peer();
+    } else {
+      if (reduces_or_relays()) ok_ = ok_ && combine();
+      if (kShape != kReduction) ok_ = ok_ && deliver();
+    }
     if (__syncthreads_or(!ok_)) return kIsJoined ? abandon_joined() : abandon(args_);
     channel_.close();
   }
@@ -97,6 +106,13 @@ class PacketCollective {
     kIsGeneral || kIsJoined ? store_unit(address, left, unit) : store(address, unit);
   }
 
+  OXCCL_INLINE u64 read_own(u32 at) const {
+    return read(team_.rank, at, args_.input + (begin_ + at + route_.own_input), left(team_.rank, at));
+  }
+  OXCCL_INLINE void write_own(u32 at, u64 unit) const {
+    write(team_.rank, at, args_.output + (begin_ + at + route_.own_output), left(team_.rank, at), unit);
+  }
+
   template <bool kIsOutput>
   OXCCL_INLINE u64 locate(u32 rank, u32 at, u32& left) const {
     u32 offset = begin_ + at + (is_two_shot() ? rank * args_.slot_bytes : 0);
@@ -118,7 +134,7 @@ class PacketCollective {
     OXCCL_ROLLED do {
       u64 from = args_.input + (begin_ + at), own = 0;
       bool keeps_own = !reduces_or_relays() && route_.keeps_own;
-      if (keeps_own) own = read(rank, at, from + route_.own_input, bytes_ - at);
+      if (keeps_own) own = read_own(at);
       OXCCL_ROLLED for (u32 first = 0; first < batched_ranks(); first += kBatch) {
         u32 batch = batch_of(route_.first_targets, first, at);
         u64 units[kBatch] = {};
@@ -139,9 +155,50 @@ class PacketCollective {
           if (batch >> i & 1) send_packet(to, units[i], channel_.flag());
         }
       }
-      if (keeps_own) write(rank, at, args_.output + (begin_ + at + route_.own_output), bytes_ - at, own);
+      if (keeps_own) write_own(at, own);
     }
     while ((at += 8 * blockDim.x) < piece_bytes());
+  }
+
+  OXCCL_INLINE void send_to_peer() {
+    u32 rank = team_.rank, peer = rank ^ 1, row = 8 * blockDim.x, first = 8 * threadIdx.x;
+    bool keeps_own = kShape == kConcatenation && route_.keeps_own, sends = route_.first_targets != 0;
+    OXCCL_ROLLED do {
+      u64 units[kPairUnits] = {}, own[kPairUnits] = {};
+      OXCCL_UNROLL for (u32 i = 0, at = first; i < kPairUnits && at < bytes_; i++, at += row) {
+        if (sends) units[i] = read(peer, at, args_.input + (begin_ + at + peer * route_.input_step), bytes_ - at);
+        if (keeps_own && route_.input_step) own[i] = read_own(at);
+      }
+      if (first < row) ok_ &= channel_.open();
+      if (!ok_) return;
+      OXCCL_UNROLL for (u32 i = 0, at = first; i < kPairUnits && at < bytes_; i++, at += row) {
+        if (sends) send_packet(channel_.packet_area(peer) + place(0, rank, at), units[i], channel_.flag());
+        if (keeps_own) write_own(at, route_.input_step ? own[i] : sends ? units[i] : read_own(at));
+      }
+    }
+    while ((first += kPairUnits * row) < bytes_);
+  }
+
+  OXCCL_INLINE bool receive_from_peer() const {
+    u32 peer = team_.rank ^ 1, row = 8 * blockDim.x;
+    if (!(kShape == kReduction ? route_.keeps_own : route_.delivered)) return true;
+    OXCCL_ROLLED for (u32 first = 8 * threadIdx.x; first < bytes_; first += kPairUnits * row) {
+      u64 from = channel_.packet_area(team_.rank) + place(0, peer, 0), own[kPairUnits] = {};
+      Pack packets[kPairUnits] = {};
+      OXCCL_UNROLL for (u32 i = 0, at = first; i < kPairUnits && at < bytes_; i++, at += row) {
+        if (kShape == kReduction) own[i] = read_own(at);
+        packets[i] = load_halves_relaxed(from + 2 * at);
+      }
+      OXCCL_UNROLL for (u32 i = 0, at = first; i < kPairUnits && at < bytes_; i++, at += row) {
+        if (!await_packet(team_, args_.fingerprint, peer, kData, from + 2 * at, channel_.flag(), packets[i]))
+          return false;
+        // The sum of two does not depend on their order.
+        if (kShape == kReduction) write_own(at, plain_sum<2>(args_, {{own[i], unit_of(packets[i])}}));
+        u64 to = args_.output + (begin_ + at + peer * route_.output_step);
+        if (kShape != kReduction) write(peer, at, to, bytes_ - at, unit_of(packets[i]));
+      }
+    }
+    return true;
   }
 
   // Gives the units of the ranks in `batch`.
@@ -168,7 +225,7 @@ class PacketCollective {
     u32 rank = team_.rank;
     if (!is_two_shot() && !route_.keeps_own) return true;
     OXCCL_ROLLED for (u32 at = 8 * threadIdx.x; at < piece_bytes() && left(rank, at) > 0; at += 8 * blockDim.x) {
-      u64 own = sends(args_, rank) ? read(rank, at, args_.input + (begin_ + at + route_.own_input), left(rank, at)) : 0;
+      u64 own = sends(args_, rank) ? read_own(at) : 0;
       Fold fold = {};
       // A relay has one sender, and a reduction has all.
       u32 first = args_.first_sender, end = first + args_.senders;
@@ -187,8 +244,7 @@ class PacketCollective {
       }
       while (kIsGeneral && (first += kBatch) < end);
       if (is_two_shot()) pass_on(at, fold.result());
-      if (route_.keeps_own)
-        write(rank, at, args_.output + (begin_ + at + route_.own_output), left(rank, at), fold.result());
+      if (route_.keeps_own) write_own(at, fold.result());
     }
     return true;
   }

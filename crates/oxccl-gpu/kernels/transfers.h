@@ -259,7 +259,7 @@ OXCCL_INLINE bool step_transfers(const Team& team, Queue& queue, u32 queues, boo
 // `starts` has the index of each queue's first transfer, and then the number of transfers.
 OXCCL_INLINE void run_transfers(const TransferGroup& group, const u8* starts, const Transfer* transfers) {
   const Team& team = group.team;
-  bool ok = !has_failed(team);
+  bool ok = may_start(team);
   Queue queue;
   queue.open(team, starts, group.queues, transfers);
 

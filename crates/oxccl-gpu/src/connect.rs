@@ -20,8 +20,6 @@ use crate::memory::device_status::DeviceStatus;
 use crate::memory::geometry::Geometry;
 use crate::memory::heap::{Heaps, first_complaint};
 
-/// A few blocks fill PCIe, and each costs pinned memory.
-const CHANNELS_THROUGH_HOST: usize = 8;
 /// The most that a rank can ask for, as in NCCL.
 const MOST_CHANNELS: usize = 64;
 
@@ -97,7 +95,7 @@ impl Engine {
             Some((geometry, heaps)) => (geometry, heaps, false),
             None if team.size() == 1 => (setup.geometry(channels), setup.lone_heap()?, false),
             None => {
-                let (geometry, heaps) = setup.stage_through_host(channels.min(CHANNELS_THROUGH_HOST))?;
+                let (geometry, heaps) = setup.stage_through_host(channels)?;
                 (geometry, heaps, true)
             }
         };
@@ -228,7 +226,7 @@ impl Setup<'_> {
     }
 
     fn stage_through_host(&self, channels: usize) -> Result<(Geometry, Heaps), Failure> {
-        let geometry = self.geometry(channels);
+        let geometry = Geometry::in_host_memory(self.team.rank(), self.team.size(), channels, self.least_staging_bytes);
         let heaps = Heaps::on_host(self.device, self.team, self.stride(&geometry))?;
         match heaps.check_links(&**self.device, self.team, &self.stream, &self.kernels, geometry.0)? {
             Some(reason) => Err(device_failure(format!("{reason}, even through host memory"))),

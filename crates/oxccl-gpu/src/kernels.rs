@@ -26,6 +26,7 @@ static HEADERS: LazyLock<Vec<(&str, &str)>> = LazyLock::new(|| {
         "one_sided.h",
         "packet_collective.h",
         "packets.h",
+        "parts.h",
         "platform.h",
         "platform_device_api.h",
         "reduce_copy.h",
@@ -69,6 +70,7 @@ programs! {
     "bulk.cu": bulk;
     "executor.cu": group;
     "parts.cu": parts;
+    "small_parts.cu": small_parts_2, small_parts_8;
     "norm.cu": norm_2, norm_8, local_norm, any_norm_2, any_norm_8, any_local_norm;
     "transfers.cu": few_transfers, many_transfers, put, wait, probe;
 }

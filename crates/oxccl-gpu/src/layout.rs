@@ -65,6 +65,8 @@ shared_constants! {
     STATE_PUT_BLOCKS = 16;
     /// How many blocks of the running group have finished.
     STATE_GROUP_BLOCKS = 24;
+    /// Nonzero once one of this rank's blocks has given up.
+    STATE_GAVE_UP = 32;
     /// Channel 0's count of the collective that is running, and how many more calls than that there have been.
     STATE_CURRENT_CALL = 128;
     STATE_UNCOUNTED_CALLS = 136;
@@ -160,6 +162,8 @@ shared_structs! {
         p2p_packet_bytes: u32,
         p2p_chunk_bytes: u32,
         least_transfer_share: u32,
+        /// Whether the heaps are there, and not on the GPUs.
+        is_in_host_memory: u64,
     }
 
     /// One collective. Senders and receivers are ranges of ranks.

@@ -73,6 +73,18 @@ impl SharedMemory {
         self.len
     }
 
+    /// Asks that the pages of a part, which starts on a page, lie on a NUMA node, whichever process touches them first.
+    pub fn prefer_node(&self, part: std::ops::Range<usize>, node: usize) -> io::Result<()> {
+        assert!(part.end <= self.len, "the part lies within the region");
+        let mut mask = vec![0u64; node / 64 + 1];
+        mask[node / 64] = 1 << (node % 64);
+        let (start, bits) = (self.start.wrapping_add(part.start), 64 * mask.len() + 1);
+        // SAFETY: the range is mapped, the mask has all but the last of those bits, and no content changes.
+        let result =
+            unsafe { libc::syscall(libc::SYS_mbind, start, part.len(), libc::MPOL_PREFERRED, mask.as_ptr(), bits, 0) };
+        if result == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
+    }
+
     /// What others [`open`](Self::open); only a region from [`create`](Self::create) has it.
     pub fn descriptor(&self) -> Option<BorrowedFd<'_>> {
         self.descriptor.as_ref().map(AsFd::as_fd)
@@ -99,4 +111,24 @@ pub fn create_file(name: &str, len: usize) -> io::Result<OwnedFd> {
         Ok(file)
     };
     create().map_err(while_trying(&format!("create {len} bytes of shared memory")))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_preferred_node_holds_for_its_part_in_every_mapping() {
+        let (page, memory) = (rustix::param::page_size(), SharedMemory::create(1 << 20).unwrap());
+        memory.prefer_node(page..2 * page, 0).unwrap();
+        let other = SharedMemory::map(memory.descriptor().unwrap(), READ_WRITE).unwrap();
+        let policy_at = |offset| {
+            const OF_ADDRESS: usize = 2;
+            let (mut policy, address) = (-1, other.as_ptr().wrapping_add(offset));
+            // SAFETY: the call fills one int.
+            unsafe { libc::syscall(libc::SYS_get_mempolicy, &raw mut policy, 0usize, 0usize, address, OF_ADDRESS) };
+            policy
+        };
+        assert_eq!([0, page].map(policy_at), [libc::MPOL_DEFAULT, libc::MPOL_PREFERRED]);
+    }
 }

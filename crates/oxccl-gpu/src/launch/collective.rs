@@ -39,7 +39,7 @@ impl Scale {
 }
 
 /// The kernels' `Shape`.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum PacketShape {
     Concatenation,
     Reduction,
@@ -160,7 +160,10 @@ impl Engine {
     fn packet_kernel(&self, work: &Collective) -> Kernel {
         let is_whole =
             (work.input.address | work.output.address | work.plan.route.segment_bytes as u64).is_multiple_of(8);
-        match (if is_whole { self.packet_shape(work) } else { PacketShape::Any }, self.geometry.ranks()) {
+        match (
+            if is_whole { self.packet_shape(&work.call, &work.plan) } else { PacketShape::Any },
+            self.geometry.ranks(),
+        ) {
             (PacketShape::Any, _) => self.kernels.any_packets,
             (PacketShape::TwoShot, _) => self.kernels.two_shot_8,
             (PacketShape::Reduction, 2) => self.kernels.reduce_2,
@@ -171,7 +174,7 @@ impl Engine {
     }
 
     #[inline]
-    pub(crate) fn packet_shape(&self, Collective { call, plan, .. }: &Collective) -> PacketShape {
+    pub(crate) fn packet_shape(&self, call: &Call, plan: &Plan) -> PacketShape {
         let (reduces, ranks) = (plan.route.combine == Combine::Reduce, self.geometry.ranks());
         match plan.algorithm {
             _ if ranks > 8 || (reduces && plain_sum_factor(call, ranks) == 0.0) => PacketShape::Any,

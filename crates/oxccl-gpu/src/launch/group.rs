@@ -187,8 +187,12 @@ impl Engine {
             _ => None,
         };
         let threads = self.device.info().block_threads;
+        let for_parts = match collectives {
+            Collectives::Parts(_, parts, _) if local.is_empty() => self.kernel_for(parts),
+            _ => self.kernels.parts,
+        };
         let (kernel, shape, common_bytes) = match parts {
-            Some((more, common_bytes)) => (self.kernels.parts, [blocks.max(more), threads], common_bytes),
+            Some((more, common_bytes)) => (for_parts, [blocks.max(more), threads], common_bytes),
             None => (self.kernels.group, [blocks, executor_threads(threads)], description.bytes()),
         };
 

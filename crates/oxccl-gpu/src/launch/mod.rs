@@ -162,8 +162,12 @@ impl Engine {
             let capture = device.capture_id(stream)?;
             let argument = argument(layout::Team { counts_blocks: capture.is_none().into(), ..self.geometry.0 });
             let argument = bytemuck::bytes_of(&argument);
-            let is_large = kernel == self.kernels.group || kernel == self.kernels.parts;
-            let padding_bytes = if self.shares_gpu && !is_large { PADDING_BYTES } else { 0 };
+            let Kernels { group, parts, small_parts_2, small_parts_8, .. } = self.kernels;
+            let padding_bytes = match kernel {
+                _ if !self.shares_gpu || [group, parts].contains(&kernel) => 0,
+                _ if [small_parts_2, small_parts_8].contains(&kernel) => PADDING_BYTES / 2,
+                _ => PADDING_BYTES,
+            };
             let launch = Launch { kernel, blocks, threads, argument, stream, overlaps: true, padding_bytes };
             match capture {
                 None => self.order.eager(stream, blocks, || device.launch(&launch)),

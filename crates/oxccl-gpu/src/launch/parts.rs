@@ -3,13 +3,26 @@
 use bytemuck::Zeroable;
 use oxccl_plan::{Fingerprint, Part, Protocol};
 
+use crate::driver::Kernel;
 use crate::launch::Engine;
-use crate::launch::collective::{Collective, GroupCall, with_hops};
+use crate::launch::collective::{Collective, GroupCall, PacketShape, with_hops};
 use crate::launch::template::Description;
 use crate::layout::{CollectiveArgs, Group, JoinedCall, PartArgs, PartEntry};
 use crate::memory::geometry::tiled_share;
 
 impl Engine {
+    /// The kernel for parts that have no transfers beside them. Every kernel exchanges the same packets.
+    pub(super) fn kernel_for(&self, parts: &[Part]) -> Kernel {
+        let has = |shape| parts.iter().any(|part| self.packet_shape(&part.call, &part.plan) == shape);
+        if has(PacketShape::Any) || parts.iter().any(|part| part.plan.protocol == Protocol::Staged) {
+            self.kernels.parts
+        } else if self.geometry.ranks() > 2 || has(PacketShape::TwoShot) {
+            self.kernels.small_parts_8
+        } else {
+            self.kernels.small_parts_2
+        }
+    }
+
     /// Ends a description that has its transfers. Gives the blocks that the parts take, and the length of what all
     /// blocks must read.
     pub(super) fn describe_parts(
@@ -38,7 +51,7 @@ impl Engine {
             let work = Collective { call: part.call, plan: part.plan, input, output, scale };
             let (first_block, in_packets) = (part.first_channel as u64, part.plan.protocol == Protocol::Packets);
             let arguments = CollectiveArgs { fingerprint, first_block, ..self.describe(&work).0 };
-            let shape = if in_packets { self.packet_shape(&work) as u64 } else { u64::MAX };
+            let shape = if in_packets { self.packet_shape(&part.call, &part.plan) as u64 } else { u64::MAX };
             let args = description.push(&[PartArgs { packets: with_hops(arguments, &part.plan.route), shape }]);
             let (joined, first_call) = (if in_packets { &part.calls[..] } else { &[] }, description.bytes());
             for &(number, start) in joined {

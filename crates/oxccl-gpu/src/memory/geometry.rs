@@ -20,6 +20,10 @@ const CACHE_BYTES: usize = 32 * MIB;
 /// A step this long costs twenty times its signal, so a longer one gains nothing.
 const LONGEST_STEP_BYTES: usize = 512 * KIB;
 
+/// For heaps in host memory: the blocks that fill PCIe, and the slot that a step has for each rank.
+const CHANNELS_IN_HOST_MEMORY: usize = 16;
+const HOST_SLOT_BYTES: usize = 32 * KIB;
+
 /// The most buffers of one rank that its peers map at once. Their slots follow those of the windows.
 pub const MAX_BUFFERS: usize = 1024;
 
@@ -41,30 +45,47 @@ impl Geometry {
             return Self(team);
         }
         let p2p_channels = channels * peers;
-        let headers = (ranks * HEADER_BYTES).next_multiple_of(SHARE_ALIGNMENT);
-        let packet_area = headers + round_down(4 * MIB / channels, 512).min(128 * KIB);
+        let packets = round_down(4 * MIB / channels, 512).min(128 * KIB);
         let p2p_packets = round_down(MIB / p2p_channels, SHARE_ALIGNMENT).min(8 * KIB);
         // Each chunk costs a fence, so collectives get half of the room that is left, and p2p channels the rest.
-        let spare = SLOT_BYTES - 2 * channels * packet_area - 4 * p2p_channels * p2p_packets;
+        let spare = SLOT_BYTES - 2 * channels * (headers_bytes(ranks) + packets) - 4 * p2p_channels * p2p_packets;
         let staging_area = step_within((spare / 2).min(CACHE_BYTES / sharers) / (2 * channels));
         let p2p_chunk = step_within((spare - 2 * channels * staging_area) / (2 * p2p_channels));
         let staging_area = staging_area.max(least_staging.next_multiple_of(TILE_BYTES));
+        team.least_transfer_share = p2p_packets.min(TILE_BYTES) as u32;
+        Self::with_slots(team, [packets, staging_area], [p2p_packets, p2p_chunk])
+    }
+
+    /// For heaps in host memory, and at least two ranks. Its steps are short, so that one chunk's reads cross PCIe
+    /// beside the next one's writes.
+    pub fn in_host_memory(rank: usize, ranks: usize, most_channels: usize, least_staging: usize) -> Self {
+        let Self(team) = Self::new(rank, ranks, most_channels.min(CHANNELS_IN_HOST_MEMORY), 1, least_staging);
+        let wanted = (ranks * HOST_SLOT_BYTES).max(least_staging.next_multiple_of(TILE_BYTES));
+        let slots = [team.packet_area_bytes - team.headers_bytes, team.staging_area_bytes.min(wanted as u32)];
+        let p2p_slots = [team.p2p_packet_bytes, team.p2p_chunk_bytes];
+        let [slots, p2p_slots] = [slots, p2p_slots].map(|sizes| sizes.map(|bytes| bytes as usize));
+        Self::with_slots(Team { is_in_host_memory: 1, ..team }, slots, p2p_slots)
+    }
+
+    /// Lays out a channel, from the room for packets and for staging of its collectives and of each p2p channel.
+    fn with_slots(team: Team, [packets, staging_area]: [usize; 2], [p2p_packets, p2p_chunk]: [usize; 2]) -> Self {
+        let ranks = team.ranks as usize;
+        let packet_area = headers_bytes(ranks) + packets;
         let p2p = P2P_CONTROL_BYTES + 4 * p2p_packets + 2 * p2p_chunk;
         let packets_offset = (ranks * SIGNAL_BYTES).next_multiple_of(SHARE_ALIGNMENT);
         let staging_offset = packets_offset + 2 * packet_area;
         let p2p_offset = staging_offset + 2 * staging_area;
         Self(Team {
-            channel_bytes: (p2p_offset + peers * p2p) as u32,
+            channel_bytes: (p2p_offset + (ranks - 1) * p2p) as u32,
             packets_offset: packets_offset as u32,
             packet_area_bytes: packet_area as u32,
-            headers_bytes: headers as u32,
+            headers_bytes: headers_bytes(ranks) as u32,
             staging_offset: staging_offset as u32,
             staging_area_bytes: staging_area as u32,
             p2p_offset: p2p_offset as u32,
             p2p_bytes: p2p as u32,
             p2p_packet_bytes: p2p_packets as u32,
             p2p_chunk_bytes: p2p_chunk as u32,
-            least_transfer_share: p2p_packets.min(TILE_BYTES) as u32,
             ..team
         })
     }
@@ -126,6 +147,10 @@ pub fn tiled_share(bytes: usize, parts: usize) -> usize {
     if share >= 4 * ROUND_BYTES { share.next_multiple_of(TILE_BYTES) } else { share }
 }
 
+fn headers_bytes(ranks: usize) -> usize {
+    (ranks * HEADER_BYTES).next_multiple_of(SHARE_ALIGNMENT)
+}
+
 /// The best length for a step's data that fits in `room`: one that keeps all waves busy to its end, if possible.
 fn step_within(room: usize) -> usize {
     round_down(room, if room >= ROUND_BYTES { ROUND_BYTES } else { TILE_BYTES }).min(LONGEST_STEP_BYTES)
@@ -142,8 +167,9 @@ mod tests {
     #[test]
     fn every_shape_fits_in_32_mib_and_has_room_in_its_slots() {
         for ranks in 2..=64 {
-            for (channels, sharers) in (1..=160).flat_map(|channels| [(channels, 1), (channels, 8)]) {
-                let geometry = Geometry::new(0, ranks, channels, sharers, 0);
+            let on_gpus = |sharers| (1..=160).map(move |channels| Geometry::new(0, ranks, channels, sharers, 0));
+            let in_host_memory = (1..=17).map(|channels| Geometry::in_host_memory(0, ranks, channels, 0));
+            for geometry in on_gpus(1).chain(on_gpus(8)).chain(in_host_memory) {
                 let pages = |bytes: usize| bytes.next_multiple_of(2 * MIB);
                 assert!(pages(geometry.heap_bytes()) + pages(geometry.state_bytes()) <= 32 * MIB, "{geometry:?}");
                 assert!(geometry.packet_slot_bytes() >= 2 * SHARE_ALIGNMENT, "{geometry:?}");

@@ -96,9 +96,16 @@ impl Heaps {
         stream.synchronize()
     }
 
-    /// With all ranks.
+    /// With all ranks. Each heap lies on the NUMA node of the GPU that polls and reads it.
     pub fn on_host(device: &Arc<dyn Device>, team: &Team, stride: usize) -> Result<Self, Failure> {
         let memory = team.share_memory("share staging memory", stride * team.size())?;
+        let own = team.rank() * stride..(team.rank() + 1) * stride;
+        if let Some(Err(error)) = oxccl_topo::numa_node(&device.info().bus_id).map(|node| memory.prefer_node(own, node))
+        {
+            tracing::debug!("cannot place the staging memory beside the GPU: {error}");
+        }
+        // Pinning gives every page its place.
+        team.barrier("place staging memory")?;
         // SAFETY: the mapping is whole pages, and `Pinned` unpins it before it is unmapped.
         let start = unsafe { device.pin(memory.as_ptr().cast(), memory.len()) }?;
         Ok(Self { start, stride, memory: Memory::Host(Pinned(device.clone(), memory)), table: None })

@@ -75,6 +75,11 @@ pub fn kfd_gpu_id(bus_id: &str) -> std::io::Result<u32> {
     kfd::gpu_id(&Sysfs::new(Path::new("/")), bus_id.parse().map_err(std::io::Error::other)?)
 }
 
+/// The NUMA node of the device at this PCI address, if sysfs gives it one.
+pub fn numa_node(bus_id: &str) -> Option<usize> {
+    sysfs::read(Sysfs::new(Path::new("/")).device(bus_id.parse().ok()?).join("numa_node"))?.parse().ok()
+}
+
 #[derive(Default)]
 struct Probes(Vec<Probe>);
 

@@ -24,6 +24,9 @@ pub fn jobs() -> Vec<Job> {
     jobs.extend(GPUS.into_iter().flat_map(|target| {
         [2, 3].map(|ranks| Job::new("groups::calls_of_two_kinds", target, ranks, calls_of_two_kinds))
     }));
+    let through_host =
+        |target| Job::new("groups::through_host", target, 2, calls_of_two_kinds).with("NCCL_P2P_DISABLE", "1");
+    jobs.extend(GPUS.map(through_host));
     let ring = |target| Job::on_hosts("groups::a_ring_of_transfers", target, &[0, 0, 1, 1], a_ring_of_transfers);
     jobs.extend(EVERYWHERE.map(ring));
     let with_many_peers =
