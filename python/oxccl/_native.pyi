@@ -138,7 +138,7 @@ class Communicator(Collectives):
     def abort(self) -> None:
         """Ends this rank's calls, from any thread, and leaves."""
     def close(self) -> None:
-        """Completes this rank's calls, and leaves."""
+        """Completes this rank's calls, and leaves. It raises a mismatch that no call has raised yet."""
     def __enter__(self) -> Self: ...
     def __exit__(
         self, kind: type[BaseException] | None, value: BaseException | None, trace: TracebackType | None, /

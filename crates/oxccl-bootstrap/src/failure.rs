@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 
 /// The longest message that reaches other ranks, in bytes.
 const MAX_MESSAGE: usize = 4096;
+const DEADLOCK: &str = "deadlock on communicator";
 
 /// What sort of thing went wrong.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -42,6 +43,21 @@ impl Failure {
     /// A failure that `ranks` caused.
     pub fn new(kind: FailureKind, ranks: Vec<usize>, message: impl Into<String>) -> Self {
         Self { kind, ranks, message: message.into() }
+    }
+
+    /// Ranks of the communicator `name` that wait for one another, with a line for each in `calls`.
+    pub fn deadlock(name: &str, mut ranks: Vec<usize>, calls: &str) -> Self {
+        ranks.sort_unstable();
+        Self::new(
+            FailureKind::InvalidUsage,
+            ranks,
+            format!("{DEADLOCK} {name:?}: these ranks wait for one another:{calls}"),
+        )
+    }
+
+    /// Whether it is from [`Self::deadlock`].
+    pub fn is_deadlock(&self) -> bool {
+        self.message.starts_with(DEADLOCK)
     }
 
     pub(crate) fn invalid_argument(message: impl Into<String>) -> Self {

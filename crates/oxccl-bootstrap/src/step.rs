@@ -25,6 +25,11 @@ pub(crate) fn title_of(label: &str, operation: &str) -> String {
     format!("\"{label}\" ({operation})")
 }
 
+/// Undoes [`title_of`].
+pub(crate) fn label_in(title: &str) -> &str {
+    title.split('"').nth(1).unwrap_or(title)
+}
+
 pub(crate) fn encode_value(value: &impl Serialize) -> Result<Vec<u8>, Failure> {
     let value = postcard::to_stdvec(value)
         .map_err(|error| Failure::invalid_argument(format!("cannot encode the value: {error}")))?;

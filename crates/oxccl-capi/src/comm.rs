@@ -189,11 +189,10 @@ export! {
                 // The handle works until the calls are complete, so that another thread can still abort them.
                 tasks.push(Task::blocking(&comm.clone(), move || {
                     // A split that waits for peers holds the communicator, and is cancelled rather than awaited.
-                    if let (Ok(core), false) = (comm.core(), comm.has_set_up_in_background()) {
-                        core.close();
-                    }
+                    let core = comm.core().ok().filter(|_| !comm.has_set_up_in_background());
+                    let outcome = core.map_or(Ok(()), Communicator::destroy);
                     comm.end(handle);
-                    Ok(())
+                    Ok(outcome?)
                 }));
             }
             Ok(())

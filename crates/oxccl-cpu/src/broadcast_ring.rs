@@ -19,6 +19,8 @@ pub(crate) struct Label {
 pub(crate) struct BroadcastRing {
     /// The only rank that may post, once there has been a broadcast.
     pub root: Option<usize>,
+    /// The last that this rank has finished.
+    pub last_call: Option<Fingerprint>,
     peers: RankSet,
     pipe: Pipe,
     /// The same ring with each rank's credit.
@@ -37,6 +39,7 @@ impl BroadcastRing {
         let pipes: Box<[_]> = (0..ranks).map(|reader| Pipe { ring: layout.broadcast_ring(reader), shape }).collect();
         Self {
             root: None,
+            last_call: None,
             peers: RankSet::all(ranks).without(rank),
             pipe: pipes[rank],
             pipes,
@@ -91,6 +94,11 @@ impl BroadcastRing {
         unsafe { copy(self.pipe.data(cell, fragment), target, fragment.bytes, store) };
         self.reader.release(cell, self.pipe.credit());
         fragment.bytes
+    }
+
+    /// The peers that have not taken all that this rank has.
+    pub fn laggards(&self) -> RankSet {
+        self.peers.iter().filter(|&peer| self.reader.is_ahead(self.pipes[peer].credit())).collect()
     }
 
     /// Whether `peer` has taken a fragment that this rank has not.

@@ -32,5 +32,5 @@ pub use engine::{Engine, Work};
 pub use executor::{Compiled, Group, GroupCall, Net};
 pub use kernel::{normalize, simd_level};
 pub use tuning::domain;
-pub use watch::Monitor;
+pub use watch::{Monitor, Need};
 pub use work::{Buffer, Collective, Transfer};

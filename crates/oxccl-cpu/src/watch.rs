@@ -16,10 +16,27 @@ pub trait Monitor: Send + Sync {
     fn waiting(&self, number: u64, call: Fingerprint, missing: RankSet);
     /// As [`Self::waiting`], for a rank on another host, which is numbered among all.
     fn waiting_across(&self, _number: u64, _call: Fingerprint, _peer: usize) {}
+    /// This rank has looked in vain again, and these are all that its calls wait for. It follows an announced wait.
+    fn still_waiting(&self, _needs: &mut dyn Iterator<Item = Need>) {}
     /// The wait that was announced is over.
     fn resumed(&self);
     /// This rank starts a collective or a group across hosts. Only the monitor can tell that another rank's differs.
     fn starts_across(&self, _number: u64, _call: Fingerprint) {}
+    /// This rank starts a send or a receive with a rank on another host.
+    fn starts_transfer_across(&self, _peer: usize, _is_send: bool) {}
+}
+
+/// One peer that one call waits for.
+#[derive(Clone, Copy, Debug)]
+pub struct Need {
+    /// As in [`Monitor::waiting`].
+    pub number: u64,
+    /// The call.
+    pub call: Fingerprint,
+    /// Numbered on this host, or among all if it is remote.
+    pub peer: usize,
+    /// Whether it is on another host.
+    pub is_remote: bool,
 }
 
 /// A call that cannot go on.
@@ -64,6 +81,10 @@ impl Watch {
                 None => self.monitor.waiting(wait.number, wait.call, wait.missing),
             }
         }
+    }
+
+    pub fn has_announced(&self) -> bool {
+        self.announced.is_some()
     }
 
     #[inline]

@@ -29,7 +29,7 @@ pub use launch::template::Template;
 pub use launch::transfers::Transfer;
 pub use layout::{MAX_WINDOWS, SIGNALS};
 pub use memory::allocation::Allocation;
-pub use memory::device_status::{DeviceStatus, HopWait};
+pub use memory::device_status::{DeviceStatus, HopWait, KernelWait};
 pub use memory::geometry::MAX_BUFFERS;
 pub use modelled::team_on;
 pub use peer_memory::registered::PeerBuffer;

@@ -55,7 +55,7 @@ impl Engine {
         unsafe { self.device.fill(self.geometry.0.state, 0, self.geometry.views_offset(0), self.stream.handle) }?;
         self.stream.synchronize()?;
         self.order.launched_blocks = 0;
-        self.device_status().take_wait();
+        self.device_status().take_waits();
         PASSED.lock().push(info.uuid);
         team.barrier("finish the self-check")
     }

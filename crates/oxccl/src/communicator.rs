@@ -58,6 +58,9 @@ impl Communicator {
     }
 
     /// Waits for every call so far that is in a stream, in a graph's replay or in the background.
+    ///
+    /// If the last collective was a broadcast, which can end early, it also waits until all ranks have made it. So its
+    /// result covers every collective so far. A drop waits likewise, but can only log a mismatch.
     pub fn synchronize(&self) -> Result<()> {
         self.0.synchronize()
     }

@@ -191,10 +191,7 @@ impl Communicator {
             Self::abort(this);
             return Ok(());
         }
-        Self::wait_for(this, |comm| {
-            comm.close();
-            Ok(())
-        })
+        Self::wait_for(this, |comm| comm.destroy())
     }
 
     fn __enter__(this: Bound<'_, Self>) -> Bound<'_, Self> {

@@ -95,12 +95,13 @@ class Link:
     def leave(self, *, gently: bool) -> None:
         """Gently, it completes the calls in streams, unless one still waits on the thread."""
         self._has_left = True
-        if self._comm is not None:
-            if gently and not self.worker.is_busy():
+        try:
+            if self._comm is not None and gently and not self.worker.is_busy():
                 self._comm.close()
-            else:
+            elif self._comm is not None:
                 self._comm.abort()
-        self.worker.stop(STOP_SECONDS)
+        finally:
+            self.worker.stop(STOP_SECONDS)
 
     def _join(self) -> Communicator:
         store, name, members, rank, timeout, _, max_blocks = self._rendezvous

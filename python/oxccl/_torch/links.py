@@ -2,6 +2,7 @@
 
 import atexit
 import concurrent.futures
+import contextlib
 import os
 import sys
 import threading
@@ -71,8 +72,10 @@ class Links:
     def leave(self, *, gently: bool) -> None:
         atexit.unregister(self._leave_at_exit)
         self._has_left = True
-        for link in self._all():
-            link.leave(gently=gently)
+        # One that raises must not keep the others from leaving.
+        with contextlib.ExitStack() as leaving:
+            for link in reversed(self._all()):
+                leaving.callback(link.leave, gently=gently)
 
     def _all(self) -> list[Link]:
         return [link for link in [*self._channels.values(), self.gpu, self.host] if link is not None]

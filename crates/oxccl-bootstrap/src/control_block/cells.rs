@@ -1,8 +1,8 @@
 //! The control block's lock-free protocols. All start as zeroes, and all are generic over the atomic so that loom can
 //! run them.
 
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{self, AcqRel, Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicU64, fence};
 
 /// A 64-bit atomic.
 pub(crate) trait Word {
@@ -130,6 +130,29 @@ impl<const WORDS: usize, W: Word> Latest<WORDS, W> {
                 return values;
             }
         }
+    }
+}
+
+/// Bytes that one writer replaces, and that a reader may miss. A writer that stops halfway leaves none.
+#[repr(C)]
+pub(crate) struct Volatile<const WORDS: usize> {
+    /// Never the same twice, and zero during a write.
+    label: AtomicU64,
+    bytes: Bytes<WORDS>,
+}
+
+impl<const WORDS: usize> Volatile<WORDS> {
+    pub fn write(&self, label: u64, bytes: &[u8]) {
+        self.label.store(0, Relaxed);
+        fence(Release);
+        self.bytes.write(bytes);
+        self.label.store(label, Release);
+    }
+
+    pub fn read(&self) -> Option<(u64, Vec<u8>)> {
+        let (label, bytes) = (self.label.load(Acquire), self.bytes.read());
+        fence(Acquire);
+        (label != 0 && self.label.load(Relaxed) == label).then_some((label, bytes))
     }
 }
 

@@ -11,18 +11,19 @@ use oxccl_os::{READ_WRITE, SharedMemory, create_file};
 use rustix::mm::ProtFlags;
 use rustix::time::{ClockId, clock_gettime};
 
-use super::cells::{Bytes, FirstWins, Latest, Outbox};
+use super::cells::{Bytes, FirstWins, Latest, Outbox, Volatile};
 use super::robust_mutex::RobustMutex;
 use super::{RankState, Wait, Waiting};
 use crate::failure::clip;
-use crate::{Failure, FailureKind, MAX_RANKS, Member};
+use crate::{ControlBlock, Failure, FailureKind, MAX_RANKS, MAX_WORLD, Member};
 
 /// The name by which control blocks are found under /proc.
 pub(crate) const FILE_NAME: &str = "oxccl-control-block";
 /// The last byte is the version: raise it with any change to this file's structures or their meaning.
-pub(crate) const MAGIC: u64 = u64::from_le_bytes(*b"oxcclbd\x03");
+pub(crate) const MAGIC: u64 = u64::from_le_bytes(*b"oxcclbd\x04");
 pub(crate) const RECENT_CALLS: usize = 16;
 pub(crate) const OUTBOX_BYTES: usize = 2560;
+pub(super) const NOTES: usize = 16;
 const NAME_BYTES: usize = 256;
 
 /// Values of [`RankSlot::presence`], which starts at zero.
@@ -64,6 +65,11 @@ pub(super) struct RankSlot {
     pub member: Bytes<32>,
     pub outbox: Outbox<{ OUTBOX_BYTES / 8 }>,
     pub failure: Bytes<600>,
+    /// How many notes it has sent, and the last few by their numbers. Each opens with a word that has its readers.
+    pub notes_sent: AtomicU64,
+    pub notes: [Volatile<{ 1 + ControlBlock::MAX_NOTE / 8 }>; NOTES],
+    /// The child that it has long been trying to join, labelled with the time when it last said so.
+    pub intent: Volatile<{ 16 + MAX_WORLD / 64 }>,
 }
 
 #[repr(C)]

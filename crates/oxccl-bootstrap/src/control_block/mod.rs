@@ -2,6 +2,7 @@
 
 mod cells;
 pub(crate) mod layout;
+mod notes;
 mod robust_mutex;
 pub(crate) mod uplink;
 
@@ -59,6 +60,8 @@ pub struct Waiting {
     pub age: Duration,
 }
 
+type StepHook = Box<dyn Fn(&str, u64, &[usize]) + Send + Sync>;
+
 /// One rank's view of its team's shared state. Methods that take a rank panic unless it is below [`MAX_RANKS`].
 pub struct ControlBlock {
     layout: MappedLayout,
@@ -71,6 +74,11 @@ pub struct ControlBlock {
     writing: Mutex<()>,
     /// Runs if the process exits while this rank is a member.
     pub at_exit: OnceLock<Box<dyn Fn() + Send + Sync>>,
+    /// Hears of a wait in a small collective after each look that was in vain, and of its end. It is given the step's
+    /// label, its round on the control plane or else zero, and the ranks of the whole job that it waits for.
+    pub on_step_wait: OnceLock<StepHook>,
+    /// How many of each rank's notes this one has looked at.
+    notes_read: Mutex<[u64; MAX_RANKS]>,
     /// Set if the job has other hosts.
     pub(crate) uplink: OnceLock<Arc<Uplink>>,
 }
@@ -174,6 +182,8 @@ impl ControlBlock {
             rank,
             writing: Mutex::default(),
             at_exit: OnceLock::new(),
+            on_step_wait: OnceLock::new(),
+            notes_read: Mutex::new([0; MAX_RANKS]),
             uplink: OnceLock::new(),
         })
     }
@@ -281,6 +291,10 @@ impl ControlBlock {
         }
     }
 
+    pub(crate) fn tell_of_step(&self, title: &str, round: u64, awaited: &[usize]) {
+        self.on_step_wait.get().inspect(|hook| hook(crate::step::label_in(title), round, awaited));
+    }
+
     fn ring(&self) {
         self.layout.bell.fetch_add(1, AcqRel);
         let _ = futex::wake(&self.layout.bell, futex::Flags::empty(), i32::MAX as u32);
@@ -301,11 +315,14 @@ impl ControlBlock {
             if started.elapsed() >= PATIENCE {
                 let missing = (0..slots.len()).filter(|&rank| is_missing(rank)).fold(0, |bits, rank| bits | 1 << rank);
                 self.set_waiting((missing != 0).then_some(Wait { number: round, call: 0, missing }));
+                let awaited = Vec::from_iter((0..slots.len()).filter(|rank| missing >> rank & 1 == 1));
+                self.tell_of_step(step, 0, &self.world_ranks(&awaited));
             }
             self.obstacle(step, is_missing)
         });
         if started.elapsed() >= PATIENCE {
             self.set_waiting(None);
+            self.tell_of_step(step, 0, &[]);
         }
         outcome?;
         Ok(slots.iter().map(|slot| slot.outbox.read(round)).collect())

@@ -138,6 +138,7 @@ fn a_rank_survives_damaged_messages() {
     let mut samples: Vec<_> = started().nodes.swap_remove(1).outbox.into_iter().map(|(_, message)| message).collect();
     samples.dedup();
     samples.extend([Message::Goodbye, Message::Failed(Failure::new(FailureKind::Remote, vec![1], "cause"))]);
+    samples.push(Message::Note(vec![1, 2, 3]));
     let mut node = started().nodes.swap_remove(0);
     fuzz(&samples, |message, random| {
         node.receive(random.usize(1..3), message);

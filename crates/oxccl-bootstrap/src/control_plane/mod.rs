@@ -29,7 +29,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use self::history::{History, Sequence};
-use self::node::{Node, above, neighbours};
+use self::node::{Message, Node, above, neighbours};
 use self::shared::{Shared, State, Use};
 use self::thread::ControlThread;
 use crate::control_block::uplink::Uplink;
@@ -120,11 +120,13 @@ impl ControlPlane {
             if let Some(peer) = state.node.gather.awaited().filter(|_| started.elapsed() >= PATIENCE) {
                 self.control_block()
                     .set_waiting_across(Wait { number: state.node.gather.round, call: 0, missing: 0 }, peer);
+                self.control_block().tell_of_step(title, state.node.gather.round, &[peer]);
             }
             state = self.doze(state);
         };
         if started.elapsed() >= PATIENCE {
             self.control_block().set_waiting(None);
+            self.control_block().tell_of_step(title, 0, &[]);
         }
         outcome
     }
@@ -185,6 +187,27 @@ impl ControlPlane {
     #[inline]
     pub fn latest_collective(&self, on_gpu: bool) -> u64 {
         self.shared.histories[if on_gpu { Sequence::Gpu } else { Sequence::Host } as usize].latest().unwrap_or(0)
+    }
+
+    /// The call that was recorded as `number`, unless it is long past.
+    pub fn recorded_call(&self, on_gpu: bool, number: u64) -> Option<u64> {
+        self.shared.histories[if on_gpu { Sequence::Gpu } else { Sequence::Host } as usize].call(number)
+    }
+
+    /// The round of the last all-gather or barrier that this rank has started.
+    pub fn latest_step(&self) -> u64 {
+        self.shared.histories[Sequence::Control as usize].latest().unwrap_or(0)
+    }
+
+    /// As [`ControlBlock::send_note`], to a rank on any host. It is lost until the two are connected, which this starts.
+    pub fn send_note(&self, peer: usize, note: &[u8]) {
+        self.watch(peer);
+        self.shared.post(|state| state.node.outbox.push((peer, Message::Note(note.to_vec()))));
+    }
+
+    /// The notes for this rank that are new.
+    pub fn take_notes(&self) -> Vec<Vec<u8>> {
+        std::mem::take(&mut lock(&self.shared.state).node.notes)
     }
 
     /// The first recorded collective that a neighbour was found to have started as another call.

@@ -9,12 +9,14 @@ use super::census::{Attendance, Census, UNKNOWN};
 use super::gather::{Gather, GatherError, Part};
 use super::history::{History, Sequence};
 use crate::roster::Roster;
-use crate::{Failure, FailureKind};
+use crate::{ControlBlock, Failure, FailureKind};
 
 /// How many of its last calls a rank tells its neighbours.
 const CALLS_TOLD: usize = 16;
 /// How many censuses of a sequence a rank keeps up: those with the highest numbers.
 const MAX_CENSUSES: usize = 4;
+/// How many unread notes a rank keeps.
+const MAX_NOTES: usize = 256;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) enum Message {
@@ -26,6 +28,7 @@ pub(crate) enum Message {
     Census(Census),
     Failed(Failure),
     Goodbye,
+    Note(Vec<u8>),
 }
 
 /// A collective that this rank and another started as different calls.
@@ -59,6 +62,7 @@ pub(crate) struct Node {
     pub gather: Gather,
     pub failure: Option<Failure>,
     pub mismatch: Option<Mismatch>,
+    pub notes: Vec<Vec<u8>>,
     /// The number of the last call that neighbours were told of, in each sequence.
     told: [Option<u64>; 3],
     heard: BTreeMap<(Sequence, usize), Vec<(u64, u64)>>,
@@ -78,6 +82,7 @@ impl Node {
             outbox: Vec::new(),
             failure: None,
             mismatch: None,
+            notes: Vec::new(),
             told: [None; 3],
             heard: BTreeMap::new(),
             censuses: BTreeMap::new(),
@@ -94,6 +99,7 @@ impl Node {
 
     pub fn link(&mut self, peer: usize) {
         self.linked.insert(peer);
+        self.censuses.values_mut().for_each(|(_, told)| *told = None);
         self.outbox.extend(self.failure.clone().map(|failure| (peer, Message::Failed(failure))));
     }
 
@@ -128,6 +134,9 @@ impl Node {
                 self.compare();
             }
             Message::Census(census) if census.is_well_formed(size) => self.merge(census),
+            Message::Note(note) if note.len() <= ControlBlock::MAX_NOTE => {
+                self.notes.extend((self.notes.len() < MAX_NOTES).then_some(note));
+            }
             Message::Failed(failure) if failure.ranks.iter().all(|&rank| rank < size) => self.fail(failure),
             _ => self.fail(self.roster.junk_from(peer)),
         }

@@ -5,13 +5,15 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use oxccl_os::lock;
+use serde::de::DeserializeOwned;
 
 use super::ControlPlane;
 use super::shared::{Shared, State};
 use crate::Failure;
-use crate::net::{Miss, dial};
+use crate::net::{Inbox, Miss, dial};
 
 pub(crate) const PRESENCE: &str = "presence";
+const INTENT: &str = "intent";
 /// Processes that are killed together end within this time of one another.
 const TOGETHER: Duration = Duration::from_millis(20);
 /// The longest that news of a death is held back, in order to name those who died with it.
@@ -22,13 +24,34 @@ impl ControlPlane {
     pub(crate) fn is_gone(&self, rank: usize, goes_on: &dyn Fn() -> bool) -> bool {
         self.shared.is_gone(rank, goes_on)
     }
+
+    /// Those who call [`Self::intent_of`] this rank.
+    pub(crate) fn open_intent_inbox(&self) -> std::io::Result<Inbox> {
+        let Shared { listener, roster, secret, rank, .. } = &*self.shared;
+        listener.inbox(roster.endpoints[*rank].secret(secret, INTENT))
+    }
+
+    /// What `rank` answers, if it has such an inbox.
+    pub(crate) fn intent_of<T: DeserializeOwned>(&self, rank: usize, goes_on: &dyn Fn() -> bool) -> Option<T> {
+        self.shared.call_once(rank, INTENT, &true, goes_on).ok()
+    }
 }
 
 impl Shared {
     fn is_gone(&self, rank: usize, goes_on: &dyn Fn() -> bool) -> bool {
-        let callee = self.roster.endpoints[rank].callee(&self.secret, PRESENCE);
+        matches!(self.call_once::<()>(rank, PRESENCE, &(), goes_on), Err(Miss::Absent(_) | Miss::Unreachable(_)))
+    }
+
+    fn call_once<T: DeserializeOwned>(
+        &self,
+        rank: usize,
+        stage: &str,
+        request: &impl serde::Serialize,
+        goes_on: &dyn Fn() -> bool,
+    ) -> Result<T, Miss> {
+        let callee = self.roster.endpoints[rank].callee(&self.secret, stage);
         let go_on = || if goes_on() { Ok(()) } else { Err(Failure::invalid_argument("no more time")) };
-        matches!(dial::<()>(&self.listener.proven, &callee, &(), &go_on), Err(Miss::Absent(_) | Miss::Unreachable(_)))
+        dial(&self.listener.proven, &callee, request, &go_on).map(|(answer, _)| answer)
     }
 
     /// Fails the job for the death of `peer`, and of all that die with it, so that one shrink can leave them all out.

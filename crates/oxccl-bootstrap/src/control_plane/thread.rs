@@ -134,7 +134,7 @@ impl ControlThread {
         let outbox = std::mem::take(&mut lock(&self.shared.state).node.outbox);
         for (peer, message) in outbox {
             // What is told again and again must not pile up for a peer that is stopped.
-            let is_routine = matches!(message, Message::Calls(..) | Message::Census(_));
+            let is_routine = matches!(message, Message::Calls(..) | Message::Census(_) | Message::Note(_));
             if let Some(link) = self.links.get_mut(&peer).filter(|link| !is_routine || !link.is_backed_up()) {
                 link.send(&message);
             }
@@ -150,6 +150,7 @@ impl ControlThread {
             unready.into_iter().for_each(|&peer| state.node.link(peer));
             // Neighbours answer for this rank in any later census.
             state.node.tell_calls(&Sequence::ALL);
+            state.node.tell_censuses();
         });
         self.send();
         drop(self.inbox);

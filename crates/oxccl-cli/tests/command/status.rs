@@ -1,6 +1,7 @@
 use std::thread;
 
 use oxccl::{Collectives, Communicator, Config, Device, Op, UniqueId};
+use oxccl_bootstrap::{Failure, FailureKind, JoinOptions, Wait};
 use serde_json::{Value, json};
 
 use crate::json_keys::assert_keys;
@@ -47,15 +48,20 @@ fn the_end_of_a_chain_of_waits_is_blamed() {
     assert!(waiters.into_iter().all(|waiter| waiter.join().unwrap().is_err()));
 }
 
+/// A communicator soon fails for one, so these ranks have none.
 #[test]
 fn a_circle_of_waits_is_a_deadlock() {
-    let name = format!("circle {}", std::process::id());
-    let comms = team(&name, "aaa");
-    let wait = |comm: Communicator| thread::spawn(move || comm.recv(&mut [0u8], usize::from(comm.rank() == 0)));
-    let waiters: Vec<_> = comms.iter().cloned().map(wait).collect();
+    let (name, id) = (format!("circle {}", std::process::id()), oxccl_bootstrap::UniqueId::generate().unwrap());
+    let join = |rank| {
+        let options = JoinOptions { name: name.clone(), ..JoinOptions::default() };
+        thread::spawn(move || oxccl_bootstrap::join(&id, rank, 3, options).unwrap().0)
+    };
+    let teams = [0, 1, 2].map(join).map(|thread| thread.join().unwrap());
+    for (team, missing) in teams.iter().zip([0b10, 0b01, 0b01]) {
+        team.control_block().set_waiting(Some(Wait { number: 1, call: 0, missing }));
+    }
     assert_eq!(await_status(&name, "deadlocked", json!([0, 1]))["held_up_by"], json!([]));
-    comms[0].abort();
-    assert!(waiters.into_iter().all(|waiter| waiter.join().unwrap().is_err()));
+    teams[0].control_block().fail(Failure::new(FailureKind::Remote, vec![0], "rank 0 gave up"));
     oxccl("status").finish().printed(&format!("{name:?}, 3 ranks: failed: rank 0"));
 }
 

@@ -1,5 +1,6 @@
 //! A rank's handle to a communicator: its making, its state and its end.
 
+mod confirmation;
 pub mod facts;
 pub mod registered;
 pub mod state;
@@ -17,6 +18,7 @@ use oxccl_os::fork_count;
 use oxccl_plan::Selector;
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 
+use crate::communicator::confirmation::confirm;
 use crate::communicator::state::CommState;
 use crate::config::device::Choice;
 use crate::config::settings::Settings;
@@ -24,7 +26,7 @@ use crate::exec::background::Background;
 use crate::exec::check::Checker;
 use crate::health::Health;
 use crate::health::watchdog::Watchdog;
-use crate::{Config, Device, Error, Result, UniqueId};
+use crate::{Config, Device, Error, ErrorKind, Result, UniqueId};
 
 /// How long an abort waits for kernels before it leaves them to a background thread.
 const ABORT_PATIENCE: Duration = Duration::from_millis(400);
@@ -143,7 +145,8 @@ impl Communicator {
         self.0.health.check()
     }
 
-    /// Waits for every call so far that is in a stream, in a graph's replay or in the background.
+    /// Waits for every call so far that is in a stream, in a graph's replay or in the background, and until all
+    /// ranks are known to have made the same collectives.
     pub fn synchronize(&self) -> Result<()> {
         self.0.check_process()?;
         self.0.background.wait_until_idle();
@@ -154,6 +157,7 @@ impl Communicator {
         };
         while !on_gpu(&|engine| engine.drain(Some(round())))? {}
         on_gpu(&|engine| engine.await_replays().map(|()| true))?;
+        confirm(&*self.0.lock_even_if_failed()?, &self.0.health);
         self.check()
     }
 
@@ -180,15 +184,22 @@ impl Communicator {
         }
     }
 
-    /// Completes the calls issued so far, unless the communicator has failed, and leaves, whatever clones remain.
-    pub fn close(&self) {
+    /// Completes the calls issued so far, unless the communicator has failed, and leaves, whatever clones remain. The
+    /// error is a misuse that the program has not heard of, since results that it has used may then be wrong.
+    pub fn destroy(&self) -> Result<()> {
         if self.0.is_inherited() {
-            return;
+            return Ok(());
         }
-        // A failure has ended the calls too, and the program has no more use for the error.
-        let _ = self.synchronize();
+        let is_news = !self.0.health.is_acknowledged();
+        let misuse = self.synchronize().err().filter(|error| is_news && error.kind() == ErrorKind::InvalidUsage);
         let _ = self.0.lock_even_if_failed().map(|mut state| state.access.settle());
         self.abort();
+        misuse.map_or(Ok(()), Err)
+    }
+
+    /// As [`Self::destroy`], for a caller that has no use for the error.
+    pub fn close(&self) {
+        let _ = self.destroy();
     }
 }
 
@@ -258,8 +269,9 @@ impl Drop for Shared {
         } else if let Some(mut state) = self.state.get_mut().take() {
             // An error means that the GPU runs nothing more.
             let _ = state.gpu.as_ref().map(|gpu| gpu.engine.drain(None).and_then(|_| gpu.engine.await_replays()));
+            confirm(&state, &self.health);
             state.access.settle();
-            self.health.log_lost_call();
+            self.health.log_unread_error();
             self.health.close();
             leave(state, &self.health);
         }

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 use std::time::{Duration, Instant};
 
 use oxccl_bootstrap::{Failure, Team};
-use oxccl_cpu::Monitor;
+use oxccl_cpu::{Monitor, Need};
 use oxccl_gpu::SIGNALS;
 use oxccl_os::SharedMemory;
 use oxccl_plan::{Call, Collective, DataType, Fault, MAX_COUNT, RankSet};
@@ -60,11 +60,12 @@ impl Signals {
                 waited if waited < BRIEF => std::thread::yield_now(),
                 waited => {
                     health.waiting(awaited, call, RankSet::only(peer));
+                    health.still_waiting(&mut [Need { number: awaited, call, peer, is_remote: false }].into_iter());
                     std::thread::sleep((waited / 16).min(BRIEF));
                 }
             }
         };
-        health.resumed();
+        Monitor::resumed(health);
         outcome
     }
 }

@@ -35,9 +35,11 @@ impl RankTable {
         })
     }
 
-    /// A call of this host's engines, with the peer of a send or a receive numbered as in the whole job.
+    /// A call of this host's engines, with its peer numbered as in the whole job.
     pub fn in_job(&self, call: Fingerprint) -> Fingerprint {
-        let transfer = call.call().filter(|call| matches!(call.collective, Collective::Send | Collective::Recv));
+        let transfer = call
+            .call()
+            .filter(|call| matches!(call.collective, Collective::Send | Collective::Recv | Collective::WaitSignal));
         transfer.and_then(|call| Some(Call { root: *self.local.get(call.root)?, ..call }.fingerprint())).unwrap_or(call)
     }
 
@@ -106,6 +108,15 @@ impl RankTable {
             message += &format!("\n  {}", name_ranks(rest));
         }
         Failure::new(FailureKind::Timeout, awaited, message)
+    }
+
+    pub fn is_local(&self, rank: usize) -> bool {
+        self.local.binary_search(&rank).is_ok()
+    }
+
+    /// The communicator's name, where room is short.
+    pub fn short_name(&self) -> String {
+        self.name.chars().take(32).collect()
     }
 
     fn whereabouts(&self, rank: usize) -> String {

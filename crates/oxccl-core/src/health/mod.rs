@@ -2,6 +2,7 @@
 
 pub mod explain;
 pub mod interrupt;
+pub mod waits;
 pub mod watchdog;
 
 use std::collections::{BTreeMap, HashMap};
@@ -17,6 +18,7 @@ use parking_lot::Mutex;
 
 use crate::config::log::logged;
 use crate::health::explain::RankTable;
+use crate::health::waits::{Need, Waiter, Waits};
 use crate::health::watchdog::Watches;
 use crate::{Error, Result};
 
@@ -39,6 +41,9 @@ pub struct Health {
     /// For kernels' waits for other hosts.
     pub port: OnceLock<oxccl_proxy::Handle>,
     pub watches: Watches,
+    pub waits: Arc<Waits>,
+    /// The thread that has made this rank.
+    pub maker: std::thread::ThreadId,
     /// The number, modulo 2^31, of the last kernel across hosts that the control plane has been told of.
     last_started: Mutex<u32>,
     /// The calls of recent groups, for a mismatch to show.
@@ -52,7 +57,20 @@ impl Health {
     pub fn new(name: String, team: &Team, control_plane: Option<Arc<ControlPlane>>) -> Self {
         let local: Vec<_> = (0..team.size()).map(|rank| team.world_rank(rank)).collect();
         let members = control_plane.as_ref().map_or(team.members(), |plane| plane.members()).to_vec();
+        let waits = Arc::new(Waits::new(members.len()));
+        let of_steps = waits.clone();
+        team.control_block().on_step_wait.get_or_init(|| {
+            Box::new(move |label, number, awaited| {
+                of_steps.show(
+                    Waiter::Thread,
+                    label,
+                    awaited.iter().map(|&peer| Need { peer, number, call: 0 }).collect(),
+                )
+            })
+        });
         Self {
+            waits,
+            maker: std::thread::current().id(),
             rank_table: RankTable { name, rank: local[team.rank()], members, local },
             control_block: team.control_block().clone(),
             local_rank: team.rank(),
@@ -151,6 +169,17 @@ impl Health {
                 let cause = self.with_own_group(self.await_cause());
                 logged(|| tracing::error!("{cause}"));
             });
+        }
+    }
+
+    /// For a rank that is dropped, and so can return no error. Even a call that has succeeded may have been a mismatch.
+    pub fn log_unread_error(&self) {
+        if self.has_lost_a_call() {
+            return self.log_lost_call();
+        }
+        let is_news = |failure: &Failure| failure.kind == FailureKind::InvalidUsage && !self.is_acknowledged();
+        if let Some(failure) = self.control_block.failure().filter(is_news) {
+            logged(|| tracing::error!("{failure}"));
         }
     }
 
@@ -271,8 +300,21 @@ impl oxccl_cpu::Monitor for Health {
         Health::waiting_across(self, number, call, peer);
     }
 
+    fn still_waiting(&self, needs: &mut dyn Iterator<Item = oxccl_cpu::Need>) {
+        let in_job = |oxccl_cpu::Need { number, call, peer, is_remote }| match is_remote {
+            true => Need { peer, number, call: call.0 },
+            false => Need { peer: self.rank_table.local[peer], number, call: self.rank_table.in_job(call).0 },
+        };
+        self.waits.show(Waiter::Thread, "", needs.map(in_job).collect());
+    }
+
     fn resumed(&self) {
         Health::resumed(self);
+        self.waits.clear(Waiter::Thread);
+    }
+
+    fn starts_transfer_across(&self, peer: usize, is_send: bool) {
+        self.waits.count_transfer(peer, is_send);
     }
 
     fn starts_across(&self, number: u64, call: Fingerprint) {

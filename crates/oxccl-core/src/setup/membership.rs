@@ -6,6 +6,7 @@ use oxccl_bootstrap::{Failure, Parent, name_ranks};
 
 use crate::config::log::logged;
 use crate::health::Health;
+use crate::health::waits::{Need, Waiter};
 use crate::{Communicator, Config, Error, Result, UniqueId};
 
 impl Communicator {
@@ -96,15 +97,29 @@ impl Communicator {
     /// Joins a communicator whose first ranks are `ranks` of this one. An error counts in this one's ranks, since the
     /// program never gets the other.
     fn join_as_child(&self, call: &str, id: &UniqueId, ranks: &[usize], size: usize, config: Config) -> Result<Self> {
-        let Health { control_block, control_plane, rank_table, .. } = &*self.0.health;
-        let parent =
-            Parent { control_block, control_plane: control_plane.as_deref(), members: &rank_table.members, ranks };
+        let Health { control_block, control_plane, rank_table, waits, .. } = &*self.0.health;
+        let had_failed = control_block.has_failed();
+        let on_wait = || {
+            let others = ranks.iter().filter(|&&peer| peer != self.rank());
+            waits.show(Waiter::Joiner, call, others.map(|&peer| Need { peer, ..Need::default() }).collect());
+            control_block.failure().filter(|failure| !had_failed && failure.is_deadlock())
+        };
+        // The ranks of a split have all been heard from already.
+        let intent = (call != "split").then_some((call, &id.0));
+        let (control_plane, members) = (control_plane.as_deref(), &rank_table.members);
+        let parent = Parent { control_block, control_plane, members, ranks, intent, on_wait: &on_wait };
         let rank = ranks.iter().position(|&rank| rank == self.rank()).expect("the caller is a member");
-        logged(|| Self::connect(Some(parent), id, rank, size, config.device(self.device()))).map_err(|error| {
+        let child = logged(|| Self::connect(Some(parent), id, rank, size, config.device(self.device())));
+        waits.clear(Waiter::Joiner);
+        child.map_err(|error| {
             let mut failure = error.into_failure();
+            if failure.is_deadlock() {
+                // The program now knows why this communicator has failed, if it has.
+                let _ = self.check();
+            }
             let mut blamed = Vec::from_iter(failure.ranks.iter().map(|&rank| *ranks.get(rank).unwrap_or(&rank)));
             blamed.sort_unstable();
-            if ranks.iter().enumerate().any(|(new, &old)| new != old) && !blamed.is_empty() {
+            if ranks.iter().enumerate().any(|(new, &old)| new != old) && !blamed.is_empty() && !failure.is_deadlock() {
                 let (who, name) = (name_ranks(&blamed), &rank_table.name);
                 failure.message =
                     format!("{call} failed because of {who} of communicator {name:?}. In the new ranks: {failure}");

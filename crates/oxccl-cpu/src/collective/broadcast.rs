@@ -78,7 +78,7 @@ impl Collectives {
         if self.offset < work.plan.route.segment_bytes {
             return Progress::Moved;
         }
-        self.stage = Stage::Closing;
+        (self.stage, self.broadcast_ring.last_call) = (Stage::Closing, Some(work.fingerprint));
         self.stepper.skip();
         Progress::Done
     }
@@ -89,6 +89,12 @@ impl Collectives {
         if self.missed_broadcast().is_some() {
             self.stepper.disagree();
         }
+    }
+
+    /// The last broadcast through the ring, if some peers have not finished it, with those peers.
+    pub fn unconfirmed(&self) -> Option<(Fingerprint, RankSet)> {
+        let laggards = self.broadcast_ring.last_call.map(|call| (call, self.broadcast_ring.laggards()));
+        laggards.filter(|(_, peers)| !peers.is_empty())
     }
 
     /// Each rank's call in a mismatch, where it is known.

@@ -5,7 +5,7 @@ pub mod driver;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use oxccl_plan::{Fault, RankSet};
+use oxccl_plan::{Fault, Fingerprint, RankSet};
 use oxccl_proxy::Port;
 
 use self::driver::Batch;
@@ -17,7 +17,7 @@ use crate::presence::{Alarm, Presence};
 use crate::stepper::Stepper;
 use crate::transfer::Transfers;
 use crate::tuning::{SPINS, SPINS_ON_SHARED_CORE};
-use crate::watch::{Monitor, Wait, Watch};
+use crate::watch::{Monitor, Need, Wait, Watch};
 use crate::windows::Windows;
 use crate::work::Progress;
 use crate::{Collective, Transfer};
@@ -172,6 +172,7 @@ impl Engine {
         }
         if !work.remote.is_empty() {
             self.executor.start_transfers(work.remote);
+            work.remote.iter().for_each(|it| self.watch.monitor.starts_transfer_across(it.peer(), it.is_send()));
         }
         Ok(())
     }
@@ -319,6 +320,34 @@ impl Engine {
             let number = wait.message.unwrap_or(self.collectives.number);
             self.watch.announce(Wait { number, call: wait.call, missing: RankSet::default(), remote: Some(wait.peer) });
         }
+        if self.watch.has_announced() {
+            self.watch.monitor.still_waiting(&mut self.needs(work));
+        }
+    }
+
+    fn needs<'a>(&'a self, work: &'a Work<'a>) -> impl Iterator<Item = Need> {
+        let local = |number, call, peer| Need { number, call, peer, is_remote: false };
+        let of_collective = self.missing_from_collective().iter().map(move |peer| {
+            let wait = self.wait_for(peer, work);
+            local(wait.number, wait.call, peer)
+        });
+        let of_transfers = self
+            .transfers
+            .current(work.transfers)
+            .map(move |(number, it)| local(number, it.call.fingerprint(), it.peer()));
+        let remote = self.executor.remote_waits(self.group(work), work.remote).map(|wait| Need {
+            number: wait.message.unwrap_or(self.collectives.number),
+            call: wait.call,
+            peer: wait.peer,
+            is_remote: true,
+        });
+        of_collective.chain(of_transfers).chain(remote)
+    }
+
+    /// The number of a broadcast that this rank has finished ahead of some peers, the call, and those peers. They may
+    /// yet turn out to have made another call.
+    pub fn unconfirmed(&self) -> Option<(u64, Fingerprint, RankSet)> {
+        self.collectives.unconfirmed().map(|(call, peers)| (self.collectives.number, call, peers))
     }
 
     /// Whose signal is worth waking for. A step needs every peer, so any one of the missing will do.
@@ -355,14 +384,15 @@ impl Engine {
                 .or(self.group(work).map(|it| it.fingerprint));
             return Wait { number: self.collectives.number, call: call.unwrap_or_default(), missing, remote: None };
         }
-        let (number, transfer) = self.transfers.current(peer, work.transfers);
+        let (number, transfer) =
+            self.transfers.current(work.transfers).find(|(_, it)| it.peer() == peer).expect("the peer is awaited");
         Wait { number, call: transfer.call.fingerprint(), missing: self.transfers.awaited(), remote: None }
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use oxccl_plan::{Call, Collective as Kind, DataType, Fingerprint};
+    use oxccl_plan::{Call, Collective as Kind, DataType};
 
     use super::*;
     use crate::Buffer;

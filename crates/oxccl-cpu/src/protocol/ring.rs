@@ -185,6 +185,11 @@ impl RingReader {
         Position::from_credit(credit.load(Acquire)).is_some_and(|other| self.read.is_before(other))
     }
 
+    /// Whether another reader, whose credit this is, has yet to release a cell that this one has.
+    pub fn is_ahead(&self, credit: &impl Word) -> bool {
+        Position::from_credit(credit.load(Acquire)).is_none_or(|other| other.is_before(self.read))
+    }
+
     /// Gives a cell back to the writer.
     #[inline]
     pub fn release(&mut self, cell: Cell, credit: &impl Word) {

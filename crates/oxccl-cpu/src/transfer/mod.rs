@@ -133,13 +133,11 @@ impl Transfers {
         RankSet(self.sending.0 | self.receiving.0)
     }
 
-    /// A transfer under way with an awaited peer, and its number among the messages in that direction.
-    pub fn current<'a>(&self, peer: usize, transfers: &'a [Transfer]) -> (u64, &'a Transfer) {
-        let channel = &self.channels[peer];
-        match self.receiving.contains(peer) {
-            true => (channel.inbox.number(), &transfers[channel.receive]),
-            false => (channel.outbox.number(), &transfers[channel.send]),
-        }
+    /// The transfers under way, receives first, each with its number among the messages of its pair and direction.
+    pub fn current<'a>(&'a self, transfers: &'a [Transfer]) -> impl Iterator<Item = (u64, &'a Transfer)> {
+        let of = |peers: RankSet| peers.iter().map(|peer| &self.channels[peer]);
+        let receives = of(self.receiving).map(|channel| (channel.inbox.number(), &transfers[channel.receive]));
+        receives.chain(of(self.sending).map(|channel| (channel.outbox.number(), &transfers[channel.send])))
     }
 
     unsafe fn copy_to_self(&self, transfers: &[Transfer]) {

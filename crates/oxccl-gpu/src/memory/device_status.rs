@@ -1,8 +1,8 @@
 //! A page of pinned host memory through which the host stops kernels, and they report faults and long waits.
 
-use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::{Arc, OnceLock};
 
 use oxccl_plan::cluster::GIN_BLOCKS;
 use oxccl_plan::{Fault, Fingerprint, MAX_RANKS, RankSet};
@@ -20,17 +20,36 @@ pub struct HopWait {
     count: u64,
 }
 
+/// One thread's long wait for one peer.
+#[derive(Clone, Copy, Debug)]
+pub struct KernelWait {
+    /// Of the collective on this host, or of the message.
+    pub number: u64,
+    /// The call.
+    pub call: Fingerprint,
+    /// Numbered on this host, or among all if it is remote.
+    pub peer: usize,
+    /// Whether it is on another host.
+    pub is_remote: bool,
+    /// A wait of a lower kind is nearer to the cause.
+    pub kind: usize,
+    /// Whether the thread is in block 0.
+    pub is_first_block: bool,
+}
+
 /// One rank's device status.
 pub struct DeviceStatus {
     page: PinnedPages,
     ranks: usize,
+    /// Across hosts: the port's pages, and where in them kernels count their transfers.
+    pub(crate) transfer_counts: OnceLock<(Arc<PinnedPages>, usize)>,
 }
 
 impl DeviceStatus {
     pub(crate) fn new(device: &Arc<dyn Device>, ranks: usize) -> Result<Self> {
         let page = PinnedPages::take(device, STATUS_BYTES)?;
         page.words().iter().for_each(|word| word.store(0, Relaxed));
-        Ok(Self { page, ranks })
+        Ok(Self { page, ranks, transfer_counts: OnceLock::new() })
     }
 
     pub(crate) fn address(&self) -> Address {
@@ -90,15 +109,6 @@ impl DeviceStatus {
         (low != 0 && low >> 32 == high >> 32).then_some((call, (low >> 32) as u32 % (1 << 31)))
     }
 
-    /// The waits for ranks on other hosts that kernels have told of since this was last asked: the call, the number of a
-    /// send's or a receive's message, and the peer.
-    pub fn take_remote_waits(&self) -> impl Iterator<Item = (Fingerprint, u64, usize)> {
-        (0..REMOTE_WAITS).map(|index| STATUS_REMOTE_WAITS + 16 * index).filter_map(|entry| {
-            let (wait, call) = (self.word(entry).swap(0, Relaxed), self.word(entry + 8).load(Relaxed));
-            (wait != 0).then_some((Fingerprint(call), wait >> 16, usize::from(wait as u16)))
-        })
-    }
-
     /// Tells the kernels that a rank on another host has gone, and that all it sent has come.
     pub fn set_ended(&self, rank: usize) {
         self.word(STATUS_ENDED + rank / 64 * 8).fetch_or(1 << (rank % 64), Release);
@@ -117,22 +127,31 @@ impl DeviceStatus {
         })
     }
 
-    /// The number and fingerprint of the call that a kernel has been waiting in since this was last asked, and the
-    /// ranks that hold it up.
-    pub fn take_wait(&self) -> Option<(u64, Fingerprint, RankSet)> {
-        let take_kind = |kind: usize| {
-            (0..self.ranks).fold(None, |found: Option<(u64, Fingerprint, RankSet)>, peer| {
-                let entry = STATUS_WAITS + 16 * (kind * MAX_RANKS + peer);
-                let (number, call) =
-                    (self.word(entry).swap(0, Relaxed), Fingerprint(self.word(entry + 8).load(Relaxed)));
-                if number == 0 {
-                    return found;
-                }
-                let (number, call, missing) = found.unwrap_or((number, call, RankSet::default()));
-                Some((number, call, RankSet(missing.0 | RankSet::only(peer).0)))
-            })
+    /// The long waits that kernels have told of since this was last asked.
+    pub fn take_waits(&self) -> Vec<KernelWait> {
+        let take = |entry: usize| {
+            let (word, call) = (self.word(entry).swap(0, Relaxed), Fingerprint(self.word(entry + 8).load(Relaxed)));
+            (word != 0).then_some((word, call))
         };
-        // Every kind is cleared, and the first that has a wait counts.
-        (0..WAIT_KINDS).map(take_kind).fold(None, Option::or)
+        let is_first_block = false;
+        let local = (0..WAIT_KINDS).flat_map(|kind| (0..self.ranks).map(move |peer| (kind, peer)));
+        let local = local.filter_map(|(kind, peer)| {
+            let (number, call) = take(STATUS_WAITS + 16 * (kind * MAX_RANKS + peer))?;
+            Some(KernelWait { number, call, peer, is_remote: false, kind, is_first_block })
+        });
+        let remote = (0..REMOTE_WAITS).filter_map(|index| {
+            let (word, call) = take(STATUS_REMOTE_WAITS + 16 * index)?;
+            let (number, peer) = (word >> 16, usize::from(word as u16));
+            Some(KernelWait { number, call, peer, is_remote: true, kind: 0, is_first_block })
+        });
+        local.chain(remote).collect()
+    }
+
+    /// How many sends to a rank on another host, or receives from it, are in the launches that have started.
+    pub fn started_transfers(&self, peer: usize, is_send: bool) -> u64 {
+        let count = |(pages, start): &(Arc<PinnedPages>, usize)| {
+            pages.words()[start / 8 + 2 * peer + usize::from(is_send)].load(Relaxed)
+        };
+        self.transfer_counts.get().map_or(0, count)
     }
 }

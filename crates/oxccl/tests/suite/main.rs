@@ -12,6 +12,7 @@ mod case;
 mod chaos;
 mod copy_engines;
 mod cuda;
+mod deadlocks;
 mod device_api;
 mod failures;
 mod gin_collectives;
@@ -20,6 +21,7 @@ mod groups;
 mod harness;
 mod hosts;
 mod kernel_queues;
+mod last_calls;
 mod lifecycle;
 mod one_sided;
 mod rank;
@@ -48,6 +50,8 @@ fn main() {
         api::jobs,
         cuda::jobs,
         failures::jobs,
+        deadlocks::jobs,
+        last_calls::jobs,
         hosts::jobs,
         gpu_direct::jobs,
         lifecycle::jobs,

@@ -1,20 +1,24 @@
 //! What a rank's watcher thread does on each tick: it relays news between the team and the kernels, and times waits.
 
+mod deadlock;
 mod hops;
+mod kernel_needs;
 mod stalls;
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 pub use hops::Hops;
+use kernel_needs::KernelNeeds;
 use oxccl_bootstrap::{Mismatch, Team, Wait, Waiting};
 use oxccl_gpu::DeviceStatus;
-use oxccl_plan::{Collective, Fingerprint};
+use oxccl_plan::{Fingerprint, RankSet};
 use stalls::Timer;
 pub use stalls::{Cause, Stall, Watch, Watched, Watches};
 
 use crate::config::log::logged;
 use crate::config::settings::Settings;
+use crate::health::waits::{Need, Waiter};
 use crate::health::{Health, WAIT_FOR_CAUSE};
 use crate::memory::buffers::Mapper;
 use crate::memory::retirements::Retirements;
@@ -35,6 +39,7 @@ pub struct Watchdog {
     settings: Settings,
     /// The wait that a kernel last told of, and when.
     kernel_wait: Option<(Wait, Instant)>,
+    kernel_needs: KernelNeeds,
     lost_a_call_at: Option<Instant>,
     warned_of: Option<(u64, u64)>,
     stalls: Timer,
@@ -43,12 +48,16 @@ pub struct Watchdog {
 impl Watchdog {
     /// Watches the team from now on, in place of any earlier watchdog.
     pub fn start(team: &Team, health: Arc<Health>, windows: Option<&Windows>, settings: Settings) {
+        if windows.is_some() {
+            deadlock::register(&health);
+        }
         let mut watchdog = Self {
             health,
             retirements: windows.map(|windows| windows.retirements.clone()),
             mapper: windows.and_then(|windows| windows.buffers.mapper.clone().ok()),
             settings,
             kernel_wait: None,
+            kernel_needs: KernelNeeds::default(),
             lost_a_call_at: None,
             warned_of: None,
             stalls: Timer::default(),
@@ -71,6 +80,7 @@ impl Watchdog {
                 self.time_wait(waiting);
             }
             self.time_stalls();
+            deadlock::tick(&health);
         }
         self.mapper.iter().for_each(Mapper::wake);
         self.retirements.iter().for_each(|retirements| retirements.sweep(&health.control_block));
@@ -84,22 +94,31 @@ impl Watchdog {
         }
         device_status.set_left(health.left());
         let started = health.note_started_kernel();
-        let remote: Vec<_> = device_status.take_remote_waits().collect();
-        let ended = remote.iter().filter(|wait| health.port.get().is_some_and(|port| port.has_ended(wait.2)));
-        ended.for_each(|wait| device_status.set_ended(wait.2));
-        let local = device_status.take_wait().map(|(number, call, missing)| {
-            (Wait { number, call: health.rank_table.in_job(call).0, missing: missing.0 }, None)
+        let mut waits = device_status.take_waits();
+        for wait in &mut waits {
+            if !wait.is_remote {
+                wait.call = health.rank_table.in_job(wait.call);
+            } else if health.port.get().is_some_and(|port| port.has_ended(wait.peer)) {
+                device_status.set_ended(wait.peer);
+            }
+            wait.number = started.filter(|_| is_collective(wait.call)).unwrap_or(wait.number);
+        }
+        // Block 0 has a share of every call, and another block may only be waiting for its counterpart to get room.
+        let needs = waits.iter().filter(|wait| wait.is_first_block).map(|wait| {
+            let peer = if wait.is_remote { wait.peer } else { health.rank_table.local[wait.peer] };
+            Need { peer, number: wait.number, call: wait.call.0 }
         });
-        let remote =
-            remote.into_iter().map(|(call, number, peer)| (Wait { number, call: call.0, missing: 0 }, Some(peer)));
+        if let Some(needs) = self.kernel_needs.update(needs.collect()) {
+            health.waits.show(Waiter::Kernel, "", needs);
+        }
         // A collective comes ahead of a transfer, and then a rank of this host ahead of one on another.
-        if let Some((mut wait, peer)) =
-            local.into_iter().chain(remote).min_by_key(|(wait, _)| !involves_all_hosts(*wait))
-        {
-            wait.number = started.filter(|_| involves_all_hosts(wait)).unwrap_or(wait.number);
-            match peer {
-                Some(peer) => health.control_block.set_waiting_across(wait, peer),
-                None => health.control_block.set_waiting(Some(wait)),
+        if let Some(first) = waits.iter().min_by_key(|wait| (!is_collective(wait.call), wait.is_remote, wait.kind)) {
+            let alike = waits.iter().filter(|wait| !first.is_remote && !wait.is_remote && wait.kind == first.kind);
+            let missing = alike.map(|wait| wait.peer).collect::<RankSet>().0;
+            let wait = Wait { number: first.number, call: first.call.0, missing };
+            match first.is_remote {
+                true => health.control_block.set_waiting_across(wait, first.peer),
+                false => health.control_block.set_waiting(Some(wait)),
             }
             self.kernel_wait = Some((wait, Instant::now()));
         } else if let Some((wait, _)) = self.kernel_wait.take_if(|(_, at)| at.elapsed() > SILENCE_OF_A_WAITING_KERNEL)
@@ -182,8 +201,10 @@ impl Watchdog {
 
 /// Not so a message, a signal, or a step of this host's team.
 fn involves_all_hosts(wait: Wait) -> bool {
-    let call = Fingerprint(wait.call).call();
-    call.map_or(wait.missing == 0 || Fingerprint(wait.call).group_size().is_some(), |call| {
-        !matches!(call.collective, Collective::Send | Collective::Recv | Collective::WaitSignal)
-    })
+    if wait.call == 0 { wait.missing == 0 } else { is_collective(Fingerprint(wait.call)) }
+}
+
+/// Or a group of them.
+fn is_collective(call: Fingerprint) -> bool {
+    Need { call: call.0, ..Need::default() }.pairwise().is_none()
 }

@@ -2,15 +2,18 @@
 //!
 //! Each rank looks for itself, since the root may be the one that is gone, or may have given up before this rank came.
 
+mod intents;
+
 use std::collections::BTreeSet;
 use std::sync::Mutex;
 
 use oxccl_os::lock;
 
+use self::intents::Intents;
 use super::patrol::{Patrol, spawn};
 use crate::failure::{crashed, describe_all};
 use crate::set_up::SetUp;
-use crate::{ControlBlock, ControlPlane, Failure, FailureKind, Member};
+use crate::{ControlBlock, ControlPlane, Failure, FailureKind, Member, UniqueId};
 
 /// How many ranks on other hosts a rank asks at a time, besides the root.
 const PROBES: usize = 16;
@@ -26,10 +29,14 @@ pub struct Parent<'a> {
     pub members: &'a [Member],
     /// The number that each of the new job's ranks has in it. Any further ranks are newcomers.
     pub ranks: &'a [usize],
+    /// The call's name and its child's id, if the ranks have not already agreed to make it.
+    pub intent: Option<(&'a str, &'a UniqueId)>,
+    /// Called in each round of a slow set-up. It may end that, with a failure in the parent's ranks.
+    pub on_wait: &'a (dyn Fn() -> Option<Failure> + Sync),
 }
 
 impl Parent<'_> {
-    /// Ends `set_up` once some of its ranks are gone.
+    /// Ends `set_up` once some of its ranks are gone, or can never come.
     pub(super) fn watch(&self, set_up: &SetUp<'_>, patrol: &Patrol) {
         let (block, own, count) = (self.control_block, set_up.claim.rank, self.ranks.len());
         let local_rank = |rank: usize| (0..block.layout().size()).find(|&at| block.world_rank(at) == self.ranks[rank]);
@@ -40,10 +47,14 @@ impl Parent<'_> {
         for (index, rank) in others.filter(|&rank| local_rank(rank).is_none()).enumerate() {
             shares[if rank == 0 { PROBES } else { index % PROBES }].push(rank);
         }
-        let far_gone = &Mutex::new(BTreeSet::new());
+        let (far_gone, intents) = (&Mutex::new(BTreeSet::new()), &Intents::new(self, self.ranks[own]));
         std::thread::scope(|scope| {
             for share in shares.into_iter().filter(|share| !share.is_empty()) {
-                spawn(scope, move || self.probe(&share, patrol, far_gone));
+                spawn(scope, move || self.probe(&share, patrol, far_gone, intents));
+            }
+            if self.control_plane.is_some() && self.intent.is_some() {
+                spawn(scope, || intents.answer(patrol));
+                spawn(scope, || intents.ask_the_excluded(patrol));
             }
             while patrol.pause() {
                 let among_local = |test: fn(&ControlBlock, usize) -> bool| {
@@ -56,11 +67,17 @@ impl Parent<'_> {
                     set_up.obstacle.get_or_init(|| self.loss(gone.len() == dead.len(), Vec::from_iter(gone)));
                     return;
                 }
+                if let Some(mut failure) = (self.on_wait)().or_else(|| intents.find_circle()) {
+                    let in_child = |rank: &usize| self.ranks.iter().position(|other| other == rank);
+                    failure.ranks = failure.ranks.iter().filter_map(in_child).collect();
+                    set_up.obstacle.get_or_init(|| failure);
+                    return;
+                }
             }
         });
     }
 
-    fn probe(&self, share: &[usize], patrol: &Patrol, gone: &Mutex<BTreeSet<usize>>) {
+    fn probe(&self, share: &[usize], patrol: &Patrol, gone: &Mutex<BTreeSet<usize>>, intents: &Intents<'_>) {
         let Some(control_plane) = self.control_plane else { return };
         // In a small job, each round asks all.
         for ranks in share.chunks(4).cycle() {
@@ -69,6 +86,7 @@ impl Parent<'_> {
                 if (0..2).all(|_| control_plane.is_gone(self.ranks[rank], &|| patrol.goes_on())) {
                     lock(gone).insert(rank);
                 }
+                intents.ask(self.ranks[rank], patrol);
             }
             if !patrol.pause() {
                 return;
