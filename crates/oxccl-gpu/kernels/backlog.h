@@ -14,8 +14,9 @@ __shared__ u32 backlog;
 
 OXCCL_INLINE bool has_backlog() { return kMayTransfer && backlog; }
 
-// By the whole block: one step of all transfers. False if the block has failed.
-OXCCL_COLD bool serve_transfers() {
+// By the whole block: one step of all transfers. False if the block has failed. `is_new_wait` says that the block has
+// got further with a collective since the last step.
+OXCCL_COLD bool serve_transfers(bool is_new_wait) {
   __shared__ Queue queues[2 * kMaxRanks];
   const TransferList& local = group().local;
   u32 before = backlog, own = queue_of_thread();
@@ -26,6 +27,7 @@ OXCCL_COLD bool serve_transfers() {
       queue.open(group_team, group_at<u32>(local.starts), local.queues, group_at<Transfer>(local.transfers));
     } else if (own < local.queues) {
       queue = queues[own];
+      if (is_new_wait) queue.restart_wait();
     }
     if (!step_transfers(group_team, queue, local.queues, ok) || __syncthreads_or(!ok)) return false;
     if (own < local.queues) queues[own] = queue;
@@ -43,11 +45,12 @@ OXCCL_COLD bool serve_transfers() {
 // `look` also paces its thread's wait, and clears its second argument if that fails.
 template <class Look>
 OXCCL_INLINE bool serve_until(Look look) {
-  for (Spin spin = {}; backlog;) {
+  bool is_new_wait = true;
+  for (Spin spin = {}; backlog; is_new_wait = false) {
     bool ok = true, must_wait = !look(spin, ok);
     if (__syncthreads_or(!ok)) return false;
     if (!__syncthreads_or(must_wait)) break;
-    if (!serve_transfers()) return false;
+    if (!serve_transfers(is_new_wait)) return false;
   }
   return true;
 }
@@ -69,7 +72,7 @@ OXCCL_COLD void poison_transfers() {
   for (u32 index = 0; remote.queues && index < group_at<u32>(remote.starts)[remote.queues]; index++) {
     const Transfer& transfer = group_at<Transfer>(remote.transfers)[index];
     Piece share = RemoteQueue::share_of(transfer.call);
-    if (!is_send(transfer.call)) poison(transfer.address + share.offset, share.bytes);
+    if (!is_send(transfer.call)) poison(transfer.address + share.offset, share.bytes, data_type_of(transfer.call));
   }
 }
 
@@ -102,7 +105,7 @@ OXCCL_INLINE bool has_collectives() { return blockIdx.x < group().collective_blo
 OXCCL_INLINE void finish_group(const GroupArgs& args, bool ok) {
   if constexpr (kMayTransfer) {
     if (!has_collectives()) ok = !__syncthreads_or(!may_start(group_team));
-    while (ok && backlog) ok = serve_transfers();
+    while (ok && backlog) ok = serve_transfers(false);
     if (ok && uses_port()) ok = !__syncthreads_or(threadIdx.x == 0 && !port_channel.close());
     if (!ok) poison_transfers();
   }

@@ -18,10 +18,15 @@ OXCCL_INLINE void run_bulk_collective(const CollectiveArgs& args, bool may_admit
 
   // A rank that needs staging knows the outcome already, and sends its first chunk before it reads the headers.
   bool zero_copy = args.can_share;
+  auto give_up = [&](bool has_sent_last) {
+    if (args.can_share) channel.withdraw_buffers(zero_copy, has_sent_last);
+    abandon(args);
+  };
   if (zero_copy) {
     ok = ok && channel.receive_headers<kHeaderFields>();
     fence_acquire();
     ok = !__syncthreads_or(!ok);
+    if (!ok) return give_up(false);
     zero_copy = !__syncthreads_or(describes && headers[distance][kInputAddress] == kNeedsStaging);
   }
 
@@ -31,7 +36,7 @@ OXCCL_INLINE void run_bulk_collective(const CollectiveArgs& args, bool may_admit
     if (describes && !zero_copy) StagedStep(args, channel, index, distance).describe(step);
     if (index == 1 && !args.can_share) ok = channel.receive_headers<kHeaderFields>();
     ok = ok && (index == 0 || channel.await_signals());
-    if (__syncthreads_or(!ok)) return abandon(args);
+    if (__syncthreads_or(!ok)) return give_up(false);
     // Every counterpart is resident by now, so a kernel that starts early cannot keep one out. Its blocks spread evenly
     // only if it starts while all of these are running, or as all of them end.
     if (may_admit && zero_copy) admit_next_kernel();
@@ -44,9 +49,9 @@ OXCCL_INLINE void run_bulk_collective(const CollectiveArgs& args, bool may_admit
   if (may_admit) admit_next_kernel();
   if (zero_copy && team.ranks > 1) {
     channel.signal();
-    if (__syncthreads_or(!channel.await_signals())) return abandon(args);
+    if (__syncthreads_or(!channel.await_signals())) return give_up(true);
     // A peer that gave up after its signal may have poisoned a buffer while it was being read.
-    if (__syncthreads_or(threadIdx.x == 0 && has_failed(team))) return abandon(args);
+    if (__syncthreads_or(threadIdx.x == 0 && has_failed(team))) return give_up(true);
   }
   channel.close();
 }

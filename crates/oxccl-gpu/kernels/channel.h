@@ -146,7 +146,37 @@ class Channel {
     }
   }
 
+  // By the whole block, once a call has failed whose headers offered this rank's buffers. Returns when no peer's block
+  // can touch them any more. `has_sent_last` says that the last signal was the call's last.
+  OXCCL_INLINE void withdraw_buffers(bool may_be_zero_copy, bool has_sent_last) const {
+    withdraw(team_, call_, number_, may_be_zero_copy ? step_ + !has_sent_last : 0);
+  }
+
  private:
+  // A peer that has sent signal `safe_step` has finished, or waits for a signal of this rank's that will never come.
+  static OXCCL_COLD void withdraw(const Team& team, u64 call, u64 number, u64 safe_step) {
+    announce_failure(team);
+    u32 peer = threadIdx.x, headers_at = team.packets_offset + u32(number) % 2 * team.packet_area_bytes;
+    if (peer < team.ranks && peer != team.rank) {
+      u64 own = channel_area(team, team.rank), theirs = channel_area(team, peer);
+      store_release(theirs + kSignalBytes * team.rank + kSignalGaveUp, 1);
+      // A peer sends its header before it reads this rank's. So if none is here a moment after this rank has taken its
+      // own back, the peer will never know where to write.
+      store_halves_relaxed(theirs + headers_at + kHeaderBytes * team.rank + 16 * kOutputAddress, {});
+      fence_release();
+      u64 header = own + headers_at + kHeaderBytes * peer, signal = own + kSignalBytes * peer;
+      for (Spin spin = {}; load_acquire(signal) < safe_step && !load_acquire(signal + kSignalGaveUp);) {
+        if (!spin.is_due()) continue;
+        Pack sent = load_halves_relaxed(header + 16 * kFingerprint);
+        Pack input = load_halves_relaxed(header + 16 * kInputAddress);
+        bool has_come = has_arrived(sent, flag_of(number)) && has_arrived(input, flag_of(number));
+        bool shares = has_come && unit_of(sent) == call && unit_of(input) != kNeedsStaging;
+        if (!shares || load_relaxed(team.device_status + kStatusExcused) >> peer & 1) break;
+      }
+    }
+    __syncthreads();
+  }
+
   OXCCL_INLINE bool is_signaller() const { return threadIdx.x < team_.ranks && threadIdx.x != team_.rank; }
 
   OXCCL_INLINE u64 header(u32 at_rank, u32 from_rank, u32 field) const {

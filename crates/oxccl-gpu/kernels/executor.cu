@@ -11,7 +11,7 @@ class TaskRun {
   const TaskArgs& task_;
   const JobArgs& job_;
   Channel channel_;
-  bool has_headers_ = false, is_zero_copy_ = false;
+  bool has_headers_ = false, is_zero_copy_ = false, knows_outcome_ = false, has_sent_last_ = false;
 
  public:
   explicit OXCCL_INLINE TaskRun(const TaskArgs& task)
@@ -30,6 +30,7 @@ class TaskRun {
       fence_acquire();
       is_zero_copy_ =
           !__syncthreads_or(threadIdx.x < group_team.ranks && headers[threadIdx.x][kInputAddress] == kNeedsStaging);
+      knows_outcome_ = true;
     }
     u64 begin = task_.begin;
     do {
@@ -41,6 +42,11 @@ class TaskRun {
     if (is_zero_copy_ && __syncthreads_or(threadIdx.x == 0 && has_failed(group_team))) return false;
     channel_.close();
     return true;
+  }
+
+  // After `run` has failed.
+  OXCCL_INLINE void withdraw_buffers() const {
+    if (job_.can_share) channel_.withdraw_buffers(is_zero_copy_ || !knows_outcome_, has_sent_last_);
   }
 
  private:
@@ -155,6 +161,7 @@ class TaskRun {
   // Packets need no signal, except to say that other hosts have been heard from.
   OXCCL_INLINE bool exchange(bool is_closing) {
     if (task_.in_packets && !(is_closing && spans_hosts())) return receive_headers();
+    has_sent_last_ = is_closing && chunk.end == task_.end;
     task_.in_packets ? channel_.signal_unordered() : channel_.signal();
     return receive_headers() && serve_until_come(channel_, kData) && !__syncthreads_or(!channel_.await_signals());
   }
@@ -168,7 +175,7 @@ OXCCL_COLD void poison_task(const TaskArgs& task) {
     u64 from = task.begin > call->start ? task.begin - call->start : 0;
     u64 to = task.end > call->start ? least(task.end - call->start, bytes) : 0;
     for (u32 segment = 0; from < to && segment < job.output_segments; segment++) {
-      poison(call->output + segment * bytes + from, to - from);
+      poison(call->output + segment * bytes + from, to - from, data_type_of(call->call));
     }
   }
 }
@@ -178,7 +185,9 @@ OXCCL_INLINE bool run_tasks() {
   const TaskArgs* tasks = group_at<TaskArgs>(group().tasks);
   for (u32 index = starts[0]; index < starts[1]; index++) {
     bool is_last = index + 1 == starts[1];
-    if (!TaskRun(tasks[index]).run(index == starts[0], is_last)) {
+    TaskRun task(tasks[index]);
+    if (!task.run(index == starts[0], is_last)) {
+      task.withdraw_buffers();
       announce_failure(group_team);
       for (; index < starts[1]; index++) poison_task(tasks[index]);
       return false;

@@ -1,7 +1,7 @@
 // Waits that can end, and what a kernel does when one fails.
 //
 // Whoever meets a fault describes it in the device status and raises its rank's failed flag. A block that gives up
-// raises every rank's flag, and then fills its share of the output with 0xFF, which is NaN in every float format.
+// raises every rank's flag, and then fills its share of the output with bytes that are NaN in its format.
 #pragma once
 
 #include "layout.h"
@@ -72,20 +72,22 @@ OXCCL_INLINE u32 judge_wait(const Team& team, u64 fault, u64 call, u32 peer, u32
   return kGiveUp;
 }
 
+OXCCL_INLINE u64 wait_tables(const Team& team) { return team.device_status + (blockIdx.x ? kWaitTablesBytes : 0); }
+
 // The slow part of a wait.
 OXCCL_COLD u32 review_wait(const Team& team, u64 call, u32 peer, Awaited awaited, u32 earlier) {
   if (u32 verdict = judge_wait(team, kFaultPeerLeft, call, peer, earlier)) return verdict;
   u64 number = awaited == kMessage || awaited == kCredit
                    ? load_relaxed(p2p_counters(team.state + kStateChannels, peer, awaited == kCredit) + 8) + 1
                    : call_number(team, load_relaxed(team.state + kStateCurrentCall));
-  store_halves_relaxed(team.device_status + kStatusWaits + 16 * (awaited * kMaxRanks + peer), {number, call});
+  store_halves_relaxed(wait_tables(team) + kStatusWaits + 16 * (awaited * kMaxRanks + peer), {number, call});
   return load_acquire(team.device_status + kStatusLeft) >> peer & 1 ? kFirstPeerHasLeft + peer : kKeepWaiting;
 }
 
 // As `review_wait`, for a peer on another host, which is numbered among all ranks.
 OXCCL_COLD u32 review_remote_wait(const Team& team, u64 call, u32 peer, u64 number, u32 earlier) {
   if (u32 verdict = judge_wait(team, kFaultRemotePeerLeft, call, peer, earlier)) return verdict;
-  u64 entry = team.device_status + kStatusRemoteWaits + 16 * (peer % kRemoteWaits);
+  u64 entry = wait_tables(team) + kStatusRemoteWaits + 16 * (peer % kRemoteWaits);
   store_halves_relaxed(entry, {number << 16 | peer, call});
   bool has_ended = load_acquire(team.device_status + kStatusEnded + peer / 64 * 8) >> peer % 64 & 1;
   return has_ended ? kFirstPeerHasLeft + peer : kKeepWaiting;
@@ -152,7 +154,10 @@ OXCCL_COLD void fill_bytes(u64 address, u64 bytes, u8 value) {
   if (body_end + threadIdx.x < bytes) store(address + body_end + threadIdx.x, value);
 }
 
-OXCCL_INLINE void poison(u64 address, u64 bytes) { fill_bytes(address, bytes, 0xff); }
+OXCCL_INLINE void poison(u64 address, u64 bytes, u32 data_type) {
+  bool is_fnuz = kFp8IsFnuz && (data_type == kTypeF8E4M3 || data_type == kTypeF8E5M2);
+  fill_bytes(address, bytes, is_fnuz ? 0x80 : 0xff);
+}
 
 // The last act of every block, by all its threads. The host orders streams, and frees memory, by this count.
 OXCCL_INLINE void count_finished_block(const Team& team) {

@@ -136,8 +136,8 @@ class FusedNorm {
 
   OXCCL_INLINE void abandon() const {
     announce_failure(team_);
-    poison(args_.output + begin(), bytes());
-    poison(args_.new_residual + begin(), bytes());
+    poison(args_.output + begin(), bytes(), args_.data_type);
+    poison(args_.new_residual + begin(), bytes(), args_.data_type);
   }
 };
 

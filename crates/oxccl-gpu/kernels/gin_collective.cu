@@ -213,7 +213,7 @@ OXCCL_KERNEL(oxccl_gin_collective, GinArgs) {
     announce_failure(args.team);
     OXCCL_ROLLED
     for (u32 segment = 0; segment < (call.reduces ? 1 : call.team.ranks); ++segment) {
-      poison(call.output + segment * call.segment_bytes + begin, end - begin);
+      poison(call.output + segment * call.segment_bytes + begin, end - begin, call.data_type);
     }
   }
   count_finished_block(args.team);

@@ -34,7 +34,7 @@ OXCCL_COLD void abandon_joined() {
     u64 from = share.offset > call.start ? share.offset - call.start : 0;
     u64 to = least<u64>(share.offset + share.bytes, call.start + call.bytes);
     for (u32 segment = 0; call.start + from < to && segment < segments; segment++) {
-      poison(call.output + u64(segment) * call.bytes + from, to - call.start - from);
+      poison(call.output + u64(segment) * call.bytes + from, to - call.start - from, args.data_type);
     }
   }
 }

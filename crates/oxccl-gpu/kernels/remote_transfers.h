@@ -23,6 +23,7 @@ class RemoteQueue {
     if (is_fresh) {
       state_.next = group_at<u32>(group().remote.starts)[number];
       state_.tickets[0] = state_.tickets[1] = 0;
+      if (blockIdx.x == 0) show_started();
       open_transfer();
     }
     transfer_ = group_at<Transfer>(group().remote.transfers) + state_.next;
@@ -63,6 +64,14 @@ class RemoteQueue {
     u64 call = group_at<Transfer>(all.remote.transfers)[group_at<u32>(all.remote.starts)[number]].call;
     u64 index = (u64(peer_of(call)) * 2 + is_send(call)) * all.port.stripes + blockIdx.x;
     return reinterpret_cast<RemoteState*>(all.port.state + 16 * all.port.channels)[index];
+  }
+
+  // For the search for deadlocks, which must not take a message that is on its way for one that was never sent.
+  OXCCL_INLINE void show_started() const {
+    const Port& port = group().port;
+    u64 call = group_at<Transfer>(group().remote.transfers)[state_.next].call;
+    u64 counts = port.done + kPortDoneBytes * port.channels;
+    store_relaxed(counts + 8 * (2 * peer_of(call) + is_send(call)), state_.transfers + (end_ - state_.next));
   }
 
   OXCCL_INLINE u32 peer() const { return peer_of(transfer_->call); }
@@ -150,7 +159,7 @@ class RemoteQueue {
     if (!state_.has_header) {
       u64 header = read(header_of(peer()));
       if (header == 0 || peer_of(header) != (state_.transfers + 1) % kMaxWorld) return false;
-      if (bytes_of(header) != bytes_of(call)) {
+      if (!fits(header, call)) {
         report_transfer_mismatch(group_team, kFaultRemoteTransferMismatch, call, header, state_.transfers + 1);
         return ok = false;
       }
@@ -187,7 +196,8 @@ OXCCL_INLINE bool step_remote_transfers(bool is_fresh, bool& is_busy) {
       has_more = !queue.is_done();
     }
     if (__syncthreads_or(!ok)) return false;
-    carry_out(group_team, count);
+    bool has_moved = false;
+    carry_out(group_team, count, has_moved);
     is_busy |= __syncthreads_or(has_more);
     u32 before = 0, total = 0;
     if (own < count) {

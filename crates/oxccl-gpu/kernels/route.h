@@ -50,7 +50,7 @@ OXCCL_COLD void abandon(const CollectiveArgs& args) {
   if (!receives(args, args.team.rank)) return;
   Piece share = share_of(args);
   for (u32 segment = 0; segment < (args.output_stride ? args.team.ranks : 1); segment++) {
-    poison(args.output + segment * args.output_stride + share.offset, share.bytes);
+    poison(args.output + segment * args.output_stride + share.offset, share.bytes, args.data_type);
   }
 }
 

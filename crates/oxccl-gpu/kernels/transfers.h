@@ -29,6 +29,12 @@ OXCCL_INLINE u64 bytes_of(u64 call) {
   return call % (1ull << kCountBits) << (kTypeSizeShifts >> 2 * data_type_of(call) & 3);
 }
 
+// As `Call::fits`.
+OXCCL_INLINE bool fits(u64 send, u64 receive) {
+  u32 sent = data_type_of(send), expected = data_type_of(receive);
+  return bytes_of(send) == bytes_of(receive) && (sent == expected || least(sent, expected) <= kTypeU8);
+}
+
 // The same on both sides, since it follows from the size alone. `Geometry::transfer_channels` mirrors it.
 OXCCL_INLINE u64 share_size(const Team& team, u64 bytes) {
   u64 even = ((bytes + team.channels - 1) / team.channels + kShareAlignment - 1) / kShareAlignment * kShareAlignment;
@@ -89,10 +95,12 @@ class Queue {
     return is_send(transfer_->call) ? prepare_send(move) : prepare_receive(move);
   }
 
+  // A wait is told of only while the whole block gets nowhere. So the host hears of all its queues, or of none.
+  OXCCL_INLINE void restart_wait() { spin_ = {}; }
+
   // After the block has carried out `move`. False if the queue has failed.
   OXCCL_INLINE bool complete(const Move& move) {
     if (move.motion == kIdle) return true;
-    spin_ = {};
     if (peer() != team_->rank && !is_send(transfer_->call)) {
       if (!return_credit()) return false;
     } else if (peer() != team_->rank && !in_packets_) {
@@ -176,7 +184,7 @@ class Queue {
     if (!has_arrived(sent, move.flag) || !has_arrived(address, move.flag)) {
       return spin_.again(*team_, transfer_->call, peer(), kMessage);
     }
-    if (bytes_of(unit_of(sent)) != bytes_of(transfer_->call)) {
+    if (!fits(unit_of(sent), transfer_->call)) {
       report_transfer_mismatch(*team_, kFaultTransferMismatch, transfer_->call, unit_of(sent), transfers_ + 1);
       return false;
     }
@@ -219,10 +227,11 @@ OXCCL_INLINE bool move_packets(const Team& team, const Move& move, u32 offset) {
 }
 
 // By the whole block. Sends come first in the list, so no wave waits for packets while it still owes some.
-OXCCL_INLINE bool carry_out(const Team& team, u32 count) {
+OXCCL_INLINE bool carry_out(const Team& team, u32 count, bool& has_moved) {
   u64 index = wave_index();
   for (const Move* move = moves; move < moves + count; move++) {
     if (move->motion == kIdle) continue;
+    has_moved = true;
     bool is_plain = move->motion == kPlainCopy;
     u64 bytes = move->copy.bytes;
     u64 items = is_plain ? (bytes + kTileBytes - 1) / kTileBytes : (bytes + 8 * kWave - 1) / (8 * kWave);
@@ -239,8 +248,9 @@ OXCCL_COLD void abandon(const Team& team, const Transfer* transfers, u32 count) 
   announce_failure(team);
   for (const Transfer* transfer = transfers; transfer < transfers + count; transfer++) {
     Piece share = share_of(team, transfer->call);
-    if (!is_send(transfer->call)) poison(transfer->address + share.offset, share.bytes);
-    if (peer_of(transfer->call) == team.rank) poison(transfer->remote + share.offset, share.bytes);
+    u32 data_type = data_type_of(transfer->call);
+    if (!is_send(transfer->call)) poison(transfer->address + share.offset, share.bytes, data_type);
+    if (peer_of(transfer->call) == team.rank) poison(transfer->remote + share.offset, share.bytes, data_type);
   }
 }
 
@@ -251,7 +261,9 @@ OXCCL_INLINE bool step_transfers(const Team& team, Queue& queue, u32 queues, boo
   if (own < queues) moves[own].motion = kIdle;
   if (own < queues) ok = ok && queue.prepare(moves[own]);
   // A failed block leaves at once, even with packets promised: the peers' waits end on the failed flag.
-  if (__syncthreads_or(!ok) || __syncthreads_or(!carry_out(team, queues))) return false;
+  bool has_moved = false;
+  if (__syncthreads_or(!ok) || __syncthreads_or(!carry_out(team, queues, has_moved))) return false;
+  if (has_moved) queue.restart_wait();
   if (own < queues) ok = queue.complete(moves[own]);
   return true;
 }

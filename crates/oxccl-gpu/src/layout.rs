@@ -48,8 +48,10 @@ shared_constants! {
     CONTROL_SIGNALS = 1024;
     /// How many one-sided signals a rank has for each peer.
     SIGNALS = 32;
-    /// A channel's area opens with a signal from each rank.
+    /// A channel's area opens with a signal from each rank, and beside it a word that the rank sets as it gives up a
+    /// call on shared buffers.
     SIGNAL_BYTES = 32;
+    SIGNAL_GAVE_UP = 8;
     HEADER_BYTES = 64;
     /// A p2p channel opens with two headers and a credit.
     P2P_CREDIT = 64;
@@ -73,10 +75,12 @@ shared_constants! {
     /// For each channel: its call and step counters, then two counters for each peer and direction.
     STATE_CHANNELS = 256;
 
-    /// The host writes the device status's first two words, and kernels the rest.
+    /// The host writes the device status's first three words, and kernels the rest.
     STATUS_ABORT = 0;
     /// A bit for each rank that has left.
     STATUS_LEFT = 8;
+    /// A bit for each rank whose kernel a failed call no longer waits for.
+    STATUS_EXCUSED = 16;
     /// Written last, after the four fields that describe it.
     STATUS_FAULT = 128;
     STATUS_CALL = 136;
@@ -87,13 +91,15 @@ shared_constants! {
     /// For each kind of wait and each peer: the number and fingerprint of a call that has waited long.
     STATUS_WAITS = STATUS_CALLS + 8 * MAX_RANKS;
     WAIT_KINDS = 4;
-    /// For each block of a collective over GIN and each peer: the signal's count, during a long wait for it.
-    STATUS_HOPS = STATUS_WAITS + 16 * WAIT_KINDS * MAX_RANKS;
     /// For some peers on other hosts: the number and the peer of a long wait, and its call.
-    STATUS_REMOTE_WAITS = STATUS_HOPS + 8 * GIN_BLOCKS * MAX_RANKS;
+    STATUS_REMOTE_WAITS = STATUS_WAITS + 16 * WAIT_KINDS * MAX_RANKS;
     REMOTE_WAITS = 64;
-    /// The host sets a bit for each such peer that has gone, once all that it sent has come.
-    STATUS_ENDED = STATUS_REMOTE_WAITS + 16 * REMOTE_WAITS;
+    /// Those two tables are block 0's. The other blocks share a copy that lies this far behind.
+    WAIT_TABLES_BYTES = 16 * (WAIT_KINDS * MAX_RANKS + REMOTE_WAITS);
+    /// For each block of a collective over GIN and each peer: the signal's count, during a long wait for it.
+    STATUS_HOPS = STATUS_WAITS + 2 * WAIT_TABLES_BYTES;
+    /// The host sets a bit for each peer on another host that has gone, once all that it sent has come.
+    STATUS_ENDED = STATUS_HOPS + 8 * GIN_BLOCKS * MAX_RANKS;
     STATUS_BYTES = STATUS_ENDED + MAX_WORLD / 8;
     /// A packet with the last collective or group that has started across hosts; its flag is the call's number.
     STATUS_STARTED = 176;
@@ -288,6 +294,7 @@ shared_structs! {
         net: u64,
         place: u64,
         rings: u64,
+        /// A count for each channel, and then for each peer and direction the transfers that launches have started.
         done: u64,
         /// Two counts for each channel, and then a `RemoteState` for each peer, direction and stripe.
         state: u64,

@@ -128,6 +128,14 @@ impl Call {
         self.count * self.data_type.size()
     }
 
+    /// Whether this send can meet that receive: they have as many bytes, and one type unless either is of bytes.
+    #[inline]
+    pub fn fits(&self, other: &Self) -> bool {
+        let is_untyped = |call: &Self| matches!(call.data_type, DataType::I8 | DataType::U8);
+        self.segment_bytes() == other.segment_bytes()
+            && (self.data_type == other.data_type || is_untyped(self) || is_untyped(other))
+    }
+
     /// The call in one word, which is never zero. The count must not exceed [`MAX_COUNT`].
     #[inline]
     pub const fn fingerprint(&self) -> Fingerprint {

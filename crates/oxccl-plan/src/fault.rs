@@ -12,7 +12,7 @@ pub enum Fault {
         /// Each rank's call, where it was seen.
         calls: Vec<Option<Fingerprint>>,
     },
-    /// A send and its receive differ in size.
+    /// A send and its receive differ in size or type.
     TransferMismatch {
         /// How many messages this rank had received from `sender`, this one included.
         number: u64,

@@ -12,10 +12,10 @@ use super::one_sided::{self, Checked, OneSided};
 use super::rms_norm::{self, RmsNorm};
 use crate::communicator::Shared;
 use crate::communicator::state::CommState;
-use crate::exec::Request;
 use crate::exec::check::{Calls, Epilogue, Planned, Span, Transfer, refusal};
 use crate::exec::on_cpu;
 use crate::exec::on_gpu::{Surroundings, most_blocks};
+use crate::exec::{Request, nan_byte};
 use crate::{CallOptions, Communicator, Error, Result};
 
 /// One side of an all-to-all-v: a count and an offset, in elements, for each rank.
@@ -312,10 +312,14 @@ impl Member {
             .iter()
             .chain(&self.calls.transfers)
             .filter(|transfer| transfer.call.collective == Collective::Recv);
-        let outputs = self.calls.collectives.iter().map(|work| (work.output, work.stream));
-        let outputs = outputs.chain(self.calls.norms.iter().flat_map(Epilogue::outputs));
+        let outputs = self.calls.collectives.iter().map(|work| (work.output, work.call.data_type, work.stream));
+        let of_norm = |it: &Epilogue| {
+            let data_type = it.norm.data_type;
+            it.outputs().into_iter().map(move |(span, stream)| (span, data_type, stream))
+        };
+        let outputs = outputs.chain(self.calls.norms.iter().flat_map(of_norm));
         // SAFETY: the outputs are checked, and the caller vouches for them and for their streams.
-        unsafe { poison(shared, outputs.chain(receives.map(|transfer| (transfer.buffer, transfer.stream)))) }
+        unsafe { poison(shared, outputs.chain(receives.map(|one| (one.buffer, one.call.data_type, one.stream)))) }
     }
 }
 
@@ -324,15 +328,15 @@ impl Member {
 /// # Safety
 /// Each output must be valid until its stream, which must be live, has filled it.
 #[cold]
-pub(super) unsafe fn poison(shared: &Shared, outputs: impl IntoIterator<Item = (Span, Option<Stream>)>) {
+pub(super) unsafe fn poison(shared: &Shared, outputs: impl IntoIterator<Item = (Span, DataType, Option<Stream>)>) {
     // A call that was refused for another reason than a failure must lose nothing.
     if shared.health.check().is_ok() {
         return;
     }
-    for (output, stream) in outputs {
+    for (output, data_type, stream) in outputs {
         if let (Some((gpu, _)), Some(stream), 1..) = (&shared.gpu, stream, output.bytes) {
             // SAFETY: the caller vouches for both. The error to report is the call's own.
-            let _ = unsafe { gpu.fill(output.address as u64, 0xff, output.bytes, stream) };
+            let _ = unsafe { gpu.fill(output.address as u64, nan_byte(&**gpu, data_type), output.bytes, stream) };
         }
     }
 }
@@ -344,19 +348,19 @@ fn check_self_transfers(rank: usize, transfers: &[Transfer]) -> Result<()> {
 }
 
 fn pair_up(rank: usize, transfers: &[Transfer]) -> Result<()> {
-    let sizes = |collective| {
-        let own = transfers
-            .iter()
-            .filter(move |transfer| transfer.call.root == rank && transfer.call.collective == collective);
-        own.map(|transfer| (transfer.buffer.bytes, transfer.stream.is_some()))
+    let own = |is_send| transfers.iter().filter(move |one| one.call.root == rank && one.is_send() == is_send);
+    let fit = |(send, receive): (&Transfer, &Transfer)| {
+        send.call.fits(&receive.call) && send.stream.is_some() == receive.stream.is_some()
     };
-    if sizes(Collective::Send).eq(sizes(Collective::Recv)) {
+    if own(true).count() == own(false).count() && own(true).zip(own(false)).all(fit) {
         return Ok(());
     }
-    let list = |collective| sizes(collective).map(|(bytes, _)| bytes).collect::<Vec<_>>();
+    let list = |is_send| {
+        Vec::from_iter(own(is_send).map(|one| format!("{} x {}", one.call.count, one.call.data_type))).join(", ")
+    };
     Err(Error::usage(format!(
-        "rank {rank}'s sends to itself ({:?} bytes) must pair up with its receives from itself ({:?} bytes) in one group",
-        list(Collective::Send),
-        list(Collective::Recv)
+        "rank {rank}'s sends to itself ([{}]) must pair up with its receives from itself ([{}]) in one group",
+        list(true),
+        list(false)
     )))
 }

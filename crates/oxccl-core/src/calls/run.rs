@@ -38,7 +38,8 @@ unsafe fn submit_as_group(comm: &Communicator, request: Request) -> Result<()> {
 unsafe fn enqueue(shared: &Shared, request: Request, stream: Stream) -> Result<()> {
     let work = shared.checker(Some(stream))?.collective(&request)?;
     // SAFETY: the output is checked, and the caller vouches for it and for the stream.
-    let mut state = shared.lock().inspect_err(|_| unsafe { poison(shared, [(work.output, work.stream)]) })?;
+    let mut state =
+        shared.lock().inspect_err(|_| unsafe { poison(shared, [(work.output, work.call.data_type, work.stream)]) })?;
     let CommState { gpu: Some(gpu), windows, access, .. } = &mut *state else {
         unreachable!("the checker has seen a GPU")
     };

@@ -15,7 +15,7 @@ use std::time::{Duration, Instant};
 use oxccl_bootstrap::Parent;
 use oxccl_gpu::driver::{self, Stream};
 use oxccl_os::fork_count;
-use oxccl_plan::Selector;
+use oxccl_plan::{RankSet, Selector};
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 
 use crate::communicator::confirmation::confirm;
@@ -284,6 +284,8 @@ fn leave(mut state: CommState, health: &Health) {
     let CommState { team, gpu: Some(gpu), windows, access, .. } = state else { return };
     gpu.engine.device_status().abort();
     let is_drained = gpu.engine.drain(Some(Instant::now() + ABORT_PATIENCE)).unwrap_or(true);
+    // The watchdog, which would do so in time, ends with the team.
+    gpu.engine.device_status().excuse(RankSet::all(team.size()));
     health.publish_kernel_fault();
     if !is_drained || health.has_lost_a_call() {
         health.control_block.fail(health.rank_table.abortion());

@@ -11,8 +11,13 @@ pub mod plans;
 pub mod signals;
 
 use oxccl_gpu::Scale;
-use oxccl_gpu::driver::Stream;
-use oxccl_plan::{Call, Collective};
+use oxccl_gpu::driver::{Device, Stream, hip};
+use oxccl_plan::{Call, Collective, DataType};
+
+/// What the output of a failed call is filled with, as in the kernels.
+pub fn nan_byte(gpu: &dyn Device, data_type: DataType) -> u8 {
+    if matches!(data_type, DataType::F8E4M3 | DataType::F8E5M2) && hip::has_fnuz(gpu.info()) { 0x80 } else { 0xff }
+}
 
 /// One call with its buffers.
 #[derive(Clone, Copy, Debug)]

@@ -131,9 +131,10 @@ impl Gpu {
             }
             let has_both = !pending.collectives.is_empty() && transfers.clone().next().is_some();
             if has_both
-                && self.hazards.among(
+                && self.hazards.between(
                     pending.collectives.iter().copied(),
-                    pending.exchanges.iter().copied().chain(transfers.clone()),
+                    pending.exchanges.iter().copied(),
+                    transfers.clone(),
                 )
             {
                 self.flush(around, &mut pending)?;

@@ -51,35 +51,65 @@ impl<T> Plans<T> {
 /// Finds out whether some call writes what another reads or writes. It keeps its room between groups.
 #[derive(Default)]
 pub struct Hazards {
-    /// Each buffer's start and end, and whether it is written.
-    spans: Vec<(usize, usize, bool)>,
+    /// Each buffer's start and end, whether it is written, and whether it is a send's or a receive's.
+    spans: Vec<(usize, usize, bool, bool)>,
 }
 
 impl Hazards {
+    /// Among collectives, given the `exchanges` of those that are all-to-all-v calls.
     pub fn among<'a>(
         &mut self,
         collectives: impl Iterator<Item = &'a Planned>,
+        exchanges: impl Iterator<Item = &'a Transfer>,
+    ) -> bool {
+        self.list(collectives, exchanges);
+        self.collide(false)
+    }
+
+    /// Between those collectives and `transfers`. What transfers do to one another must not hold any back, since a peer
+    /// may wait for one before it calls the collectives.
+    pub fn between<'a>(
+        &mut self,
+        collectives: impl Iterator<Item = &'a Planned>,
+        exchanges: impl Iterator<Item = &'a Transfer>,
         transfers: impl Iterator<Item = &'a Transfer>,
     ) -> bool {
-        let range = |span: Span| (span.address, span.address + span.bytes);
+        self.list(collectives, exchanges);
+        self.spans.extend(transfers.map(|one| entry(one.buffer, !one.is_send(), true)));
+        self.collide(true)
+    }
+
+    fn list<'a>(
+        &mut self,
+        collectives: impl Iterator<Item = &'a Planned>,
+        exchanges: impl Iterator<Item = &'a Transfer>,
+    ) {
         self.spans.clear();
         for work in collectives {
-            let (input, output) = (range(work.input), range(work.output));
+            let (input, output) = (entry(work.input, false, false), entry(work.output, true, false));
             if input.0.max(output.0) < input.1.min(output.1) {
-                self.spans.push((input.0.min(output.0), input.1.max(output.1), true));
+                self.spans.push((input.0.min(output.0), input.1.max(output.1), true, false));
             } else {
-                self.spans.extend([(input.0, input.1, false), (output.0, output.1, true)]);
+                self.spans.extend([input, output]);
             }
         }
-        self.spans.extend(transfers.map(|one| (range(one.buffer).0, range(one.buffer).1, !one.is_send())));
-        self.spans.retain(|(start, end, _)| start < end);
+        self.spans.extend(exchanges.map(|one| entry(one.buffer, !one.is_send(), false)));
+    }
+
+    fn collide(&mut self, across_kinds: bool) -> bool {
+        self.spans.retain(|(start, end, ..)| start < end);
         self.spans.sort();
-        let (mut read_to, mut written_to) = (0, 0);
-        self.spans.iter().any(|&(start, end, is_written)| {
-            let collides = start < written_to || is_written && start < read_to;
-            let reach = if is_written { &mut written_to } else { &mut read_to };
+        // For each kind: how far reads and writes have reached.
+        let mut reaches = [[0; 2]; 2];
+        self.spans.iter().any(|&(start, end, is_written, is_transfer)| {
+            let [read_to, written_to] = reaches[usize::from(is_transfer != across_kinds)];
+            let reach = &mut reaches[usize::from(is_transfer)][usize::from(is_written)];
             *reach = end.max(*reach);
-            collides
+            start < written_to || is_written && start < read_to
         })
     }
+}
+
+fn entry(span: Span, is_written: bool, is_transfer: bool) -> (usize, usize, bool, bool) {
+    (span.address, span.address + span.bytes, is_written, is_transfer)
 }

@@ -1,6 +1,6 @@
 //! Puts faults and long waits into words.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use oxccl_bootstrap::{ControlBlock, Failure, FailureKind, Member, Wait, Waiting, name_ranks};
 use oxccl_plan::{Call, Collective, Fault, Fingerprint, RankSet};
@@ -55,8 +55,11 @@ impl RankTable {
         sides.sort_by_key(|(ranks, _)| (usize::MAX - ranks.len(), ranks[0]));
         let mut odd: Vec<_> = sides.iter().skip(1).flat_map(|(ranks, _)| ranks).copied().collect();
         odd.sort_unstable();
-        let message =
+        let mut message =
             format!("call {number} on communicator {:?} differs between ranks:{}", self.name, self.table(&sides));
+        if BTreeSet::from_iter(sides.iter().map(|(_, call)| call.group_size().is_some())).len() > 1 {
+            message += "\na group counts as single calls on a rank where one of them writes what another uses";
+        }
         Failure::new(FailureKind::InvalidUsage, odd, message)
     }
 
@@ -64,7 +67,9 @@ impl RankTable {
         let sent = sent.call().map_or(sent, |send| Call { root: self.rank, ..send }.fingerprint());
         let table = self.table(&[(vec![sender], sent), (vec![self.rank], expected)]);
         let pair = format!("message {number} from rank {sender} to rank {}", self.rank);
-        let message = format!("{pair} on communicator {:?} differs in size between the two:{table}", self.name);
+        let [sent, expected] = [sent, expected].map(|side| side.call().map(|call| call.segment_bytes()));
+        let what = if sent == expected { "type" } else { "size" };
+        let message = format!("{pair} on communicator {:?} differs in {what} between the two:{table}", self.name);
         Failure::new(FailureKind::InvalidUsage, vec![sender.min(self.rank), sender.max(self.rank)], message)
     }
 

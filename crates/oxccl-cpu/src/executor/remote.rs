@@ -217,7 +217,7 @@ impl Queue {
             else {
                 return Ok(false);
             };
-            if send.segment_bytes() != total {
+            if !send.fits(&transfer.call) {
                 let (sent, expected) = (send.fingerprint(), transfer.call.fingerprint());
                 return Err(Fault::RemoteTransferMismatch { number, sender: peer, sent, expected });
             }

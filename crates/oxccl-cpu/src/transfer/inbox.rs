@@ -59,7 +59,7 @@ impl Inbox {
     ) -> Result<Progress, Fault> {
         let Some((sent, argument)) = self.pipe.peek(&self.reader) else { return Ok(Progress::Blocked) };
         let place = Place(argument);
-        if sent.call().map(|call| call.segment_bytes()) != Some(receive.call.segment_bytes()) {
+        if !sent.call().is_some_and(|send| send.fits(&receive.call)) {
             let expected = receive.call.fingerprint();
             return Err(Fault::TransferMismatch { number: self.number(), sender: receive.peer(), sent, expected });
         }

@@ -44,8 +44,10 @@ impl Engine {
     pub fn open_port(&mut self, setup: &PortSetup) -> Result<Vec<PortQueue>> {
         let NetLayout { channels, signals_bytes, data_bytes, stripes, pools, peers, peer_bytes, cell_bytes, .. } =
             setup.layout;
-        let pages = Arc::new(PinnedPages::take(&self.device, channels * (RING_BYTES + PORT_DONE_BYTES))?);
+        let queues_bytes = channels * (RING_BYTES + PORT_DONE_BYTES);
+        let pages = Arc::new(PinnedPages::take(&self.device, queues_bytes + 16 * setup.ranks)?);
         pages.words().iter().for_each(|word| word.store(0, Relaxed));
+        self.device_status().transfer_counts.get_or_init(|| (pages.clone(), queues_bytes));
         let state_bytes = 16 * channels + 2 * setup.ranks * stripes * size_of::<RemoteState>();
         let state = Allocation::coherent(&self.device, state_bytes)?;
         // SAFETY: the allocation is that long, and the fill ends before it can be dropped.

@@ -76,6 +76,11 @@ impl DeviceStatus {
         self.word(STATUS_LEFT).store(left.0, Release);
     }
 
+    /// Lets failed calls end, even if these ranks' kernels have not said that they are done with this rank's buffers.
+    pub fn excuse(&self, ranks: RankSet) {
+        self.word(STATUS_EXCUSED).fetch_or(ranks.0, Release);
+    }
+
     /// Whether a kernel has ended without its result.
     #[inline]
     pub fn has_given_up(&self) -> bool {
@@ -129,11 +134,15 @@ impl DeviceStatus {
 
     /// The long waits that kernels have told of since this was last asked.
     pub fn take_waits(&self) -> Vec<KernelWait> {
+        [true, false].map(|is_first_block| self.take_waits_of(is_first_block)).concat()
+    }
+
+    fn take_waits_of(&self, is_first_block: bool) -> Vec<KernelWait> {
         let take = |entry: usize| {
+            let entry = entry + if is_first_block { 0 } else { WAIT_TABLES_BYTES };
             let (word, call) = (self.word(entry).swap(0, Relaxed), Fingerprint(self.word(entry + 8).load(Relaxed)));
             (word != 0).then_some((word, call))
         };
-        let is_first_block = false;
         let local = (0..WAIT_KINDS).flat_map(|kind| (0..self.ranks).map(move |peer| (kind, peer)));
         let local = local.filter_map(|(kind, peer)| {
             let (number, call) = take(STATUS_WAITS + 16 * (kind * MAX_RANKS + peer))?;

@@ -215,12 +215,12 @@ impl Placed {
         self.compare(rank, &self.expected);
     }
 
-    /// After a failure: no byte outside the output has changed, and on a GPU the output is all ones.
+    /// After a failure: no byte outside the output has changed, and on a GPU the output is NaN, or all ones.
     pub fn verify_failed(&self, rank: &Rank) {
         let mut expected = self.expected.clone();
         let output = &mut expected[self.output.clone()];
         match rank.gpu {
-            Some(_) => output.fill(0xff),
+            Some(_) => output.fill(if reference::is_fnuz(self.case.call.data_type) { 0x80 } else { 0xff }),
             None => output.copy_from_slice(&rank.read(self.pointers()[1], output.len())),
         }
         self.compare(rank, &expected);

@@ -18,7 +18,7 @@ pub fn jobs() -> Vec<Job> {
         jobs.push(finish(Job::new(&name, target, 3, scenario)));
         jobs.push(finish(Job::on_hosts(&name, target, &[0, 1, 1], scenario)));
     };
-    for target in EVERYWHERE.into_iter().take(1) {
+    for target in EVERYWHERE {
         add("of_calls", target, of_calls, |job| job);
         add("of_two_communicators", target, of_two_communicators, |job| {
             job.in_processes().with("OXCCL_TIMEOUT", "6").judged_by(warned_of_the_circle)

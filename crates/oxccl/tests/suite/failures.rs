@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use oxccl::ErrorKind::{Aborted, InvalidArgument, InvalidUsage, Remote, Timeout};
 use oxccl::{Communicator, Device};
-use oxccl_core::raw::{Call, Collective, DataType, Op};
+use oxccl_core::raw::{Batch, Call, Collective, DataType, Op, Request};
 
 use crate::case::Case;
 use crate::harness::{EVERYWHERE, Ending, GPUS, HOST, Job, Target};
@@ -16,6 +16,8 @@ pub fn jobs() -> Vec<Job> {
         jobs.extend([
             Job::new("calls_differ", target, 3, calls_differ),
             Job::new("transfer_sizes_differ", target, 3, transfer_sizes_differ),
+            Job::new("transfer_types_differ", target, 2, transfer_types_differ),
+            Job::on_hosts("transfer_types_differ", target, &[0, 1], transfer_types_differ),
             Job::new("a_needed_rank_has_left", target, 3, a_needed_rank_has_left),
             Job::new("calls_differ_and_a_rank_leaves", target, 3, calls_differ_and_a_rank_leaves),
             Job::new("timeout", target, 3, timeout).with("OXCCL_TIMEOUT", "2"),
@@ -57,10 +59,12 @@ fn calls_differ(seat: &Seat) {
     let parent = seat.connect();
     let small = Call::new(Collective::AllReduce, 1024, DataType::Bf16);
     let (large, rooted) = (Call { count: 1 << 20, ..small }, Call { collective: Collective::Broadcast, ..small });
+    let fp8 = Call { data_type: DataType::F8E5M2, ..small };
     let pairs = [
         (small, Call { count: 1025, ..small }),
         (small, Call { count: 0, ..small }),
         (small, Call { data_type: DataType::F16, ..small }),
+        (fp8, Call { count: 1 << 20, ..fp8 }),
         (small, large),
         (large, small),
         (large, Call { op: Op::Max, ..large }),
@@ -137,6 +141,33 @@ pub fn transfer_sizes_differ(seat: &Seat) {
         );
         assert!(rank.read::<u8>(data, 2 << 20)[expected..].iter().all(|&byte| byte == 7));
     }
+}
+
+fn transfer_types_differ(seat: &Seat) {
+    use DataType::{F8E4M3, F32, I8, I32, U8};
+    let rank = Rank::without_window(seat.connect(), 1 << 10);
+    let data = rank.buffer(&[1 - rank.rank as u8; 16], false);
+    let call = |collective, data_type: DataType, root| Call {
+        root,
+        ..Call::new(collective, 16 / data_type.size(), data_type)
+    };
+    let pass = |types: [DataType; 2]| {
+        rank.run(call([Collective::Send, Collective::Recv][rank.rank], types[rank.rank], 1 - rank.rank), data, data)
+    };
+    [[F32, U8], [I8, I32], [U8, F8E4M3]].into_iter().for_each(|types| pass(types).unwrap());
+    assert_eq!(rank.read::<u8>(data, 16), [1; 16]);
+
+    let to_self = [call(Collective::Send, F32, rank.rank), call(Collective::Recv, I32, rank.rank)];
+    let push = |batch: &mut Batch| {
+        to_self.iter().try_for_each(|&call| batch.push(&rank.comm, &Request::new(call, data, data, rank.stream)))
+    };
+    // SAFETY: the buffer is in the rank's arena.
+    assert_fails(unsafe { Batch::with_spare(push) }, InvalidUsage, &["[4 x f32]", "[4 x i32]"]);
+    seat.meet("checked");
+    let outcome = pass([F32, I32]);
+    assert!(rank.rank == 0 || outcome.is_err());
+    let phrases = ["message 4 from rank 0", "differs in type", "send(4 x f32, to 1)", "recv(4 x i32, from 0)"];
+    assert_fails(outcome.and_then(|()| rank.sum_ranks()), InvalidUsage, &phrases);
 }
 
 pub fn a_needed_rank_has_left(seat: &Seat) {

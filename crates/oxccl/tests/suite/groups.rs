@@ -18,6 +18,8 @@ pub fn jobs() -> Vec<Job> {
         add("many_small_calls", target, many_small_calls);
         add("transfers_are_grouped_differently", target, transfers_are_grouped_differently);
         add("collectives_are_grouped_differently", target, collectives_are_grouped_differently);
+        add("overlapping_transfers_hold_nothing_back", target, overlapping_transfers_hold_nothing_back);
+        add("calls_overlap_on_one_rank", target, calls_overlap_on_one_rank);
         add("dependent_calls_keep_their_order", target, dependent_calls_keep_their_order);
     }
     GPUS.into_iter().for_each(|target| add("in_graphs", target, in_graphs));
@@ -169,6 +171,31 @@ fn dependent_calls_keep_their_order(seat: &Seat) {
     let sum = Request::new(Call::new(Collective::AllReduce, 100, DataType::U32), data, data, rank.stream);
     rank.finish(run_group(&rank, &[], &[sum; 3])).unwrap();
     assert_eq!(rank.read::<u32>(data, 100), [27; 100]);
+}
+
+/// Rank 0 drops two messages in one buffer, beside a collective that rank 1 calls only once it has sent them.
+fn overlapping_transfers_hold_nothing_back(seat: &Seat) {
+    let rank = seat.join();
+    let (cases, content) = ([all_reduce(&rank, 8)], vec![7; 2 << 20]);
+    let mut transfers = Vec::new();
+    match rank.rank {
+        0 => transfers = vec![transfer(&rank, Collective::Recv, 1, &vec![0; content.len()]); 2],
+        1 => [transfer(&rank, Collective::Send, 0, &content); 2].iter().for_each(|it| rank.submit_request(it).unwrap()),
+        _ => {}
+    }
+    rank.finish(run_group(&rank, &cases, &transfers)).unwrap();
+    cases[0].verify(&rank);
+    assert!(transfers.iter().all(|it| rank.read::<u32>(it.output, content.len()) == content));
+}
+
+/// Only the root has the sum, so only there does the broadcast depend on it.
+fn calls_overlap_on_one_rank(seat: &Seat) {
+    let rank = seat.join();
+    let [input, sum, output] = [1u32, 0, 0].map(|value| rank.buffer(&[value; 100], false));
+    let request = |collective, from, to| Request::new(Call::new(collective, 100, DataType::U32), from, to, rank.stream);
+    let calls = [request(Collective::Reduce, input, sum), request(Collective::Broadcast, sum, output)];
+    seat.meet("ready");
+    assert_fails(rank.finish(run_group(&rank, &[], &calls)), InvalidUsage, &["one of them writes what another uses"]);
 }
 
 /// At the edge of a host, a rank has one peer on it and one beyond, and each connection is first used by one side alone.

@@ -9,7 +9,7 @@ use oxccl_core::raw::{DataType, Op};
 /// Whether fp8 has an exponent bias that is one more, no infinity, and its one NaN in place of -0.
 pub static IS_FNUZ: OnceLock<bool> = OnceLock::new();
 
-fn is_fnuz(data_type: DataType) -> bool {
+pub fn is_fnuz(data_type: DataType) -> bool {
     matches!(data_type, DataType::F8E4M3 | DataType::F8E5M2) && IS_FNUZ.get() == Some(&true)
 }
 

@@ -1,19 +1,22 @@
 //! Ends the calls of a communicator that has failed. Nothing can withdraw their copies, so they run, and what they leave
 //! is overwritten.
 
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::AcqRel;
 use std::sync::mpsc::{self, Receiver};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use oxccl_gpu::driver::{self, Device};
-use oxccl_gpu::{DeviceStatus, Engine};
+use oxccl_gpu::driver::{self, Device, Reaped};
+use oxccl_gpu::{Allocation, DeviceStatus, Engine};
 
 use super::Pending;
 use crate::exec::check::Span;
+use crate::exec::nan_byte;
 
 const NAP: Duration = Duration::from_micros(100);
-/// A fill can be queued behind the very stream that it must precede, so the last barrier waits no longer for it.
-const POISON_PATIENCE: Duration = Duration::from_secs(2);
+/// A stream that has not run by then is queued behind the very one that it must precede.
+const PATIENCE: Duration = Duration::from_secs(2);
 
 pub struct Abandoner {
     device_status: Arc<DeviceStatus>,
@@ -56,23 +59,46 @@ impl Abandoner {
             }
             std::thread::sleep(NAP);
         }
-        if self.can_poison {
-            let (device, outputs, (done, outcome)) = (self.device.clone(), call.outputs.clone(), mpsc::channel());
-            // The driver may block a thread until the stream moves on.
-            let filler = std::thread::Builder::new().spawn(move || done.send(poison(&*device, &outputs)));
-            self.can_poison = filler.is_ok() && outcome.recv_timeout(POISON_PATIENCE) == Ok(Ok(()));
-        }
+        self.can_poison = self.can_poison && self.poison(call);
         self.device_status.open_barriers(last_barrier);
+    }
+
+    /// Fills the call's outputs before it returns, or never: past the last barrier they are the program's again.
+    fn poison(&self, call: &Pending) -> bool {
+        let (device, outputs) = (self.device.clone(), call.outputs.clone());
+        let byte = call.call.call().map_or(0xff, |call| nan_byte(&*device, call.data_type));
+        let (is_decided, (done, outcome)) = (Arc::new(AtomicBool::new(false)), mpsc::channel());
+        let may_fill = {
+            let is_decided = is_decided.clone();
+            move || !is_decided.swap(true, AcqRel)
+        };
+        // The driver may block a thread until the held stream moves on.
+        let fill = move || drop(done.send(fill_if_prompt(&device, may_fill, &outputs, byte)));
+        oxccl_os::spawn("oxccl-fill", fill).is_ok()
+            && match outcome.recv_timeout(PATIENCE) {
+                Err(_) if is_decided.swap(true, AcqRel) => outcome.recv() == Ok(Ok(())),
+                outcome => outcome == Ok(Ok(())),
+            }
     }
 }
 
-fn poison(device: &dyn Device, outputs: &[Span]) -> driver::Result<()> {
-    let stream = device.create_stream()?;
-    // SAFETY: this stream is owned here, and the outputs' call is held at its last barrier. Only a fill that the driver
-    // delays beyond `POISON_PATIENCE` lands behind the call, in the windows of a communicator that has failed.
+/// A fill cannot be withdrawn, so a harmless one first shows that its stream runs.
+fn fill_if_prompt(
+    device: &Arc<dyn Device>,
+    may_fill: impl FnOnce() -> bool,
+    outputs: &[Span],
+    byte: u8,
+) -> driver::Result<()> {
+    let scratch = Allocation::new(device, 1)?;
+    // Freeing may wait for the held stream.
+    let (address, _scratch, stream) = (scratch.address(), Reaped::new(scratch), device.create_stream()?);
+    // SAFETY: this stream is owned here, and if `may_fill` says so the outputs' call is held until this returns.
     unsafe {
-        let filled =
-            outputs.iter().try_for_each(|output| device.fill(output.address as u64, 0xff, output.bytes, stream));
+        let mut filled = device.fill(address, byte, 1, stream).and(device.synchronize(stream));
+        if filled.is_ok() && may_fill() {
+            filled =
+                outputs.iter().try_for_each(|output| device.fill(output.address as u64, byte, output.bytes, stream));
+        }
         filled.and(device.synchronize(stream)).and(device.destroy_stream(stream))
     }
 }

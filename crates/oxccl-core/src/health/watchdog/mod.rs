@@ -28,6 +28,10 @@ use crate::memory::windows::Windows;
 const TIME_TO_READ_ERROR: Duration = Duration::from_secs(10);
 /// A waiting kernel says so many times a tick, unless its process is between turns on the GPU.
 const SILENCE_OF_A_WAITING_KERNEL: Duration = Duration::from_millis(200);
+/// How long a failed zero-copy call waits for a peer's kernel to let go of its buffers. Kernels run on while their
+/// process is stopped, so one that takes longer is on a GPU that has hung; and those of a dead process end with it.
+const WAIT_FOR_KERNELS: Duration = Duration::from_secs(5);
+const WAIT_FOR_DEAD_KERNELS: Duration = Duration::from_millis(100);
 /// How long the ranks on all hosts have to say that they have reached a call.
 const WAIT_FOR_ATTENDANCE: Duration = Duration::from_millis(300);
 
@@ -40,6 +44,7 @@ pub struct Watchdog {
     /// The wait that a kernel last told of, and when.
     kernel_wait: Option<(Wait, Instant)>,
     kernel_needs: KernelNeeds,
+    failed_at: Option<Instant>,
     lost_a_call_at: Option<Instant>,
     warned_of: Option<(u64, u64)>,
     stalls: Timer,
@@ -58,6 +63,7 @@ impl Watchdog {
             settings,
             kernel_wait: None,
             kernel_needs: KernelNeeds::default(),
+            failed_at: None,
             lost_a_call_at: None,
             warned_of: None,
             stalls: Timer::default(),
@@ -91,6 +97,11 @@ impl Watchdog {
         health.publish_kernel_fault();
         if health.control_block.has_failed() {
             device_status.abort();
+            let since_failure = self.failed_at.get_or_insert_with(Instant::now).elapsed();
+            let patience =
+                |rank| if health.control_block.is_dead(rank) { WAIT_FOR_DEAD_KERNELS } else { WAIT_FOR_KERNELS };
+            let local_ranks = 0..health.rank_table.local.len();
+            device_status.excuse(local_ranks.filter(|&rank| since_failure >= patience(rank)).collect());
         }
         device_status.set_left(health.left());
         let started = health.note_started_kernel();
