@@ -117,6 +117,6 @@ mod tests {
         assert_eq!(opened.map(|file| std::io::read_to_string(file).unwrap()[..3].to_owned()), ["old", "new"]);
         assert_eq!(fs::read(prefix.join("lib/librccl.so")).unwrap(), b"new\0librccl.so.1\0");
         assert!(prefix.join("include/oxccl.h").is_file() && prefix.join("include/rccl/rccl.h").is_file());
-        assert!(fs::read_to_string(prefix.join("lib/pkgconfig/nccl.pc")).unwrap().contains("Version: 2.32.3\n"));
+        assert!(fs::read_to_string(prefix.join("lib/pkgconfig/nccl.pc")).unwrap().contains("Version: 2.32.7\n"));
     }
 }

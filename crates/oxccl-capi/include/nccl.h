@@ -1,4 +1,4 @@
-/* NCCL's host interface, as oxccl offers it. Names, values and layouts are those of NCCL 2.32.3.
+/* NCCL's host interface, as oxccl offers it. Names, values and layouts are those of NCCL 2.32.7.
  *
  * It needs no CUDA. Where the toolkit's headers are on the include path it includes them, as programs written for NCCL
  * expect; define OXCCL_NO_CUDA to prevent that. In a program for HIP, or through rccl/rccl.h, streams are HIP's.
@@ -48,8 +48,8 @@ typedef struct CUevent_st* cudaEvent_t;
 #define NCCL_MAJOR 2
 #ifndef OXCCL_HOST_API_ONLY
 #define NCCL_MINOR 32
-#define NCCL_PATCH 3
-#define NCCL_VERSION_CODE 23203
+#define NCCL_PATCH 7
+#define NCCL_VERSION_CODE 23207
 #else
 #define NCCL_MINOR 27
 #define NCCL_PATCH 7
@@ -269,7 +269,7 @@ typedef struct {
 
 /* ---- The library ---- */
 
-/* Gives 23203, the release whose interface this is. oxcclGetVersion gives oxccl's own. */
+/* Gives 23207, the release whose interface this is. oxcclGetVersion gives oxccl's own. */
 OXCCL_API(ncclGetVersion, (int* version));
 OXCCL_DECLARE(const char*, ncclGetErrorString, (ncclResult_t result));
 /* The full text of this thread's latest error, or else the process's, or "". comm is not used. */

@@ -1,5 +1,5 @@
-/* NCCL's device API, for kernels that communicate. The source interface is that of NCCL 2.32; the layouts are oxccl's
- * own, so a program must be compiled against this header. Device code needs C++17, and links to nothing. */
+/* NCCL's device API, for kernels that communicate. The source interface and the layouts are those of NCCL 2.32, with
+ * oxccl's additions behind them. Device code needs C++17, and links to nothing. */
 #ifndef NCCL_DEVICE_H_
 #define NCCL_DEVICE_H_
 
@@ -28,8 +28,13 @@ typedef enum {
   NCCL_GIN_CONNECTION_NONE = 0,
   NCCL_GIN_CONNECTION_FULL = 1,
   NCCL_GIN_CONNECTION_RAIL = 2,
-  NCCL_GIN_CONNECTION_CUSTOM_STRIDE = 3
+  NCCL_GIN_CONNECTION_CUSTOM_STRIDE = 3,
+  NCCL_GIN_CONNECTION_CUSTOM_ARRAY = 4
 } ncclGinConnectionType_t;
+
+/* They tell the library that the caller's kernels are built with these headers, and so have all of its back ends. */
+#define OXCCL_DEVICE_MAGIC 0x6f786463
+#define OXCCL_DEVICE_LAYOUT 2
 
 typedef struct ncclCommProperties {
   size_t size;
@@ -49,7 +54,7 @@ typedef struct ncclCommProperties {
   size_t devCommRuntimeVersionSize;
   bool cftSupport, cftMulticastSupport, cftCountedSupport;
 } ncclCommProperties_t;
-#define NCCL_COMM_PROPERTIES_INITIALIZER {OXCCL_HEADER(ncclCommProperties_t)}
+#define NCCL_COMM_PROPERTIES_INITIALIZER {sizeof(ncclCommProperties_t), OXCCL_DEVICE_MAGIC, NCCL_VERSION_CODE}
 
 typedef enum { NCCL_CFT_NONE = 0, NCCL_CFT = 1, NCCL_CFT_MULTIMEM = 2 } ncclCftCap_t;
 
@@ -91,10 +96,10 @@ typedef struct ncclDevCommRequirements {
   ncclGinType_t ginType;
   bool useRuntimeVersion;       /* no effect */
   int cftCaps, cftBarrierCount; /* must be 0 */
+  int* ginCustomArray;          /* no effect */
+  int ginCustomArrayCount;
 } ncclDevCommRequirements_t;
 
-#define OXCCL_DEVICE_MAGIC 0x6f786463
-#define OXCCL_DEVICE_LAYOUT 1
 #define NCCL_DEV_COMM_REQUIREMENTS_INITIALIZER \
   {sizeof(ncclDevCommRequirements_t),          \
    OXCCL_DEVICE_MAGIC,                         \
@@ -122,6 +127,8 @@ typedef struct ncclDevCommRequirements {
    NCCL_GIN_TYPE_NONE,                         \
    false,                                      \
    NCCL_CFT_NONE,                              \
+   0,                                          \
+   NULL,                                       \
    0}
 
 /* clang-format off */

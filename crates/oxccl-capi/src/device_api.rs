@@ -1,18 +1,21 @@
 //! The host's side of the device API.
 
 use std::ffi::{c_int, c_uint};
+use std::mem::offset_of;
 
-use oxccl_core::DeviceRequirements;
 use oxccl_core::raw::{self, DevComm, Granted, Resource, device_abi};
+use oxccl_core::{DeviceRequirements, GinType};
 
 use crate::boundary::guarded_or;
 use crate::comm::Comm;
+use crate::device_release::{self, Release};
 use crate::error::{Error, Result};
 use crate::handle::Handle;
 use crate::memory::Window;
 use crate::pointer::{In, Out};
 use crate::queries::Team;
 use crate::task::Task;
+use crate::versioned::NCCL_VERSION;
 use crate::{group, refused};
 
 /// A longer list has a loop in it.
@@ -42,7 +45,7 @@ struct TeamEntry {
     handle: Out<u64>,
 }
 
-/// `ncclDevCommRequirements`.
+/// `ncclDevCommRequirements`, as far as oxccl has a use for it.
 #[derive(Clone, Copy)]
 #[repr(C)]
 struct Requirements {
@@ -89,30 +92,46 @@ fn list<T: Copy>(name: &str, mut entry: In<T>, next: fn(&T) -> In<T>) -> Result<
 }
 
 impl Requirements {
-    /// Every release's struct has at least 16 bytes, and no more are read unless they are ours.
-    fn read(pointer: In<Self>) -> Result<Self> {
+    /// Every release's struct has at least 16 bytes, and no more are read until they have said how many there are.
+    fn read(pointer: In<Self>) -> Result<(Self, Release)> {
+        const HEADER: usize = offset_of!(Requirements, resources);
         let [size, mark] = pointer.cast::<[u64; 2]>().get("reqs")?;
-        let [magic, version] = [mark as u32, (mark >> 32) as u32];
-        if magic != device_abi::MAGIC {
-            return Err(Error::usage(
-                "reqs does not come from oxccl's NCCL_DEV_COMM_REQUIREMENTS_INITIALIZER: code that uses the device API \
-                 must be compiled against oxccl's nccl_device.h",
-            ));
+        let marked = Release::marked(mark as u32, (mark >> 32) as u32).transpose()?;
+        // Without a mark it starts with two pointers.
+        if marked.is_none() && !(size | mark).is_multiple_of(8) {
+            return Err(Error::argument("reqs was not initialised with NCCL_DEV_COMM_REQUIREMENTS_INITIALIZER"));
         }
-        if version != device_abi::LAYOUT_VERSION || size != size_of::<Self>() as u64 {
-            let ours = device_abi::LAYOUT_VERSION;
-            return Err(Error::usage(format!(
-                "reqs has layout {version} and {size} bytes, but this library has layout {ours}: compile against its headers"
-            )));
-        }
-        pointer.get("reqs")
+        let (start, end) = marked.map_or((HEADER, offset_of!(Self, gin_connection)), |_| (0, size as usize));
+        let mut bytes = [0u8; size_of::<Self>()];
+        let known = &mut bytes[start..end.min(size_of::<Self>())];
+        known.copy_from_slice(pointer.cast().slice("reqs", known.len())?);
+        // SAFETY: the fields are integers and pointers, for which C vouches; those that the caller lacks are zero.
+        let given = unsafe { std::mem::transmute::<[u8; size_of::<Self>()], Self>(bytes) };
+        let release = match marked {
+            Some(Release::Nvidia(_)) if given.uses_runtime_version != 0 => Release::Nvidia(NCCL_VERSION),
+            Some(release) => release,
+            None if given.is_of_late_2_28() => Release::UNMARKED,
+            None => {
+                let release = "NCCL 2.28.3, or reqs lacks NCCL_DEV_COMM_REQUIREMENTS_INITIALIZER";
+                return Err(device_release::unknown(release));
+            }
+        };
+        Ok((given, release))
+    }
+
+    /// 2.28.3 has its LSA barriers where 2.28.7 has the hybrid ones. A later struct that was zeroed in place of its
+    /// initializer seems to ask for nothing, or has the halves of a pointer for its counts.
+    fn is_of_late_2_28(&self) -> bool {
+        let are_counts = [self.lsa_barriers, self.rail_gin_barriers].iter().all(|count| (0..1 << 14).contains(count));
+        let has_lists = !self.resources.is_null() || !self.teams.is_null();
+        self.barriers == 0 && are_counts && (self.lsa_barriers > 0 || self.multimem == 1 || has_lists)
     }
 
     fn wanted(&self) -> Result<DeviceRequirements> {
         if self.cft != [0; 2] {
             return Err(Error::usage(refused::NO_CFT));
         }
-        if !(0..=3).contains(&self.gin_connection) {
+        if !(0..=4).contains(&self.gin_connection) {
             return Err(Error::range("ginConnectionType", self.gin_connection, "an ncclGinConnectionType_t"));
         }
         let mut wanted = DeviceRequirements::default();
@@ -132,9 +151,37 @@ impl Requirements {
     }
 }
 
+/// Fits the requirements to kernels that were built with NVIDIA's headers.
+fn fit_to_nvidia(
+    wanted: &mut DeviceRequirements,
+    resources: &[Resource],
+    version: u32,
+    reach: &raw::Reach,
+) -> Result<()> {
+    wanted.nvidia_release = Some(version);
+    if !Release::Nvidia(version).has_gin() {
+        let has_cells = resources.iter().any(|resource| resource.signals > 0 || resource.counters > 0);
+        if wanted.gin || wanted.gin_signals > 0 || wanted.gin_counters > 0 || has_cells {
+            return Err(Error::usage(
+                "GIN needs a caller that was built for NCCL 2.30 or later, or against oxccl's headers",
+            ));
+        }
+        // These releases have one set of LSA barriers for both kinds of session.
+        wanted.lsa_barriers = wanted.lsa_barriers.max(wanted.barriers);
+        (wanted.barriers, wanted.rail_gin_barriers) = (0, 0);
+    }
+    if wanted.gin_type.is_some_and(|kind| kind != GinType::Proxy) {
+        return Err(Error::usage("ginType must be the proxy for kernels that were built with NVIDIA's headers"));
+    }
+    // NCCL_GIN_TYPE can only turn it off.
+    wanted.gin_type = reach.gin_type().map(|_| GinType::Proxy);
+    Ok(())
+}
+
 /// The caller's places for the results, which must stay until the creation is complete.
 struct Outputs {
     device_comm: Out<DevComm>,
+    release: Release,
     resources: Vec<ResourceEntry>,
     multimem_teams: Vec<TeamEntry>,
 }
@@ -150,7 +197,8 @@ impl Outputs {
             entry.first_counter.offer(granted.first_counter);
         }
         self.multimem_teams.iter().for_each(|entry| entry.handle.offer(device_comm.lsa_multimem));
-        self.device_comm.set("outDevComm", device_comm)
+        let (out, bytes) = (self.device_comm.cast(), self.release.encode(device_comm));
+        bytes.into_iter().enumerate().try_for_each(|(index, byte)| out.set_nth("outDevComm", index, byte))
     }
 }
 
@@ -161,7 +209,7 @@ fn create(
     tasks: &mut Vec<Task>,
 ) -> Result<()> {
     let comm = Comm::find(comm)?;
-    let (core, requirements) = (comm.idle_core()?.clone(), Requirements::read(requirements)?);
+    let (core, (requirements, release)) = (comm.idle_core()?.clone(), Requirements::read(requirements)?);
     if device_comm.is_null() {
         return Err(Error::null("outDevComm"));
     }
@@ -178,7 +226,10 @@ fn create(
         Ok(Resource { bytes: entry.bytes, alignment: entry.alignment, signals, counters })
     };
     let resources = entries.iter().map(resource).collect::<Result<Vec<_>>>()?;
-    let outputs = Outputs { device_comm, resources: entries, multimem_teams };
+    if let Release::Nvidia(version) = release {
+        fit_to_nvidia(&mut wanted, &resources, version, reach)?;
+    }
+    let outputs = Outputs { device_comm, release, resources: entries, multimem_teams };
     tasks.push(Task::new(&comm, move || {
         let (device_comm, granted) = raw::create_device_comm(&core, &wanted, &resources)?;
         outputs.fill(device_comm, &granted)
@@ -237,8 +288,11 @@ fn multimem_pointer(window: Handle, offset: usize, pointer: Out<usize>) -> Resul
     pointer.set("outPtr", 0)?;
     let (core, addresses) = Window::locate(window)?;
     let reach = raw::reach_of(&core);
-    let reason =
-        reach.multimem_obstacle.unwrap_or("no device communicator has asked for it, or the window could not get it");
+    // Clients ask in order to learn whether the machine has it.
+    if reach.multimem_obstacle.is_some() {
+        return Ok(());
+    }
+    let reason = "no device communicator has asked for it, or the window could not get it";
     let start = addresses.multimem.ok_or_else(|| Error::usage(format!("there is no multimem: {reason}")))?;
     pointer.set("outPtr", within((start, addresses.parts[reach.lsa_rank].map_or(0, |part| part.1)), offset)?)
 }
@@ -257,10 +311,7 @@ export! {
     fn ncclDevCommDestroy(comm: Handle, device_comm: In<DevComm>) {
         group::perform(|tasks| {
             let comm = Comm::find(comm)?;
-            if device_comm.cast::<[u32; 2]>().get("devComm")? != [device_abi::MAGIC, device_abi::LAYOUT_VERSION] {
-                return Err(Error::argument("devComm does not come from oxccl's ncclDevCommCreate"));
-            }
-            let (core, device_comm) = (comm.idle_core()?.clone(), device_comm.get("devComm")?);
+            let (core, device_comm) = (comm.idle_core()?.clone(), device_release::identify(device_comm)?);
             tasks.push(Task::blocking(&comm, move || Ok(raw::destroy_device_comm(&core, &device_comm)?)));
             Ok(())
         })

@@ -11,6 +11,7 @@ mod boundary;
 mod collectives;
 mod comm;
 mod device_api;
+mod device_release;
 mod error;
 mod group;
 mod handle;

@@ -6,13 +6,11 @@ use oxccl_core::{Communicator, Device, GinType, raw};
 
 use crate::boundary::{guarded, guarded_or};
 use crate::comm::COMMS;
+use crate::device_release::{NVIDIA_BYTES, Release};
 use crate::error::{Code, Error, Result};
 use crate::handle::Handle;
 use crate::pointer::Out;
-use crate::versioned::{Body, Properties, Versioned};
-
-/// The release of NCCL whose interface this is. Clients switch features on it.
-const NCCL_VERSION: c_int = 23203;
+use crate::versioned::{API_MAGIC, Body, Header, NCCL_VERSION, Properties, Versioned};
 
 /// `cudaCpuDeviceId`.
 const NO_DEVICE: c_int = -1;
@@ -53,18 +51,22 @@ fn rail(core: &Communicator) -> Team {
     Team { size: size / stride, rank: rank / stride, stride }
 }
 
-fn properties_of(core: &Communicator) -> Properties {
+/// What the kernels of the caller with this header can use.
+fn properties_of(core: &Communicator, caller: Header) -> Properties {
     const FULL_CONNECTIONS: c_int = 1;
     let (Team { size, rank, .. }, reach) = (world(core), raw::reach_of(core));
+    let release = if caller.magic == API_MAGIC { Release::Nvidia(caller.version) } else { Release::Ours };
     // GDA has NCCL's number and RCCL's.
-    let number = |kind| reach.gin_setting.filter(|_| kind == GinType::Gda).unwrap_or(kind as i64) as c_int;
-    let (gin_type, mut gin_support) = (reach.gin_type().map_or(0, number), [[0; 32]; 2]);
-    let has_gin = gin_type != 0;
-    for kind in [GinType::Proxy, GinType::CopyEngine] {
-        gin_support[0][kind as usize] = has_gin.into();
-    }
+    let number = |kind| match release {
+        Release::Ours => reach.gin_setting.filter(|_| kind == GinType::Gda).unwrap_or(kind as i64) as c_int,
+        Release::Nvidia(_) => GinType::Proxy as c_int,
+    };
+    let (gin_type, mut gin_support) = (reach.gin_type().filter(|_| release.has_gin()).map_or(0, number), [[0; 32]; 2]);
+    let (has_gin, is_ours) = (gin_type != 0, release == Release::Ours);
+    gin_support[0][GinType::Proxy as usize] = has_gin.into();
+    gin_support[0][GinType::CopyEngine as usize] = (has_gin && is_ours).into();
     for number in [3, GinType::Gda as usize] {
-        gin_support[0][number] = (has_gin && reach.has_kernel_queues).into();
+        gin_support[0][number] = (has_gin && is_ours && reach.has_kernel_queues).into();
     }
     Properties {
         rank,
@@ -81,7 +83,7 @@ fn properties_of(core: &Communicator) -> Properties {
         least_gin_stride: has_gin.into(),
         gin_connection: if has_gin { FULL_CONNECTIONS } else { 0 },
         gin_support,
-        device_comm_bytes: size_of::<raw::DevComm>(),
+        device_comm_bytes: if is_ours { size_of::<raw::DevComm>() } else { NVIDIA_BYTES },
         ..Properties::blank()
     }
 }
@@ -101,7 +103,7 @@ extern "C" fn oxcclGetVersion(version: Out<c_int>) -> Code {
 
 export! {
     fn ncclGetVersion(version: Out<c_int>) {
-        version.set("version", NCCL_VERSION)
+        version.set("version", NCCL_VERSION as c_int)
     }
 
     fn ncclCommGetAsyncError(comm: Handle, state: Out<Code>) {
@@ -130,7 +132,8 @@ export! {
     }
 
     fn ncclCommQueryProperties(comm: Handle, properties: Versioned<Properties>) {
-        properties.write("props", &ask(comm, properties_of)?)
+        let caller = properties.read("props")?.unwrap_or_default().header;
+        properties.write("props", &ask(comm, |core| properties_of(core, caller))?)
     }
 }
 

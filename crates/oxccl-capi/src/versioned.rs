@@ -8,15 +8,18 @@ use crate::pointer::In;
 /// `NCCL_CONFIG_UNDEF_INT`.
 pub const UNDEFINED: c_int = c_int::MIN;
 
-const API_MAGIC: u32 = 0xcafe_beef;
+/// The release of NCCL whose interface this is. Clients switch features on it.
+pub const NCCL_VERSION: u32 = 23207;
+
+pub const API_MAGIC: u32 = 0xcafe_beef;
 const CTA_POLICY_ZERO: c_int = 2;
 
 #[derive(Clone, Copy, Default)]
 #[repr(C)]
 pub struct Header {
     size: usize,
-    magic: u32,
-    version: u32,
+    pub magic: u32,
+    pub version: u32,
 }
 
 /// The start of a versioned struct, as far as oxccl has a use for it.
@@ -26,7 +29,7 @@ pub struct Header {
 pub unsafe trait Body: Copy {
     /// The macro that fills the header.
     const INITIALIZER: &str;
-    const MAGIC: u32 = API_MAGIC;
+    const MAGICS: &[u32] = &[API_MAGIC];
     /// Stands in for the fields that the caller's release lacks.
     fn blank() -> Self;
     /// How much of it a release has. The size in the header may count padding where a later field lies.
@@ -70,7 +73,9 @@ impl<T: Body> Versioned<T> {
         }
         // SAFETY: every release's struct starts with the header.
         let header = unsafe { self.0.cast::<Header>().read_unaligned() };
-        if header.magic != T::MAGIC || header.size < size_of::<Header>() || !header.size.is_multiple_of(align_of::<T>())
+        if !T::MAGICS.contains(&header.magic)
+            || header.size < size_of::<Header>()
+            || !header.size.is_multiple_of(align_of::<T>())
         {
             return Err(Error::argument(format!("{name} was not initialised with {}", T::INITIALIZER)));
         }
@@ -189,7 +194,7 @@ pub struct Simulation {
 // SAFETY: a header and a float.
 unsafe impl Body for Simulation {
     const INITIALIZER: &str = "NCCL_SIM_INFO_INITIALIZER";
-    const MAGIC: u32 = 0x7468_5283;
+    const MAGICS: &[u32] = &[0x7468_5283];
 
     fn blank() -> Self {
         Self::default()
@@ -224,6 +229,8 @@ pub struct Properties {
     pub nvml_device: c_int,
     pub has_device_api: u8,
     pub has_multimem: u8,
+    /// Where the first releases of 2.29 have the type.
+    pub no_gin_type: [u8; 2],
     pub gin_type: c_int,
     pub lsa_teams: c_int,
     pub has_one_sided_calls: u8,
@@ -239,6 +246,7 @@ pub struct Properties {
 // SAFETY: a header, then integers.
 unsafe impl Body for Properties {
     const INITIALIZER: &str = "NCCL_COMM_PROPERTIES_INITIALIZER";
+    const MAGICS: &[u32] = &[API_MAGIC, oxccl_core::raw::device_abi::MAGIC];
 
     fn blank() -> Self {
         Self::default()

@@ -9,6 +9,7 @@ use oxccl_transport::RAILS;
 use crate::descriptor::{DESCRIPTOR_WORDS, Descriptor};
 use crate::gpu::Keep;
 use crate::memory::Location;
+use crate::nvidia_queue::{NvidiaQueue, NvidiaRings, NvidiaSignals};
 
 /// Who carries out a queue's descriptors.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -36,6 +37,8 @@ pub struct Queue {
     pub(crate) taken_at: u64,
     /// Whether each of the descriptors after those is done.
     later: VecDeque<bool>,
+    /// It takes the place of the ring.
+    nvidia: Option<Box<NvidiaQueue>>,
     _keep: Keep,
 }
 
@@ -48,7 +51,19 @@ impl Queue {
         let (carrier, done_at) =
             (Carrier::Rail(rail % RAILS), Location { address: done as u64, ..Location::default() });
         let (depth, later) = (depth as u64, VecDeque::with_capacity(depth));
-        Self { owner: None, carrier, ring, depth, done_at, published: 0, done: 0, taken_at: 0, later, _keep: keep }
+        Self {
+            owner: None,
+            carrier,
+            ring,
+            depth,
+            done_at,
+            published: 0,
+            done: 0,
+            taken_at: 0,
+            later,
+            nvidia: None,
+            _keep: keep,
+        }
     }
 
     /// A queue for users' calls, whose count is at `done` on the GPU, and which ends with the region `owner`.
@@ -61,6 +76,22 @@ impl Queue {
         Self { owner: Some(owner), carrier, done_at, ..unsafe { Self::on_rail(0, ring, depth, 0, keep) } }
     }
 
+    /// A GIN context of kernels that were built with NVIDIA's headers, which ends with the region `owner`.
+    ///
+    /// # Safety
+    /// The GPU must reach the rings at `on_gpu`.
+    pub unsafe fn of_nvidia(owner: u64, rings: NvidiaRings, on_gpu: u64, signals: NvidiaSignals) -> Self {
+        let (done, keep) = (on_gpu + rings.shape.done() as u64, rings.keep.clone());
+        let nvidia = Some(Box::new(NvidiaQueue::new(rings, signals)));
+        // SAFETY: the count is in the rings, which are kept, and no other ring is read.
+        Self { nvidia, ..unsafe { Self::of_region(owner, Carrier::OneSided, 0, 1, done, keep) } }
+    }
+
+    /// After a failure: makes room for kernels that would wait for it for ever. Says whether there was any to make.
+    pub(crate) fn discard(&mut self) -> bool {
+        self.nvidia.as_mut().is_some_and(|queue| queue.discard())
+    }
+
     pub(crate) fn taken(&self) -> u64 {
         self.done + self.later.len() as u64
     }
@@ -68,9 +99,14 @@ impl Queue {
     /// The next descriptor and its ticket, once a kernel has written all of it.
     pub fn take(&mut self) -> Option<(Descriptor, u64)> {
         let (ticket, ring) = (self.taken(), self.ring as *const [AtomicU64; DESCRIPTOR_WORDS]);
-        // SAFETY: the ring has `depth` descriptors.
-        let words = unsafe { &*ring.add((ticket & (self.depth - 1)) as usize) };
-        let descriptor = Descriptor::decode(words.each_ref().map(|word| word.load(Acquire)), ticket & self.depth == 0)?;
+        let descriptor = match &mut self.nvidia {
+            Some(queue) => queue.take()?,
+            None => {
+                // SAFETY: the ring has `depth` descriptors.
+                let words = unsafe { &*ring.add((ticket & (self.depth - 1)) as usize) };
+                Descriptor::decode(words.each_ref().map(|word| word.load(Acquire)), ticket & self.depth == 0)?
+            }
+        };
         self.later.push_back(false);
         Some((descriptor, ticket))
     }

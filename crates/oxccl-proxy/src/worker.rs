@@ -199,9 +199,12 @@ impl Worker {
         self.is_halted
     }
 
-    /// Says whether there was anything to do. After a failure only the task can have any.
+    /// Says whether there was anything to do. After a failure, requests are only dropped.
     pub fn step(&mut self) -> bool {
-        let outcome = if self.halt_if_failed() { Ok(false) } else { self.advance() };
+        let outcome = match self.halt_if_failed() {
+            true => Ok(self.queues.values_mut().fold(false, |has_any, queue| queue.discard() | has_any)),
+            false => self.advance(),
+        };
         let has_moved = outcome.unwrap_or_else(|failure| {
             self.setup.control_block.fail(failure);
             !self.halt_if_failed()

@@ -45,12 +45,17 @@ impl Rig {
         self.path(name)
     }
 
+    /// The flags that link a program to our library.
+    pub fn libraries(&self) -> [String; 3] {
+        let folder = self.folder.path().display();
+        [format!("-L{folder}"), format!("-Wl,-rpath,{folder}"), "-lnccl".into()]
+    }
+
     /// Builds a program with our headers and library.
     pub fn link(&self, name: &str, sources: &[PathBuf]) -> PathBuf {
-        let (program, folder) = (self.path(name), self.folder.path().display());
-        let libraries = [format!("-L{folder}"), format!("-Wl,-rpath,{folder}"), "-lnccl".into()];
+        let program = self.path(name);
         let flags = ["-std=gnu11", "-DOXCCL_NO_CUDA", "-pthread", "-I", INCLUDE, "-o"];
-        output(compiler("cc").args(flags).arg(&program).args(sources).args(libraries));
+        output(compiler("cc").args(flags).arg(&program).args(sources).args(self.libraries()));
         program
     }
 

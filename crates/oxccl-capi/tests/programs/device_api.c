@@ -47,19 +47,28 @@ RANK_CASE(device_communicators, 2) {
 }
 
 // The struct ends at a page that faults, and the output is in that page.
-CASE(requirements_from_other_headers_are_refused) {
+CASE(requirements_from_unknown_headers_are_refused) {
   size_t page = sysconf(_SC_PAGESIZE);
   char* pages = mmap(NULL, 2 * page, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   CHECK(mprotect(pages + page, page, PROT_NONE) == 0);
   ncclComm_t comm = lone_rank();
-  // NVIDIA's since 2.29, NVIDIA's 2.28, which starts with two pointers, and a later layout of our own.
-  const uint64_t starts[][2] = {
-      {120, NCCL_API_MAGIC | 23203ull << 32}, {0, 0}, {120, OXCCL_DEVICE_MAGIC | 99ull << 32}};
+  const struct {
+    uint64_t start[2];
+    const char* advice;
+  } marked[] = {{{136, NCCL_API_MAGIC | 23300ull << 32}, "NCCL 2.33.0;"},
+                {{136, NCCL_API_MAGIC | 23208ull << 32}, "NCCL 2.32.8;"},
+                {{120, OXCCL_DEVICE_MAGIC | 1ull << 32}, "compile it again"}};
   for (int i = 0; i < 3; i++) {
-    void* theirs = memcpy(pages + page - 16, starts[i], 16);
-    FAILS(ncclDevCommCreate(comm, theirs, (void*)(pages + page)), ncclInvalidUsage, "against");
-    FAILS(ncclDevCommDestroy(comm, theirs), ncclInvalidArgument, "does not come from");
+    void* theirs = memcpy(pages + page - 16, marked[i].start, 16);
+    FAILS(ncclDevCommCreate(comm, theirs, (void*)(pages + page)), ncclInvalidUsage, marked[i].advice);
+    FAILS(ncclDevCommDestroy(comm, (void*)(pages + page - 8)), ncclInvalidUsage, marked[i].advice);
   }
+  // One of 2.28.3 with its LSA barriers, and a later one that is zeroed in place of its initializer.
+  const ncclDevCommRequirements_t zeroed = {.lsaBarrierCount = 4};
+  const int early[14] = {[5] = 4};
+  FAILS(ncclDevCommCreate(comm, (void*)memcpy(pages, early, sizeof early), (void*)(pages + page)), ncclInvalidUsage,
+        "NCCL 2.28.3");
+  FAILS(ncclDevCommCreate(comm, &zeroed, (void*)(pages + page)), ncclInvalidUsage, "reqs lacks");
   OK(ncclCommDestroy(comm));
 }
 
@@ -74,7 +83,7 @@ RANK_CASE(pointers_into_windows, 2) {
   CHECK(on_gpu() ? *(float*)pointer == (self->rank ? 2 : 1003) : pointer == NULL);
   FAILS(ncclGetLsaDevicePointer(window, 400, 0, &pointer), ncclInvalidArgument, "offset is 400");
   FAILS(ncclGetLsaDevicePointer(window, 0, 2, &pointer), ncclInvalidArgument, "lsaRank is 2");
-  FAILS(ncclGetLsaMultimemDevicePointer(window, 0, &pointer), ncclInvalidUsage, "there is no multimem");
+  CHECK(ncclGetLsaMultimemDevicePointer(window, 0, &pointer) == ncclSuccess && pointer == NULL);
   OK(ncclCommWindowDeregister(self->comm, window));
   FAILS(ncclGetLsaDevicePointer(window, 0, 0, &pointer), ncclInvalidArgument, "not a registered window");
 }

@@ -180,7 +180,7 @@ CPU_CASE(nothing_outlasts_a_communicator) {
 RANK_CASE(properties_and_teams, 2) {
   ncclCommProperties_t properties;
   memset(&properties, 0xff, sizeof properties);
-  properties.size = sizeof properties, properties.magic = NCCL_API_MAGIC, properties.version = NCCL_VERSION_CODE;
+  properties.size = sizeof properties, properties.magic = OXCCL_DEVICE_MAGIC, properties.version = NCCL_VERSION_CODE;
   OK(ncclCommQueryProperties(self->comm, &properties));
   CHECK(properties.rank == self->rank && properties.nRanks == 2 && properties.cudaDev == (on_gpu() ? 0 : -1));
   CHECK(properties.deviceApiSupport == on_gpu() && properties.hostRmaSupport && !properties.cftCountedSupport);

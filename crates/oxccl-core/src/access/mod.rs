@@ -6,10 +6,12 @@ pub mod reach;
 pub mod registry;
 
 use std::sync::Arc;
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::time::Duration;
 
 use bytemuck::Zeroable;
 use oxccl_bootstrap::{Failure, Team};
-use oxccl_gpu::device_api::{MulticastWindow, PinnedPages, WindowHead, WindowTable};
+use oxccl_gpu::device_api::{Flat, FlatWindow, MulticastWindow, PinnedPages, WindowHead, WindowTable};
 use oxccl_gpu::driver::Device;
 use oxccl_gpu::{Allocation, Engine};
 
@@ -22,7 +24,7 @@ use crate::memory::Span;
 use crate::memory::windows::{RegisteredWindow, WindowId, Windows};
 use crate::port::remote_signals::RemoteSignals;
 use crate::{Config, port};
-use oxccl_proxy::{Proxy, Region};
+use oxccl_proxy::{NvidiaRings, Proxy, Region};
 use oxccl_transport::tcp::Tcp;
 
 /// The memory of a device communicator that has not been destroyed.
@@ -30,8 +32,9 @@ pub struct Held {
     pub window: WindowId,
     /// Their engines write to the memory, so they go first.
     pub queues: Option<KernelQueues>,
-    pub memory: Allocation,
+    pub _memory: Allocation,
     pub rings: Option<Arc<PinnedPages>>,
+    pub nvidia_rings: Vec<NvidiaRings>,
     /// Keeps the proxy looking at them.
     pub expected: Option<oxccl_proxy::KernelsExpected>,
 }
@@ -50,6 +53,8 @@ pub struct Access {
     pub uses_multicast: bool,
     /// Whether the proxy has its sockets within this host.
     pub has_local_sockets: bool,
+    /// Whether a device communicator has been made for kernels that were built with NVIDIA's headers.
+    pub has_nvidia_kernels: bool,
     is_settled: bool,
 }
 
@@ -66,6 +71,7 @@ impl Access {
             registry: None,
             uses_multicast: false,
             has_local_sockets: false,
+            has_nvidia_kernels: false,
             is_settled: false,
         };
         if let Some(control_plane) = &health.control_plane {
@@ -116,6 +122,7 @@ impl Access {
                 self.add_multicast(window, team, engine)?.unwrap_or_else(|reason| window.warn_of_no_multicast(&reason));
             }
             self.describe(window, engine)?;
+            self.warn_unless_flat(window);
         }
         self.add_region(window);
         Ok(())
@@ -138,12 +145,20 @@ impl Access {
     }
 
     pub fn describe(&mut self, window: &RegisteredWindow, engine: &Engine) -> Result<(), Failure> {
-        let Reach { rank, lsa_rank, lsa_size, .. } = self.reach;
+        let Reach { rank, size, lsa_rank, lsa_size, .. } = self.reach;
+        if self.table.is_none() {
+            self.table = Some(WindowTable::new(engine, rank - lsa_rank..rank - lsa_rank + lsa_size, size)?);
+        }
         let pair = |part: &Span| [part.address as u64, part.bytes as u64];
         let mut parts = self.lsa_parts(window).map_or(vec![[0; 2]; lsa_size], |parts| parts.iter().map(pair).collect());
         parts[lsa_rank] = pair(&window.own);
-        let [start, bytes] = parts[lsa_rank];
+        let ([start, bytes], flat) = (parts[lsa_rank], self.flatten(window));
         let head = WindowHead {
+            flat_base: flat.base,
+            stride_4g: flat.stride_4g,
+            multimem_4k: flat.multimem_4k,
+            gin_handles: [window.id.key() + 1; 4],
+            segments: 1,
             start,
             bytes,
             multimem: window.multicast.as_ref().map_or(0, |multicast| multicast.start),
@@ -152,8 +167,26 @@ impl Access {
             world_rank: rank as u32,
             ..self.empty_head(window)
         };
-        let table = self.table.take().map_or_else(|| WindowTable::new(engine, lsa_size), Ok)?;
-        Ok(self.table.insert(table).set(engine, window.id.slot, head, &parts)?)
+        Ok(self.table.as_mut().expect("it was made above").set(engine, window.id.slot, head, &parts)?)
+    }
+
+    /// How NVIDIA's kernels find a window that has been described.
+    pub fn flatten(&mut self, window: &RegisteredWindow) -> FlatWindow {
+        let Reach { lsa_rank, first_local_rank, .. } = self.reach;
+        let flat = window.flat.map(|flat| Flat { base: flat.base + (first_local_rank * flat.stride) as u64, ..flat });
+        let multimem = window.multicast.as_ref().map_or(0, |multicast| multicast.start);
+        self.table.as_mut().expect("there is a window").flatten(window.own.address as u64, lsa_rank, flat, multimem)
+    }
+
+    pub fn warn_unless_flat(&self, window: &RegisteredWindow) {
+        if self.has_nvidia_kernels && window.on_gpu && window.flat.is_none() && self.reach.lsa_size > 1 {
+            let (address, need) = (window.own.address, "at the same offset in memory from ncclMemAlloc on all ranks");
+            logged(|| {
+                tracing::warn!(
+                    "NVIDIA's kernels fault on peers' parts of the window at {address:#x}: it must be {need}"
+                )
+            });
+        }
     }
 
     fn empty_head(&self, window: &RegisteredWindow) -> WindowHead {
@@ -199,14 +232,30 @@ impl Access {
     pub fn remains(self, windows: Windows, engine: &Engine, has_gin_collectives: bool) -> Box<dyn Send> {
         // The collectives over GIN have one, but the engine counts their kernels.
         let has_kernels = self.device_comms.len() > usize::from(has_gin_collectives);
+        let rings: Vec<_> = self.device_comms.iter().flat_map(|held| held.nvidia_rings.clone()).collect();
         let remains = Arc::new(parking_lot::Mutex::new((self, windows, engine.device_status().clone())));
         if has_kernels {
             let (device, held) = (engine.device().clone(), remains.clone());
-            oxccl_gpu::driver::finish_in_background(move || match device.await_kernels() {
-                Ok(()) => drop(held),
-                Err(_) => std::mem::forget(held),
+            let discarding = (!rings.is_empty()).then(|| keep_discarding(rings));
+            oxccl_gpu::driver::finish_in_background(move || match (device.await_kernels(), discarding) {
+                (Ok(()), _) => drop(held),
+                (Err(_), _) => std::mem::forget(held),
             });
         }
         Box::new(remains)
     }
+}
+
+/// Makes room in rings that have no proxy any more, until the result is dropped.
+fn keep_discarding(rings: Vec<NvidiaRings>) -> mpsc::Sender<()> {
+    let (sender, end) = mpsc::channel();
+    let discard = move || {
+        while end.recv_timeout(Duration::from_millis(1)) == Err(RecvTimeoutError::Timeout) {
+            rings.iter().for_each(|rings| _ = rings.discard());
+        }
+    };
+    if let Err(error) = oxccl_os::spawn("oxccl-discard", discard) {
+        logged(|| tracing::warn!("a kernel that waits for room in a GIN queue will not end: {error}"));
+    }
+    sender
 }

@@ -58,10 +58,12 @@ pub(crate) fn open(
     let (held, lens): (Vec<_>, Vec<_>) =
         state.all_gather("register a window", &(state.windows.held_slots(), bytes))?.into_iter().unzip();
     let Some(id) = state.windows.next_id(&held) else { return Ok(None) };
+    let mut flat = None;
     let shared = match (&mut state.gpu, on_gpu) {
         (Some(gpu), true) => gpu
             .engine
             .share_window(&state.team, id.slot, address as u64, bytes)?
+            .inspect(|peers| flat = peers.flat)
             .map(|peers| (peers.starts.iter().map(|&start| start as usize).collect(), Box::new(peers) as Mappings)),
         (None, true) => {
             return Err(Failure::new(FailureKind::InvalidUsage, Vec::new(), "a CPU communicator has no GPU windows"));
@@ -78,7 +80,7 @@ pub(crate) fn open(
         parts[state.team.rank()] = own;
         (parts, mappings)
     });
-    let mut window = RegisteredWindow { id, own, on_gpu, lens, shared, multicast: None };
+    let mut window = RegisteredWindow { id, own, on_gpu, lens, shared, flat, multicast: None };
     let published = state.access.publish(&mut window, &state.team, state.gpu.as_ref().map(|gpu| &gpu.engine));
     // Nobody may put before every proxy knows the window.
     if let Err(failure) = published

@@ -57,7 +57,8 @@ pub fn connect(
         }
     }
 
-    let rings = new_rings(engine_of(state), 2 * plan.contexts, plan.depth)?;
+    let queues = if plan.nvidia.is_some() { 0 } else { 2 * plan.contexts };
+    let rings = new_rings(engine_of(state), queues.max(1), plan.depth)?;
     let (needs_connections, mut expected) = (kind == GinType::Proxy || reach.lsa_size < reach.size, None);
     if kind != GinType::Gda {
         let needs_sockets = needs_connections && state.control_plane.is_none();
@@ -70,7 +71,7 @@ pub fn connect(
             let shares_gpu = lsa_gpus.iter().map(|gpu| *gpu == gpus[reach.rank]).collect();
             proxy.use_engines(settings.gin_channels, first_rank, shares_gpu)?;
         }
-        for number in 0..2 * plan.contexts {
+        for number in 0..queues {
             let carrier =
                 if number % 2 == 0 { Carrier::Engine(number / 2 % settings.gin_channels) } else { Carrier::OneSided };
             let done = comm.resources + (plan.queues + number * QUEUE_COUNTS_BYTES + QUEUE_DONE) as u64;
@@ -83,8 +84,12 @@ pub fn connect(
     }
 
     let sharers = gpus.iter().filter(|gpu| **gpu == gpus[reach.rank]).count();
+    let [rail_barrier, world_barrier, hybrid_rail_barrier, hybrid_dense_barrier] = plan.barriers;
     *comm = DevComm {
-        gin_barriers: plan.barriers,
+        rail_barrier,
+        world_barrier,
+        hybrid_rail_barrier,
+        hybrid_dense_barrier,
         signals: plan.signals,
         counters: plan.counters,
         contexts: plan.contexts as u32,
@@ -103,8 +108,11 @@ pub fn connect(
         Ok(queues) => queues,
         Err(refusal) => return Ok(Err(refusal)),
     };
+    let for_nvidia = plan.nvidia.as_ref().zip(state.access.proxy.as_ref());
+    let nvidia_rings = for_nvidia.map(|(nvidia, proxy)| nvidia.connect(engine_of(state), proxy, plan.cells, comm));
+    let nvidia_rings = nvidia_rings.transpose()?.unwrap_or_default();
     let held = state.access.device_comms.last_mut().expect("this one is the newest");
-    (held.rings, held.queues, held.expected) = (Some(rings), queues, expected);
+    (held.rings, held.nvidia_rings, held.queues, held.expected) = (Some(rings), nvidia_rings, queues, expected);
     tracing::info!(
         "GIN has {} contexts, with back end {kind:?} within each LSA team of {}",
         plan.contexts,

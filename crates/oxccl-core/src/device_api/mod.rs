@@ -2,13 +2,14 @@
 
 mod gin;
 pub mod kernel_queues;
+mod nvidia_gin;
 mod requirements;
 
 use bytemuck::Zeroable;
 use oxccl_bootstrap::{Failure, name_ranks};
 use oxccl_gpu::Allocation;
 pub use oxccl_gpu::device_api::DevComm;
-use oxccl_gpu::device_api::{LAYOUT_VERSION, MAGIC};
+use oxccl_gpu::device_api::{LAYOUT_VERSION, MAGIC, reciprocal};
 use requirements::Layout;
 pub use requirements::{DeviceRequirements, Granted, Resource};
 
@@ -46,8 +47,10 @@ pub fn try_device_comm(
 /// On this rank alone, once its kernels that use it have ended.
 pub fn destroy_device_comm(comm: &Communicator, device_comm: &DevComm) -> Result<()> {
     let Some(mut state) = comm.0.lock_to_release() else { return Ok(()) };
-    let is_it =
-        |held: &Held| (held.memory.address(), held.window.key()) == (device_comm.resources, device_comm.resource_key);
+    let handle = |held: &Held| state.access.table.as_ref().map(|table| table.handle(held.window.slot));
+    // One that has NVIDIA's fields alone has no key, which would tell it from a later one in its slot.
+    let has_key = |held: &Held| device_comm.magic != MAGIC || held.window.key() == device_comm.resource_key;
+    let is_it = |held: &Held| handle(held) == Some(device_comm.resource_window) && has_key(held);
     let index = state.access.device_comms.iter().position(is_it);
     discard(&mut state, index.ok_or_else(|| Error::argument("devComm is not a live one of this communicator"))?);
     Ok(())
@@ -107,7 +110,14 @@ fn create(
     let Some(window) = open(state, memory.address() as usize, layout.bytes, true)? else {
         return Ok(Err(too_many_windows()));
     };
-    state.access.device_comms.push(Held { window, queues: None, memory, rings: None, expected: None });
+    state.access.device_comms.push(Held {
+        window,
+        queues: None,
+        _memory: memory,
+        rings: None,
+        nvidia_rings: Vec::new(),
+        expected: None,
+    });
     let connected = connect(shared, state, &layout, window);
     if !matches!(connected, Ok(Ok(_))) {
         discard(state, state.access.device_comms.len() - 1);
@@ -132,14 +142,21 @@ fn agree(state: &CommState, own: std::result::Result<Layout, String>) -> Togethe
 fn connect(shared: &Shared, state: &mut CommState, layout: &Layout, window: WindowId) -> Together<DevComm> {
     let registered = state.windows.get(window).expect("it has just been opened");
     let (resources, mut complaint) = (registered.own.address as u64, registered.shared.as_ref().err().cloned());
+    let is_flat = registered.flat.is_some();
     if layout.multimem {
         complaint = complaint.or(use_multicast(state, window)?.err());
+    }
+    if layout.is_for_nvidia && !is_flat {
+        complaint
+            .get_or_insert("the peers cannot be mapped as NVIDIA's kernels need them; NCCL_DEBUG=INFO says why".into());
     }
     if let Some(complaint) = settle_complaints(state, "map a device communicator", complaint)? {
         return Ok(Err(Error::usage(complaint)));
     }
 
-    let (reach, table) = (&shared.reach, state.access.table.as_ref().expect("the resources are a window"));
+    let registered = state.windows.get(window).expect("it has just been opened");
+    let (reach, flat_resources) = (&shared.reach, state.access.flatten(registered));
+    let table = state.access.table.as_ref().expect("the resources are a window");
     let ((windows, window_bytes), [abort_flag, gave_up, left_ranks]) =
         (table.layout(), engine_of(state).device_status().flag_addresses());
     let mut device_comm = DevComm {
@@ -149,13 +166,17 @@ fn connect(shared: &Shared, state: &mut CommState, layout: &Layout, window: Wind
         ranks: reach.size as u32,
         lsa_rank: reach.lsa_rank as u32,
         lsa_size: reach.lsa_size as u32,
+        ranks_reciprocal: reciprocal(reach.size as u32),
+        lsa_size_reciprocal: reciprocal(reach.lsa_size as u32),
+        window_list: table.list(),
         resource_window: table.handle(window.slot),
-        lsa_multimem: state
-            .windows
-            .get(window)
-            .and_then(|window| window.multicast.as_ref())
-            .map_or(0, |multicast| multicast.start),
-        lsa_barriers: layout.lsa_barriers,
+        flat_resources,
+        lsa_multimem: table.multimem_base(),
+        lsa_barrier: layout.lsa_barriers[0],
+        hybrid_lsa_barrier: layout.lsa_barriers[1],
+        gin_strides: [1; 2],
+        has_strong_signals: 1,
+        cft_teams: [[0, 1]; 2],
         abort_flag,
         resources,
         resource_key: window.key(),
@@ -166,6 +187,9 @@ fn connect(shared: &Shared, state: &mut CommState, layout: &Layout, window: Wind
         first_on_host: reach.first_local_rank as u32,
         ..DevComm::zeroed()
     };
+    if layout.is_for_nvidia && !std::mem::replace(&mut state.access.has_nvidia_kernels, true) {
+        state.windows.registered.iter().for_each(|window| state.access.warn_unless_flat(window));
+    }
     let Some(plan) = &layout.gin else { return Ok(Ok(device_comm)) };
     Ok(gin::connect(shared, state, plan, window, &mut device_comm)?.map(|()| device_comm))
 }

@@ -4,12 +4,15 @@ use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 
 use oxccl_gpu::device_api::{CELL_BYTES, QUEUE_COUNTS_BYTES, QueueRecord, RESOURCE_UNIT, lsa_barrier_bytes};
 
+use super::nvidia_gin::NvidiaPlan;
 use super::{GinType, Reach, gin_type_of};
 use oxccl_proxy::REHEARSAL_BYTES;
 
 const MOST_BYTES: usize = 16 << 30;
 const MOST_CONTEXTS: u32 = 1024;
 const MOST_DEPTH: u32 = 1 << 16;
+/// What the bits of their descriptors can name.
+const MOST_NVIDIA_CELLS: usize = 1 << 23;
 /// Allocations are at least this aligned.
 const MOST_ALIGNMENT: usize = 64 << 10;
 
@@ -39,6 +42,9 @@ pub struct DeviceRequirements {
     pub gin_queue_depth: u32,
     /// By default that of `NCCL_GIN_TYPE`, or the best for each peer.
     pub gin_type: Option<GinType>,
+    /// The release whose headers the kernels were built with, if those are NVIDIA's.
+    #[doc(hidden)]
+    pub nvidia_release: Option<u32>,
 }
 
 /// An `ncclDevResourceRequirements`.
@@ -66,6 +72,7 @@ pub struct Layout {
     pub lsa_barriers: [[u32; 2]; 2],
     pub granted: Vec<Granted>,
     pub multimem: bool,
+    pub is_for_nvidia: bool,
     pub gin: Option<GinPlan>,
 }
 
@@ -84,6 +91,8 @@ pub struct GinPlan {
     pub stamps: usize,
     pub scratch: usize,
     pub kernel_queues: Option<KernelQueueArea>,
+    /// It takes the place of the cells and of the queues.
+    pub nvidia: Option<NvidiaPlan>,
 }
 
 /// Offsets, where kernels may drive queues: of a record for each context and peer, and of two words for its proof.
@@ -153,14 +162,24 @@ impl Layout {
                 _ => Err(format!("{name} is {value}, above the limit of {most}")),
             };
             let contexts = limited("ginContextCount", wanted.gin_contexts, 4, MOST_CONTEXTS)?;
+            let depth = limited("ginQueueDepth", wanted.gin_queue_depth, 1024, MOST_DEPTH)?.next_power_of_two();
+            let for_nvidia = |release| NvidiaPlan::new(release, reach.size, contexts, depth, [signals.0, counters.0]);
+            let nvidia = wanted.nvidia_release.map(for_nvidia);
+            if nvidia.is_some() && signals.0.max(counters.0) > MOST_NVIDIA_CELLS {
+                return Err(format!(
+                    "NVIDIA's kernels can have at most {MOST_NVIDIA_CELLS} signals, and as many counters"
+                ));
+            }
+            let cell_bytes = (signals.0 + counters.0).saturating_mul(contexts * CELL_BYTES);
             gin = Some(GinPlan {
                 kind,
                 barriers,
                 signals: signals.0 as u32,
                 counters: counters.0 as u32,
                 contexts,
-                depth: limited("ginQueueDepth", wanted.gin_queue_depth, 1024, MOST_DEPTH)?.next_power_of_two(),
-                cells: bytes.take((signals.0 + counters.0).saturating_mul(contexts * CELL_BYTES), RESOURCE_UNIT),
+                depth,
+                cells: bytes.take(nvidia.as_ref().map_or(cell_bytes, NvidiaPlan::bytes), RESOURCE_UNIT),
+                nvidia,
                 queues: bytes.take(2 * contexts * QUEUE_COUNTS_BYTES, RESOURCE_UNIT),
                 // Kernels find the records right after those counts.
                 kernel_queues: reach.has_kernel_queues.then(|| {
@@ -178,7 +197,8 @@ impl Layout {
                 bytes.0
             ));
         }
-        Ok(Self { bytes: bytes.0, lsa_barriers, granted, multimem: wanted.multimem, gin })
+        let is_for_nvidia = wanted.nvidia_release.is_some();
+        Ok(Self { bytes: bytes.0, lsa_barriers, granted, multimem: wanted.multimem, is_for_nvidia, gin })
     }
 
     /// The same on ranks whose layouts are, since all run one version of the library.

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use oxccl_bootstrap::{ControlBlock, Failure, Team};
-use oxccl_gpu::device_api::MulticastWindow;
+use oxccl_gpu::device_api::{Flat, MulticastWindow};
 use oxccl_gpu::driver::Reaped;
 use oxccl_gpu::{Engine, MAX_WINDOWS};
 
@@ -58,6 +58,8 @@ pub struct RegisteredWindow {
     pub lens: Vec<usize>,
     /// Where the part of every rank on this host is mapped, or why the window is not shared and its calls are staged.
     pub shared: Result<(Vec<Span>, Mappings), String>,
+    /// Where those parts lie for NVIDIA's kernels.
+    pub flat: Option<Flat>,
     pub multicast: Option<MulticastWindow>,
 }
 

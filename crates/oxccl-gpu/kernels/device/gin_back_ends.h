@@ -19,7 +19,7 @@ enum Cell : u64 { kCellProxied = 8, kCellShadow = 16, kCellAnnounced = 24, kCell
 struct Place {
   ncclWindow_t window;
   u64 offset;
-  OXCCL_INLINE u64 encoded() const { return window ? place_in(load_invariant(u64(&window->key)), offset) : 0; }
+  OXCCL_INLINE u64 encoded() const { return window ? place_in(load_invariant(u64(&window->internal.key)), offset) : 0; }
 };
 
 struct Signal {
@@ -75,7 +75,7 @@ struct Context {
   }
 
   // Kernels drive a queue to each rank with GDA, and to each rank of the LSA team with SDMA.
-  OXCCL_INLINE u32 kernel_queues() const { return kDrivesQueues ? comm.kernelQueueCount : 0; }
+  OXCCL_INLINE u32 kernel_queues() const { return kDrivesQueues ? comm.internal.kernelQueueCount : 0; }
   OXCCL_INLINE bool uses_gda() const { return kDrivesQueues && comm.internal.lsaBackEnd == kGda; }
   OXCCL_INLINE bool uses_sdma() const { return kHasSdma && kernel_queues() && !uses_gda(); }
   // The records follow the counts of the proxy's queues.
@@ -142,7 +142,7 @@ struct ProxyBackEnd {
 struct GdaBackEnd {
   // A rank's part of a window is its start, its length, and its remote key below its local one.
   static OXCCL_INLINE u64 registration(ncclWindow_t window, int rank) {
-    return load_constant(only_here(u64(&window->registrations))) + 32 * only_here(u32(rank));
+    return load_constant(only_here(u64(&window->internal.registrations))) + 32 * only_here(u32(rank));
   }
   static OXCCL_INLINE bool holds(Place place, int rank, u64 bytes) {
     return part_at(registration(place.window, rank)).holds(place.offset, bytes);
@@ -305,7 +305,7 @@ template <class Coop>
 OXCCL_INLINE void start(const Context& context, Coop coop, Request request) {
   coop.sync();
   bool is_started = false;
-  if (kHasSdma && !kDrivesQueues && context.comm.kernelQueueCount) {
+  if (kHasSdma && !kDrivesQueues && context.comm.internal.kernelQueueCount) {
     // The proxy could do the copy, but in no order with what other kernels have given to SDMA.
     request.kind |= kLacksQueues;
   } else if (context.back_end_of(request.peer) == kCopyEngine) {

@@ -68,7 +68,7 @@ class ncclLLA2ASession {
         comm_(comm),
         team_(team),
         offset_(ncclGetResourceBufferOffset(handle.bufHandle) + kLine * block * (1 + 2 * u64(handle.nSlots))),
-        multicast_(multimem ? u64(multicast.mcBasePtr) : 0),
+        multicast_(multimem ? oxccl::device::resources_in(comm, multicast) : 0),
         slots_(handle.nSlots),
         pitch_(maxElts),
         epoch_(*epoch_at()) {}

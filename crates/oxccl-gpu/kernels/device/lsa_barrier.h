@@ -48,7 +48,7 @@ class ncclLsaBarrierSession {
         comm_(comm),
         team_(team),
         offset_(ncclGetResourceBufferOffset(handle.bufHandle) + u64(index) * (kArrivals + 8 * team.nRanks)),
-        multicast_(multimem ? u64(multicast.mcBasePtr) : 0) {
+        multicast_(multimem ? oxccl::device::resources_in(comm, multicast) : 0) {
     if (team.nRanks > 1) passed_ = *static_cast<u64*>(oxccl::global_pointer(passed_at()));
     if (has_peer()) first_arrival_ = arrival_at(peer_at(coop_.thread_rank()));
   }

@@ -28,12 +28,16 @@ struct Part {
 };
 
 OXCCL_INLINE Part part_at(u64 address) { return {load_invariant(address), load_invariant(address + 8)}; }
-OXCCL_INLINE Part own_part(ncclWindow_t window) { return part_at(u64(&window->start)); }
+OXCCL_INLINE Part own_part(ncclWindow_t window) { return part_at(u64(&window->internal.start)); }
 OXCCL_INLINE Part lsa_part(ncclWindow_t window, int peer) {
   return part_at(u64(window + 1) + sizeof(Part) * u32(peer));
 }
 OXCCL_INLINE int own_lsa_rank(ncclWindow_t window) { return int(load_invariant(u64(&window->lsaRank))); }
 OXCCL_INLINE int own_world_rank(ncclWindow_t window) { return int(load_invariant(u64(&window->lsaRank)) >> 32); }
+
+OXCCL_INLINE u64 resources_in(const ncclDevComm& comm, ncclMultimemHandle multimem) {
+  return u64(multimem.mcBasePtr) + (u64(comm.resourceWindow_inlined.mcOffset4K) << 12);
+}
 
 }  // namespace oxccl::device
 
@@ -51,7 +55,7 @@ OXCCL_INLINE void* ncclGetPeerPointer(ncclWindow_t window, size_t offset, int wo
 }
 // Only the LSA team has multicast mappings, so the window alone gives the address.
 OXCCL_INLINE void* ncclGetMultimemPointer(ncclWindow_t window, size_t offset, ncclMultimemHandle) {
-  return oxccl::global_pointer(oxccl::load_invariant(oxccl::u64(&window->multimem)) + offset);
+  return oxccl::global_pointer(oxccl::load_invariant(oxccl::u64(&window->internal.multimem)) + offset);
 }
 OXCCL_INLINE void* ncclGetLsaMultimemPointer(ncclWindow_t window, size_t offset, const ncclDevComm& comm) {
   return ncclGetMultimemPointer(window, offset, comm.lsaMultimem);
@@ -60,10 +64,14 @@ OXCCL_INLINE void* ncclGetLsaMultimemPointer(ncclWindow_t window, size_t offset,
 // The window that holds one of this rank's addresses, or null.
 template <class Coop>
 OXCCL_INLINE ncclWindow_t ncclFindWindow(Coop, const ncclDevComm& comm, const void* pointer) {
-  for (oxccl::u64 slot = oxccl::load_invariant(comm.internal.windows); slot > 0; --slot) {
-    auto window = reinterpret_cast<ncclWindow_t>(comm.internal.windows + slot * comm.internal.windowBytes);
-    oxccl::device::Part own = oxccl::device::own_part(window);
-    if (oxccl::u64(pointer) - own.start < own.bytes) return window;
+  using oxccl::u64;
+  constexpr u64 kEntryBytes = sizeof(comm.windowTable->entries[0]), kBytes = sizeof(comm.windowTable->entries);
+  for (u64 table = u64(comm.windowTable); table; table = oxccl::load_invariant(table + kBytes)) {
+    OXCCL_ROLLED
+    for (u64 entry = table; entry < table + kBytes; entry += kEntryBytes) {
+      oxccl::device::Part own = oxccl::device::part_at(entry);
+      if (u64(pointer) - own.start < own.bytes) return ncclWindow_t(oxccl::load_invariant(entry + sizeof(own)));
+    }
   }
   return nullptr;
 }
@@ -78,9 +86,9 @@ OXCCL_INLINE void* ncclGetResourceBufferPeerPointer(const ncclDevComm& comm, ncc
                                                     ncclTeam team, int peer) {
   return ncclGetResourceBufferLsaPointer(comm, buffer, ncclTeamRankToLsa(comm, team, peer));
 }
-OXCCL_INLINE void* ncclGetResourceBufferMultimemPointer(const ncclDevComm&, ncclDevResourceHandle buffer,
+OXCCL_INLINE void* ncclGetResourceBufferMultimemPointer(const ncclDevComm& comm, ncclDevResourceHandle buffer,
                                                         ncclMultimemHandle multimem) {
-  return static_cast<char*>(multimem.mcBasePtr) + ncclGetResourceBufferOffset(buffer);
+  return oxccl::global_pointer(oxccl::device::resources_in(comm, multimem) + ncclGetResourceBufferOffset(buffer));
 }
 OXCCL_INLINE void* ncclGetResourceBufferLsaMultimemPointer(const ncclDevComm& comm, ncclDevResourceHandle buffer) {
   return ncclGetResourceBufferMultimemPointer(comm, buffer, comm.lsaMultimem);

@@ -61,33 +61,71 @@ typedef struct ncclLLA2AHandle {
   uint32_t nSlots;
 } ncclLLA2AHandle_t;
 
-/* What an ncclWindow_t points to, in device memory. The start and length of each LSA rank's part follow it. */
+/* What an ncclWindow_t points to, in device memory. It starts as NVIDIA's does, so kernels that were built with either
+ * set of headers can use it. The start and length of each LSA rank's part follow it. */
 typedef struct ncclWindow_vidmem {
-  uint64_t start, bytes;
-  uint64_t multimem;
-  uint64_t key; /* names the window to the proxy and to other hosts */
+  void* winHost;
+  char* lsaFlatBase;
   int lsaRank, worldRank;
-  uint64_t registrations; /* each rank's part as its NIC knows it, if kernels drive the NIC */
-  uint64_t padding[2];
+  uint32_t stride4G, mcOffset4K, ginOffset4K, winFlags;
+  void* ginWinsDefaultBackend[4];
+  void* ginMultiSegmentWins;
+  int numSegments, cftFlatRank;
+  uint32_t ucLeIdBase;
+  const int* lsaPeerDelta4G;
+
+  struct {
+    uint64_t key; /* names the window to the proxy and to other hosts */
+    uint64_t start, bytes;
+    uint64_t multimem;
+    uint64_t registrations; /* each rank's part as its NIC knows it, if kernels drive the NIC */
+  } internal;
 } ncclWindow_vidmem_t;
 
-/* A rank's communicator for its kernels, which take it by value. */
+/* A list of the windows by address. An entry without a size is free. */
+typedef struct ncclDevCommWindowTable {
+  struct {
+    uint64_t base, size;
+    ncclWindow_t window;
+  } entries[32];
+  struct ncclDevCommWindowTable* next;
+}* ncclDevCommWindowTable_t;
+
+/* A rank's communicator for its kernels, which take it by value. Up to `internal`, it has NVIDIA's layout. */
 typedef struct ncclDevComm {
   unsigned int magic, version;
   int rank, nRanks;
+  uint32_t nRanks_rcp32;
   int lsaRank, lsaSize;
+  uint32_t lsaSize_rcp32;
+  ncclDevCommWindowTable_t windowTable;
   ncclWindow_t resourceWindow;
+  struct {
+    char* lsaFlatBase;
+    uint32_t stride4G, mcOffset4K;
+  } resourceWindow_inlined;
+  ncclGinBarrierHandle_t hybridDenseGinBarrier;
   ncclMultimemHandle_t lsaMultimem;
-  ncclLsaBarrierHandle_t lsaBarrier, hybridLsaBarrier;
-  ncclGinBarrierHandle_t railGinBarrier, worldGinBarrier, hybridRailGinBarrier, hybridDenseGinBarrier;
+  ncclLsaBarrierHandle_t lsaBarrier;
+  ncclGinBarrierHandle_t railGinBarrier;
+  uint8_t ginConnectionCount, backendIndex, ginNetDeviceTypes[4];
+  void* ginHandles[4];
   int ginSignalCount, ginCounterCount;
+  uint64_t* ginSignalShadows;
   uint32_t ginContextCount;
-  uint32_t kernelQueueCount; /* in each context: the queues that kernels drive themselves */
+  int ginConnectionStride, ginContextStride;
+  bool ginStrongLegacySignals;
   uint32_t* abortFlag;
+  ncclLsaBarrierHandle_t hybridLsaBarrier;
+  ncclGinBarrierHandle_t hybridRailGinBarrier, worldGinBarrier;
+  uint32_t ginConnectionStride_rcp32;
+  int cftRank, cftSize, cftMultimemRank, cftMultimemSize;
+  uint32_t cftMultimemSize_rcp32, ucLeId, mcLeId;
+  uint32_t cftBarrier[2], cftMultimemBarrier[2];
 
   struct {
     uint64_t resources, resourceKey;
-    uint64_t windows; /* a count of slots, then from windowBytes on a window in each */
+    uint64_t windows; /* from windowBytes on, a window for each slot */
     uint64_t gaveUp, leftRanks;
     uint64_t cells, queues; /* offsets among the resources */
     uint64_t rings;
@@ -99,6 +137,7 @@ typedef struct ncclDevComm {
     uint32_t lsaBackEnd;   /* the NCCL_GIN_TYPE for peers in the LSA team */
     uint32_t otherBackEnd; /* and for the rest */
     uint32_t proxiesAddressSignals;
+    uint32_t kernelQueueCount; /* in each context: the queues that kernels drive themselves */
   } internal;
 } ncclDevComm_t;
 

@@ -18,6 +18,7 @@ pub use table::WindowTable;
 use crate::driver::{Address, Result};
 use crate::launch::Engine;
 pub use crate::memory::pinned::PinnedPages;
+pub use crate::peer_memory::flat::Flat;
 
 impl Engine {
     /// Writes device memory, and waits for that.

@@ -31,11 +31,18 @@ pub(crate) struct Range {
     pub start: Address,
     len: usize,
     mapped: Vec<(Address, usize)>,
+    /// What holds the addresses, if they are a part of a larger reservation.
+    lease: Option<Box<dyn Send + Sync>>,
 }
 
 impl Range {
     pub fn reserve(device: &Arc<dyn Device>, len: usize) -> Result<Self> {
-        Ok(Self { start: device.reserve(len)?, len, device: device.clone(), mapped: Vec::new() })
+        Ok(Self { start: device.reserve(len)?, len, device: device.clone(), mapped: Vec::new(), lease: None })
+    }
+
+    /// Addresses that are reserved, and that nobody else maps in, for as long as `lease` lives.
+    pub fn leased(device: &Arc<dyn Device>, start: Address, len: usize, lease: Box<dyn Send + Sync>) -> Self {
+        Self { start, len, device: device.clone(), mapped: Vec::new(), lease: Some(lease) }
     }
 
     /// Maps all `len` bytes of `memory` at `offset`, where nothing is mapped yet.
@@ -91,8 +98,10 @@ impl Range {
 impl Drop for Range {
     fn drop(&mut self) {
         self.unmap_all();
-        // SAFETY: the reservation is this range's own, and empty now.
-        log_if_failed(unsafe { self.device.unreserve(self.start, self.len) });
+        if self.lease.is_none() {
+            // SAFETY: the reservation is this range's own, and empty now.
+            log_if_failed(unsafe { self.device.unreserve(self.start, self.len) });
+        }
     }
 }
 

@@ -2,6 +2,7 @@
 
 use oxccl_bootstrap::{Failure, Team};
 
+use super::flat::{self, Flat};
 use crate::driver::{self, Address, Backing, Device};
 use crate::launch::Engine;
 use crate::memory::allocation::{Handle, Range};
@@ -11,6 +12,8 @@ use crate::memory::heap::first_complaint;
 pub struct PeerWindow {
     /// Where each peer's part starts.
     pub starts: Vec<Address>,
+    /// The same with this rank's own part, if they lie as NVIDIA's kernels need them.
+    pub flat: Option<Flat>,
     _range: Range,
 }
 
@@ -29,26 +32,39 @@ impl Engine {
         }
         let device = self.device.clone();
         let backing = find_backing(&*device, address, len)?;
-        let lens = team.all_gather("size a window", &backing.as_ref().map(|(_, backing)| backing.len))?;
-        let (Some((own, backing)), Some(lens)) = (backing, lens.iter().copied().collect::<Option<Vec<_>>>()) else {
-            let rank = lens.iter().position(Option::is_none).unwrap_or_default();
+        let place = backing.as_ref().map(|(_, backing)| (backing.len, address - backing.start));
+        let places = team.all_gather("size a window", &place)?;
+        let (Some((own, backing)), Some((lens, offsets))) =
+            (backing, places.iter().copied().collect::<Option<(Vec<_>, Vec<_>)>>())
+        else {
+            let rank = places.iter().position(Option::is_none).unwrap_or_default();
             let rank = team.world_rank(rank);
             return Ok(Err(format!("the buffer of rank {rank} is not within one allocation from ncclMemAlloc")));
         };
 
-        let stride = lens.iter().copied().max().unwrap_or_default();
-        let mut range = Range::reserve(&device, stride * team.size())?;
+        let (longest, offset) = (lens.iter().copied().max().unwrap_or_default(), offsets[team.rank()]);
+        // AMD's GPUs run no kernel of NVIDIA's, and some releases of ROCm refuse unlike mappings in one reservation.
+        let can_be_flat =
+            offsets.iter().all(|&other| other == offset) && !device.info().architecture.starts_with("gfx");
+        let flat = can_be_flat.then(|| flat::reserve(&device, team.size(), longest)).and_then(|reserved| {
+            let with_own = reserved.and_then(|(mut range, stride)| {
+                range.map(team.rank() * stride, backing.len, &own).map(|()| (range, stride))
+            });
+            with_own.inspect_err(|error| tracing::info!("NVIDIA's kernels cannot reach a window's peers: {error}")).ok()
+        });
+        let (flat, mut range, stride) = match flat {
+            Some((range, stride)) => (Some(Flat { base: range.start + offset, stride }), range, stride),
+            None => (None, Range::reserve(&device, longest * team.size())?, longest),
+        };
         let complaint = range.map_peers(team, &own, &lens, stride)?.err().map(|error| error.0);
         if let Some(complaint) = first_complaint(team, "map a window", complaint)? {
             return Ok(Err(complaint));
         }
-        let (bases, offset) = ((0..team.size()).map(|peer| range.at(peer * stride)), address - backing.start);
-        let places = team.all_gather("locate a window", &(bases.collect::<Vec<_>>(), offset))?;
-        let views: Vec<Address> = places.iter().map(|(bases, _)| bases[team.rank()] + offset).collect();
-        let starts = places.iter().zip(&places[team.rank()].0).map(|((_, offset), base)| base + offset).collect();
+        let starts: Vec<_> = (0..team.size()).map(|peer| range.at(peer * stride) + offsets[peer]).collect();
+        let views = team.all_gather("locate a window", &starts)?.iter().map(|starts| starts[team.rank()]).collect();
         self.write_views(slot, views)?;
         self.stream.synchronize()?;
-        Ok(Ok(PeerWindow { starts, _range: range }))
+        Ok(Ok(PeerWindow { starts, flat, _range: range }))
     }
 
     /// Enqueues the write of a slot's row in the engine's stream.
