@@ -25,6 +25,9 @@ impl Lent {
 /// One call's buffers. Dropping it, after the call is enqueued, tells cudarc that the stream uses them.
 pub struct Loans<'a> {
     pub stream: Option<&'a CudaStream>,
+    /// The call's stream, if that is not cudarc's.
+    pub foreign_stream: Option<Stream>,
+    pub has_foreign_buffer: bool,
     has_host_buffer: bool,
     guards: SmallVec<[SyncOnDrop<'a>; 2]>,
 }
@@ -33,18 +36,28 @@ impl<'a> Loans<'a> {
     /// Without a stream, a call on the GPU goes to the stream of its first buffer.
     #[inline]
     pub fn new(stream: Option<&'a CudaStream>) -> Self {
-        Self { stream, has_host_buffer: false, guards: SmallVec::new() }
+        Self {
+            stream,
+            foreign_stream: None,
+            has_foreign_buffer: false,
+            has_host_buffer: false,
+            guards: SmallVec::new(),
+        }
     }
 
     /// The call's stream, or none for a call on host memory.
     #[inline]
     pub fn raw_stream(&self) -> Result<Option<Stream>> {
-        match self.stream {
-            Some(_) if self.has_host_buffer => {
-                Err(Error::argument("a call on the GPU cannot take a slice in host memory"))
-            }
-            stream => Ok(stream.map(|stream| Stream(stream.cu_stream() as usize))),
-        }
+        let refusal = match (self.stream, self.foreign_stream) {
+            (None, None) if !self.has_foreign_buffer => return Ok(None),
+            (None, None) => "a RawDeviceSlice needs a call in a stream",
+            _ if self.has_host_buffer => "a call on the GPU cannot take a slice in host memory",
+            // cudarc would not know that the call uses them.
+            (Some(_), Some(_)) => "a call in a RawStream cannot take cudarc's buffers",
+            (Some(stream), None) => return Ok(Some(Stream(stream.cu_stream() as usize))),
+            (None, stream) => return Ok(stream),
+        };
+        Err(Error::argument(refusal))
     }
 
     #[inline]
@@ -83,7 +96,8 @@ pub mod sealed {
 }
 
 /// Memory that a call can read: a slice, array, `Vec` or [`Window`](crate::Window); or cudarc's `CudaSlice`, `CudaView`
-/// or `CudaViewMut`, or a [`DeviceWindow`](crate::DeviceWindow) or [`DeviceBuffer`](crate::DeviceBuffer).
+/// or `CudaViewMut`, or a [`DeviceWindow`](crate::DeviceWindow) or [`DeviceBuffer`](crate::DeviceBuffer); or a
+/// [`RawDeviceSlice`](crate::RawDeviceSlice).
 pub trait Buffer<T>: sealed::Buffer<T> {}
 impl<T, B: sealed::Buffer<T> + ?Sized> Buffer<T> for B {}
 

@@ -7,7 +7,7 @@ use oxccl_core::raw::Batch;
 
 use crate::buffer::Loans;
 use crate::modes::{Issue, Work, complete, stream_for};
-use crate::{CallOptions, Collectives, Communicator, Result};
+use crate::{CallOptions, Collectives, Communicator, RawStream, Result};
 
 /// Collects the calls that `fill` makes, on any communicators, and then runs them together. So sends and receives
 /// cannot block one another, and one thread can drive several ranks. If `fill` fails, none of them runs.
@@ -59,12 +59,17 @@ struct Calls<'a> {
 impl<'a> Group<'a> {
     /// Calls through this are complete when the group returns.
     pub fn of<'g>(&'g self, comm: &'g Communicator) -> InGroup<'g, 'a> {
-        InGroup { group: self, comm, stream: None }
+        InGroup { group: self, comm, stream: None, foreign_stream: None }
     }
 
     /// Calls through this are enqueued in `stream` when the group returns.
     pub fn on<'g>(&'g self, comm: &'g Communicator, stream: &'a CudaStream) -> InGroup<'g, 'a> {
-        InGroup { group: self, comm, stream: Some(stream) }
+        InGroup { group: self, comm, stream: Some(stream), foreign_stream: None }
+    }
+
+    /// As [`Self::on`], for calls whose buffers are all [`RawDeviceSlice`](crate::RawDeviceSlice)s.
+    pub fn on_raw<'g>(&'g self, comm: &'g Communicator, stream: &'a RawStream) -> InGroup<'g, 'a> {
+        InGroup { foreign_stream: Some(stream), ..self.of(comm) }
     }
 }
 
@@ -74,6 +79,7 @@ pub struct InGroup<'g, 'a> {
     group: &'g Group<'a>,
     comm: &'g Communicator,
     stream: Option<&'a CudaStream>,
+    foreign_stream: Option<&'a RawStream>,
 }
 
 impl<'a> Collectives<'a> for InGroup<'_, 'a> {}
@@ -88,6 +94,7 @@ impl<'a> Issue<'a> for InGroup<'_, 'a> {
         lend: impl FnOnce(&mut Loans<'a>) -> Result<Work<'w>>,
     ) -> Result<()> {
         let mut loans = Loans::new(self.stream);
+        loans.foreign_stream = self.foreign_stream.map(|stream| stream.0);
         let work = lend(&mut loans)?;
         let calls = &mut *self.group.0.borrow_mut();
         work.add_to(&mut calls.batch, self.comm, stream_for(self.comm, &loans)?, options)?;

@@ -19,7 +19,10 @@
 //! | [`Communicator::start`] | runs on a background thread that owns the buffers meanwhile |
 //! | [`group`] | makes progress together with the others of its group |
 //!
-//! Each takes [`CallOptions`] too. Large calls skip staging on a [`Window`], a [`DeviceWindow`] or a [`DeviceBuffer`].
+//! Any other GPU memory and stream, such as HIP's, come in as a [`RawDeviceSlice`] and a [`RawStream`].
+//!
+//! Each way takes [`CallOptions`] too. Large calls skip staging on a [`Window`], a [`DeviceWindow`] or a
+//! [`DeviceBuffer`].
 //!
 //! - **Results are exact.** Within a host, reductions fold in rank order, 8- and 16-bit floats in f32, and round once.
 //!   An element's bits depend on neither the message's size nor the device. Across hosts, they also depend on
@@ -34,6 +37,7 @@ mod collectives;
 mod communicator;
 mod device_comm;
 mod element;
+mod foreign;
 mod group;
 mod modes;
 mod one_sided;
@@ -49,6 +53,7 @@ pub use cudarc;
 pub use device_comm::{DeviceComm, DeviceCommHandle, DeviceKernel, WindowHandle};
 pub use element::Element;
 pub use float8::{F8E4M3, F8E5M2};
+pub use foreign::{OnRawStream, RawDeviceSlice, RawStream};
 pub use group::{Group, InGroup, group, simulate};
 pub use half::{bf16, f16};
 pub use modes::{OnStream, WithOptions};

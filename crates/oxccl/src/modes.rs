@@ -64,10 +64,10 @@ pub fn stream_for(comm: &Communicator, loans: &Loans<'_>) -> Result<Option<Strea
 }
 
 #[inline]
-fn submit(comm: &Communicator, work: &Work<'_>, loans: &Loans<'_>, options: CallOptions) -> Result<()> {
+pub fn submit(comm: &Communicator, work: &Work<'_>, loans: &Loans<'_>, options: CallOptions) -> Result<()> {
     let stream = stream_for(comm, loans)?;
-    // SAFETY: host buffers are borrowed until the call has returned, and cudarc keeps its own until the stream has
-    // passed the point where the loans end.
+    // SAFETY: host buffers are borrowed until the call has returned, cudarc keeps its own until the stream has
+    // passed the point where the loans end, and whoever made a raw one vouches for it.
     unsafe {
         match *work {
             Work::Call(call, [input, output], scale) if options == CallOptions::new() => {

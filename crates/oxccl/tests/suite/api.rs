@@ -1,14 +1,18 @@
-//! The safe API on slices, which a communicator on a GPU takes too.
+//! The safe API on slices, which a communicator on a GPU takes too, and on raw pointers.
 
 use oxccl::ErrorKind::{Aborted, InvalidArgument};
-use oxccl::{CallOptions, Collectives, Communicator, Config, Device, Op, ScaledSum, ScaledSumAt, UniqueId};
+use oxccl::{
+    CallOptions, Collectives, Communicator, Config, Device, Op, RawDeviceSlice, RawStream, ScaledSum, ScaledSumAt,
+    UniqueId,
+};
 
-use crate::harness::{HOST, Job, Target};
-use crate::rank::{Seat, assert_fails};
+use crate::harness::{GPUS, HOST, Job, Target};
+use crate::rank::{Rank, Seat, assert_fails};
 
 pub fn jobs() -> Vec<Job> {
     let job = |name, scenario| Job::new(name, Target::Cpu, 2, scenario);
-    vec![
+    let on_gpus = GPUS.map(|target| Job::new("raw_pointers_and_streams", target, 2, raw_calls).in_processes());
+    let others = [
         job("every_method", every_method),
         Job::new("every_method", HOST, 2, every_method),
         job("lengths_are_checked", lengths_are_checked),
@@ -18,7 +22,29 @@ pub fn jobs() -> Vec<Job> {
         Job::new("communicators_with_one_id_have_their_own_children", Target::Cpu, 1, children_are_apart),
         job("a_background_set_up_is_cancelled", a_background_set_up_is_cancelled),
         job("windows", windows).in_processes(),
-    ]
+    ];
+    others.into_iter().chain(on_gpus).collect()
+}
+
+fn raw_calls(seat: &Seat) {
+    let rank = Rank::without_window(seat.connect(), 4096);
+    let (comm, own, peer) = (&rank.comm, 1 + seat.rank as i32, 1 - seat.rank);
+    let addresses = [[own, 10 * own], [0; 2], [0; 2]].map(|values| rank.buffer(&values, false));
+    // SAFETY: the rank has that memory and that stream, which is drained before either goes.
+    let ([input, mut sum, mut swapped], stream) = unsafe {
+        let slices = addresses.map(|address| RawDeviceSlice::<i32>::new(address.cast(), 2));
+        (slices, RawStream::new(rank.stream.unwrap().0 as _))
+    };
+    assert_fails(comm.all_reduce(&input, &mut sum, Op::Sum), InvalidArgument, &["needs a call in a stream"]);
+    assert_fails(comm.on_raw(&stream).all_reduce(&input, &mut [0; 2], Op::Sum), InvalidArgument, &["host memory"]);
+    comm.on_raw(&stream).all_reduce(&input, &mut sum, Op::Sum).unwrap();
+    let swap = oxccl::group(|group| {
+        group.on_raw(comm, &stream).send(&input, peer)?;
+        group.on_raw(comm, &stream).recv(&mut swapped, peer)
+    });
+    swap.unwrap();
+    rank.drain_stream();
+    assert_eq!([1, 2].map(|index| rank.read::<i32>(addresses[index], 2)), [[3, 30], [3 - own, 30 - 10 * own]]);
 }
 
 fn every_method(seat: &Seat) {
