@@ -19,7 +19,7 @@ pub use crate::communicator::registered::{deregister_buffer, register_buffer};
 pub use crate::communicator::window::{WindowRegistration, allocate, close_window, open_window};
 pub use crate::communicator::withdrawal::withdraw;
 pub use crate::config::device::driver as load_driver;
-pub use crate::config::launcher::size_variables;
+pub use crate::config::launcher::{job_size, size_variables};
 pub use crate::config::log::logged;
 pub use crate::config::settings::{DeviceKind, Settings};
 pub use crate::config::settings_text::setting_text;

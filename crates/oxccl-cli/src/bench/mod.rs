@@ -35,11 +35,11 @@ const QUEUES: [(&str, &str); 2] = [("CUDA_DEVICE_MAX_CONNECTIONS", "32"), ("GPU_
 
 /// The process must have a single thread.
 pub fn main(mut args: Args) -> Result<ExitCode> {
-    let job_size = raw::size_variables().find_map(|name| env::var_os(name).filter(|value| !value.is_empty()));
+    let job_size = raw::job_size()?;
     args.apply_ranks_per_process(job_size.is_some())?;
     // A job of one task, such as the shell that `srun --pty` gives, is a place to start ranks from.
     let wants_peers = args.ranks.is_some_and(|ranks| ranks > 1);
-    let is_launched = job_size.is_some_and(|size| size != "1" || !wants_peers);
+    let is_launched = job_size.is_some_and(|size| size != 1 || !wants_peers);
     let queues: Vec<_> = QUEUES.into_iter().filter(|(name, _)| !is_launched && env::var_os(name).is_none()).collect();
     // SAFETY: there is no other thread.
     unsafe {

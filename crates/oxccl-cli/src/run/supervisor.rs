@@ -1,9 +1,10 @@
 //! Starts the ranks, watches them, and says which failed first.
 
+use std::net::{Ipv4Addr, TcpListener};
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Command, ExitCode, ExitStatus, Stdio};
 use std::time::Instant;
-use std::{fmt, io};
+use std::{env, fmt, io};
 
 use anyhow::{Context, Result};
 use rustix::process::{
@@ -15,6 +16,8 @@ use rustix::rand::{GetRandomFlags, getrandom};
 use super::signals::Signals;
 use super::{Args, cannot_start, family, relay};
 use crate::output::note;
+
+const USUAL_TORCH_PORT: u16 = 29500;
 
 struct Job<'a> {
     args: &'a Args,
@@ -51,10 +54,13 @@ pub fn main(args: &Args, signals: Signals, front: Pid) -> Result<ExitCode> {
     let mut random = [0; 16];
     getrandom(&mut random, GetRandomFlags::empty()).context("cannot get random bytes")?;
     let name = format!("{:032x}", u128::from_le_bytes(random));
+    // A job that has no use for PyTorch's port must start even where loopback is down.
+    let port = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).and_then(|listener| listener.local_addr());
+    let port = port.map_or(USUAL_TORCH_PORT, |address| address.port());
 
     let (running, relays, tied) = Default::default();
     let mut job = Job { args, signals, running, relays, tied, first_failure: None, ultimatum: None, stragglers: 0 };
-    let started = (0..args.ranks).try_for_each(|number| job.start(number, &name));
+    let started = (0..args.ranks).try_for_each(|number| job.start(number, &name, port));
     if started.is_ok() {
         job.watch(front);
     }
@@ -76,13 +82,20 @@ pub fn main(args: &Args, signals: Signals, front: Pid) -> Result<ExitCode> {
 }
 
 impl Job<'_> {
-    fn start(&mut self, number: usize, name: &str) -> io::Result<()> {
+    fn start(&mut self, number: usize, name: &str, port: u16) -> io::Result<()> {
         let Args { ranks, no_prefix, ref command, .. } = *self.args;
         let output = || if no_prefix { Stdio::inherit() } else { Stdio::piped() };
         let mut process = Command::new(&command[0]);
         process.args(&command[1..]).process_group(0).stdout(output()).stderr(output());
         process.stdin(if number == 0 { Stdio::inherit() } else { Stdio::null() });
-        process.env("OXCCL_RANK", number.to_string()).env("OXCCL_RANKS", ranks.to_string()).env("OXCCL_JOB", name);
+        process.envs(["OXCCL_RANK", "RANK", "LOCAL_RANK"].map(|name| (name, number.to_string())));
+        process.envs(["OXCCL_RANKS", "WORLD_SIZE", "LOCAL_WORLD_SIZE"].map(|name| (name, ranks.to_string())));
+        process.envs([("OXCCL_JOB", name), ("GROUP_RANK", "0"), ("MASTER_ADDR", "127.0.0.1")]);
+        process.env("MASTER_PORT", port.to_string());
+        // Under an outer torchrun, PyTorch would wait for that one's store at our port.
+        for (name, _) in env::vars_os().filter(|(name, _)| name.as_encoded_bytes().starts_with(b"TORCHELASTIC_")) {
+            process.env_remove(name);
+        }
         let (signals, supervisor) = (self.signals, getpid());
         // SAFETY: the closure only makes system calls.
         unsafe {

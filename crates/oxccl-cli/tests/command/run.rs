@@ -51,6 +51,13 @@ fn ranks_know_their_place_and_each_job_has_its_own_name() {
 }
 
 #[test]
+fn ranks_get_what_pytorch_reads_whatever_was_set_before() {
+    let text = "echo $RANK $LOCAL_RANK $WORLD_SIZE $LOCAL_WORLD_SIZE $MASTER_ADDR ${TORCHELASTIC_RUN_ID-unset}";
+    let outer = [("RANK", "7"), ("WORLD_SIZE", "8"), ("MASTER_ADDR", "node1"), ("TORCHELASTIC_RUN_ID", "outer")];
+    script("-n 2", text).envs(outer).finish().exited(0).printed("[1] 1 1 2 2 127.0.0.1 unset\n");
+}
+
+#[test]
 fn lines_stay_whole_whatever_their_bytes() {
     let text = r"for i in 1 2 3; do head -c 200000 /dev/zero; printf '\377\n'; done; printf end";
     let stdout = script("-n 3", text).output().unwrap().stdout;

@@ -19,7 +19,7 @@ impl Communicator {
     /// As [`Self::from_env`], with options.
     pub fn from_env_with(mut config: Config) -> Result<Self> {
         static JOINED: std::sync::atomic::AtomicUsize = std::sync::atomic::AtomicUsize::new(0);
-        let Some(place) = launcher::place(|name| std::env::var_os(name))? else {
+        let Some(mut place) = launcher::place(|name| std::env::var_os(name))? else {
             return Self::new(&UniqueId::local()?, 0, 1, config);
         };
         if matches!(config.device, Choice::Current) {

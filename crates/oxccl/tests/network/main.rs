@@ -1,7 +1,8 @@
 //! Jobs on several hosts, whose ranks are real processes: set-up, launchers and failures.
 //!
 //! `OXCCL_TEST_SLOW=1` adds the tests that wait out a cut cable, and `OXCCL_TEST_MPIRUN` lists launchers to try, with
-//! colons between them. With `--nocapture`, lines that start with "measured" give the times.
+//! colons between them. `OXCCL_TEST_TORCH` names a Python that has PyTorch.
+//! With `--nocapture`, lines that start with "measured" give the times.
 
 mod actor;
 mod loopback;
@@ -62,5 +63,8 @@ fn trials() -> Vec<Trial> {
         let (name, can_run) = (format!("slow::mpirun_starts_a_job::{mpirun}"), has_namespaces && !mpirun.is_empty());
         trials.push(trial(name, can_run, move || namespaces::mpirun_starts_a_job(&mpirun)));
     }
+    let python = std::env::var("OXCCL_TEST_TORCH").unwrap_or_default();
+    let (name, can_run) = ("torchruns_store_need_not_be_with_rank_zero", has_namespaces && !python.is_empty());
+    trials.push(trial(name.into(), can_run, move || namespaces::torchruns_store_need_not_be_with_rank_zero(&python)));
     trials
 }

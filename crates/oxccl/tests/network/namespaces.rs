@@ -142,7 +142,9 @@ fn the_variables_of_torchrun_and_srun_suffice() {
     let site = Site::new(2, true);
     for variables in [
         "RANK=# WORLD_SIZE=4 LOCAL_WORLD_SIZE=2 MASTER_ADDR=10.9.0.1 MASTER_PORT=29500",
-        "SLURM_PROCID=# SLURM_STEP_NUM_TASKS=4 SLURM_JOB_ID=7 SLURM_STEP_ID=0 SLURM_STEP_NUM_NODES=2 \
+        // Its store does not answer.
+        "RANK=# WORLD_SIZE=4 MASTER_ADDR=10.9.0.1 MASTER_PORT=29501 TORCHELASTIC_USE_AGENT_STORE=True",
+        "WORLD_SIZE=4 SLURM_PROCID=# SLURM_STEP_NUM_TASKS=4 SLURM_JOB_ID=7 SLURM_STEP_ID=0 SLURM_STEP_NUM_NODES=2 \
          SLURM_STEP_NODELIST=10.9.0.[1-2] OXCCL_SECRET=sesame",
     ] {
         let actor = |rank: usize| site.hosts[rank / 2].actor(&variables.replace('#', &rank.to_string()));
@@ -151,6 +153,29 @@ fn the_variables_of_torchrun_and_srun_suffice() {
             all_do(&mut actors, "join-job");
             all_do(&mut actors, "sum 1000");
         }
+    }
+}
+
+/// With PyTorch's own store, on a host that has no rank 0, and then on one that has no rank at all.
+pub fn torchruns_store_need_not_be_with_rank_zero(python: &str) {
+    let site = Site::new(3, true);
+    let script = "import sys, torch.distributed as d
+store = d.TCPStore('127.0.0.1', 29400, is_master=True, wait_for_workers=False)
+print(flush=True)
+for _ in sys.stdin: print(store.num_keys(), flush=True)";
+    let mut store = Actor::start(&mut site.hosts[0].enter(Command::new(python).args(["-c", script])));
+    store.answer();
+    let keys = store.ask("");
+    for hosts in [[1, 1, 0, 0], [2, 2, 1, 1], [0, 0, 2, 2]] {
+        let job =
+            "WORLD_SIZE=4 LOCAL_WORLD_SIZE=2 MASTER_ADDR=10.9.0.1 MASTER_PORT=29400 TORCHELASTIC_USE_AGENT_STORE=True";
+        let mut actors =
+            Vec::from_iter((0..4).map(|rank| site.hosts[hosts[rank]].actor(&format!("RANK={rank} {job}"))));
+        for _ in 0..2 {
+            all_do(&mut actors, "join-job");
+            all_do(&mut actors, "sum 1000");
+        }
+        assert_eq!(store.ask(""), keys, "a restarted job would find where rank 0 used to be");
     }
 }
 

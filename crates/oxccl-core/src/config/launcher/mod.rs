@@ -2,13 +2,17 @@
 
 mod pmi;
 mod pmix;
+mod torch_store;
 
 use std::ffi::OsString;
+use std::io::ErrorKind;
 use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
 use std::sync::{OnceLock, mpsc};
 
 use oxccl_bootstrap::FailureKind;
 
+use self::torch_store::Store;
+use crate::config::log::logged;
 use crate::config::secret;
 use crate::config::settings::Settings;
 use crate::config::unique_id::named_root;
@@ -40,7 +44,8 @@ enum Channel {
     None,
 }
 
-/// Inner launchers come first: torchrun and mpirun may themselves have been started by srun.
+/// Inner launchers come first, since mpirun may itself have been started by srun. [`Launcher::is_around_torch`] decides for
+/// torchrun's variables, which many others set too.
 const LAUNCHERS: &[Launcher] = &[
     Launcher {
         rank: "OXCCL_RANK",
@@ -52,7 +57,7 @@ const LAUNCHERS: &[Launcher] = &[
     },
     Launcher {
         rank: "RANK",
-        size: "WORLD_SIZE",
+        size: TORCH_SIZE,
         local_rank: "LOCAL_RANK",
         job: &["MASTER_ADDR", "MASTER_PORT"],
         hosts: |variables, size| {
@@ -60,6 +65,11 @@ const LAUNCHERS: &[Launcher] = &[
             Ok(match variables.number("LOCAL_WORLD_SIZE")? {
                 Some(here) if here == size => Hosts::One,
                 None if ["localhost", "127.0.0.1", "::1"].contains(&&*master) => Hosts::Unstated,
+                _ if variables.text("TORCHELASTIC_USE_AGENT_STORE")?.is_some_and(|is_used| is_used == "True") => {
+                    let port =
+                        read("MASTER_PORT", variables.0("MASTER_PORT"), |port| port.parse().map_err(|_| "a port"))?;
+                    Hosts::KnownToStore(master, port.unwrap_or_default())
+                }
                 _ => Hosts::FirstIs(master),
             })
         },
@@ -83,7 +93,7 @@ const LAUNCHERS: &[Launcher] = &[
     },
     Launcher {
         rank: "SLURM_PROCID",
-        size: "SLURM_STEP_NUM_TASKS",
+        size: SLURM_SIZE,
         local_rank: "SLURM_LOCALID",
         job: &["SLURM_JOB_ID", "SLURM_STEP_ID"],
         hosts: |variables, _| {
@@ -100,6 +110,22 @@ const LAUNCHERS: &[Launcher] = &[
 
 /// srun can set it too.
 const HYDRA_SIZE: &str = "PMI_SIZE";
+const TORCH_SIZE: &str = "WORLD_SIZE";
+const SLURM_SIZE: &str = "SLURM_STEP_NUM_TASKS";
+
+impl Launcher {
+    /// Whether `RANK` and `WORLD_SIZE` were set for this very process, after this launcher had started it or an
+    /// ancestor; and not for a whole node or job, before. All ranks must answer alike, so no rank's number counts.
+    fn is_around_torch(&self, variables: &Variables<'_>) -> Result<bool> {
+        let (world, own) = (variables.number(TORCH_SIZE)?, variables.number(self.size)?);
+        Ok(match self.channel {
+            _ if variables.text("TORCHELASTIC_RUN_ID")?.is_some() => true,
+            // `oxccl run` sets them itself.
+            Channel::Name => world > own,
+            _ => world >= own && variables.text("LOCAL_RANK")?.is_some() || world > own && self.size == SLURM_SIZE,
+        })
+    }
+}
 
 /// Each launcher sets one of these.
 pub fn size_variables() -> impl Iterator<Item = &'static str> {
@@ -114,12 +140,13 @@ enum Hosts {
     Unstated,
     /// Several, and rank 0 is on this one.
     FirstIs(String),
+    /// Several, and torchrun has a store at this host and port.
+    KnownToStore(String, u16),
     KnownToPmix,
     Unknown,
 }
 
 /// A process's place in its job.
-#[derive(Debug, PartialEq, Eq)]
 pub struct Place {
     pub rank: usize,
     pub size: usize,
@@ -127,6 +154,8 @@ pub struct Place {
     job: String,
     hosts: Hosts,
     channel: Channel,
+    /// Rank 0 keeps it until the ranks have met.
+    store: Option<Store>,
 }
 
 struct Variables<'a>(&'a dyn Fn(&str) -> Option<OsString>);
@@ -145,30 +174,49 @@ impl Variables<'_> {
     }
 }
 
+/// The launcher that started this process itself, among those whose variables it has.
+fn innermost(variables: &Variables<'_>) -> Result<Option<&'static Launcher>> {
+    let is_set = |name: &str| variables.text(name) != Ok(None);
+    let is_plain_srun = is_set(SLURM_SIZE) && !is_set("MPI_LOCALNRANKS");
+    let sized = || LAUNCHERS.iter().filter(|it| is_set(it.size) && (it.size != HYDRA_SIZE || !is_plain_srun));
+    let whole = |is_torch| sized().find(|it| is_set(it.rank) && (it.size == TORCH_SIZE) == is_torch);
+    Ok(match (whole(true), whole(false)) {
+        (Some(torch), Some(other)) => Some(if other.is_around_torch(variables)? { torch } else { other }),
+        // A size without a rank is an error.
+        (torch, other) => torch.or(other).or(sized().next()),
+    })
+}
+
+/// The size of the job that a launcher has started this process in.
+pub fn job_size() -> Result<Option<usize>> {
+    let variables = Variables(&|name| std::env::var_os(name));
+    innermost(&variables)?.map_or(Ok(None), |launcher| variables.number(launcher.size))
+}
+
 /// This process's place, unless no launcher started it.
 pub fn place(lookup: impl Fn(&str) -> Option<OsString>) -> Result<Option<Place>> {
     let variables = Variables(&lookup);
-    let is_plain_srun = lookup("SLURM_STEP_NUM_TASKS").is_some() && lookup("MPI_LOCALNRANKS").is_none();
-    for launcher in LAUNCHERS.iter().filter(|launcher| launcher.size != HYDRA_SIZE || !is_plain_srun) {
-        let Some(size) = variables.number(launcher.size)? else { continue };
-        let unset = |variable: &str| Error::argument(format!("{} is set, so {variable} must be too", launcher.size));
-        let rank = variables.number(launcher.rank)?.ok_or_else(|| unset(launcher.rank))?;
-        let part = |variable: &&str| variables.text(variable)?.ok_or_else(|| unset(variable));
-        let mut job = launcher.job.iter().map(part).collect::<Result<Vec<_>>>()?.join(" ");
-        let hosts = (launcher.hosts)(&variables, size)?;
-        if launcher.size == HYDRA_SIZE && hosts == Hosts::One {
-            // Hydra gives a job no name. On one host, the process at the other end of its socket stands for it.
-            job = format!("{:?}", pmi::proxy().map(|(_, pid)| pid).or_else(rustix::process::getppid));
-        }
-        let local_rank = variables.number(launcher.local_rank)?.unwrap_or(rank);
-        return Ok(Some(Place { rank, size, local_rank, job, hosts, channel: launcher.channel }));
+    let Some(launcher) = innermost(&variables)? else { return Ok(None) };
+    let unset = |variable: &str| Error::argument(format!("{} is set, so {variable} must be too", launcher.size));
+    let number = |variable| variables.number(variable)?.ok_or_else(|| unset(variable));
+    let (size, rank) = (number(launcher.size)?, number(launcher.rank)?);
+    let part = |variable: &&str| variables.text(variable)?.ok_or_else(|| unset(variable));
+    let mut job = launcher.job.iter().map(part).collect::<Result<Vec<_>>>()?.join(" ");
+    let hosts = (launcher.hosts)(&variables, size)?;
+    if launcher.size == HYDRA_SIZE && hosts == Hosts::One {
+        // Hydra gives a job no name. On one host, the process at the other end of its socket stands for it.
+        job = format!("{:?}", pmi::proxy().map(|(_, pid)| pid).or_else(rustix::process::getppid));
     }
-    Ok(None)
+    let local_rank = variables.number(launcher.local_rank)?.unwrap_or(rank);
+    Ok(Some(Place { rank, size, local_rank, job, hosts, channel: launcher.channel, store: None }))
 }
 
 impl Place {
     /// The id of the job's `number`-th communicator.
-    pub fn id(&self, number: usize, settings: &Settings) -> Result<UniqueId> {
+    pub fn id(&mut self, number: usize, settings: &Settings) -> Result<UniqueId> {
+        if settings.root.is_none() {
+            self.consult_store(number, settings)?;
+        }
         const REMEDY: &str = "set NCCL_COMM_ID to HOST:PORT, with the host of rank 0 and a free port";
         let named = |root: &str| {
             let secret = secret::find(settings, || self.secret(settings))?;
@@ -182,7 +230,7 @@ impl Place {
             }
             (Hosts::One, _) | (Hosts::Unstated, None) => return named(""),
             (_, Some(root)) => return Ok(named(root)?.served_at(&named_root(root)?)),
-            (Hosts::FirstIs(host), None) => host,
+            (Hosts::FirstIs(host) | Hosts::KnownToStore(host, _), None) => host,
             (Hosts::KnownToPmix, None) => pmix::host_of_rank_zero()
                 .map_err(|error| ask(&format!("PMIx does not say where rank 0 is ({error})")))?,
             (Hosts::Unknown, None) => return Err(ask("its launcher does not say where rank 0 is")),
@@ -190,6 +238,28 @@ impl Place {
         let addresses = (host.trim_matches(['[', ']']), 0).to_socket_addrs();
         let addresses = addresses.map_err(|error| ask(&format!("rank 0's, {host:?}, cannot be resolved ({error})")))?;
         Ok(named("")?.served_at(&at_ports_of(&self.job, addresses)))
+    }
+
+    /// Learns where rank 0 is, if torchrun's store knows. One that cannot be asked is an old one, on rank 0's host.
+    fn consult_store(&mut self, number: usize, settings: &Settings) -> Result<()> {
+        let Hosts::KnownToStore(master, port) = &self.hosts else { return Ok(()) };
+        let ask = || {
+            let addresses = Vec::from_iter((master.trim_matches(['[', ']']), *port).to_socket_addrs()?);
+            let mut store = Store::connect(&addresses, &format!("/oxccl/{}/{number}/root", self.size))?;
+            match self.rank {
+                0 => store.announce(master).map(|host| (host, Some(store))),
+                _ => store.await_announcement(settings.setup_timeout).map(|host| (host, None)),
+            }
+        };
+        match ask() {
+            Ok((host, store)) => (self.hosts, self.store) = (Hosts::FirstIs(host), store),
+            Err(error) if error.kind() == ErrorKind::WouldBlock => {
+                let message = format!("rank 0 did not come to torchrun's store at {master}:{port} in time");
+                return Err(Error::new(FailureKind::Timeout, message));
+            }
+            Err(error) => logged(|| tracing::info!("torchrun's store does not say where rank 0 is: {error}")),
+        }
+        Ok(())
     }
 
     /// With all ranks, the first time: rank 0's random secret, if the launcher has a channel for it.
@@ -251,7 +321,8 @@ mod tests {
 
     const SRUN: &str = "SLURM_PROCID=9 SLURM_STEP_NUM_TASKS=16 SLURM_LOCALID=1 SLURM_JOB_ID=7 SLURM_STEP_ID=2 \
                         SLURM_STEP_NUM_NODES=2 SLURM_STEP_NODELIST=gpu-[07-08] PMI_RANK=9 PMI_SIZE=16";
-    const TORCHRUN: &str = "RANK=3 WORLD_SIZE=4 MASTER_ADDR=node1 MASTER_PORT=29500";
+    const NODE: &str = "RANK=3 WORLD_SIZE=4 MASTER_ADDR=node1 MASTER_PORT=29500";
+    const TORCHRUN: &str = "TORCHELASTIC_RUN_ID=none RANK=3 WORLD_SIZE=4 MASTER_ADDR=node1 MASTER_PORT=29500";
 
     /// The first value of a variable counts.
     fn place_in(variables: &str) -> Result<Option<Place>> {
@@ -271,25 +342,35 @@ mod tests {
             (format!("LOCAL_WORLD_SIZE=4 {TORCHRUN}"), 3, 4, 3, "node1 29500", Hosts::One),
             (format!("MASTER_ADDR=localhost {TORCHRUN}"), 3, 4, 3, "localhost 29500", Hosts::Unstated),
             (format!("OMPI_COMM_WORLD_LOCAL_SIZE=2 {open_mpi}"), 2, 4, 0, "n", Hosts::KnownToPmix),
+            // What a batch script or a pod has set for all of its processes.
+            ("WORLD_SIZE=16".into(), 9, 16, 1, "7 2", first_is("gpu-07")),
+            (format!("WORLD_SIZE=16 {NODE}"), 9, 16, 1, "7 2", first_is("gpu-07")),
+            (format!("{NODE} {open_mpi}"), 2, 4, 0, "n", Hosts::Unstated),
+            (format!("WORLD_SIZE=32 {NODE} {open_mpi}"), 2, 4, 0, "n", Hosts::Unstated),
+            // What a wrapper or a spawning parent has set for each.
+            (format!("LOCAL_RANK=1 {NODE} {open_mpi}"), 3, 4, 1, "node1 29500", first_is("node1")),
+            (format!("WORLD_SIZE=32 {NODE}"), 3, 32, 3, "node1 29500", first_is("node1")),
+            (format!("LOCAL_RANK=3 {NODE} OXCCL_RANK=3 OXCCL_RANKS=4 OXCCL_JOB=j"), 3, 4, 3, "j", Hosts::One),
+            (format!("{TORCHRUN} OXCCL_RANK=0 OXCCL_RANKS=4 OXCCL_JOB=j"), 3, 4, 3, "node1 29500", first_is("node1")),
             ("PMI_RANK=5 PMI_SIZE=6 MPI_LOCALNRANKS=3 MPI_LOCALRANKID=2".into(), 5, 6, 2, "", Hosts::Unknown),
         ] {
             let found = place_in(&format!("{inner} {SRUN}")).unwrap().unwrap();
-            assert_eq!(found, Place { rank, size, local_rank, job: job.into(), hosts, channel: found.channel });
+            let found = (found.rank, found.size, found.local_rank, &*found.job, found.hosts);
+            assert_eq!(found, (rank, size, local_rank, job, hosts), "{inner}");
         }
-        assert_eq!(place_in("RANK=7"), Ok(None));
-        assert_eq!(
-            place_in("RANK=3 WORLD_SIZE=4").unwrap_err().to_string(),
-            "WORLD_SIZE is set, so MASTER_ADDR must be too"
-        );
+        assert!(place_in("RANK=7").unwrap().is_none());
+        let refusal = |variables| place_in(variables).err().unwrap().to_string();
+        assert_eq!(refusal("RANK=3 WORLD_SIZE=4"), "WORLD_SIZE is set, so MASTER_ADDR must be too");
+        assert_eq!(refusal("WORLD_SIZE=4"), "WORLD_SIZE is set, so RANK must be too");
     }
 
     #[test]
     fn a_root_that_the_launcher_does_not_name_is_asked_for() {
-        let nameless = place_in("PMI_RANK=5 PMI_SIZE=6").unwrap().unwrap();
+        let mut nameless = place_in("PMI_RANK=5 PMI_SIZE=6").unwrap().unwrap();
         assert!(nameless.id(0, &Settings::default()).unwrap_err().to_string().contains("set NCCL_COMM_ID"));
-        let place = place_in("PMI_RANK=5 PMI_SIZE=6 MPI_LOCALNRANKS=3").unwrap().unwrap();
+        let mut place = place_in("PMI_RANK=5 PMI_SIZE=6 MPI_LOCALNRANKS=3").unwrap().unwrap();
         assert!(place.id(0, &Settings::default()).unwrap_err().to_string().contains("set NCCL_COMM_ID"));
-        let id = |secret: &str| {
+        let mut id = |secret: &str| {
             let settings =
                 Settings { root: Some("127.0.0.1:9".into()), secret: Some(secret.into()), ..Settings::default() };
             place.id(0, &settings).unwrap().0
