@@ -21,6 +21,7 @@ mod operator;
 mod parameters;
 mod pointer;
 mod queries;
+mod rccl;
 mod refused;
 mod rms_norm;
 mod setup;

@@ -9,13 +9,17 @@ use oxccl_core::raw::Settings;
 
 use crate::rig::{self, CRATE, INCLUDE, Rig, find_all, output};
 
+/// How the one name with C++'s linkage starts.
+const DUMP: &str = "_Z12ncclCommDump";
+
 pub fn trials(rig: &Arc<Rig>) -> Vec<Trial> {
-    let tests: [(_, fn(&Rig)); 6] = [
+    let tests: [(_, fn(&Rig)); 7] = [
         ("exports_come_in_twins_under_the_soname", exports_come_in_twins_under_the_soname),
         ("all_that_is_declared_is_exported", all_that_is_declared_is_exported),
         ("the_page_lists_every_symbol", the_page_lists_every_symbol),
         ("the_page_knows_what_is_refused", the_page_knows_what_is_refused),
         ("the_page_knows_which_variables_work", the_page_knows_which_variables_work),
+        ("rccl_s_undeclared_calls_link_and_answer", rccl_s_undeclared_calls_link_and_answer),
         ("the_guide_s_example_runs", the_guide_s_example_runs),
     ];
     tests.into_iter().map(|(name, test)| rig.trial(format!("surface::{name}"), test)).collect()
@@ -36,7 +40,7 @@ fn statuses(prefixes: &[&str]) -> BTreeMap<String, String> {
 
 fn exports_come_in_twins_under_the_soname(rig: &Rig) {
     let exports = rig.exports();
-    for name in exports.iter().filter(|name| !name.starts_with("oxccl")) {
+    for name in exports.iter().filter(|name| !["oxccl", "rccl", DUMP].iter().any(|start| name.starts_with(start))) {
         let plain = name.strip_prefix('p').unwrap_or(name);
         assert!(plain.starts_with("nccl"), "{name} is exported");
         assert!(exports.contains(plain) && exports.contains(&format!("p{plain}")), "{name} has no twin");
@@ -56,15 +60,16 @@ fn all_that_is_declared_is_exported(rig: &Rig) {
 }
 
 fn the_page_lists_every_symbol(rig: &Rig) {
-    let listed: BTreeSet<_> = statuses(&["nccl", "oxccl"]).into_keys().collect();
-    let exported: BTreeSet<_> = rig.exports().into_iter().filter(|name| !name.starts_with('p')).collect();
+    let listed: BTreeSet<_> = statuses(&["nccl", "oxccl", "rccl"]).into_keys().collect();
+    let plain = |name: String| if name.starts_with(DUMP) { "ncclCommDump".into() } else { name };
+    let exported: BTreeSet<_> = rig.exports().into_iter().filter(|name| !name.starts_with('p')).map(plain).collect();
     let differences: Vec<_> = listed.symmetric_difference(&exported).collect();
     assert!(differences.is_empty(), "listed or exported, but not both: {differences:?}");
 }
 
 /// Calls each symbol with nothing but zeros, which must never crash.
 fn the_page_knows_what_is_refused(rig: &Rig) {
-    for (name, status) in statuses(&["nccl", "oxccl"]) {
+    for (name, status) in statuses(&["nccl", "oxccl", "rccl"]).into_iter().filter(|(name, _)| name != "ncclCommDump") {
         let said = output(rig::program(rig.cases(), "cpu").args(["--call", &name]));
         // It is refused only for a mode that asks for encryption, which a case of its own covers.
         let is_refused = said.contains("oxccl does not offer") || name == "ncclSetEncryption";
@@ -77,6 +82,14 @@ fn the_page_knows_which_variables_work(_: &Rig) {
     statuses.retain(|_, status| status != "ignored");
     let read = Settings::VARIABLES.iter().copied().filter(|variable| variable.starts_with("NCCL_"));
     assert_eq!(statuses.keys().map(String::as_str).collect::<BTreeSet<_>>(), read.chain(["NCCL_CONF_FILE"]).collect());
+}
+
+fn rccl_s_undeclared_calls_link_and_answer(rig: &Rig) {
+    let (program, log, source) = (rig.path("rccl_client"), rig.path("dump"), format!("{CRATE}/tests/rccl_client.cc"));
+    output(rig::compiler("c++").args(["-I", INCLUDE, &source, "-o"]).arg(&program).args(rig.libraries()));
+    let said = output(rig::program(&program, "cpu").env("NCCL_DEBUG_FILE", &log));
+    assert_eq!(said, "one-shot staged 1\ntwo-shot staged 1\n");
+    assert!(rig::read(log).contains("the communicator of rank 1 of 4 has not failed"));
 }
 
 fn the_guide_s_example_runs(rig: &Rig) {

@@ -47,3 +47,11 @@ RANK_CASE(a_call_can_cap_its_blocks, 2) {
   CHECK(finished(self->comm) == (on_gpu() ? ncclInvalidUsage : ncclSuccess));
   CHECK(!on_gpu() || strstr(ncclGetLastError(NULL), "with maxCTAs 1"));
 }
+
+// The ranks are on two GPUs, and all memory is on the first.
+CASE(allocations_serve_every_gpu_of_the_process) {
+  ncclComm_t comms[2];
+  OK(ncclCommInitAll(comms, 2, NULL));
+  check_members(comms, 2);
+  for (int rank = 0; rank < 2; rank++) OK(ncclCommDestroy(comms[rank]));
+}

@@ -31,9 +31,13 @@ impl Memory {
         Ok(Self::Host(memory))
     }
 
-    /// `bytes` on the device that the environment and the calling thread pick.
+    /// `bytes` on the device that the environment and the calling thread pick. The process's other GPUs can use them.
     pub fn on_current_device(bytes: usize) -> Result<Self> {
-        Self::new(Config::new().open_gpu()?.as_ref(), bytes)
+        let memory = Self::new(Config::new().open_gpu()?.as_ref(), bytes)?;
+        if let Self::Gpu(allocation) = &memory {
+            allocation.open_to_peers().map_err(Error::of)?;
+        }
+        Ok(memory)
     }
 
     /// Its first byte.

@@ -194,6 +194,10 @@ pub trait MappingApi {
     unsafe fn unreserve(&self, start: Address, len: usize) -> Result<()>;
     /// Maps all of some physical memory at reserved addresses, for this device to read and write.
     unsafe fn map(&self, start: Address, len: usize, physical: Physical) -> Result<()>;
+    /// Lets those of the process's other devices that reach this one use a whole mapping too.
+    unsafe fn open_to_peers(&self, _start: Address, _len: usize) -> Result<()> {
+        Ok(())
+    }
     /// Where kernels and copies find what is mapped at a reserved address: there, unless the driver cannot place it.
     fn locate(&self, reserved: Address) -> Address {
         reserved

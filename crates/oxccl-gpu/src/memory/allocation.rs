@@ -129,6 +129,12 @@ impl Allocation {
         Ok(Self(range, address))
     }
 
+    /// Lets the process's other devices use it too, where they reach this one.
+    pub fn open_to_peers(&self) -> Result<()> {
+        // SAFETY: the range is one whole mapping.
+        unsafe { self.0.device.open_to_peers(self.0.start, self.0.len) }
+    }
+
     /// Its first byte.
     pub fn address(&self) -> Address {
         self.1

@@ -223,6 +223,11 @@ impl MappingApi for CudaDevice {
         in_context!(relaxed self, self.memory.map(start, len, physical))
     }
 
+    unsafe fn open_to_peers(&self, start: Address, len: usize) -> Result<()> {
+        let peers = probe::devices()?;
+        in_context!(relaxed self, self.memory.open_to(&peers, start, len))
+    }
+
     unsafe fn unmap(&self, start: Address, len: usize) -> Result<()> {
         in_context!(relaxed self, call!(cuMemUnmap(start, len)))
     }

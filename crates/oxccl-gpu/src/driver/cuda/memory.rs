@@ -45,13 +45,26 @@ impl Memory {
     ///
     /// The range is reserved and the handle is live.
     pub unsafe fn map(&self, start: Address, len: usize, physical: Physical) -> Result<()> {
-        let flags = sys::CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
-        let access = sys::CUmemAccessDesc { location: location(self.device), flags };
         // SAFETY: the caller vouches for the range and the handle.
         unsafe {
             call!(cuMemMap(start, len, 0, physical.0, 0))?;
-            call!(cuMemSetAccess(start, len, &access, 1)).inspect_err(|_| _ = sys::cuMemUnmap(start, len))
+            grant(self.device, start, len).inspect_err(|_| _ = sys::cuMemUnmap(start, len))
         }
+    }
+
+    /// # Safety
+    ///
+    /// The range is one whole mapping.
+    pub unsafe fn open_to(&self, devices: &[CUdevice], start: Address, len: usize) -> Result<()> {
+        for &peer in devices.iter().filter(|&&peer| peer != self.device) {
+            // SAFETY: the first call writes one number, and the caller vouches for the range.
+            unsafe {
+                if fetch!(cuDeviceCanAccessPeer(peer, self.device))? != 0 {
+                    grant(peer, start, len)?;
+                }
+            }
+        }
+        Ok(())
     }
 
     pub fn find(&self, address: Address) -> Result<Option<Backing>> {
@@ -111,6 +124,13 @@ impl Memory {
                 .is_some_and(|[managed, access]| managed != 0 || (seen_at == address && access != 0)),
         }
     }
+}
+
+/// Lets a device read and write a range, which must be mapped.
+unsafe fn grant(device: CUdevice, start: Address, len: usize) -> Result<()> {
+    let flags = sys::CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
+    // SAFETY: the caller vouches for the range.
+    unsafe { call!(cuMemSetAccess(start, len, &sys::CUmemAccessDesc { location: location(device), flags }, 1)) }
 }
 
 /// Each answer is at most 64 bits wide, and lands in the low end of a zeroed word.

@@ -33,8 +33,9 @@ impl<T> Ranges<T> {
 }
 
 pub(super) struct Mapping {
-    /// The one device that may use it.
+    /// The one device that may use it, unless it has been opened to that one's peers.
     pub device: usize,
+    pub is_open: bool,
     pub allocation: Arc<Allocation>,
 }
 
@@ -117,6 +118,12 @@ impl Addresses {
         unsafe { mm::mmap_anonymous(start as *mut c_void, len, ProtFlags::empty(), RESERVED | MapFlags::FIXED) }
             .map_err(|error| refusal("unmap", start, len, error))?;
         self.mapped.0.remove(&start);
+        Ok(())
+    }
+
+    pub fn open(&mut self, start: Address, len: usize) -> Result<()> {
+        let mapping = self.mapped.0.get_mut(&start).filter(|(mapped, _)| *mapped == len);
+        mapping.ok_or_else(|| refusal("open", start, len, "that is not one whole mapping"))?.1.is_open = true;
         Ok(())
     }
 

@@ -224,7 +224,11 @@ impl MappingApi for HostDevice {
         }
         let loses_writes = owner != device && self.machine.options.drop_peer_writes;
         let sharing = if loses_writes { MapFlags::PRIVATE } else { MapFlags::SHARED };
-        self.machine.addresses.write().map(start, len, Mapping { device, allocation }, sharing)
+        self.machine.addresses.write().map(start, len, Mapping { device, is_open: false, allocation }, sharing)
+    }
+
+    unsafe fn open_to_peers(&self, start: Address, len: usize) -> Result<()> {
+        self.machine.addresses.write().open(start, len)
     }
 
     unsafe fn unmap(&self, start: Address, len: usize) -> Result<()> {
@@ -244,9 +248,10 @@ impl MappingApi for HostDevice {
 
     fn can_access(&self, address: Address) -> bool {
         let addresses = self.machine.addresses.read();
-        addresses
-            .mapping(address)
-            .map_or_else(|| addresses.is_pinned(address), |(_, at)| at.device == self.info.ordinal)
+        addresses.mapping(address).map_or_else(
+            || addresses.is_pinned(address),
+            |(_, at)| at.device == self.info.ordinal || at.is_open && self.reaches(at.device),
+        )
     }
 }
 
