@@ -12,7 +12,7 @@ import numpy as np
 from cupy.cuda import nccl
 from numpy.typing import NDArray
 
-from rank import check, expect, expect_oxccl_in_log, place
+from rank import check, expect, expect_oxccl_in_log, from_first_rank, place
 
 RANK, SIZE = place.rank, place.size
 EVERYONE = range(SIZE)
@@ -65,14 +65,7 @@ def blank(count: int) -> Buffer:
 
 @cache
 def world() -> Any:
-    path = place.folder / "id"
-    if RANK == 0:
-        draft = path.with_suffix(".draft")
-        draft.write_bytes(nccl.get_unique_id())
-        draft.rename(path)
-    while not path.exists():
-        time.sleep(0.01)
-    return nccl.NcclCommunicator(SIZE, path.read_bytes(), RANK, nccl.NcclConfig())
+    return nccl.NcclCommunicator(SIZE, from_first_rank("id", nccl.get_unique_id), RANK, nccl.NcclConfig())
 
 
 @contextmanager

@@ -5,6 +5,7 @@ import importlib
 import re
 import signal
 import sys
+import time
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -73,6 +74,17 @@ def expect_oxccl_in_log() -> None:
     """Only oxccl writes this line, and only for a communicator that it serves."""
     line = re.compile(rf"oxccl \S+: rank {place.rank} of {place.size} joined")
     expect(bool(line.search(place.log.read_text(errors="replace"))), "oxccl logged no communicator")
+
+
+def from_first_rank(name: str, make: Callable[[], bytes]) -> bytes:
+    """What rank 0 makes, such as a unique id. A name serves once."""
+    path = place.folder / name
+    if place.rank == 0:
+        path.with_suffix(".draft").write_bytes(make())
+        path.with_suffix(".draft").rename(path)
+    while not path.exists():
+        time.sleep(0.01)
+    return path.read_bytes()
 
 
 def _run(name: str, arguments: tuple[Any, ...]) -> Answer:
