@@ -95,6 +95,9 @@ pub fn main(args: Args) -> Result<ExitCode> {
     if args.check {
         return check(&args);
     }
+    if args.ring > 0 && args.html.is_none() && args.svg.is_none() {
+        output::note("--ring has no effect without --html or --svg");
+    }
     let (source, machine) = args.machine()?;
     let algorithms = match args.algorithm {
         Some(algorithms) => algorithms,

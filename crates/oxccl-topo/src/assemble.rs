@@ -27,6 +27,14 @@ pub(crate) fn machine(mut system: Element) -> Result<Machine, Flaw> {
     Ok(machine)
 }
 
+pub(crate) fn require_cpu(system: &Element) -> Result<(), Flaw> {
+    if system.has("cpu") {
+        Ok(())
+    } else {
+        Err(system.flaw("<system> has no <cpu> element, so it describes no machine"))
+    }
+}
+
 /// The `gpu` or `nic` elements that become devices: further GPUs in one slot are partitions, and a NIC needs a port.
 fn devices<'a>(parent: &'a mut Element, name: &str) -> Vec<&'a mut Element> {
     let first_gpu = parent.children.iter().position(|child| child.name == "gpu");
@@ -96,9 +104,7 @@ impl<'a> Assembly<'a> {
         for cpu in system.all("cpu") {
             this.add_cpu(cpu)?;
         }
-        if this.machine.cpus.is_empty() {
-            return Err(system.flaw("<system> has no <cpu> element, so it describes no machine"));
-        }
+        require_cpu(system)?;
         let (mut gpus, mut nics) = (std::mem::take(&mut this.gpus), std::mem::take(&mut this.nics));
         gpus.sort_by_key(|found| found.number);
         nics.sort_by_key(|found| found.number);

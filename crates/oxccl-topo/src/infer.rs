@@ -8,6 +8,9 @@ use crate::error::Flaw;
 use crate::xml::{Class, Element, class};
 use crate::{BusId, TopoError, Vendor};
 
+/// The PCI vendor ids of Mellanox, Broadcom, Amazon, Cray, Pensando and Google.
+const NIC_VENDORS: [u32; 6] = [0x15b3, 0x14e4, 0x1d0f, 0x17db, 0x1dd8, 0x1ae0];
+
 /// What a topology file may leave out. Errors and notes name each field by the flag given here.
 ///
 /// Options apply only to devices that the file does not describe with a `gpu` or `nic` element.
@@ -15,7 +18,7 @@ use crate::{BusId, TopoError, Vendor};
 pub struct ReadOptions {
     /// `--gpu MODEL`: the model of the GPUs, one of [`ReadOptions::gpu_models`]. It implies their links.
     pub gpu: Option<String>,
-    /// `--gpu-at BUS_ID`: the devices without a class that are GPUs. If empty, all that are not NICs.
+    /// `--gpu-at BUS_ID`: the devices without a class that are GPUs. If empty, `gpu` takes all that are not NICs.
     pub gpu_at: Vec<BusId>,
     /// `--nic-at BUS_ID`: the devices without a class that are NICs.
     pub nic_at: Vec<BusId>,
@@ -27,6 +30,10 @@ impl ReadOptions {
     /// The names that [`ReadOptions::gpu`] takes.
     pub fn gpu_models() -> impl Iterator<Item = &'static str> {
         GpuModel::names()
+    }
+
+    fn named_devices(&self) -> [(&str, &[BusId]); 2] {
+        [("--gpu-at", &self.gpu_at), ("--nic-at", &self.nic_at)]
     }
 
     pub(crate) fn checked_gpu_model(&self) -> Result<Option<&'static GpuModel>, TopoError> {
@@ -41,18 +48,24 @@ impl ReadOptions {
 }
 
 pub(crate) fn complete(system: &mut Element, options: &ReadOptions, model: Option<&GpuModel>) -> Result<(), Flaw> {
-    let mut notes = Vec::from_iter(keep_first_host(system));
+    keep_first_host(system);
+    let mut notes = Vec::new();
     if !system.find_mut("pcilink").is_empty() {
         notes.push("ignored the <pcilink> elements: routes do not use links between PCI switches".to_owned());
     }
-    let has_gpus = !system.find_mut("gpu").is_empty();
+    let [has_gpus, has_nics] = ["gpu", "net"].map(|name| !system.find_mut(name).is_empty());
     let (mut gpus, mut nics, mut unclassed, mut seen) = (Vec::new(), Vec::new(), Vec::new(), BTreeSet::new());
     let mut unclassed_gpus = 0;
-    let described = options.gpu.is_some() || !options.nic_at.is_empty();
     for pci in system.endpoints_mut() {
         let bus_id = pci.bus_id("busid")?;
         seen.insert(bus_id);
-        if pci.has("gpu") || pci.all("nic").any(|nic| nic.has("net")) {
+        let is_whole = pci.has("gpu") || pci.all("nic").any(|nic| nic.has("net"));
+        for (flag, named) in options.named_devices() {
+            if named.contains(&bus_id) && (is_whole || pci.class("class").is_some()) {
+                notes.push(format!("{flag} {bus_id} has no effect: the file says what that device is"));
+            }
+        }
+        if is_whole {
             continue;
         }
         match pci.class("class") {
@@ -63,21 +76,22 @@ pub(crate) fn complete(system: &mut Element, options: &ReadOptions, model: Optio
             Some(_) => {}
             None if options.nic_at.contains(&bus_id) || pci.has("nic") => nics.push(pci),
             None if options.gpu_at.contains(&bus_id) || GpuModel::of_pci(pci).is_some() => gpus.push(pci),
-            None if options.gpu_at.is_empty() && described && !has_gpus => {
+            None if pci.hex("vendor").is_some_and(|vendor| NIC_VENDORS.contains(&vendor)) => nics.push(pci),
+            None if options.gpu_at.is_empty() && options.gpu.is_some() && !has_gpus => {
                 unclassed_gpus += 1;
                 gpus.push(pci);
             }
             None => unclassed.push(pci),
         }
     }
-    for (flag, named) in [("--gpu-at", &options.gpu_at), ("--nic-at", &options.nic_at)] {
+    for (flag, named) in options.named_devices() {
         if let Some(absent) = named.iter().find(|bus_id| !seen.contains(bus_id)) {
             return Err(Flaw::new(format!("{flag} {absent}: the file has no device with that bus id")));
         }
     }
     if let Some(first) = unclassed.first() {
         let count = unclassed.len();
-        if gpus.is_empty() && !has_gpus {
+        if gpus.is_empty() && nics.is_empty() && !has_gpus && !has_nics {
             let listed: Vec<_> = unclassed.iter().take(20).filter_map(|pci| pci.get("busid")).collect();
             return Err(first.flaw(format!(
                 "{count} PCI devices have no class, so the file does not tell GPUs from NICs ({}); name the GPUs' \
@@ -93,6 +107,13 @@ pub(crate) fn complete(system: &mut Element, options: &ReadOptions, model: Optio
     if let Some(extra) = gpus.get(MAX_DEVICES).or(nics.get(MAX_DEVICES)) {
         return Err(extra.flaw(format!("more than {MAX_DEVICES} GPUs or NICs, the limit for one host")));
     }
+    for (flag, is_given, inferred, kind) in
+        [("--gpu", model.is_some(), &gpus, "GPU"), ("--nic-speed", options.nic_speed.is_some(), &nics, "NIC")]
+    {
+        if is_given && inferred.is_empty() {
+            notes.push(format!("{flag} has no effect: the file has no {kind} that it does not describe itself"));
+        }
+    }
     notes.extend(add_gpus(&mut gpus, model, has_gpus)?);
     notes.extend(add_nics(&mut nics, options.nic_speed));
     notes.iter().for_each(|note| system.note(note));
@@ -105,11 +126,13 @@ fn is_real_id(id: Option<u32>) -> bool {
 }
 
 /// NCCL merges the hosts of an NVLink fabric into one dump.
-fn keep_first_host(system: &mut Element) -> Option<String> {
+pub(crate) fn keep_first_host(system: &mut Element) {
     let hosts: Vec<_> = system.all("cpu").filter_map(|cpu| cpu.get("host_hash")).map(str::to_owned).collect();
     let count = hosts.iter().collect::<BTreeSet<_>>().len();
     system.children.retain(|child| child.get("host_hash").is_none_or(|host| Some(host) == hosts.first().map(|h| &**h)));
-    (count > 1).then(|| format!("the file describes {count} hosts; took the first"))
+    if count > 1 {
+        system.note(format!("the file describes {count} hosts; took the first"));
+    }
 }
 
 fn add_gpus(slots: &mut [&mut Element], given: Option<&GpuModel>, beside_others: bool) -> Result<Option<String>, Flaw> {

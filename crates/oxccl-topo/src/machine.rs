@@ -1,8 +1,6 @@
 //! One host.
 
 use std::collections::BTreeMap;
-use std::fs::File;
-use std::io::Read;
 
 use serde::Serialize;
 
@@ -42,11 +40,7 @@ impl Machine {
     /// Reads a topology file, with `options` supplying what it leaves out.
     pub fn from_file_with(path: impl AsRef<std::path::Path>, options: &ReadOptions) -> Result<Self, TopoError> {
         let path = path.as_ref();
-        let mut bytes = Vec::new();
-        File::open(path)
-            .and_then(|file| file.take(xml::MAX_BYTES as u64 + 1).read_to_end(&mut bytes))
-            .map_err(|error| TopoError::Io { path: path.to_owned(), error })?;
-        Self::from_xml(bytes, &path.display().to_string(), options)
+        Self::from_xml(xml::read(path)?, &path.display().to_string(), options)
     }
 
     /// Reads the contents of a topology file, which errors call `origin`.

@@ -161,6 +161,37 @@ fn a_skeleton_without_classes_needs_options() {
     assert_eq!(read_with(&bare, &ReadOptions { gpu_at: at("02:00.0"), ..none }).unwrap().gpus().len(), 1);
 }
 
+#[test]
+fn a_file_that_lists_only_nics_has_no_gpus() {
+    let at = ReadOptions { nic_at: vec!["01:00.0".parse().unwrap()], ..Default::default() };
+    let model = ReadOptions { gpu: Some("h100".into()), ..Default::default() };
+    for (file, options, nics) in [(skeleton(4, ""), &at, 1), (skeleton(4, r#"vendor="0x15b3""#), &model, 4)] {
+        let machine = read_with(&file, options).unwrap();
+        assert_eq!((machine.gpus().len(), machine.nics().len()), (0, nics));
+    }
+}
+
+#[test]
+fn an_option_without_effect_says_so() {
+    let whole = Machine::model("h100").unwrap();
+    let gpu_at = vec![whole.gpus()[0].bus_id];
+    let options = ReadOptions { gpu: Some("a100".into()), gpu_at, nic_speed: Some(100), ..Default::default() };
+    let machine = read_with(whole.to_xml(), &options).unwrap();
+    let idle = machine.notes().iter().filter(|note| note.contains("has no effect"));
+    assert_eq!(
+        idle.map(|note| note.split(' ').next().unwrap()).collect::<Vec<_>>(),
+        ["--gpu-at", "--gpu", "--nic-speed"]
+    );
+}
+
+#[test]
+fn the_xml_of_hwloc_is_named() {
+    let body = r#"<topology version="2.0"><object type="Machine"/></topology>"#;
+    for head in ["", r#"<!DOCTYPE topology SYSTEM "hwloc2.dtd">"#] {
+        assert_refused(&format!("{head}{body}"), &ReadOptions::default(), "hwloc's XML");
+    }
+}
+
 proptest! {
     #[test]
     fn a_damaged_file_is_refused_or_gives_sound_answers(

@@ -18,8 +18,8 @@ const DESCRIBE_THE_HOST: &str = "NCCL_TOPO_FILE can describe the host";
 const OTHER_VARIABLES: [&str; 4] = ["NCCL_CONF_FILE", "OXCCL_RANK", "OXCCL_RANKS", "OXCCL_JOB"];
 
 pub fn findings(warnings: &mut Vec<String>) -> Vec<Finding> {
-    let file = Settings::get().ok().and_then(|settings| settings.topology_file.as_ref());
-    let mut findings = match file.map_or_else(Machine::discover, Machine::from_file) {
+    let file = Settings::get().ok().and_then(|settings| settings.topology_file.as_deref());
+    let mut findings = match Machine::discover_with(file, None) {
         Ok(machine) => {
             warnings.extend(machine.warnings().into_iter().map(|warning| warning.message));
             warnings.extend_from_slice(machine.notes());

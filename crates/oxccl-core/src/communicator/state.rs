@@ -164,13 +164,11 @@ fn connect_gpu(
 
 /// Each host's first rank calls this.
 fn machine(bus_ids: &[&str], settings: &Settings, rank: usize) -> Result<Machine, Failure> {
-    let machine = match &settings.topology_file {
-        Some(path) => {
-            Machine::from_file(path).map_err(|error| (FailureKind::InvalidArgument, format!("NCCL_TOPO_FILE: {error}")))
-        }
-        None => Machine::discover_gpus(bus_ids).map_err(|error| (FailureKind::System, error.to_string())),
-    };
-    let machine = machine.map_err(|(kind, message)| Failure::new(kind, Vec::new(), message))?;
+    let file = settings.topology_file.as_deref();
+    let machine = Machine::discover_with(file, Some(bus_ids)).map_err(|error| match file {
+        Some(_) => Failure::new(FailureKind::InvalidArgument, Vec::new(), format!("NCCL_TOPO_FILE: {error}")),
+        None => Failure::new(FailureKind::System, Vec::new(), error.to_string()),
+    })?;
     if let (Some(path), 0) = (&settings.topology_dump, rank)
         && let Err(error) = std::fs::write(path, machine.to_xml())
     {

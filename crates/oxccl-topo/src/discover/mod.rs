@@ -1,6 +1,7 @@
 //! Describes the machine that the process runs on.
 
 mod kfd;
+mod merge;
 mod nics;
 mod nvml;
 mod sysfs;
@@ -14,8 +15,8 @@ use std::path::Path;
 use serde::Serialize;
 
 use self::sysfs::Sysfs;
-use crate::xml::{Class, Element};
-use crate::{BusId, Machine, TopoError, assemble};
+use crate::xml::{self, Class, Element};
+use crate::{BusId, Machine, ReadOptions, TopoError, assemble, infer};
 
 /// How a source of facts answered.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
@@ -57,7 +58,7 @@ type Answer<T> = Result<T, Capability>;
 impl Machine {
     /// Describes this host from sysfs, AMD's KFD and, loaded at run time, NVML.
     pub fn discover() -> Result<Self, TopoError> {
-        discover(Path::new("/"), Path::new(nvml::LIBRARY), None)
+        Self::discover_with(None, None)
     }
 
     /// Describes this host with only the given GPUs, which may repeat.
@@ -65,8 +66,14 @@ impl Machine {
     /// Every one of them is in the result, with a note if sysfs does not show it. NVML, which is slow to start, is
     /// left alone unless there are at least two.
     pub fn discover_gpus(bus_ids: &[&str]) -> Result<Self, TopoError> {
-        let wanted = bus_ids.iter().map(|text| text.parse()).collect::<Result<_, _>>()?;
-        discover(Path::new("/"), Path::new(nvml::LIBRARY), Some(wanted))
+        Self::discover_with(None, Some(bus_ids))
+    }
+
+    /// As [`Self::discover`], or with `gpus` as [`Self::discover_gpus`]. A topology file gives the devices their places,
+    /// and discovery supplies what it leaves out.
+    pub fn discover_with(file: Option<&Path>, gpus: Option<&[&str]>) -> Result<Self, TopoError> {
+        let wanted = gpus.map(|gpus| gpus.iter().map(|text| text.parse()).collect()).transpose()?;
+        discover(Path::new("/"), Path::new(nvml::LIBRARY), file, wanted)
     }
 }
 
@@ -92,7 +99,19 @@ impl Probes {
 }
 
 /// Discovery with `root` in place of `/`.
-fn discover(root: &Path, nvml_library: &Path, wanted: Option<BTreeSet<BusId>>) -> Result<Machine, TopoError> {
+fn discover(
+    root: &Path,
+    nvml_library: &Path,
+    file: Option<&Path>,
+    wanted: Option<BTreeSet<BusId>>,
+) -> Result<Machine, TopoError> {
+    let origin = file.map_or("this machine".into(), |file| file.display().to_string());
+    let read = |file| {
+        let mut system = xml::parse(&xml::read(file)?).map_err(|flaw| flaw.within(&origin))?;
+        infer::keep_first_host(&mut system);
+        assemble::require_cpu(&system).map(|()| system).map_err(|flaw| flaw.within(&origin))
+    };
+    let described = file.map(read).transpose()?;
     let sysfs = Sysfs::new(root);
     let mut probes = Probes::default();
     let devices = probes.record("PCI", sysfs.pci_devices());
@@ -116,22 +135,36 @@ fn discover(root: &Path, nvml_library: &Path, wanted: Option<BTreeSet<BusId>>) -
     known.extend(probes.record("NVML", nvidia));
     bus_ids.extend(known.keys());
 
-    let mut system = sysfs.system();
-    let mut unseen = Vec::new();
+    let mut system = described.unwrap_or_else(|| sysfs.system());
+    if !restricted {
+        let whole = system.endpoints_mut().into_iter().filter(|pci| pci.has("gpu"));
+        bus_ids.extend(whole.filter_map(|pci| pci.bus_id("busid").ok()));
+    }
+    let (mut unseen, mut unlisted) = (Vec::new(), Vec::new());
     for (index, &bus_id) in bus_ids.iter().enumerate() {
-        let mut gpu =
-            known.remove(&bus_id).unwrap_or_else(|| Element::gpu(None)).with("dev", index).with("rank", index);
-        gpu.children.retain(|link| leads_within(link, &bus_ids));
-        if !sysfs.insert(&mut system, bus_id, gpu) {
-            unseen.push(bus_id);
+        let numbered = |gpu: Element| gpu.with("dev", index).with("rank", index);
+        let gpu = known.remove(&bus_id).map(numbered);
+        if !merge::place_gpu(&mut system, &sysfs, bus_id, gpu.as_ref()) {
+            unlisted.push(bus_id.to_string());
+            if !sysfs.insert(&mut system, bus_id, gpu.unwrap_or_else(|| numbered(Element::gpu(None)))) {
+                unseen.push(bus_id);
+            }
         }
     }
     let mut ports = probes.record("RDMA", nics::rdma(&sysfs));
     if ports.is_empty() {
         ports = nics::ethernet(&sysfs);
     }
-    for (bus_id, nic) in nics::cards(ports) {
+    let mut cards: Vec<_> = nics::cards(ports).collect();
+    cards.retain(|(bus_id, nic)| !merge::place_nic(&mut system, &sysfs, *bus_id, nic));
+    cards.retain(|(_, nic)| !merge::names_nic(&mut system, nic));
+    for (bus_id, nic) in cards {
         sysfs.insert(&mut system, bus_id, nic);
+    }
+    merge::keep_devices(&mut system, &bus_ids);
+    system.find_mut("gpu").into_iter().for_each(|gpu| gpu.children.retain(|link| leads_within(link, &bus_ids)));
+    if file.is_some() && !unlisted.is_empty() {
+        system.note(format!("the topology file lacks these GPUs, which discovery placed: {}", unlisted.join(", ")));
     }
     for bus_id in unseen {
         system.note(format!("sysfs does not show GPU {bus_id}; placed it under the first CPU, on 16 lanes of PCIe 3"));
@@ -141,7 +174,8 @@ fn discover(root: &Path, nvml_library: &Path, wanted: Option<BTreeSet<BusId>>) -
             system.note(format!("the {name} probe failed, so devices or links may be missing: {error}"));
         }
     }
-    let machine = assemble::machine(system).map_err(|flaw| flaw.within("this machine"))?;
+    let machine = infer::complete(&mut system, &ReadOptions::default(), None).and_then(|()| assemble::machine(system));
+    let machine = machine.map_err(|flaw| flaw.within(&origin))?;
     Ok(Machine { probes: probes.0, ..machine })
 }
 

@@ -92,17 +92,23 @@ impl Sysfs {
         cpu
     }
 
+    /// The `pci` element of a device, if sysfs shows it.
+    pub fn slot(&self, bus_id: BusId) -> Option<Element> {
+        fs::canonicalize(self.device(bus_id)).ok().map(|folder| pci_element(&folder))
+    }
+
     /// Adds a `gpu` or `nic` element with the switches above it, and says whether sysfs shows its place.
     pub fn insert(&self, system: &mut Element, bus_id: BusId, device: Element) -> bool {
         let Ok(folder) = fs::canonicalize(self.device(bus_id)) else {
             let class = if device.name == "gpu" { class::GPU } else { class::NIC };
             let pci = Element::new("pci").with("busid", bus_id).with("class", class);
-            system.children[0].children.push(pci.with_children([device]));
+            system.find_mut("cpu")[0].children.push(pci.with_children([device]));
             return false;
         };
         let numa_id = read(folder.join("numa_node"));
-        let cpu = system.children.iter().position(|cpu| cpu.get("numaid") == numa_id.as_deref());
-        let mut parent = &mut system.children[cpu.unwrap_or(0)];
+        let mut cpus = system.find_mut("cpu");
+        let mut parent =
+            cpus.swap_remove(cpus.iter().position(|cpu| cpu.get("numaid") == numa_id.as_deref()).unwrap_or(0));
         // Below the root port, each switch shows as two bridges: its upstream port, then one downstream port.
         let mut bridges: Vec<_> = folder.ancestors().skip(1).take_while(|path| bus_id_of(path).is_some()).collect();
         bridges.reverse();

@@ -5,7 +5,7 @@ mod parse;
 use std::fmt::{self, Display, Write};
 use std::str::FromStr;
 
-pub(crate) use parse::{MAX_BYTES, parse};
+pub(crate) use parse::{parse, read};
 
 use crate::BusId;
 use crate::error::{Flaw, quoted};
@@ -112,6 +112,12 @@ impl Element {
             Some((_, old)) => *old = value,
             None => self.attributes.push((name.to_owned(), value)),
         }
+    }
+
+    /// Takes the attributes that it lacks from `other`.
+    pub fn fill_from(&mut self, other: &Self) {
+        let lacking = other.attributes.iter().filter(|(name, _)| self.get(name).is_none());
+        self.attributes.extend(lacking.cloned().collect::<Vec<_>>());
     }
 
     pub fn get(&self, name: &str) -> Option<&str> {

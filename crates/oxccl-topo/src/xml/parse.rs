@@ -1,15 +1,29 @@
 //! From the bytes of a file to the elements of the topology format, within limits.
 
+use std::fs::File;
+use std::io::Read;
+use std::path::Path;
+
 use roxmltree::{Document, Error, Node, ParsingOptions};
 
 use super::{Element, printable};
-use crate::error::{Flaw, quoted};
+use crate::error::{Flaw, TopoError, quoted};
 
-pub(crate) const MAX_BYTES: usize = 16 << 20;
+const MAX_BYTES: usize = 16 << 20;
 const MAX_DEPTH: usize = 64;
 const MAX_NODES: u32 = 500_000;
 const MAX_ATTRIBUTES: usize = 128;
 const MAX_NAMESPACES: usize = 64;
+
+const HWLOC: &str = "this is hwloc's XML (lstopo), which is another format; \
+                     a topology file starts with <system> and is written by NCCL_TOPO_DUMP_FILE or `oxccl topo --xml`";
+
+/// A file's bytes, up to one past the limit.
+pub(crate) fn read(path: &Path) -> Result<Vec<u8>, TopoError> {
+    let mut bytes = Vec::new();
+    let read = File::open(path).and_then(|file| file.take(MAX_BYTES as u64 + 1).read_to_end(&mut bytes));
+    read.map(|_| bytes).map_err(|error| TopoError::Io { path: path.to_owned(), error })
+}
 
 /// The children that the format gives each element. Others are skipped with all that they hold, as in NCCL.
 fn is_known(parent: &str, child: &str) -> bool {
@@ -43,6 +57,7 @@ pub(crate) fn parse(bytes: &[u8]) -> Result<Element, Flaw> {
             "this is a graph file (NCCL_GRAPH_FILE), which lists rings and trees; \
              a topology file starts with <system> and is written by NCCL_TOPO_DUMP_FILE",
         )),
+        ("topology", _) if root.children().any(|child| child.has_tag_name("object")) => Err(system.flaw(HWLOC)),
         (other, _) => Err(system.flaw(format!("the root element is {}; a topology file has <system>", quoted(other)))),
     }
 }
@@ -71,6 +86,7 @@ fn explain(error: &Error, text: &str, lines: &Lines) -> Flaw {
         Error::NodesLimitReached => {
             (None, format!("past the limits of a topology file: {MAX_NODES} XML nodes and {MAX_DEPTH} levels"))
         }
+        Error::DtdDetected if text.contains("<!DOCTYPE topology") => (None, HWLOC.to_owned()),
         Error::DtdDetected => (
             text.find("<!DOCTYPE").map(|offset| lines.at(offset)),
             "has a DOCTYPE; entities are never expanded, so remove it".to_owned(),

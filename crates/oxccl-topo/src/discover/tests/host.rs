@@ -107,8 +107,14 @@ impl Host {
 
     /// Discovers the host, or some of its GPUs, and checks that a dump reads back the same.
     pub fn discover(&self, wanted: Option<&[&str]>) -> Machine {
+        self.discover_with(None, wanted)
+    }
+
+    /// The same with a topology file that has this text.
+    pub fn discover_with(&self, file: Option<&str>, wanted: Option<&[&str]>) -> Machine {
+        let file = file.map(|text| (self.write("topology.xml", text), self.path("topology.xml")).1);
         let wanted = wanted.map(|ids| ids.iter().map(|id| id.parse().unwrap()).collect());
-        let machine = super::super::discover(self.0.path(), &self.path("nvml.so"), wanted).unwrap();
+        let machine = super::super::discover(self.0.path(), &self.path("nvml.so"), file.as_deref(), wanted).unwrap();
         let read_back = Machine::from_xml(machine.to_xml(), "dump", &Default::default()).unwrap();
         assert_eq!(Machine { probes: machine.probes.clone(), ..read_back }, machine);
         machine

@@ -189,3 +189,44 @@ fn a_failed_probe_is_not_an_absent_one() {
     assert!(machine.notes()[0].starts_with("the KFD probe failed"));
     assert_eq!(machine.gpus().len(), 2);
 }
+
+/// As clouds write them: made-up switches, and only bus ids for the devices. Each GPU has the other's NIC beside it.
+const SKELETON: &str = r#"<system version="1"><cpu numaid="0">
+    <pci busid="ffff:ff:01.0"><pci busid="0000:13:00.0"/><pci busid="0000:24:00.1"/></pci>
+    <pci busid="ffff:ff:02.0"><pci busid="0000:23:00.0"/><pci busid="0000:14:00.0"/></pci>
+    <pci busid="ffff:ff:03.0"><pci busid="0000:77:00.0"/></pci>
+  </cpu></system>"#;
+
+fn nearest_ports(machine: &Machine) -> Vec<&str> {
+    machine.nearest_nics().iter().map(|choice| &*machine.nics()[choice.nic.0].ports[0].name).collect()
+}
+
+#[test]
+fn a_file_of_bus_ids_places_what_discovery_finds() {
+    let machine = xgmi_host(3, 90402, 1).discover_with(Some(SKELETON), None);
+    assert_eq!(nearest_ports(&machine), ["mlx5_2", "mlx5_1", "mlx5_3"]);
+    assert_eq!((kind(&machine, 0, 1), machine.nics()[0].bandwidth()), ("XGMI".into(), 50e9));
+    assert_eq!(machine.links()[machine.gpus()[0].slot.uplink.0].bandwidth, 48e9);
+    assert_eq!(machine.notes(), ["the topology file lacks these GPUs, which discovery placed: 0000:33:00.0"]);
+
+    let machine = xgmi_host(3, 90402, 1).discover_with(Some(SKELETON), Some(&["0000:23:00.0"]));
+    assert_eq!((nearest_ports(&machine), machine.notes().len()), (vec!["mlx5_1"], 0));
+}
+
+#[test]
+fn a_nic_is_matched_by_its_address_and_keeps_the_speed_in_the_file() {
+    let described = r#"<pci busid="0000:14:00.0"><nic><net name="mlx5_9" speed="200000"/></nic></pci>"#;
+    let file = SKELETON.replace(r#"<pci busid="0000:14:00.0"/>"#, described);
+    let machine = xgmi_host(2, 90402, 1).discover_with(Some(&file), None);
+    assert_eq!(nearest_ports(&machine), ["mlx5_2", "mlx5_1"]);
+    assert_eq!(machine.nics().iter().map(|nic| nic.bandwidth()).collect::<Vec<_>>(), [25e9, 50e9]);
+}
+
+#[test]
+fn a_gpu_that_no_driver_knows_is_taken_from_the_file() {
+    let whole = Machine::model("h100").unwrap();
+    let bus_ids = [2, 5].map(|gpu| whole.gpus()[gpu].bus_id.to_string());
+    let machine = Host::bare().discover_with(Some(&whole.to_xml()), Some(&[&bus_ids[0], &bus_ids[1]]));
+    assert_eq!((machine.gpus().len(), kind(&machine, 0, 1)), (2, "NV18".into()));
+    assert_eq!(Host::bare().discover_with(Some(SKELETON), Some(&["0000:13:00.0"])).gpus().len(), 1);
+}
