@@ -12,6 +12,9 @@ use crate::{COLLECTIVES, CollectivePlans, Error, words};
 /// The most hosts in a report, whose rings list every rank.
 pub const MAX_HOSTS: usize = 1 << 16;
 
+/// The most ranks that a report's rings list together.
+const MOST_LISTED_RANKS: usize = 1 << 23;
+
 /// The size at which a loss is shown.
 const LOSS_SIZE: usize = 1 << 30;
 
@@ -65,7 +68,7 @@ pub struct Report {
     pub host_rings: Option<Rings>,
     /// For several hosts, the chains from NIC to NIC through each.
     pub host_chains: Option<Rings>,
-    /// Rings through every rank: those of the one host, or the chains joined.
+    /// Rings through every rank: those of the one host, or the chains joined. The largest clusters get only the first few.
     pub rings: Vec<Vec<usize>>,
     /// For several hosts, one tree: each host's parent when a whole all-reduce goes up the tree of sums.
     pub trees: Vec<Vec<Option<usize>>>,
@@ -163,7 +166,8 @@ impl Report {
 
 /// Every second host runs its chain backwards, so that a ring enters a host by the NIC that it left the last one by.
 fn through_all_hosts(found: &Rings, hosts: usize) -> Vec<Vec<usize>> {
-    let rings = found.rings.iter().map(|ring| {
+    let ranks = hosts * found.rings.first().map_or(1, |ring| ring.gpus.len());
+    let rings = found.rings.iter().take(MOST_LISTED_RANKS / ranks).map(|ring| {
         let count = ring.gpus.len();
         let rank = |host: usize, index: usize| {
             host * count + ring.gpus[if host.is_multiple_of(2) { index } else { count - 1 - index }].0

@@ -23,7 +23,7 @@ impl Report {
     }
 
     pub(crate) fn require_ring(&self, ring: usize) -> Result<(), Error> {
-        match self.rings.len().saturating_sub(1) {
+        match self.listed_rings().map_or(self.rings.len(), |found| found.rings.len()).saturating_sub(1) {
             last if ring > last => Err(Error::Question(format!("there is no ring {ring}; --ring takes 0 to {last}"))),
             _ => Ok(()),
         }
