@@ -21,6 +21,8 @@ use crate::driver::{Address, DriverError, Result};
 pub(super) struct Memory {
     pub gpu: Gpu,
     pub kind: Kind,
+    /// Virtual memory's one export. Once that is closed, ROCm 7.14 answers a second with the old number.
+    exported: Mutex<Option<OwnedFd>>,
 }
 
 pub(super) enum Kind {
@@ -68,6 +70,10 @@ unsafe fn adopt(number: c_int) -> Result<OwnedFd> {
 }
 
 impl Memory {
+    fn new(gpu: Gpu, kind: Kind) -> Arc<Self> {
+        Arc::new(Self { gpu, kind, exported: Mutex::default() })
+    }
+
     pub fn create_virtual(gpu: Gpu, len: usize) -> Result<Arc<Self>> {
         let properties = hipMemAllocationProp {
             r#type: hipMemAllocationTypePinned,
@@ -76,7 +82,7 @@ impl Memory {
             ..Zeroable::zeroed()
         };
         let handle = on_gpu!(relaxed gpu, fetch!(gpu.runtime, hipMemCreate(len, &properties, 0)))?;
-        Ok(Arc::new(Self { gpu, kind: Kind::Virtual(handle) }))
+        Ok(Self::new(gpu, Kind::Virtual(handle)))
     }
 
     /// `flags` are those of `hipExtMallocWithFlags`.
@@ -85,7 +91,7 @@ impl Memory {
         rustix::rand::getrandom(&mut id, rustix::rand::GetRandomFlags::empty())
             .map_err(|error| system_error("name", error))?;
         let start: *mut c_void = on_gpu!(relaxed gpu, fetch!(gpu.runtime, hipExtMallocWithFlags(len, flags)))?;
-        let memory = Arc::new(Self { gpu, kind: Kind::Own(start as Address, id) });
+        let memory = Self::new(gpu, Kind::Own(start as Address, id));
         OWN.lock().insert(id, Arc::downgrade(&memory));
         Ok(memory)
     }
@@ -100,14 +106,19 @@ impl Memory {
     }
 
     pub fn export(&self) -> Result<OwnedFd> {
-        let Self { gpu, kind } = self;
+        let Self { gpu, kind, exported } = self;
         match *kind {
             Kind::Virtual(handle) => {
-                let (mut number, kind): (c_int, _) = (-1, hipMemHandleTypePosixFileDescriptor);
-                on_gpu!(relaxed gpu, {
-                    call!(gpu.runtime, hipMemExportToShareableHandle((&raw mut number).cast(), handle, kind, 0))?;
-                    adopt(number)
-                })
+                let (mut exported, mut number, kind) =
+                    (exported.lock(), -1 as c_int, hipMemHandleTypePosixFileDescriptor);
+                let first = match exported.take() {
+                    Some(first) => first,
+                    None => on_gpu!(relaxed gpu, {
+                        call!(gpu.runtime, hipMemExportToShareableHandle((&raw mut number).cast(), handle, kind, 0))?;
+                        adopt(number)
+                    })?,
+                };
+                exported.insert(first).try_clone().map_err(|error| system_error("export", error))
             }
             Kind::Own(address, id) => {
                 let (mut handle, get) = (hipIpcMemHandle_t::zeroed(), gpu.runtime.functions.hipIpcGetMemHandle);
@@ -151,7 +162,7 @@ impl Memory {
             let handle = if by_value { number as usize as *mut c_void } else { (&raw mut number).cast() };
             Kind::Virtual(on_gpu!(relaxed gpu, fetch!(gpu.runtime, hipMemImportFromShareableHandle(handle, kind)))?)
         };
-        Ok(Arc::new(Self { gpu, kind }))
+        Ok(Self::new(gpu, kind))
     }
 }
 

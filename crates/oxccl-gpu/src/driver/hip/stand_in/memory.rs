@@ -77,7 +77,11 @@ pub unsafe extern "C" fn hipMemCreate(
     give(handle, relaxed().create_physical(len).map(|physical| physical.0 as Handle))
 }
 
+/// The handles that have been exported. ROCm 7.14 may answer a second export with a stale descriptor, so it fails here.
+static EXPORTED: parking_lot::Mutex<Vec<(usize, usize)>> = parking_lot::Mutex::new(Vec::new());
+
 pub unsafe extern "C" fn hipMemRelease(handle: Handle) -> hipError_t {
+    EXPORTED.lock().retain(|&other| other != (current().info().ordinal, handle));
     status(current().release(Physical(handle as u64)))
 }
 
@@ -87,6 +91,11 @@ pub unsafe extern "C" fn hipMemExportToShareableHandle(
     _: c_int,
     _: u64,
 ) -> hipError_t {
+    let (mut exported, own) = (EXPORTED.lock(), (current().info().ordinal, handle));
+    if exported.contains(&own) {
+        return status(Err(crate::driver::DriverError("the handle has been exported before".into())));
+    }
+    exported.push(own);
     give(output.cast(), current().export(Physical(handle as u64)).map(IntoRawFd::into_raw_fd))
 }
 
