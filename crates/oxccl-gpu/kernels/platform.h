@@ -88,8 +88,8 @@ inline void await_own_accesses() {}
 
 #elif defined(OXCCL_AMD)
 
-#if defined(__HIP_DEVICE_COMPILE__) && !defined(__GFX9__)
-#error "of AMD's GPUs, oxccl supports gfx90a, gfx942 and gfx950"
+#if defined(__HIP_DEVICE_COMPILE__) && !defined(__GFX9__) && !defined(__GFX11__) && !defined(__GFX12__)
+#error "of AMD's GPUs, oxccl supports gfx90a, gfx942, gfx950, gfx1100, gfx1201 and gfx1250"
 #endif
 
 // HIP has no __grid_constant__, and copies an argument to scratch memory if it is indexed; so it is read in place.
@@ -102,7 +102,11 @@ inline void await_own_accesses() {}
 #define OXCCL_UNROLL _Pragma("unroll")
 #define OXCCL_ROLLED _Pragma("unroll 1")
 
+#if defined(__GFX11__) || defined(__GFX12__)
+constexpr u32 kWave = 32;
+#else
 constexpr u32 kWave = 64;
+#endif
 constexpr u32 kSpinsPerCheck = 1024;
 
 // An address in the global space, which spares each access a check for the others.
@@ -161,7 +165,15 @@ OXCCL_INLINE void await_previous_kernel() {}
 OXCCL_INLINE void admit_next_kernel() {}
 // A barrier does not wait for a wave's stores, and a release waits only for those of its own wave. So this goes ahead
 // of a barrier after which one thread signals for the block.
-OXCCL_INLINE void await_own_accesses() { asm volatile("s_waitcnt vmcnt(0)" ::: "memory"); }
+OXCCL_INLINE void await_own_accesses() {
+#if defined(__GFX12__)
+  asm volatile("s_wait_loadcnt 0\ns_wait_storecnt 0" ::: "memory");
+#elif defined(__GFX11__)
+  asm volatile("s_waitcnt vmcnt(0)\ns_waitcnt_vscnt null, 0" ::: "memory");
+#else
+  asm volatile("s_waitcnt vmcnt(0)" ::: "memory");
+#endif
+}
 
 #else
 

@@ -92,6 +92,13 @@ inline u32 read_lane(Lanes lanes, u32 value, u32 lane) {
 
 using Lanes = u64;
 
+OXCCL_INLINE Lanes ballot(bool vote) {
+#if defined(__GFX11__) || defined(__GFX12__)
+  return __builtin_amdgcn_ballot_w32(vote);
+#else
+  return __builtin_amdgcn_ballot_w64(vote);
+#endif
+}
 OXCCL_INLINE void* global_pointer(u64 address) { return (void*)OXCCL_GLOBAL(void, address); }
 OXCCL_INLINE u64 fetch_add_device(u64 address, u64 value) {
   return __scoped_atomic_fetch_add(OXCCL_GLOBAL(u64, address), value, __ATOMIC_RELAXED, __MEMORY_SCOPE_DEVICE);
@@ -104,12 +111,12 @@ OXCCL_INLINE void raise_to_device(u64 address, u64 value) {
 }
 OXCCL_INLINE u64 reverse_bytes(u64 value) { return __builtin_bswap64(value); }
 // Over the lanes that cannot go on without the caller. Where lanes run freely, that is the caller alone.
-OXCCL_INLINE bool in_any_lane_in_step(bool vote) { return __builtin_amdgcn_ballot_w64(vote) != 0; }
+OXCCL_INLINE bool in_any_lane_in_step(bool vote) { return ballot(vote) != 0; }
 OXCCL_INLINE u32 count_bits(u64 bits) { return __builtin_popcountll(bits); }
 OXCCL_INLINE u32 grid_blocks() { return gridDim.x * gridDim.y * gridDim.z; }
 OXCCL_INLINE u64 cycles() { return __builtin_readcyclecounter(); }
 
-OXCCL_INLINE Lanes active_lanes() { return __builtin_amdgcn_ballot_w64(true); }
+OXCCL_INLINE Lanes active_lanes() { return ballot(true); }
 OXCCL_INLINE void sync_lanes(Lanes) {
   __builtin_amdgcn_fence(__ATOMIC_RELEASE, "wavefront");
   __builtin_amdgcn_wave_barrier();
@@ -117,7 +124,7 @@ OXCCL_INLINE void sync_lanes(Lanes) {
 }
 OXCCL_INLINE bool sync_lanes_or(Lanes lanes, bool vote) {
   sync_lanes(lanes);
-  return (__builtin_amdgcn_ballot_w64(vote) & lanes) != 0;
+  return (ballot(vote) & lanes) != 0;
 }
 // These GPUs have one barrier for a block, so a span is one wave or all of them.
 OXCCL_INLINE bool sync_waves_or(u32, u32 waves, bool vote) {

@@ -20,34 +20,92 @@ pub fn like_built_in(source: &str) -> Program<'_> {
 fn memory_operations(disassembly: &str, kernel: &str) -> Vec<String> {
     let body = disassembly.split(&format!("<{kernel}>:\n")).nth(1).unwrap_or_else(|| panic!("{kernel} is missing"));
     let instructions = body.lines().take_while(|line| !line.is_empty()).map(|line| line.split("//").next().unwrap());
-    let kept = |word: &&str| ["glc", "sc0", "sc1", "vmcnt(0)"].contains(word);
+    let kept = |word: &&str| ["glc", "sc0", "sc1", "vmcnt(0)", "0x0"].contains(word) || word.starts_with("scope:");
     let shorten = |instruction: &str| {
         let mut words = instruction.split_whitespace();
         words.next().into_iter().chain(words.filter(kept)).collect::<Vec<_>>().join(" ")
     };
     let matters = |short: &String| {
-        ["global_", "flat_", "buffer_", "s_waitcnt vmcnt(0)", "s_barrier"].iter().any(|start| short.starts_with(start))
+        ["global_", "flat_", "buffer_", "s_wait", "s_barrier"].iter().any(|start| short.starts_with(start))
     };
     instructions.map(shorten).filter(matters).collect()
 }
 
+/// The instructions that a GPU's memory model prescribes for the system's scope.
+struct Prescribed {
+    load: &'static str,
+    store: &'static str,
+    add: &'static str,
+    /// What stands between earlier stores and a release, and between an acquire and later loads.
+    release: &'static [&'static str],
+    acquire: &'static [&'static str],
+    /// A barrier behind which a wave's stores are done.
+    barrier: &'static [&'static str],
+    /// The write-backs and invalidates of a narrower scope.
+    narrower: &'static [&'static str],
+}
+
+const WAIT: &str = "s_waitcnt vmcnt(0)";
+
+const GFX90A: Prescribed = Prescribed {
+    load: "global_load_dwordx2 glc",
+    store: "global_store_dwordx2",
+    add: "global_atomic_add glc",
+    release: &["buffer_wbl2", WAIT],
+    acquire: &[WAIT, "buffer_invl2"],
+    barrier: &[WAIT, "s_barrier"],
+    narrower: &[],
+};
+
+const GFX94X: Prescribed = Prescribed {
+    load: "global_load_dwordx2 sc0 sc1",
+    store: "global_store_dwordx2 sc0 sc1",
+    add: "global_atomic_add sc0 sc1",
+    release: &["buffer_wbl2 sc0 sc1", WAIT],
+    acquire: &[WAIT, "buffer_inv sc0 sc1"],
+    narrower: &["buffer_wbl2", "buffer_wbl2 sc0", "buffer_wbl2 sc1", "buffer_inv", "buffer_inv sc0", "buffer_inv sc1"],
+    ..GFX90A
+};
+
+const GFX11: Prescribed = Prescribed {
+    load: "global_load_b64 glc",
+    store: "global_store_b64",
+    add: "global_atomic_add_u32 glc",
+    release: &["s_waitcnt_vscnt 0x0"],
+    acquire: &[WAIT, "buffer_gl1_inv", "buffer_gl0_inv"],
+    barrier: &["s_waitcnt_vscnt 0x0", "s_barrier"],
+    narrower: &[],
+};
+
+const GFX12: Prescribed = Prescribed {
+    load: "global_load_b64 scope:SCOPE_SYS",
+    store: "global_store_b64 scope:SCOPE_SYS",
+    add: "global_atomic_add_u32 scope:SCOPE_SYS",
+    release: &["global_wb scope:SCOPE_SYS", "s_wait_storecnt 0x0"],
+    acquire: &["s_wait_loadcnt 0x0", "global_inv scope:SCOPE_SYS"],
+    barrier: &["s_wait_storecnt 0x0", "s_barrier_signal"],
+    narrower: &["global_wb scope:SCOPE_DEV", "global_inv scope:SCOPE_DEV"],
+};
+
 impl Target {
-    pub fn build(self, program: &Program<'_>) -> Result<Vec<u8>, String> {
-        (self.compile)(program, &format!("{}:sramecc+:xnack-", self.architecture))
+    /// The later generations have waves of 32, and no features in their target ids.
+    pub fn is_gfx9(self) -> bool {
+        self.architecture.starts_with("gfx9")
     }
 
-    /// The instructions that the memory model of this GPU prescribes for the system's scope.
-    fn prescribed(self) -> [&'static str; 5] {
-        if self.architecture == "gfx90a" {
-            ["global_load_dwordx2 glc", "global_store_dwordx2", "global_atomic_add glc", "buffer_wbl2", "buffer_invl2"]
-        } else {
-            [
-                "global_load_dwordx2 sc0 sc1",
-                "global_store_dwordx2 sc0 sc1",
-                "global_atomic_add sc0 sc1",
-                "buffer_wbl2 sc0 sc1",
-                "buffer_inv sc0 sc1",
-            ]
+    pub fn build(self, program: &Program<'_>) -> Result<Vec<u8>, String> {
+        (self.compile)(
+            program,
+            &format!("{}{}", self.architecture, if self.is_gfx9() { ":sramecc+:xnack-" } else { "" }),
+        )
+    }
+
+    fn prescribed(self) -> Prescribed {
+        match self.architecture {
+            "gfx90a" => GFX90A,
+            "gfx942" | "gfx950" => GFX94X,
+            "gfx1100" => GFX11,
+            _ => GFX12,
         }
     }
 
@@ -57,38 +115,43 @@ impl Target {
         let values = |field| notes.lines().filter_map(move |line| Some(line.split_once(field)?.1.trim()));
         let names: Vec<_> = values(".symbol:").map(|symbol| symbol.trim_end_matches(".kd")).collect();
         assert!(!names.is_empty(), "{notes}");
+        let wave = if self.is_gfx9() { "64" } else { "32" };
         for (field, expected) in
-            [(".private_segment_fixed_size:", "0"), (".uses_dynamic_stack:", "false"), (".wavefront_size:", "64")]
+            [(".private_segment_fixed_size:", "0"), (".uses_dynamic_stack:", "false"), (".wavefront_size:", wave)]
         {
             assert_eq!(values(field).collect::<Vec<_>>(), vec![expected; names.len()], "{field} of {names:?}");
         }
         let code = llvm::inspect("llvm-objdump", "-d", &binary);
         assert!(!code.contains("_mixlo_f16") && !code.contains("_mixhi_f16"), "arithmetic is fused with a narrowing");
-        let [.., write_back, invalidate] = self.prescribed();
         for name in names {
             for operation in memory_operations(&code, name) {
-                let is_narrower = |full: &str| operation.starts_with(&full[..10]) && operation != full;
-                assert!(!is_narrower(write_back) && !is_narrower(invalidate), "{name} has {operation}");
+                assert!(!self.prescribed().narrower.contains(&&*operation), "{name} has {operation}");
             }
         }
     }
 
     /// Each of the header's accesses, alone in a kernel between a plain store and a plain load.
     pub fn check_ordering(self) {
-        let [load, store, add, write_back, invalidate] = self.prescribed();
-        let wait = "s_waitcnt vmcnt(0)";
+        let Prescribed { load, store, add, release, acquire, barrier, .. } = self.prescribed();
+        let [plain_store, plain_load] = match self.is_gfx9() {
+            true => ["global_store_byte", "global_load_ushort"],
+            false => ["global_store_b8", "global_load_u16"],
+        };
+        let (releases, acquires) =
+            ([&[plain_store], release, &[store]].concat(), [&[load], acquire, &[plain_load]].concat());
+        let barrier = [&[plain_store], barrier].concat();
         let cases: [(&str, &[&str]); 11] = [
             ("kept = load_relaxed(flag)", &[load]),
-            ("kept = load_acquire(flag)", &[load, wait, invalidate, "global_load_ushort"]),
+            ("kept = load_acquire(flag)", &acquires),
             ("kept = load_halves_relaxed(flag).high", &[load, load]),
             ("store_relaxed(flag, 1)", &[store]),
-            ("store_release(flag, 1)", &[write_back, wait, store]),
+            ("store_release(flag, 1)", &releases),
             ("store_halves_relaxed(flag, {1, 2})", &[store, store]),
             ("kept = fetch_increment(flag)", &[add]),
-            ("fence_release(), store_relaxed(flag, 1)", &[write_back, wait, store]),
-            ("kept = load_relaxed(flag), fence_acquire()", &[load, wait, invalidate, "global_load_ushort"]),
-            ("__syncthreads()", &[wait, "s_barrier"]),
-            ("kept = __syncthreads_or(threadIdx.x == flag)", &[wait, "s_barrier"]),
+            ("fence_release(), store_relaxed(flag, 1)", &releases),
+            ("kept = load_relaxed(flag), fence_acquire()", &acquires),
+            ("__syncthreads()", &barrier),
+            ("kept = __syncthreads_or(threadIdx.x == flag)", &barrier),
         ];
         let kernels = cases.iter().enumerate().map(|(index, (statement, _))| {
             format!(
@@ -103,9 +166,7 @@ impl Target {
         let code = llvm::inspect("llvm-objdump", "-d", &binary);
         for (index, (statement, expected)) in cases.into_iter().enumerate() {
             let operations = memory_operations(&code, &format!("case_{index}"));
-            // What orders accesses must also follow the plain store.
-            let orders = expected.len() > 1 && expected[0] != load && expected[0] != store;
-            let mut rest = operations.iter().skip_while(|found| orders && !found.starts_with("global_store_byte"));
+            let mut rest = operations.iter();
             let is_in_order = expected.iter().all(|expected| rest.any(|found| found == expected));
             assert!(is_in_order, "`{statement}` gives {operations:?}, which lacks {expected:?}");
         }

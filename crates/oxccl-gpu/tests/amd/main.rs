@@ -17,6 +17,17 @@ use oxccl_gpu::driver::{CompilerOptions, Program};
 
 use crate::llvm::LLVM;
 
+/// For the targets after gfx9, these are compiled only with `OXCCL_TEST_SLOW`.
+const SLOW_PROGRAMS: [&str; 7] = [
+    "oxccl_concatenate_2",
+    "oxccl_bulk",
+    "oxccl_group",
+    "oxccl_parts",
+    "oxccl_small_parts_2",
+    "oxccl_norm_2",
+    "oxccl_gin_collective",
+];
+
 /// Machine code for a target id, or the compiler's complaints.
 type Compile = fn(&Program<'_>, &str) -> Result<Vec<u8>, String>;
 
@@ -62,15 +73,22 @@ fn main() {
         trials.push(Trial::test(name, run).with_ignored_flag(!is_possible));
     };
     add("no_source_is_left_out".into(), true, Box::new(no_source_is_left_out));
+    let runs_slow_tests = std::env::var_os("OXCCL_TEST_SLOW").is_some();
     let release = hip::version().expect("HIP works or is absent");
     for architecture in ARCHITECTURES {
-        // An older hiprtc crashes on gfx950.
-        let knows_it = release >= Some(if architecture == "gfx950" { Version(7, 0) } else { Version(6, 2) });
+        // An older hiprtc crashes on a target that it does not know.
+        let knows_it = release
+            >= Some(match architecture {
+                "gfx90a" | "gfx942" | "gfx1100" => Version(6, 2),
+                "gfx950" | "gfx1201" => Version(7, 0),
+                _ => Version(8, 0),
+            });
         let compilers: [(_, Compile, _); 2] = [("clang", llvm::compile, true), ("hiprtc", with_hiprtc, knows_it)];
         for (compiler, compile, is_there) in compilers {
             let target = code::Target { architecture, compile };
             let mut add = |name: &str, test| {
-                add(format!("{compiler}::{architecture}::{name}"), is_there && LLVM.is_some(), test);
+                let is_spared = !target.is_gfx9() && SLOW_PROGRAMS.contains(&name) && !runs_slow_tests;
+                add(format!("{compiler}::{architecture}::{name}"), is_there && LLVM.is_some() && !is_spared, test);
             };
             // The programs take long, so each target gets them from one compiler: its own, if that knows it.
             for (program, name) in programs().filter(|_| (compiler == "hiprtc") == knows_it) {

@@ -106,8 +106,9 @@ impl Device for HipDevice {
     }
 
     fn create_sdma_queue(&self, depth: usize, leaves_gpu: bool) -> Result<Offer<Box<dyn SdmaQueue>>> {
-        if self.info.architecture.starts_with("gfx90a") {
-            return Ok(Err("it needs a gfx942 or a gfx950, and the GPU is gfx90a".into()));
+        let architecture = self.info.architecture.split(':').next().unwrap_or_default();
+        if !["gfx942", "gfx950"].contains(&architecture) {
+            return Ok(Err(format!("it needs a gfx942 or a gfx950, and the GPU is {architecture}")));
         }
         let engines = self.sdma.get_or_init(|| kfd::Engines::new(self.runtime.kfd, &self.info.bus_id));
         engines.as_ref().map_err(Clone::clone)?.queue(depth, leaves_gpu).map(Ok)

@@ -10,7 +10,7 @@ use super::runtime::{Gpu, Runtime, Version, call, fetch};
 use crate::driver::{DeviceInfo, Result};
 
 /// The GPUs that the kernels are written for.
-pub const ARCHITECTURES: [&str; 3] = ["gfx90a", "gfx942", "gfx950"];
+pub const ARCHITECTURES: [&str; 6] = ["gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1201", "gfx1250"];
 
 /// Earlier releases claim virtual memory too, but it was unfinished there.
 const OLDEST_WITH_VIRTUAL_MEMORY: Version = Version(6, 4);
@@ -86,7 +86,12 @@ impl Gpu {
         // A virtual function may have no UUID, and the partitions of a GPU may have the same one.
         let identity = Sha256::new().chain_update(properties.uuid).chain_update(bus_id).finalize();
         let architecture = text(&properties.gcnArchName);
-        let transfers_a_cycle = if architecture.starts_with("gfx90a") { 2.0 } else { 4.0 };
+        // HBM2e, GDDR6, and later HBM.
+        let transfers_a_cycle = match architecture.split(':').next() {
+            Some("gfx90a") => 2.0,
+            Some("gfx1100" | "gfx1201") => 16.0,
+            _ => 4.0,
+        };
         let cycles_a_second = 1e3 * f64::from(self.attribute(hipDeviceAttributeMemoryClockRate)?);
         let bus_bytes = f64::from(self.attribute(hipDeviceAttributeMemoryBusWidth)?) / 8.0;
         Ok(DeviceInfo {
