@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 use common::{assert_all_fail, in_threads};
 use oxccl_bootstrap::FailureKind::{Aborted, Device, InvalidUsage, Remote, System, Timeout};
 use oxccl_bootstrap::status::live_teams;
-use oxccl_bootstrap::{ControlPlane, Failure, JoinOptions, Mismatch, Team, UniqueId, join};
+use oxccl_bootstrap::{ControlPlane, Failure, JoinOptions, Mismatch, Stream, Team, UniqueId, join};
 use rustix::event::{PollFd, PollFlags, poll};
 
 const LOOPBACK: Option<&str> = Some("=lo");
@@ -55,13 +55,13 @@ fn eventually<T>(mut attempt: impl FnMut() -> Option<T>) -> T {
     }
 }
 
-fn put(mut stream: &TcpStream, word: usize) {
-    stream.write_all(&word.to_le_bytes()).unwrap();
+fn put(stream: &Stream, word: usize) {
+    stream.socket().write_all(&word.to_le_bytes()).unwrap();
 }
 
 /// Nothing if the peer has closed.
-fn get(mut stream: &TcpStream) -> Option<usize> {
-    let mut word = [0; 8];
+fn get(stream: &Stream) -> Option<usize> {
+    let (mut stream, mut word) = (stream.socket(), [0; 8]);
     stream.set_nonblocking(false).unwrap();
     stream.read_exact(&mut word).ok().map(|()| usize::from_le_bytes(word))
 }
@@ -163,9 +163,9 @@ fn strangers_neither_stall_nor_fail_set_up() {
     for junk in [&b"GET / HTTP/1.1\r\n\r\n"[..], &[0; 64], &[0xff; 4], &[3, 0, 0, 0, 1, 2, 3]] {
         let mut stranger = connect();
         stranger.write_all(junk).unwrap();
-        assert!(stranger.read_to_end(&mut Vec::new()).map_or(true, |bytes| bytes == 28), "no more than a greeting");
+        assert!(stranger.read_to_end(&mut Vec::new()).map_or(true, |bytes| bytes == 29), "no more than a greeting");
     }
-    assert_eq!(silent[0].read_to_end(&mut Vec::new()).unwrap(), 28, "the oldest makes room");
+    assert_eq!(silent[0].read_to_end(&mut Vec::new()).unwrap(), 29, "the oldest makes room");
 
     let wrong = UniqueId::generate().unwrap().served_at(&[root]);
     let options = JoinOptions { timeout: Duration::from_millis(500), ..on_host("b") };

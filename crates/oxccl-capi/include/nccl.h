@@ -256,7 +256,7 @@ typedef enum { NCCL_ENCRYPTION_MODE_NONE = 0, NCCL_ENCRYPTION_MODE_PSK = 1 } ncc
 typedef struct ncclEncryptionConfig_v23200 {
   size_t size;
   unsigned int magic, version;
-  int mode; /* any but NCCL_ENCRYPTION_MODE_NONE is refused */
+  int mode;
   const char* psk;
 } ncclEncryptionConfig_t;
 #define NCCL_ENCRYPTION_CONFIG_INITIALIZER {OXCCL_HEADER(ncclEncryptionConfig_t), NCCL_ENCRYPTION_MODE_NONE, NULL}
@@ -445,7 +445,7 @@ OXCCL_DECLARE(void, ncclResetDebugInit, (void));
 /* ---- Not offered ----
  * These return ncclInvalidUsage, and ncclGetLastError says why. */
 
-/* Only NCCL_ENCRYPTION_MODE_NONE succeeds. After any other mode, no communicator is made until that one is set. */
+/* Has this process use TLS, and so only TCP, between hosts. All of a job's processes give the same key. */
 OXCCL_API(ncclSetEncryption, (const ncclEncryptionConfig_t* config));
 OXCCL_API(ncclAllReduceWithBias, (const void* sendbuff, void* recvbuff, size_t count, ncclDataType_t datatype,
                                   ncclRedOp_t op, ncclComm_t comm, cudaStream_t stream, const void* acc));

@@ -85,9 +85,14 @@ impl<T: Copy> In<T> {
 }
 
 impl In<c_char> {
+    /// The string, which is empty if it is null.
+    pub fn bytes(&self) -> &[u8] {
+        // SAFETY: C vouches for the string and its terminator.
+        if self.is_null() { &[] } else { unsafe { CStr::from_ptr(self.0) }.to_bytes() }
+    }
+
     /// The string, unless it is null or empty.
     pub fn text(&self) -> Option<Cow<'_, str>> {
-        // SAFETY: C vouches for the string and its terminator.
-        (!self.is_null()).then(|| unsafe { CStr::from_ptr(self.0) }.to_string_lossy()).filter(|text| !text.is_empty())
+        Some(String::from_utf8_lossy(self.bytes())).filter(|text| !text.is_empty())
     }
 }

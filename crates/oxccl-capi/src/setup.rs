@@ -10,11 +10,11 @@ use oxccl_core::{Communicator, Config, Device, UniqueId};
 use crate::boundary::caught;
 use crate::comm::{COMMS, Comm};
 use crate::error::{Code, Error, Result};
+use crate::group;
 use crate::handle::Handle;
 use crate::pointer::{In, Out};
 use crate::task::Task;
 use crate::versioned::{self, Body, CommConfig, UNDEFINED, Versioned};
-use crate::{group, refused};
 
 const NO_COLOR: c_int = -1;
 const SHRINK_ABORT: c_int = 1;
@@ -32,7 +32,6 @@ struct Options {
 impl Options {
     /// Without a config of its own, a child is like its parent.
     fn read(given: Versioned<CommConfig>, parent: Option<&Comm>) -> Result<Self> {
-        refused::plain_text_if_encryption_is_wanted()?;
         let given = match (given.read("config")?, parent) {
             (None, Some(parent)) => {
                 return Ok(Self { config: parent.core()?.config(), is_blocking: parent.is_blocking });
@@ -48,6 +47,7 @@ impl Options {
         }
         let settings = raw::settings_of(&mut config);
         settings.min_blocks = settings.min_blocks.or(given.min_blocks.try_into().ok());
+        settings.network = settings.network.take().or(given.network.text().map(Into::into));
         let is_blocking = settings.is_blocking.unwrap_or(given.blocking != 0);
         if let Some(is_wanted) = versioned::wants_copy_engines(given.block_policy)? {
             config = config.copy_engines(is_wanted);
@@ -287,5 +287,18 @@ export! {
             let options = Options::read(config, Some(&parent))?.with(|config| config.device(core.device()));
             nursery.add(Some(&parent), options, move |config| core.grow(size, config))
         })
+    }
+}
+
+export! {
+    fn ncclSetEncryption(config: Versioned<versioned::Encryption>) {
+        let config = config.read("config")?.ok_or_else(|| Error::null("config"))?;
+        // An unknown mode is refused as an empty key is, so that it too never yields plain text.
+        let key = (config.mode != 0).then(|| if config.mode == 1 { config.key.bytes() } else { &[] });
+        let outcome = oxccl_core::set_encryption(key);
+        if !matches!(config.mode, 0 | 1) {
+            return Err(Error::range("config.mode", config.mode, "NCCL_ENCRYPTION_MODE_NONE or NCCL_ENCRYPTION_MODE_PSK"));
+        }
+        Ok(outcome?)
     }
 }

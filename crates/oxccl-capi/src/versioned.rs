@@ -110,7 +110,7 @@ pub struct CommConfig {
     cluster_size: c_int,
     pub min_blocks: c_int,
     pub max_blocks: c_int,
-    network: In<c_char>,
+    pub network: In<c_char>,
     split_share: c_int,
     traffic_class: c_int,
     pub name: In<c_char>,
@@ -202,19 +202,20 @@ unsafe impl Body for Simulation {
 }
 
 /// `ncclEncryptionConfig_t`.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy)]
 #[repr(C)]
 pub struct Encryption {
     header: Header,
     pub mode: c_int,
+    pub key: In<c_char>,
 }
 
-// SAFETY: a header and an integer.
+// SAFETY: a header, an integer and a pointer.
 unsafe impl Body for Encryption {
     const INITIALIZER: &str = "NCCL_ENCRYPTION_CONFIG_INITIALIZER";
 
     fn blank() -> Self {
-        Self::default()
+        Self { header: Header::default(), mode: 0, key: In::NULL }
     }
 }
 

@@ -21,6 +21,7 @@ pub use communicator::Communicator;
 pub use communicator::suspension::MemoryUse;
 pub use config::Config;
 pub use config::device::Device;
+pub use config::encryption::set_encryption;
 pub use config::settings_text::settings;
 pub use config::unique_id::UniqueId;
 pub use device_api::{DeviceRequirements, GinType};

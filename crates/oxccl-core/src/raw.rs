@@ -35,7 +35,9 @@ pub use crate::memory::allocation::Memory;
 pub use crate::memory::buffers::BufferId;
 pub use crate::memory::windows::WindowId;
 pub use crate::port::net_buffer::NetBuffer;
-pub use crate::port::transport::{NoRdma, survey as survey_rdma};
+pub use crate::port::nics::{
+    NoRdma, fastest as fastest_ports, load_plugin, nearest as nearest_nics, survey as survey_rdma,
+};
 use crate::{Communicator, Config, Device};
 
 /// The settings that `config` will use, to change them.

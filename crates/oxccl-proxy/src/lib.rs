@@ -4,7 +4,9 @@
 //!
 //! A [`Put`] writes to a [`place`] in one of the peer's [`Region`]s, and may then store a 64-bit signal there, with
 //! release order. The peer makes no call for it. Puts to one peer on one rail arrive in order, and rails are independent.
-//! The rail is taken modulo [`RAILS`], and its connection is made on first use. A put is *done* once its source may be
+//! The rail is taken modulo the transport's number of them, and its connection is made on first use.
+//! Where [`Routes`] give it several paths, it moves between them without losing or repeating a signal.
+//! A put is *done* once its source may be
 //! reused, and done puts arrive if the rank calls [`Proxy::deliver`] before it leaves. A put to a peer that has left is
 //! done too, and is dropped; [`Handle::has_ended`] tells of such a peer. A refused put or a broken connection fails the
 //! communicator, after which nothing moves and no put becomes done.
@@ -37,7 +39,9 @@
 
 mod descriptor;
 mod engines;
+mod failover;
 mod gpu;
+mod link;
 mod memory;
 mod message;
 mod nvidia_queue;
@@ -47,6 +51,7 @@ mod proxy;
 mod queue;
 mod receiver;
 mod refusal;
+mod routes;
 mod staging;
 mod thread;
 mod worker;
@@ -56,9 +61,10 @@ pub use gpu::{CopyStream, Gpu, Keep, Pinned, REHEARSAL_BYTES};
 pub use memory::Region;
 pub use message::{Put, Ticket};
 pub use nvidia_queue::{NvidiaRings, NvidiaShape, NvidiaSignals};
-pub use oxccl_transport::{OFFSET_BITS, RAILS, Span, place, split};
+pub use oxccl_transport::{OFFSET_BITS, Span, place, split};
 pub use proxy::{Port, Proxy};
 pub use queue::{Carrier, Queue};
 pub use refusal::{Miss, lack_of_queues, peer_of};
+pub use routes::Routes;
 pub use thread::{Handle, KernelsExpected};
 pub use worker::{Monitor, Setup, Stall, Task, TaskPort};

@@ -19,17 +19,24 @@ pub struct Region {
     parts: Vec<Span>,
     /// The value of each word on the GPU that only this proxy writes, by its offset.
     totals: BTreeMap<u64, u64>,
-    /// The registration goes first, so that the NICs let go before the memory is freed.
-    lasting: Option<(Registration, Keep)>,
+    /// It goes first, so that the NICs let go before the memory is freed.
+    registration: Option<Registration>,
+    keep: Option<Keep>,
 }
 
 impl Region {
-    /// This rank's part of a window, which may be removed. If it is on the GPU, its data is staged.
+    /// This rank's part of a window, which may be removed. If it is on the GPU, its data is staged unless it is
+    /// [registered](Self::with_registration).
     ///
     /// # Safety
     /// The memory must be valid for as long as the proxy has the region.
     pub unsafe fn window(own: Span, on_gpu: bool, parts: Vec<Span>) -> Self {
-        Self { own, on_gpu, parts, totals: BTreeMap::new(), lasting: None }
+        Self { own, on_gpu, parts, totals: BTreeMap::new(), registration: None, keep: None }
+    }
+
+    /// A window that the proxy's transport has taken.
+    pub fn with_registration(self, registration: Option<Registration>) -> Self {
+        Self { registration, ..self }
     }
 
     /// Memory that is registered with the proxy's transport, and stays until the proxy stops.
@@ -37,7 +44,18 @@ impl Region {
     /// # Safety
     /// `keep` must keep the memory valid.
     pub unsafe fn registered(own: Span, on_gpu: bool, registration: Registration, keep: Keep) -> Self {
-        Self { own, on_gpu, parts: Vec::new(), totals: BTreeMap::new(), lasting: Some((registration, keep)) }
+        Self {
+            own,
+            on_gpu,
+            parts: Vec::new(),
+            totals: BTreeMap::new(),
+            registration: Some(registration),
+            keep: Some(keep),
+        }
+    }
+
+    pub(crate) fn is_gpu_direct(&self) -> bool {
+        self.on_gpu && self.registration.is_some()
     }
 }
 
@@ -47,6 +65,8 @@ pub struct Location {
     pub address: u64,
     pub on_gpu: bool,
     pub is_registered: bool,
+    /// Whether it stays until the proxy stops.
+    pub is_lasting: bool,
 }
 
 /// The staging goes first, so that its stream has drained before any region is freed.
@@ -76,8 +96,14 @@ impl Memory {
         if offset.checked_add(bytes).is_none_or(|end| end > part.bytes as u64) {
             return Err(Miss::Overrun { offset, bytes, room: part.bytes });
         }
-        let (on_gpu, is_registered) = (region.on_gpu, region.lasting.is_some());
-        Ok(Location { address: part.address as u64 + offset, on_gpu, is_registered })
+        let (on_gpu, is_registered, is_lasting) = (region.on_gpu, region.registration.is_some(), region.keep.is_some());
+        Ok(Location { address: part.address as u64 + offset, on_gpu, is_registered, is_lasting })
+    }
+
+    /// The key of the region that the transport can read `source` through.
+    pub fn registered_key(&self, source: Span) -> Option<u64> {
+        let holds = |(_, region): &(&u64, &Region)| region.registration.is_some() && region.own.holds(source);
+        self.regions.iter().find(holds).map(|(&key, _)| key)
     }
 
     pub fn locate_word(&self, place: u64, lsa_rank: Option<usize>) -> Result<Location, Miss> {

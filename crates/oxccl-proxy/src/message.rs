@@ -8,12 +8,13 @@ use crate::descriptor::Descriptor;
 pub const PUT_ADD: u64 = 2;
 /// Adds `value` to the word at `signal`, which is a user's and so must be read first. It has no data.
 pub const ADD_IN_PLACE: u64 = 3;
+/// The last put of the answer to the oldest get. It and the two above are those that a transport knows as
+/// [`Header::PUT_AND_TELL`](oxccl_transport::Header::PUT_AND_TELL).
+pub const REPLY: u64 = 4;
 /// Writes the low `signal` bytes of `value` to `place`. An aligned word arrives whole. It has no data.
-pub const PUT_VALUE: u64 = 4;
+pub const PUT_VALUE: u64 = 5;
 /// Asks for `value` bytes at `place` to be put to the place `signal`. It has no data.
-pub const GET: u64 = 5;
-/// The last put of the answer to the oldest get.
-pub const REPLY: u64 = 6;
+pub const GET: u64 = 6;
 
 /// The most gets that may await their answers on a connection.
 pub const MOST_GETS: usize = 4096;

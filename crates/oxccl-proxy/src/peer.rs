@@ -4,16 +4,17 @@ use std::collections::VecDeque;
 use std::time::Instant;
 
 use oxccl_bootstrap::{Failure, FailureKind};
-use oxccl_transport::{Connection, Error, Header, RAILS};
+use oxccl_transport::{Error, Header, MOST_RAILS, Span, split};
 
 use crate::descriptor::Descriptor;
+use crate::link::Link;
 use crate::memory::{Location, Memory};
 use crate::message::{ADD_IN_PLACE, GET, Job, MOST_GETS, Origin, PUT_ADD, PUT_VALUE, REPLY};
 use crate::receiver::{Inbox, Receiver};
 use crate::staging::{CHUNK_BYTES, SLOTS};
 
 /// The rail of users' own puts and gets.
-pub const ONE_SIDED: usize = RAILS;
+pub const ONE_SIDED: usize = MOST_RAILS;
 /// A peer that has stopped must leave slots for the others.
 const MOST_SLOTS: usize = SLOTS / 2;
 const MOST_UNSENT: usize = 256;
@@ -24,13 +25,15 @@ struct Message {
     source: u64,
     /// If the source is a slot: the ticket of the copy that fills it.
     download: Option<u64>,
+    /// If the source is on the GPU: the key of its region.
+    on_gpu: Option<u64>,
     /// The job that it ends.
     finishes: Option<Job>,
 }
 
 #[derive(Default)]
 pub struct PeerState {
-    pub connection: Option<Box<dyn Connection>>,
+    pub connection: Option<Link>,
     pub closed_at: Option<Instant>,
     /// Whether it is closed, and the peer is known to have left.
     pub is_gone: bool,
@@ -67,6 +70,11 @@ impl PeerState {
         !(self.jobs.is_empty() && self.inbox.replies.is_empty() && self.unsent.is_empty())
     }
 
+    /// Whether a NIC has yet to read from the region on the GPU with this key.
+    pub fn reads(&self, key: u64) -> bool {
+        self.unsent.iter().any(|message| message.on_gpu == Some(key))
+    }
+
     /// Whether it need not be polled until it has a job, or its stream is readable.
     pub fn is_at_rest(&self) -> bool {
         let is_waiting = self.is_sending() || !self.inbox.gets.is_empty();
@@ -99,20 +107,26 @@ impl PeerState {
         if kind == Descriptor::PUT_VALUE {
             message.header = Header { kind: PUT_VALUE, signal: request.bytes, value: request.local, ..message.header };
         } else if request.bytes > 0 {
+            let mut key = split(request.local).0;
             let source = match (kind, job.origin) {
-                (Descriptor::PUT_FROM_ADDRESS, origin) => Location {
-                    address: request.local,
-                    on_gpu: matches!(origin, Origin::Queue(..)),
-                    is_registered: false,
-                },
+                (Descriptor::PUT_FROM_ADDRESS, Origin::Queue(..)) => {
+                    let found =
+                        memory.registered_key(Span { address: request.local as usize, bytes: request.bytes as usize });
+                    key = found.unwrap_or_default();
+                    Location { address: request.local, on_gpu: true, is_registered: found.is_some(), is_lasting: false }
+                }
+                (Descriptor::PUT_FROM_ADDRESS, _) => Location { address: request.local, ..Location::default() },
                 (_, Origin::Peer) => locate(self.peer, "a get")?,
                 _ => locate(self.rank, "a put")?,
             };
             (message.source, message.header.bytes) = (source.address + job.moved, request.bytes - job.moved);
+            let is_reached = || source.is_registered && self.connection.as_ref().is_some_and(Link::reaches_gpu);
             // An answer is copied even from host memory, since its window may go before it has left.
-            if is_reply || source.on_gpu && !(source.is_registered && self.rail < RAILS && self.peer != self.rank) {
+            if is_reply || source.on_gpu && !is_reached() {
                 let (staging, bytes) = (memory.staging(), message.header.bytes.min(CHUNK_BYTES as u64) as usize);
-                let Some(slot) = (self.slots < MOST_SLOTS).then(|| staging.outgoing.pop()).flatten() else {
+                // The last slot is kept for messages that have lost their path, which may be ahead of those with slots.
+                let has_room = self.slots < MOST_SLOTS && staging.outgoing.len() > 1;
+                let Some(slot) = has_room.then(|| staging.outgoing.pop()).flatten() else {
                     return Ok(false);
                 };
                 // SAFETY: the source is checked, or is vouched for by the caller of a one-sided put.
@@ -128,6 +142,8 @@ impl PeerState {
                 (bytes == CHUNK_BYTES).then(|| staging.is_done(ticket)).transpose()?;
                 (message.source, message.header.bytes, message.download) = (slot, bytes as u64, Some(ticket));
                 self.slots += 1;
+            } else if source.on_gpu {
+                message.on_gpu = Some(key);
             }
             job.moved += message.header.bytes;
             if job.moved < request.bytes {
@@ -154,23 +170,55 @@ impl PeerState {
         Ok(true)
     }
 
+    /// Stages the start of the next message, which was cut for a NIC that reaches the GPU. It is false if that must wait.
+    fn stage_next(&mut self, memory: &mut Memory) -> Result<bool, Failure> {
+        let (staging, message) = (memory.staging(), &mut self.unsent[self.posted]);
+        let Some(slot) = staging.outgoing.pop() else { return Ok(false) };
+        let (place, bytes) = (message.header.place, message.header.bytes.min(CHUNK_BYTES as u64));
+        // SAFETY: the source was checked, and its region stays for as long as a message reads it.
+        let download = Some(unsafe { staging.download(slot, message.source, bytes as usize) }?);
+        self.slots += 1;
+        if bytes == message.header.bytes {
+            (message.source, message.download, message.on_gpu) = (slot, download, None);
+        } else {
+            (message.source, message.header.place) = (message.source + bytes, place + bytes);
+            message.header.bytes -= bytes;
+            let header = Header { kind: Header::PUT, place, bytes, ..Header::default() };
+            self.unsent.insert(self.posted, Message { header, source: slot, download, ..Message::default() });
+        }
+        Ok(true)
+    }
+
+    /// Gives the connection the messages whose sources are ready.
+    fn post(&mut self, memory: &mut Memory) -> Result<(), Failure> {
+        while let (Some(message), Some(connection)) = (self.unsent.get(self.posted), &mut self.connection) {
+            if message.on_gpu.is_some() && !connection.reaches_gpu() {
+                if self.stage_next(memory)? {
+                    continue;
+                }
+                break;
+            }
+            if !message.download.map_or(Ok(true), |ticket| memory.staging().is_done(ticket))? {
+                break;
+            }
+            // SAFETY: the source stays until its job is done, which is after this has been sent.
+            unsafe { connection.send(message.header, message.source as usize) };
+            self.posted += 1;
+        }
+        Ok(())
+    }
+
     /// Sends what is ready, and carries out what has come. Says whether anything moved.
     pub fn poll(&mut self, memory: &mut Memory, finished: &mut Vec<Job>) -> Result<bool, Failure> {
         if self.is_gone {
             return self.discard(finished);
         }
         while self.connection.is_some() && self.unsent.len() < MOST_UNSENT && self.cut(memory)? {}
+        self.post(memory)?;
         let Self { connection: Some(connection), inbox, rank, peer, index, .. } = self else {
             self.note_stall(self.closed_at.is_none() && !self.jobs.is_empty());
             return Ok(false);
         };
-        while let Some(message) = self.unsent.get(self.posted)
-            && message.download.map_or(Ok(true), |ticket| memory.staging().is_done(ticket))?
-        {
-            // SAFETY: the source stays until its job is done, which is after this has been sent.
-            unsafe { connection.send(message.header, message.source as usize) };
-            self.posted += 1;
-        }
         let (rank, peer, index, excuses_late_puts) = (*rank, *peer, *index, self.rail >= ONE_SIDED);
         let mut receiver = Receiver { inbox, memory, finished, rank, peer, index, excuses_late_puts };
         let progress = match connection.poll(&mut receiver, std::mem::take(&mut self.is_readable)) {
@@ -182,9 +230,13 @@ impl PeerState {
             Err(Error::Refused(failure)) => return Err(failure),
             Err(Error::Broken(error)) => return Err(self.broken(&error)),
         };
+        let has_rewound = connection.failover().is_some_and(|failover| std::mem::take(&mut failover.has_rewound));
         while self.sent < progress.sent {
             self.retire_message(memory, finished);
             (self.sent, self.posted) = (self.sent + 1, self.posted - 1);
+        }
+        if has_rewound {
+            self.posted = 0;
         }
         self.note_stall(!progress.has_moved && (self.posted > 0 || !self.inbox.gets.is_empty()));
         self.is_idle = progress.is_idle;

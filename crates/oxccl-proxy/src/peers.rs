@@ -7,16 +7,20 @@ use std::net::TcpStream;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use oxccl_bootstrap::{ControlPlane, Failure};
 use oxccl_os::{Alarm, Bell};
 use oxccl_transport::tcp::Tcp;
-use oxccl_transport::{RAILS, Transport};
+use oxccl_transport::{RAILS, Route, Stream, Transport};
 use rustix::event::{Timespec, epoll};
 
+use crate::failover::{Context, Failover, LOOK};
+use crate::link::Link;
 use crate::memory::Memory;
 use crate::message::Job;
 use crate::peer::{ONE_SIDED, PeerState};
+use crate::routes::{Path, Routes, SPARE_STREAM};
 
 /// The rail of the far end of a rank's connection to itself.
 const OWN_FAR_END: usize = ONE_SIDED + 1;
@@ -47,11 +51,21 @@ pub struct Peers {
     unasked_polls: u32,
     control_plane: Option<(Arc<ControlPlane>, Arc<Bell>)>,
     transport: Arc<dyn Transport>,
+    /// How many rails there are.
+    pub rails: usize,
+    routes: Arc<Routes>,
+    /// Once a connection has several paths: when they were last looked at.
+    looked_at: Option<Instant>,
     rank: usize,
 }
 
 impl Peers {
-    pub fn new(rank: usize, plane: Option<Arc<ControlPlane>>, transport: Arc<dyn Transport>) -> io::Result<Self> {
+    pub fn new(
+        rank: usize,
+        plane: Option<Arc<ControlPlane>>,
+        transport: Arc<dyn Transport>,
+        routes: Arc<Routes>,
+    ) -> io::Result<Self> {
         let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
         let control_plane = plane.map(|plane| plane.news().map(|news| (plane, news))).transpose()?;
         if let Some((_, news)) = &control_plane {
@@ -72,7 +86,10 @@ impl Peers {
             streak: (0, 0),
             unasked_polls: 0,
             control_plane,
+            rails: transport.rails(),
             transport,
+            routes,
+            looked_at: None,
             rank,
         })
     }
@@ -104,17 +121,61 @@ impl Peers {
 
     /// Takes a stream within this host.
     pub fn add_local(&mut self, peer: usize, rail: usize, socket: UnixStream) -> Result<(), Failure> {
-        self.open(peer, rail, OwnedFd::from(socket).into(), &Tcp::new(0))
+        let (index, stream) = (self.entry(peer, rail).0, Stream::from(TcpStream::from(OwnedFd::from(socket))));
+        self.open(index, stream, &Tcp::new(0), false)
     }
 
-    fn open(&mut self, peer: usize, rail: usize, stream: TcpStream, transport: &dyn Transport) -> Result<(), Failure> {
-        let (index, _) = self.entry(peer, rail);
-        let watched = epoll::add(&self.epoll, &stream, epoll::EventData::new_u64(index as u64), epoll::EventFlags::IN);
-        let opened = watched.map_err(Into::into).and_then(|()| transport.open(stream, rail % RAILS));
-        self.all[index].connection = Some(opened.map_err(|error| self.all[index].broken(&error))?);
-        self.list(index);
+    fn watch(&mut self, index: usize, stream: &Stream) -> Result<(), Failure> {
+        self.mark_readable(index);
         self.has_changed = true;
+        let watched = epoll::add(&self.epoll, stream, epoll::EventData::new_u64(index as u64), epoll::EventFlags::IN);
+        watched.map_err(|error| self.all[index].broken(&error.into()))
+    }
+
+    fn open(
+        &mut self,
+        index: usize,
+        stream: Stream,
+        transport: &dyn Transport,
+        is_remote: bool,
+    ) -> Result<(), Failure> {
+        self.watch(index, &stream)?;
+        let state = &mut self.all[index];
+        let route = Route { peer: state.peer, nic: state.rail % RAILS };
+        let connection = transport.open(stream, route).map_err(|error| state.broken(&error))?;
+        state.connection = Some(Link::Single(connection, is_remote && transport.reaches_gpu(route)));
         Ok(())
+    }
+
+    /// Takes a stream from the control plane.
+    fn adopt(&mut self, plane: &Arc<ControlPlane>, peer: usize, purpose: u32, stream: Stream) -> Result<(), Failure> {
+        let ((rail, nic), transport) = (Path::of_purpose(purpose), self.transport.clone());
+        let (index, _) = self.entry(peer, rail.min(ONE_SIDED));
+        if !self.routes.has_choice([self.rank, peer]) {
+            return self.open(index, stream, &*transport, true);
+        }
+        self.watch(index, &stream)?;
+        self.looked_at.get_or_insert_with(Instant::now);
+        let state = &mut self.all[index];
+        if state.connection.is_none() && state.closed_at.is_none() {
+            let context = Context { plane: plane.clone(), transport, routes: self.routes.clone() };
+            state.connection = Some(Link::Several(Failover::new(context, peer, rail).into()));
+        }
+        match state.connection.as_mut().and_then(Link::failover) {
+            Some(failover) if purpose < SPARE_STREAM => failover.add_first(stream),
+            Some(failover) => failover.add_spare(stream, nic),
+            None => {}
+        }
+        Ok(())
+    }
+
+    fn look_at_paths(&mut self) {
+        self.looked_at = Some(Instant::now());
+        for index in 0..self.all.len() {
+            if self.all[index].connection.as_mut().and_then(Link::failover).is_some_and(Failover::look) {
+                self.mark_readable(index);
+            }
+        }
     }
 
     pub fn list(&mut self, index: usize) {
@@ -136,8 +197,10 @@ impl Peers {
         news.clear();
         // A rank's streams are all ready by the time that it counts as having left, so that is read first.
         self.leaving.extend((0..plane.size()).filter(|&rank| plane.has_left(rank) && self.departed.insert(rank)));
-        for (peer, rail, stream) in plane.take_streams(0..ONE_SIDED as u32 + 1) {
-            self.open(peer, rail as usize, stream, &*self.transport.clone())?;
+        for purposes in [0..ONE_SIDED as u32 + 1, SPARE_STREAM..u32::MAX] {
+            for (peer, purpose, stream) in plane.take_streams(purposes) {
+                self.adopt(&plane, peer, purpose, stream)?;
+            }
         }
         for (index, state) in self.all.iter_mut().enumerate() {
             if state.connection.is_none() && state.closed_at.is_none() && self.departed.contains(&state.peer) {
@@ -190,6 +253,9 @@ impl Peers {
             return Ok(has_moved);
         }
         self.unasked_polls = 0;
+        if self.looked_at.is_some_and(|time| time.elapsed() >= LOOK) {
+            self.look_at_paths();
+        }
         let mut room = [MaybeUninit::<epoll::Event>::uninit(); 64];
         // A signal is the only error, and the next poll asks again.
         let events = epoll::wait(&self.epoll, &mut room, Some(&Timespec::default())).map_or(&[][..], |found| found.0);
@@ -207,11 +273,16 @@ impl Peers {
         Ok((!events.is_empty() && self.poll_listed(memory, finished)?) | has_moved | has_news)
     }
 
-    /// Gives what to sleep on, with or without the rails. The caller polls once more before it sleeps.
-    pub fn alarms(&mut self, with_rails: bool, add: &mut dyn FnMut(Alarm<'_>)) {
+    /// Gives what to sleep on, with or without the rails, and for how long at most. The caller polls once more before it
+    /// sleeps.
+    pub fn alarms(&mut self, with_rails: bool, add: &mut dyn FnMut(Alarm<'_>)) -> Option<Duration> {
         self.unasked_polls = 2 * STREAK;
         self.control_plane.iter().for_each(|(_, news)| add(news.alarm()));
         let states = self.all.iter_mut().filter(|state| with_rails || state.rail >= ONE_SIDED);
-        states.filter_map(|state| state.connection.as_mut()).for_each(|connection| connection.alarms(add));
+        let watch = |connection: &mut Link| {
+            connection.alarms(add);
+            connection.longest_sleep()
+        };
+        states.filter_map(|state| state.connection.as_mut()).filter_map(watch).min()
     }
 }

@@ -14,6 +14,7 @@ use parking_lot::{Mutex, MutexGuard};
 use crate::descriptor::Descriptor;
 use crate::engines::Engines;
 use crate::gpu::rehearse;
+use crate::link::Link;
 use crate::memory::Region;
 use crate::message::{Put, Ticket};
 use crate::peer::ONE_SIDED;
@@ -80,11 +81,17 @@ impl Proxy {
         self.port().worker.memory.regions.insert(key, region);
     }
 
+    /// Whether its transport has been trusted with a region on the GPU.
+    pub fn has_gpu_direct(&self) -> bool {
+        self.port().worker.memory.regions.values().any(Region::is_gpu_direct)
+    }
+
     /// Ends all use of a window, and of the queues that belong to it, after what kernels have asked so far.
     pub fn remove_region(&self, key: u64) {
         let mut port = self.port();
         // After a failure, nothing more is done anyway.
         let _ = port.flush(|queue| queue.owner.is_some());
+        let _ = port.wait_until(|port| !port.worker.peers.all.iter().any(|state| state.reads(key)));
         if let Err(failure) = port.worker.drain() {
             port.worker.setup.control_block.fail(failure);
         }
@@ -170,6 +177,10 @@ impl Proxy {
             let peers = &mut port.worker.peers;
             if peers.all.iter().any(|state| state.done < state.issued) {
                 return false;
+            }
+            for index in 0..peers.all.len() {
+                peers.all[index].connection.iter_mut().for_each(Link::finish);
+                peers.list(index);
             }
             let mut open = peers.all.iter().filter_map(|state| Some((state.peer, state.connection.as_ref()?)));
             let late = open.find(|(_, connection)| !connection.is_delivered()).map(|(peer, _)| peer);

@@ -4,8 +4,6 @@ use std::collections::VecDeque;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Acquire;
 
-use oxccl_transport::RAILS;
-
 use crate::descriptor::{DESCRIPTOR_WORDS, Descriptor};
 use crate::gpu::Keep;
 use crate::memory::Location;
@@ -48,8 +46,7 @@ impl Queue {
     /// # Safety
     /// `keep` must keep them valid: `depth` zeroed descriptors, which is a power of two, and an aligned word.
     pub unsafe fn on_rail(rail: usize, ring: usize, depth: usize, done: usize, keep: Keep) -> Self {
-        let (carrier, done_at) =
-            (Carrier::Rail(rail % RAILS), Location { address: done as u64, ..Location::default() });
+        let (carrier, done_at) = (Carrier::Rail(rail), Location { address: done as u64, ..Location::default() });
         let (depth, later) = (depth as u64, VecDeque::with_capacity(depth));
         Self {
             owner: None,
@@ -71,7 +68,7 @@ impl Queue {
     /// # Safety
     /// As for [`Self::on_rail`], but the count must be valid for as long as the proxy has that region.
     pub unsafe fn of_region(owner: u64, carrier: Carrier, ring: usize, depth: usize, done: u64, keep: Keep) -> Self {
-        let done_at = Location { address: done, on_gpu: true, is_registered: false };
+        let done_at = Location { address: done, on_gpu: true, ..Location::default() };
         // SAFETY: passed on from the caller.
         Self { owner: Some(owner), carrier, done_at, ..unsafe { Self::on_rail(0, ring, depth, 0, keep) } }
     }

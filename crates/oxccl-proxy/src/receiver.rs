@@ -37,6 +37,14 @@ pub struct Receiver<'a> {
 }
 
 impl Receiver<'_> {
+    /// Forgets the message that has begun, which will come again on another path. What a NIC writes there must not pass
+    /// the copies of earlier ones.
+    pub fn abandon_message(&mut self) -> Result<(), Failure> {
+        let Some(staging) = &mut self.memory.staging else { return Ok(()) };
+        self.inbox.slot.take().into_iter().for_each(|slot| staging.release_incoming_slot(slot));
+        staging.drain()
+    }
+
     fn garbled(&self) -> Failure {
         let message = format!("rank {} got a message from rank {} that is not the proxy's", self.rank, self.peer);
         Failure::new(FailureKind::Remote, vec![self.peer], message)
@@ -152,7 +160,7 @@ unsafe impl Target for Receiver<'_> {
         };
         let in_chunk = done % CHUNK;
         Ok(match self.locate(header.place, header.bytes)? {
-            Some(to) if !to.on_gpu => Some(room(to.address + done, header.bytes - done, to.is_registered)),
+            Some(to) if !to.on_gpu => Some(room(to.address + done, header.bytes - done, to.is_lasting)),
             Some(_) => self.slot()?.map(|slot| room(slot + in_chunk, CHUNK - in_chunk, false)),
             None => {
                 self.memory.sink.resize(CHUNK_BYTES, 0);

@@ -93,7 +93,7 @@ impl Handle {
 
 /// What to sleep on. It holds descriptors by number, since one that is closed meanwhile only ends the sleep.
 #[derive(Default)]
-pub struct Alarms(Vec<libc::pollfd>);
+pub struct Alarms(Vec<libc::pollfd>, Option<Duration>);
 
 impl Alarms {
     fn add(&mut self, (descriptor, events): Alarm<'_>) {
@@ -103,16 +103,17 @@ impl Alarms {
     /// The worker must take one more step before the sleep.
     pub fn set(&mut self, worker: &mut Worker, with_rails: bool) {
         self.0.clear();
-        if !worker.halt_if_failed() {
-            worker.peers.alarms(with_rails, &mut |alarm| self.add(alarm));
-        }
+        self.1 = (!worker.halt_if_failed()).then(|| worker.peers.alarms(with_rails, &mut |it| self.add(it))).flatten();
     }
 
-    /// Says whether an alarm has gone off.
+    /// Says whether an alarm has gone off, or a connection has slept for as long as it may.
     pub fn sleep(&mut self, limit: Duration) -> bool {
+        let limit = self.1.map_or(limit, |longest| longest.min(limit));
         let limit = libc::timespec { tv_sec: limit.as_secs() as _, tv_nsec: limit.subsec_nanos() as _ };
         // SAFETY: the list is that long.
-        unsafe { libc::ppoll(self.0.as_mut_ptr(), self.0.len() as _, &limit, std::ptr::null()) != 0 }
+        unsafe {
+            libc::ppoll(self.0.as_mut_ptr(), self.0.len() as _, &limit, std::ptr::null()) != 0 || self.1.is_some()
+        }
     }
 }
 

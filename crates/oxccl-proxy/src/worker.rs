@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 use std::time::{Duration, Instant};
 
 use oxccl_bootstrap::{ControlBlock, ControlPlane, Failure, FailureKind};
-use oxccl_transport::{RAILS, Transport};
+use oxccl_transport::Transport;
 
 use crate::descriptor::Descriptor;
 use crate::engines::Engines;
@@ -18,6 +18,7 @@ use crate::peer::ONE_SIDED;
 use crate::peers::Peers;
 use crate::queue::{Carrier, Queue};
 use crate::refusal::{lack_of_queues, peer_of};
+use crate::routes::Routes;
 use crate::staging::Staging;
 
 /// Most calls use few of the channels, and a look at every queue takes as long as a system call. So one that has been
@@ -89,6 +90,7 @@ pub struct Setup {
     /// Makes the connections. Without one, they must be [added](crate::Proxy::add_socket).
     pub control_plane: Option<Arc<ControlPlane>>,
     pub transport: Arc<dyn Transport>,
+    pub routes: Arc<Routes>,
     pub gpu: Option<Arc<dyn Gpu>>,
     pub monitor: Arc<dyn Monitor>,
 }
@@ -127,7 +129,7 @@ pub struct Worker {
 impl Worker {
     pub fn new(setup: Setup) -> Result<Self, Failure> {
         Ok(Self {
-            peers: Peers::new(setup.rank, setup.control_plane.clone(), setup.transport.clone())?,
+            peers: Peers::new(setup.rank, setup.control_plane.clone(), setup.transport.clone(), setup.routes.clone())?,
             task: None,
             engines: None,
             memory: Memory::new(setup.gpu.clone().map(Staging::new).transpose()?),
@@ -169,7 +171,10 @@ impl Worker {
         let flags = Descriptor::PUT_FROM_ADDRESS | put.signal.map_or(0, |_| Descriptor::SETS_SIGNAL);
         let (peer, remote, local, bytes) =
             (put.peer as u32, put.remote, put.source.address as u64, put.source.bytes as u64);
-        self.submit(Descriptor { flags, peer, remote, local, bytes, signal, addend, counter: 0 }, put.rail % RAILS)
+        self.submit(
+            Descriptor { flags, peer, remote, local, bytes, signal, addend, counter: 0 },
+            put.rail % self.peers.rails,
+        )
     }
 
     pub fn is_done(&self, Ticket(index, count): Ticket) -> bool {
@@ -253,7 +258,7 @@ impl Worker {
                     }
                     _ if request.kind() == Descriptor::AWAITS => waits.push(request),
                     (carrier, _) => {
-                        let rail = if let Carrier::Rail(rail) = carrier { rail } else { ONE_SIDED };
+                        let rail = if let Carrier::Rail(rail) = carrier { rail % self.peers.rails } else { ONE_SIDED };
                         let index = self.peers.find(peer, rail)?;
                         self.peers.all[index].jobs.push_back(Job::new(request, Origin::Queue(number, ticket)));
                         continue;

@@ -45,7 +45,16 @@ fn job(ranks: usize) -> Vec<Rank> {
         let (team, control_plane) = join(&id, rank, ranks, options).unwrap();
         let (control_block, control_plane) = (team.control_block().clone(), control_plane.map(Arc::new));
         let (transport, monitor) = (Arc::new(Tcp::new(rank % 2)), Arc::new(Unwatched));
-        let proxy = Proxy::start(Setup { rank, ranks, control_block, control_plane, transport, gpu: None, monitor });
+        let proxy = Proxy::start(Setup {
+            rank,
+            ranks,
+            control_block,
+            control_plane,
+            transport,
+            routes: Arc::default(),
+            gpu: None,
+            monitor,
+        });
         let (proxy, memory) = (proxy.unwrap(), Arc::new(SharedMemory::create(BYTES).unwrap()));
         let span = Span { address: memory.as_ptr() as usize, bytes: BYTES };
         // SAFETY: the region holds its memory.

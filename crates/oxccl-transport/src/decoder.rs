@@ -1,8 +1,15 @@
 //! Turns a stream of bytes, in which each message is its header and then its data, into calls of a [`Target`].
 
+use std::io;
+
 use crate::{Error, Header, Room, Span, Target};
 
 pub const HEADER_BYTES: usize = size_of::<Header>();
+
+/// The error for a peer that does not keep to the protocol.
+pub fn violation(what: &str) -> io::Error {
+    io::Error::new(io::ErrorKind::InvalidData, format!("the peer sent {what}"))
+}
 
 #[derive(Default)]
 pub struct Decoder {

@@ -1,15 +1,22 @@
 //! What a transport offers, and what it asks of the rank that receives.
 
 use std::io;
-use std::net::TcpStream;
+use std::ops::RangeInclusive;
 use std::os::fd::BorrowedFd;
+use std::time::Duration;
 
 use bytemuck::{Pod, Zeroable};
-use oxccl_bootstrap::Failure;
+use oxccl_bootstrap::{Failure, Stream};
 use oxccl_os::Alarm;
 
-/// The most independent connections that collectives use between two ranks.
+/// How many independent connections collectives use between two ranks, unless the transport asks for more.
 pub const RAILS: usize = 4;
+/// The most that it may ask for.
+pub const MOST_RAILS: usize = 64;
+/// The names that NCCL gives to TCP, and to InfiniBand and RoCE.
+pub const SOCKETS: &str = "Socket";
+#[allow(missing_docs)]
+pub const VERBS: &str = "IB";
 /// A place is a region's key above an offset of this many bits.
 pub const OFFSET_BITS: u32 = 47;
 
@@ -31,8 +38,16 @@ pub struct Span {
     pub bytes: usize,
 }
 
+impl Span {
+    /// Whether all of `other` lies within it.
+    pub fn holds(&self, other: Span) -> bool {
+        other.address >= self.address && other.address + other.bytes <= self.address + self.bytes
+    }
+}
+
 /// A message, without its `bytes` of data. A NIC may carry out the two kinds of put by itself. Any other kind is always
-/// shown to the peer's [`Target`], and its fields, apart from `bytes`, mean what that makes of them.
+/// shown to the peer's [`Target`], and its fields, apart from `bytes`, mean what that makes of them. A message whose data
+/// the NIC has put in place is shown with no `bytes`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
 #[repr(C)]
 #[allow(missing_docs)]
@@ -49,6 +64,13 @@ impl Header {
     pub const PUT: u64 = 0;
     /// As [`Self::PUT`], and then stores `value` at the place `signal`.
     pub const PUT_SIGNAL: u64 = 1;
+    /// These are a [`Self::PUT`] too, and then a signal that the target gives. Later data may pass that signal.
+    pub const PUT_AND_TELL: RangeInclusive<u64> = 2..=4;
+
+    /// Whether its data goes to `place`, so that a NIC may write it there.
+    pub fn is_put(&self) -> bool {
+        self.kind <= *Self::PUT_AND_TELL.end()
+    }
 }
 
 /// Host memory for the next bytes of a message.
@@ -109,27 +131,99 @@ pub trait Connection: Send {
 
     /// Whether all that counts as sent would arrive even if this end were dropped now.
     fn is_delivered(&self) -> bool;
+
+    /// Nothing more will be sent, and it will be dropped once it is delivered. The caller goes on polling until then.
+    fn finish(&mut self) {}
+
+    /// The longest sleep on its alarms, if it has work that they do not tell of.
+    fn longest_sleep(&self) -> Option<Duration> {
+        None
+    }
+
+    /// Whether its path seems to have failed. It is asked about ten times a second.
+    fn is_stuck(&mut self) -> bool {
+        false
+    }
+
+    /// Gives the path up. If it says so, messages that the peer counts as sent remain, and polls deliver them before
+    /// they give an error. No others arrive after this.
+    fn halt(&mut self) -> bool {
+        false
+    }
+
+    /// How many messages have arrived that the target was not shown.
+    fn unseen(&self) -> u64 {
+        0
+    }
 }
 
-/// Memory that stays in place for as long as any connection does.
+/// Memory that stays in place for as long as it is registered.
 #[derive(Clone, Copy, Debug)]
 pub enum Memory<'a> {
     /// On the host.
     Host(Span),
-    /// On a GPU, with a dma-buf that starts at its first byte.
-    Gpu(Span, BorrowedFd<'a>),
+    /// On a GPU, with a dma-buf if the driver can make one.
+    Gpu(Span, Option<DmaBuf<'a>>),
 }
+
+/// A dma-buf, and the offset in it of some memory's first byte.
+pub type DmaBuf<'a> = (BorrowedFd<'a>, u64);
 
 /// Keeps memory registered.
 pub type Registration = Box<dyn Send + Sync>;
 
+/// The NIC through which a connection reaches a peer. Both ends give the same `nic`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Route {
+    /// The rank at the other end.
+    pub peer: usize,
+    /// A number below [`RAILS`], for which a rank takes its NICs in turn, or [`Self::SPARE`].
+    pub nic: usize,
+}
+
+impl Route {
+    /// The NIC that stands in when a rank's own have failed.
+    pub const SPARE: usize = RAILS;
+}
+
 /// One rank's way of making connections.
 pub trait Transport: Send + Sync {
-    /// Starts a connection over a new stream, whose other end does the same. The `rail` picks the NIC.
-    fn open(&self, stream: TcpStream, rail: usize) -> io::Result<Box<dyn Connection>>;
+    /// Starts a connection over a new stream, whose other end does the same.
+    fn open(&self, stream: Stream, route: Route) -> io::Result<Box<dyn Connection>>;
 
-    /// Lets the NICs reach the region with this key by themselves. An error says why they cannot.
+    /// Lets the NICs reach the region with this key by themselves. An error says why they cannot. The registration must
+    /// last as long as any connection that has used it.
     fn register(&self, key: u64, memory: Memory<'_>) -> io::Result<Registration>;
+
+    /// The same for a caller's memory. Dropping the registration ends all writes to it, whatever the peers do.
+    fn register_window(&self, _key: u64, _memory: Memory<'_>) -> io::Result<Registration> {
+        Err(io::ErrorKind::Unsupported.into())
+    }
+
+    /// Whether it takes windows at all.
+    fn takes_windows(&self) -> bool {
+        false
+    }
+
+    /// Whether connections on this route can send from registered GPU memory. Both ends say the same.
+    fn reaches_gpu(&self, _route: Route) -> bool {
+        true
+    }
+
+    /// What `NCCL_NET` calls it.
+    fn name(&self) -> String {
+        SOCKETS.into()
+    }
+
+    /// Names this end of a route.
+    fn describe(&self, route: Route) -> String {
+        format!("NIC {}", route.nic)
+    }
+
+    /// How many rails collectives are spread over.
+    fn rails(&self) -> usize {
+        RAILS
+    }
 
     /// Why it is of no use to offer it GPU memory.
     fn gpu_obstacle(&self) -> Option<&str>;

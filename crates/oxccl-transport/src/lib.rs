@@ -9,8 +9,13 @@
 
 mod decoder;
 mod interface;
+mod pages;
+pub mod plugin;
+mod share;
 pub mod tcp;
 pub mod trial;
 pub mod verbs;
 
 pub use interface::*;
+pub use oxccl_bootstrap::Stream;
+pub use share::Share;

@@ -8,13 +8,13 @@ use std::time::{Duration, Instant};
 use oxccl_bootstrap::{ControlPlane, Failure, FailureKind};
 use oxccl_os::{SharedMemory, sleep_on};
 
-use crate::{Connection, Error, Header, Memory, RAILS, Room, Span, Target, Transport, place};
+use crate::{Connection, Error, Header, Memory, RAILS, Room, Route, Span, Stream, Target, Transport, place};
 
 /// Enough for full packets, which a switch with a smaller MTU drops.
 const MESSAGE_BYTES: usize = 64 << 10;
 /// The memory that a trial needs: a message to send, and room for one on each rail.
 pub const BYTES: usize = (1 + RAILS) * MESSAGE_BYTES;
-/// Longer than a NIC takes to give up, so that its reason is the one that is told.
+/// About as long as a NIC takes to give up.
 const PATIENCE: Duration = Duration::from_secs(30);
 const TICK: Duration = Duration::from_millis(100);
 /// The kind of the message that follows a put, since the put alone may go unseen.
@@ -26,6 +26,8 @@ pub struct Subject<'a> {
     pub key: u64,
     /// Its first byte.
     pub address: usize,
+    /// Whether it is on the GPU.
+    pub on_gpu: bool,
     /// Writes to its start.
     pub write: &'a dyn Fn(&[u8]) -> io::Result<()>,
     /// Reads from its start.
@@ -38,6 +40,8 @@ struct Swap {
     inbox: (u64, usize),
     has_come: bool,
     is_sent: bool,
+    /// Whether the peer has gone on, after all was done.
+    is_closed: bool,
 }
 
 fn pattern() -> Vec<u8> {
@@ -75,8 +79,8 @@ impl Trial<'_> {
         (self.subject.write)(&[pattern(), vec![0; BYTES - MESSAGE_BYTES]].concat())
     }
 
-    fn open(&mut self, stream: TcpStream, rail: usize) -> io::Result<()> {
-        let (mut connection, offset) = (self.transport.open(stream, rail)?, (1 + rail) * MESSAGE_BYTES);
+    fn open(&mut self, stream: Stream, route: Route) -> io::Result<()> {
+        let (mut connection, offset) = (self.transport.open(stream, route)?, (1 + route.nic) * MESSAGE_BYTES);
         let inbox = (place(self.subject.key, offset), self.subject.address + offset);
         let put = Header { kind: Header::PUT, place: inbox.0, bytes: MESSAGE_BYTES as u64, ..Header::default() };
         // SAFETY: the subject outlives the connection.
@@ -84,37 +88,44 @@ impl Trial<'_> {
             connection.send(put, self.subject.address);
             connection.send(Header { kind: LAST, ..Header::default() }, 0);
         }
-        self.swaps.push((connection, Swap { inbox, has_come: false, is_sent: false }));
+        self.swaps.push((connection, Swap { inbox, has_come: false, is_sent: false, is_closed: false }));
         Ok(())
     }
 
-    /// Polls until all swaps are done.
+    /// Polls until all swaps are done, and then until their connections can be dropped.
     fn run(&mut self, may_go_on: impl Fn() -> bool) -> io::Result<()> {
         let started = Instant::now();
         while started.elapsed() < PATIENCE && may_go_on() {
-            let (mut alarms, mut has_moved) = (Vec::new(), false);
-            for (connection, swap) in &mut self.swaps {
+            let (mut alarms, mut limit, mut has_moved, mut is_over) = (Vec::new(), TICK, false, true);
+            for (connection, swap) in self.swaps.iter_mut().filter(|(_, swap)| !swap.is_closed) {
                 connection.alarms(&mut |(descriptor, events)| alarms.push((descriptor.as_raw_fd(), events)));
-                let progress = connection.poll(swap, true).map_err(|error| match error {
-                    Error::Closed => io::ErrorKind::UnexpectedEof.into(),
-                    Error::Refused(_) => damage(),
-                    Error::Broken(error) => error,
-                })?;
-                (swap.is_sent, has_moved) = (progress.sent == 2, has_moved || progress.has_moved);
+                match connection.poll(swap, true) {
+                    Ok(progress) => (swap.is_sent, has_moved) = (progress.sent == 2, has_moved || progress.has_moved),
+                    Err(Error::Closed) if swap.is_sent && swap.has_come => swap.is_closed = true,
+                    Err(Error::Closed) => return Err(io::ErrorKind::UnexpectedEof.into()),
+                    Err(Error::Refused(_)) => return Err(damage()),
+                    Err(Error::Broken(error)) => return Err(error),
+                }
+                if swap.is_sent && swap.has_come {
+                    connection.finish();
+                }
+                is_over &= swap.is_sent && swap.has_come && (swap.is_closed || connection.is_delivered());
+                limit = limit.min(connection.longest_sleep().unwrap_or(TICK));
             }
-            if self.swaps.iter().all(|(_, swap)| swap.is_sent && swap.has_come) {
+            if is_over {
                 return Ok(());
             }
             if !has_moved {
                 // SAFETY: the connections are open.
                 let alarms = alarms.into_iter().map(|(raw, events)| (unsafe { BorrowedFd::borrow_raw(raw) }, events));
-                sleep_on(alarms, Some(TICK));
+                sleep_on(alarms, Some(limit));
             }
         }
-        Err(io::ErrorKind::TimedOut.into())
+        Err(io::Error::new(io::ErrorKind::TimedOut, format!("no test message arrived within {PATIENCE:?}")))
     }
 
     fn check(&self, rails: usize) -> io::Result<()> {
+        let rails = if self.swaps.is_empty() { 0 } else { rails };
         let mut found = vec![0; (1 + rails) * MESSAGE_BYTES];
         (self.subject.read)(&mut found)?;
         if found == pattern().repeat(1 + rails) { Ok(()) } else { Err(damage()) }
@@ -148,7 +159,8 @@ pub fn between_hosts(
     let mut trial = Trial { transport, subject, swaps: Vec::new() };
     let prepared = trial.prepare();
     let rails = plane.all_gather("prepare a trial", &transport.nics())?.into_iter().fold(1, usize::max).min(RAILS);
-    let (first, partners) = ((subject.key as u32 + 1) << 8, partners(plane.hosts(), plane.rank()));
+    let (first, mut partners) = ((subject.key as u32 + 1) << 8, partners(plane.hosts(), plane.rank()));
+    partners.retain(|&peer| !subject.on_gpu || transport.reaches_gpu(Route { peer, nic: 0 }));
     let purposes = first..first + rails as u32;
     partners.iter().for_each(|&peer| purposes.clone().for_each(|purpose| plane.dial(peer, purpose)));
     // All streams are taken before any is used, so that closing them after an error ends every partner's wait.
@@ -162,7 +174,8 @@ pub fn between_hosts(
         }
     }
     let opened = prepared.and_then(|()| {
-        streams.into_iter().try_for_each(|(_, purpose, stream)| trial.open(stream, (purpose - first) as usize))
+        let route = |peer, purpose: u32| Route { peer, nic: (purpose - first) as usize };
+        streams.into_iter().try_for_each(|(peer, purpose, stream)| trial.open(stream, route(peer, purpose)))
     });
     let outcome = opened.and_then(|()| trial.run(|| plane.failure().is_none()));
     if outcome.is_err() {
@@ -180,10 +193,10 @@ pub fn between_hosts(
     }
 }
 
-/// Runs a trial on some fresh host memory.
-pub fn in_host_memory<T>(transport: &dyn Transport, trial: impl FnOnce(&Subject<'_>) -> T) -> io::Result<T> {
+/// Runs a trial on some fresh host memory, with a small `key` that no other trial of the job has.
+pub fn in_host_memory<T>(transport: &dyn Transport, key: u64, trial: impl FnOnce(&Subject<'_>) -> T) -> io::Result<T> {
     let memory = SharedMemory::create(BYTES)?;
-    let (start, key) = (memory.as_ptr(), 0);
+    let start = memory.as_ptr();
     let _registration = transport.register(key, Memory::Host(Span { address: start as usize, bytes: BYTES }))?;
     let copy = |to: *mut u8, from: *const u8, bytes| {
         // SAFETY: a trial reads and writes no more than its memory has.
@@ -192,18 +205,18 @@ pub fn in_host_memory<T>(transport: &dyn Transport, trial: impl FnOnce(&Subject<
     };
     let write = &|bytes: &[u8]| copy(start, bytes.as_ptr(), bytes.len());
     let read = &|bytes: &mut [u8]| copy(bytes.as_mut_ptr(), start, bytes.len());
-    Ok(trial(&Subject { key, address: start as usize, write, read }))
+    Ok(trial(&Subject { key, address: start as usize, on_gpu: false, write, read }))
 }
 
 /// Sends a checked message through each NIC to itself.
 pub fn alone(transport: &dyn Transport) -> io::Result<()> {
-    in_host_memory(transport, |subject| {
+    in_host_memory(transport, 0, |subject| {
         let (mut trial, rails) = (Trial { transport, subject, swaps: Vec::new() }, transport.nics().min(RAILS));
         let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
         trial.prepare()?;
-        for rail in 0..rails {
-            trial.open(TcpStream::connect(listener.local_addr()?)?, rail)?;
-            trial.open(listener.accept()?.0, rail)?;
+        for nic in 0..rails {
+            trial.open(TcpStream::connect(listener.local_addr()?)?.into(), Route { peer: 0, nic })?;
+            trial.open(listener.accept()?.0.into(), Route { peer: 0, nic })?;
         }
         trial.run(|| true).and_then(|()| trial.check(rails))
     })?

@@ -59,7 +59,8 @@ pub use half::{bf16, f16};
 pub use modes::{OnStream, WithOptions};
 #[doc(inline)]
 pub use oxccl_core::{
-    CallOptions, Config, Device, DeviceRequirements, Error, ErrorKind, GinType, MemoryUse, Result, UniqueId, settings,
+    CallOptions, Config, Device, DeviceRequirements, Error, ErrorKind, GinType, MemoryUse, Result, UniqueId,
+    set_encryption, settings,
 };
 pub use reduction::{Op, Reduction, ScaledSum, ScaledSumAt};
 pub use registered::DeviceBuffer;

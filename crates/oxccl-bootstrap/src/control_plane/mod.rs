@@ -10,14 +10,15 @@ mod crowding;
 mod fuzz;
 mod gather;
 mod history;
+mod link;
 mod node;
 mod presence;
 mod shared;
 #[cfg(test)]
 mod simulation;
+mod spares;
 mod thread;
 
-use std::net::TcpStream;
 use std::ops::Range;
 use std::sync::atomic::Ordering::Acquire;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock, PoisonError};
@@ -33,7 +34,8 @@ use self::node::{Message, Node, above, neighbours};
 use self::shared::{Shared, State, Use};
 use self::thread::ControlThread;
 use crate::control_block::uplink::Uplink;
-use crate::net::{DOZE, Inbox, Listener, Presence, socket};
+use crate::net::encryption::KeyInUse;
+use crate::net::{DOZE, Inbox, Listener, Presence, Stream, socket};
 use crate::roster::Roster;
 use crate::secret::Secret;
 use crate::set_up::{LINGER, SetUp, gave_up};
@@ -55,6 +57,7 @@ pub struct ControlPlane {
     /// Locked for the whole of a collective.
     turn: Mutex<()>,
     _presence: Presence,
+    _key: KeyInUse,
 }
 
 impl ControlPlane {
@@ -144,7 +147,7 @@ impl ControlPlane {
 
     /// The streams for `purposes` that are ready and not yet handed over, each with its peer and its purpose. Both of a
     /// stream's ends have proved that they know the job's secret.
-    pub fn take_streams(&self, purposes: Range<u32>) -> Vec<(usize, u32, TcpStream)> {
+    pub fn take_streams(&self, purposes: Range<u32>) -> Vec<(usize, u32, Stream)> {
         lock(&self.shared.state).streams.extract_if(.., |(_, purpose, _)| purposes.contains(purpose)).collect()
     }
 
@@ -260,6 +263,8 @@ impl ControlPlane {
             node: Node::new(rank, roster.clone(), histories.clone()),
             links: Default::default(),
             dialled: Vec::new(),
+            spares: Vec::new(),
+            redialled: Vec::new(),
             streams: Vec::new(),
             connectors: Default::default(),
             listeners: Vec::new(),
@@ -281,7 +286,7 @@ impl ControlPlane {
         });
         let thread = ControlThread::new(shared.clone(), inbox);
         *lock(&shared.uplink.thread) = Some(spawn("oxccl-control", || thread.run())?);
-        Ok(Self { shared, hosts, turn: Mutex::default(), _presence: presence })
+        Ok(Self { shared, hosts, turn: Mutex::default(), _presence: presence, _key: KeyInUse::new() })
     }
 
     /// Returns once every neighbour would notice this rank's death.

@@ -3,7 +3,6 @@
 //! Either rank of a pair may dial. If both do at once, the lower rank's call is the one that counts.
 
 use std::collections::{BTreeMap, HashMap};
-use std::net::TcpStream;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::{Arc, Condvar, Mutex, OnceLock, Weak};
@@ -17,7 +16,7 @@ use super::history::History;
 use super::node::Node;
 use crate::control_block::uplink::Uplink;
 use crate::net::handshake::Caller;
-use crate::net::{Connection, Listener, Miss, dial, socket};
+use crate::net::{Connection, Listener, Miss, Stream, dial, socket};
 use crate::roster::Roster;
 use crate::secret::Secret;
 use crate::{ControlBlock, Failure, FailureKind};
@@ -29,6 +28,9 @@ const REDIAL: Duration = Duration::from_millis(100);
 pub(crate) enum Use {
     Control,
     Stream(u32),
+    /// One more connection for the control messages, and one more stream. There may be any number of these.
+    SpareControl,
+    SpareStream(u32),
 }
 
 /// What a rank asks when it dials. The answer is whether this connection is the one that counts.
@@ -48,8 +50,11 @@ pub(super) struct State {
     pub links: BTreeMap<(Use, usize), Link>,
     /// Control connections that this rank dialled, until the control thread takes them on.
     pub dialled: Vec<(usize, Connection)>,
+    /// Spare control connections, likewise, and the peers to which one is being dialled.
+    pub spares: Vec<(usize, Connection)>,
+    pub redialled: Vec<usize>,
     /// Streams that have not been handed over, with their peers and purposes.
-    pub streams: Vec<(usize, u32, TcpStream)>,
+    pub streams: Vec<(usize, u32, Stream)>,
     /// How many threads are making connections to each peer.
     pub connectors: HashMap<usize, usize>,
     pub listeners: Vec<Weak<Bell>>,
@@ -204,23 +209,40 @@ impl Shared {
         let request = caller.request().filter(is_peer)?;
         let (peer, key) = (request.from, (request.used_for, request.from));
         let counts = state.links.get(&key).is_none_or(|link| matches!(link, Link::Dialled) && peer < self.rank);
+        if request.used_for == Use::SpareControl
+            && matches!(state.links.get(&(Use::Control, peer)), Some(Link::Dialled))
+        {
+            // The answer to this rank's own call was lost with its path.
+            let control = self.take_on(state, peer, Use::Control, caller.answer(&true));
+            state.dialled.extend(control);
+            return None;
+        }
         let connection = Some(caller.answer(&counts)).filter(|_| counts)?;
         self.take_on(state, peer, request.used_for, connection)
     }
 
     /// Keeps a new stream until it is asked for. A control connection is given back.
-    fn take_on(
+    pub fn take_on(
         &self,
         state: &mut State,
         peer: usize,
         used_for: Use,
         connection: Connection,
     ) -> Option<(usize, Connection)> {
-        state.links.insert((used_for, peer), Link::InUse);
-        let Use::Stream(purpose) = used_for else { return Some((peer, connection)) };
+        if matches!(used_for, Use::Control | Use::Stream(_)) {
+            state.links.insert((used_for, peer), Link::InUse);
+        }
+        let purpose = match used_for {
+            Use::Control => return Some((peer, connection)),
+            Use::SpareControl => {
+                state.spares.push((peer, connection));
+                return None;
+            }
+            Use::Stream(purpose) | Use::SpareStream(purpose) => purpose,
+        };
         if self.obstacle(state).is_none() {
-            match socket::release(connection.stream) {
-                Ok(stream) => state.streams.push((peer, purpose, stream)),
+            match socket::release(connection.stream.socket()) {
+                Ok(()) => state.streams.push((peer, purpose, connection.stream)),
                 Err(error) => state.node.fail(self.own_failure(peer, error)),
             }
             state.ring_listeners();

@@ -9,9 +9,10 @@ use std::time::{Duration, Instant};
 use oxccl_os::{lock, sleep_on};
 
 use super::history::Sequence;
+use super::link::ControlLink;
 use super::node::Message;
-use super::shared::{Shared, State};
-use crate::net::{Connection, Inbox, SILENCE, handshake, hang_up, socket};
+use super::shared::{Shared, State, Use};
+use crate::net::{Inbox, SILENCE, handshake, socket};
 use crate::step::MAX_VALUE;
 use crate::{Failure, FailureKind};
 
@@ -22,13 +23,13 @@ const TICK: Duration = Duration::from_millis(100);
 const CENSUS_PAUSE: Duration = Duration::from_millis(5);
 /// How long a rank that leaves waits for its last messages to arrive.
 const PARTING: Duration = Duration::from_millis(300);
-/// The most messages from one peer before the others have their turn.
-const BURST: usize = 64;
+/// How long it then looks for other paths to the peers that they have not reached.
+const DETOURS: Duration = Duration::from_secs(1);
 
 pub(super) struct ControlThread {
     shared: Arc<Shared>,
     inbox: Inbox,
-    links: BTreeMap<usize, Connection>,
+    links: BTreeMap<usize, ControlLink>,
 }
 
 /// Says whether a period has passed since it last said so.
@@ -55,8 +56,11 @@ impl ControlThread {
             [TICK, CENSUS_PAUSE, SILENCE / 10].map(|period| Every(period, Instant::now()));
         let mut limit = Duration::ZERO;
         while !shared.uplink.is_leaving.load(Acquire) {
-            let alarms =
-                self.links.values().map(Connection::alarm).chain([self.inbox.alarm(), shared.uplink.bell.alarm()]);
+            let alarms = self
+                .links
+                .values()
+                .flat_map(ControlLink::alarms)
+                .chain([self.inbox.alarm(), shared.uplink.bell.alarm()]);
             let news = sleep_on(alarms, Some(limit));
             shared.uplink.bell.clear();
             let heard = self.listen(&news, probe.is_due());
@@ -69,6 +73,7 @@ impl ControlThread {
                         state.node.fail(Failure::new(FailureKind::System, vec![shared.rank], message));
                     }
                     state.node.tell_calls(&[Sequence::Host, Sequence::Gpu]);
+                    self.mend_links(state);
                 }
                 limit = TICK.saturating_sub(tick.1.elapsed());
                 if state.node.is_counting() && (!census.is_due() || state.node.tell_censuses()) {
@@ -82,21 +87,21 @@ impl ControlThread {
 
     fn listen(&mut self, news: &[bool], probes: bool) -> Vec<(usize, io::Result<Message>)> {
         let limit = handshake::MAX_BYTES + self.shared.has_left.len() * (MAX_VALUE + 2) / 2;
-        let mut heard = Vec::new();
-        for ((&peer, link), &has_news) in self.links.iter_mut().zip(news) {
-            let messages = std::iter::from_fn(|| link.receive(limit).transpose());
-            for message in messages.take(if has_news { BURST } else { 0 }) {
-                let is_last = matches!(message, Ok(Message::Goodbye) | Err(_));
-                heard.push((peer, message));
-                if is_last {
-                    break;
-                }
-            }
-            if probes && socket::is_ignored(&link.stream) {
-                heard.push((peer, Err(io::ErrorKind::TimedOut.into())));
-            }
+        let (mut heard, mut news) = (Vec::new(), news.iter().copied());
+        for (&peer, link) in &mut self.links {
+            heard.extend(link.listen(&mut news, probes, limit).into_iter().map(|message| (peer, message)));
         }
         heard
+    }
+
+    fn mend_links(&mut self, state: &mut State) {
+        for (&peer, link) in &mut self.links {
+            link.confirm();
+            let is_stuck = self.shared.has_several_addresses(peer) && !link.find_a_way();
+            if (is_stuck || link.hung_up_at.is_some()) && !state.redialled.contains(&peer) {
+                self.shared.redial(state, peer, link.hung_up_at.take());
+            }
+        }
     }
 
     fn deliver(&mut self, state: &mut State, peer: usize, message: io::Result<Message>) {
@@ -122,12 +127,20 @@ impl ControlThread {
     }
 
     fn take_on(&mut self, state: &mut State) {
-        for (peer, mut connection) in state.dialled.drain(..) {
-            connection.send(&Message::Ready);
-            self.links.insert(peer, connection);
+        for caller in self.inbox.callers() {
+            if let Some((peer, connection)) = self.shared.accept(state, caller) {
+                self.links.entry(peer).or_default().add(connection);
+            }
+        }
+        for (peer, connection) in state.dialled.drain(..) {
+            let link = self.links.entry(peer).or_default();
+            link.add(connection);
+            link.send(Message::Ready);
             state.node.link(peer);
         }
-        self.links.extend(self.inbox.callers().into_iter().filter_map(|caller| self.shared.accept(state, caller)));
+        for (peer, connection) in state.spares.drain(..) {
+            self.links.get_mut(&peer).into_iter().zip([connection]).for_each(|(link, connection)| link.add(connection));
+        }
     }
 
     fn send(&mut self) {
@@ -136,7 +149,7 @@ impl ControlThread {
             // What is told again and again must not pile up for a peer that is stopped.
             let is_routine = matches!(message, Message::Calls(..) | Message::Census(_) | Message::Note(_));
             if let Some(link) = self.links.get_mut(&peer).filter(|link| !is_routine || !link.is_backed_up()) {
-                link.send(&message);
+                link.send(message);
             }
         }
     }
@@ -154,15 +167,35 @@ impl ControlThread {
         });
         self.send();
         drop(self.inbox);
-        let mut links: Vec<_> = self.links.into_values().collect();
-        links.iter_mut().for_each(|link| link.send(&Message::Goodbye));
-        hang_up(links, || started.elapsed() < PARTING);
+        let mut links = self.links;
+        links.values_mut().for_each(ControlLink::say_goodbye);
+        await_delivery(&mut links, started + PARTING);
+        links.retain(|&peer, link| {
+            let goes_on = || started.elapsed() < PARTING + DETOURS;
+            let may_help = shared.has_several_addresses(peer) && goes_on();
+            let spare = may_help.then(|| shared.call_spare(peer, Use::SpareControl, None, &goes_on).ok()).flatten();
+            spare.map(|connection| link.add(connection)).is_some()
+        });
+        await_delivery(&mut links, Instant::now() + PARTING);
+        drop(links);
 
         let connectors =
             shared.changed.wait_timeout_while(lock(&shared.state), PARTING, |state| !state.connectors.is_empty());
         drop(connectors);
         shared.update(|state| {
+            state.spares.clear();
             (std::mem::take(&mut state.links), std::mem::take(&mut state.streams), std::mem::take(&mut state.dialled))
         });
+    }
+}
+
+/// Closes each link once what was sent on it has arrived, until the deadline.
+fn await_delivery(links: &mut BTreeMap<usize, ControlLink>, deadline: Instant) {
+    loop {
+        links.retain(|_, link| !link.is_done());
+        if links.is_empty() || Instant::now() >= deadline {
+            return;
+        }
+        sleep_on(links.values().flat_map(ControlLink::alarms), Some(Duration::from_millis(5)));
     }
 }

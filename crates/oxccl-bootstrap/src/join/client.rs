@@ -81,6 +81,7 @@ impl Client<'_> {
                 return Failure::new(FailureKind::Timeout, Vec::from_iter(is_zero.then_some(0)), message);
             }
             Miss::Ended(failure, _) => return self.set_up.own(failure),
+            Miss::Absent(report) if report.contains("encrypt") => ("differs from this one in its encryption", report),
             Miss::Absent(report) => ("has ended, but on several hosts it must stay until set-up is over", report),
             Miss::Unreachable(report) => ("cannot be reached; NCCL_SOCKET_IFNAME picks its interfaces", report),
         };

@@ -27,7 +27,7 @@ use self::patrol::patrolled;
 use self::registry::Registration;
 use crate::id::RootKind;
 use crate::local_socket::keep_trying;
-use crate::net::{Inbox, Listener, Presence, Service, interfaces};
+use crate::net::{Inbox, Listener, Presence, Service, encryption, interfaces};
 use crate::roster::{Endpoint, Roster};
 use crate::secret::random;
 use crate::set_up::{SetUp, never_arrived};
@@ -52,6 +52,7 @@ pub fn join_from(
     size: usize,
     options: JoinOptions,
 ) -> Result<(Team, Option<ControlPlane>), Failure> {
+    encryption::check()?;
     let set_up = SetUp::new(rank, size, MAX_WORLD, &options)?;
     let (team, control_plane) = match parent {
         _ if size == 1 => (set_up.team(id)?, None),

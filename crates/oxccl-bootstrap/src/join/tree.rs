@@ -35,7 +35,7 @@ impl Branch {
     /// The next news. A lost connection reads as the failure that it is.
     pub fn hear(&mut self) -> Option<News> {
         let heard = match self.connection.receive(MAX_NEWS) {
-            Ok(None) if socket::is_ignored(&self.connection.stream) => Err(io::ErrorKind::TimedOut.into()),
+            Ok(None) if socket::is_ignored(self.connection.stream.socket()) => Err(io::ErrorKind::TimedOut.into()),
             heard => heard,
         };
         heard.unwrap_or_else(|error| Some(News::Failed(self.loss(&error))))

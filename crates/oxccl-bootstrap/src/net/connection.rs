@@ -1,19 +1,17 @@
 //! Messages over a socket that never blocks: each is its length, then its encoding.
 
 use std::collections::VecDeque;
-use std::io::{self, Read};
+use std::io::{self, Read, Write};
 use std::net::{Shutdown, TcpStream};
 use std::os::fd::AsFd;
 use std::time::Duration;
 
 use oxccl_os::{Alarm, sleep_on};
 use rustix::event::PollFlags;
-use rustix::io::Errno;
-use rustix::net::SendFlags;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::socket;
+use super::{Stream, socket};
 use crate::encode;
 
 const LENGTH_BYTES: usize = 4;
@@ -53,7 +51,7 @@ pub(crate) fn frame(message: &impl Serialize) -> Vec<u8> {
 }
 
 pub(crate) struct Connection {
-    pub stream: TcpStream,
+    pub stream: Stream,
     decoder: Decoder,
     unsent: VecDeque<u8>,
     /// Why sending stopped. The kernel tells each error once, and a later read would take it for a hang-up.
@@ -62,7 +60,7 @@ pub(crate) struct Connection {
 
 impl Connection {
     pub fn new(stream: TcpStream) -> Self {
-        Self { stream, decoder: Decoder::default(), unsent: VecDeque::new(), broken: None }
+        Self { stream: stream.into(), decoder: Decoder::default(), unsent: VecDeque::new(), broken: None }
     }
 
     /// Queues a message. If the connection is lost, [`receive`](Self::receive) says so.
@@ -73,12 +71,15 @@ impl Connection {
 
     fn flush(&mut self) {
         while self.is_backed_up() {
-            match rustix::net::send(&self.stream, self.unsent.as_slices().0, SendFlags::NOSIGNAL) {
+            let written = match self.unsent.as_slices().0 {
+                [] => self.stream.flush().map(|()| 0),
+                bytes => self.stream.write(bytes),
+            };
+            match written {
                 Ok(count) => drop(self.unsent.drain(..count)),
-                Err(Errno::INTR) => {}
-                Err(Errno::AGAIN) => return,
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => return,
                 Err(error) => {
-                    self.broken.get_or_insert(error.into());
+                    self.broken.get_or_insert(error);
                     break;
                 }
             }
@@ -87,28 +88,30 @@ impl Connection {
     }
 
     pub fn is_backed_up(&self) -> bool {
-        !self.unsent.is_empty()
+        !self.unsent.is_empty() || self.stream.has_unsent() && self.broken.is_none()
     }
 
     /// Sends what is queued, and gives the next message if it has come.
     pub fn receive<T: DeserializeOwned>(&mut self, limit: usize) -> io::Result<Option<T>> {
         self.flush();
-        self.decoder.next(&self.stream, limit).map_err(|error| self.broken.take().unwrap_or(error))
+        self.decoder.next(&mut self.stream, limit).map_err(|error| self.broken.take().unwrap_or(error))
     }
 
     pub fn alarm(&self) -> Alarm<'_> {
-        (self.stream.as_fd(), if self.is_backed_up() { PollFlags::IN | PollFlags::OUT } else { PollFlags::IN })
+        // A socket can nearly always be written to, so that also rings for bytes that TLS has read ahead.
+        let has_work = self.is_backed_up() || self.stream.has_unread();
+        (self.stream.as_fd(), if has_work { PollFlags::IN | PollFlags::OUT } else { PollFlags::IN })
     }
 
     /// Whether closing can lose nothing that was sent. It would while the peer's data is unread or still coming.
-    fn is_done(&mut self) -> bool {
+    pub fn is_done(&mut self) -> bool {
         self.flush();
         if !self.is_backed_up() {
-            let _ = self.stream.shutdown(Shutdown::Write);
+            let _ = self.stream.socket().shutdown(Shutdown::Write);
         }
-        let is_open =
-            io::copy(&mut &self.stream, &mut io::sink()).is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock);
-        !is_open || (!self.is_backed_up() && socket::is_delivered(&self.stream))
+        let is_open = io::copy(&mut self.stream.socket(), &mut io::sink())
+            .is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock);
+        !is_open || (!self.is_backed_up() && socket::is_delivered(self.stream.socket()))
     }
 }
 

@@ -63,7 +63,7 @@ impl Attempt {
         if let Some(session) = &self.session {
             let stranger = || io::Error::new(ErrorKind::NotFound, "the process there does not know this job's secret");
             let reply = connection.receive(handshake::MAX_BYTES)?;
-            if reply.is_none() && socket::is_ignored(&connection.stream) {
+            if reply.is_none() && socket::is_ignored(connection.stream.socket()) {
                 return Err(ErrorKind::TimedOut.into());
             }
             return reply.map(|reply| session.answer_in(reply).ok_or_else(stranger)).transpose();
@@ -71,11 +71,12 @@ impl Attempt {
         match connection.receive::<Greeting>(handshake::MAX_BYTES)? {
             Some(greeting) => {
                 let (hello, session) = greeting.hello(secret, request)?;
+                greeting.secure(connection, true)?;
                 connection.send(&hello);
                 self.session = Some(session);
             }
             // Once connected, it may wait for ever: the kernel accepts for a process that is stopped.
-            None if self.at.elapsed() > SILENCE && connection.stream.peer_addr().is_err() => {
+            None if self.at.elapsed() > SILENCE && connection.stream.socket().peer_addr().is_err() => {
                 return Err(ErrorKind::TimedOut.into());
             }
             None => {}

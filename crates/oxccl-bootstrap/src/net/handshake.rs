@@ -1,7 +1,8 @@
 //! The first three messages of every connection.
 //!
 //! The listener greets with a nonce. The caller sends its own nonce and its request, and the listener its answer, both
-//! signed over the nonces. So the secret never travels, and no message is of use on another connection.
+//! signed over the nonces. So the secret never travels, and no message is of use on another connection. If the processes
+//! encrypt, TLS starts after the greeting.
 
 use std::io;
 
@@ -9,12 +10,13 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::Connection;
+use super::encryption::{Key, is_encrypted};
 use crate::secret::{Nonce, Sealed, Secret, random};
 
 /// Holds a claim with the longest failure.
 pub(crate) const MAX_BYTES: usize = 8192;
 /// The last byte is the version of these three messages.
-const MAGIC: [u8; 8] = *b"oxcclnt\x01";
+const MAGIC: [u8; 8] = *b"oxcclnt\x02";
 
 /// Tells the secrets of one listener apart without revealing them.
 pub(crate) type Name = [u8; 16];
@@ -27,6 +29,7 @@ pub(crate) fn name_of(secret: &Secret) -> Name {
 pub(crate) struct Greeting {
     magic: [u8; 8],
     nonce: Nonce,
+    is_encrypted: bool,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -65,7 +68,18 @@ impl Session {
 
 impl Greeting {
     pub fn new() -> io::Result<Self> {
-        Ok(Self { magic: MAGIC, nonce: random()? })
+        Ok(Self { magic: MAGIC, nonce: random()?, is_encrypted: is_encrypted() })
+    }
+
+    /// Each end's next step after the greeting. An end that has a key never goes on without it.
+    pub fn secure(&self, connection: &mut Connection, is_caller: bool) -> io::Result<()> {
+        let refusal = match (Key::current(), self.is_encrypted) {
+            (None, false) => return Ok(()),
+            (Some(key), true) => return connection.stream.encrypt(&key, is_caller),
+            (Some(_), false) => "it does not encrypt, but this process does; see ncclSetEncryption",
+            (None, true) => "it encrypts, but this process does not; see ncclSetEncryption",
+        };
+        Err(io::Error::new(io::ErrorKind::InvalidData, refusal))
     }
 
     /// The caller's part.

@@ -7,11 +7,59 @@ use std::os::unix::fs::MetadataExt;
 use std::{fs, io};
 
 use oxccl_os::while_trying;
+use serde::{Deserialize, Serialize};
 
 /// The most addresses at which a process listens: as many as fit in a unique id.
 pub(crate) const MAX_ADDRESSES: usize = 4;
 /// Bridges that most hosts have, with the same addresses on each.
 const BRIDGES: [&str; 3] = ["docker", "virbr", "br-"];
+/// Tunnels and containers' networks. Their packets leave through another interface, or not at all.
+const OVERLAYS: [&str; 14] = [
+    "cali",
+    "cilium",
+    "cni",
+    "dummy",
+    "flannel",
+    "kube",
+    "lxc",
+    "tailscale",
+    "tap",
+    "tun",
+    "vxlan",
+    "weave",
+    "wg",
+    "zt",
+];
+
+/// A network interface, as its rank describes it to others.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Interface {
+    /// Such as `eth0`.
+    pub name: String,
+    /// One at which the rank listens.
+    pub address: IpAddr,
+    /// Its line rate, if the kernel knows.
+    pub megabits: Option<u32>,
+}
+
+/// The interfaces that have `addresses`, each once, without those that are no path to other hosts by themselves.
+pub(crate) fn physical(addresses: impl Iterator<Item = IpAddr>) -> Vec<Interface> {
+    let (running, mut found) = (running().unwrap_or_default(), Vec::<Interface>::new());
+    for address in addresses.filter(|address| !address.is_loopback()) {
+        // An alias, such as `eth0:1`, is its interface.
+        let name = running.iter().find(|(_, own)| *own == address).and_then(|(name, _)| name.split(':').next());
+        let is_virtual = |name: &str| BRIDGES.iter().chain(&OVERLAYS).any(|prefix| name.starts_with(prefix));
+        if let Some(name) = name.filter(|name| !is_virtual(name) && found.iter().all(|other| other.name != *name)) {
+            let speed = fs::read_to_string(format!("/sys/class/net/{name}/speed"));
+            found.push(Interface {
+                name: name.into(),
+                address,
+                megabits: speed.ok().and_then(|it| it.trim().parse().ok()),
+            });
+        }
+    }
+    found
+}
 
 /// The same for processes that share abstract sockets, which is a kernel's run and a network namespace. Never zero.
 pub(crate) fn machine() -> u64 {

@@ -226,6 +226,9 @@ impl Listener {
                     let (Ok(Some(stream)), Ok(greeting)) = (accepted, Greeting::new()) else { break };
                     let mut connection = Connection::new(stream);
                     connection.send(&greeting);
+                    if greeting.secure(&mut connection, false).is_err() {
+                        continue;
+                    }
                     unproven.drain(..(unproven.len() + 1).saturating_sub(MAX_UNPROVEN));
                     unproven.push_back(Unproven { connection, greeting, since: Instant::now() });
                 }

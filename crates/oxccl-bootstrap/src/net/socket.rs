@@ -65,22 +65,31 @@ pub(crate) fn connect(address: SocketAddr) -> io::Result<TcpStream> {
 
 /// Makes a socket fit for a transport. The control connection beside it watches the host only until the peer
 /// leaves, when the last of its data may be still to come; so this one keeps a slower watch.
-pub(crate) fn release(stream: TcpStream) -> io::Result<TcpStream> {
-    sockopt::set_tcp_keepidle(&stream, 3 * SILENCE)?;
-    Ok(stream)
+pub(crate) fn release(stream: &TcpStream) -> io::Result<()> {
+    Ok(sockopt::set_tcp_keepidle(stream, 3 * SILENCE)?)
 }
 
 /// Whether the peer's kernel has long ignored what was sent, during which keepalive rests. `TCP_USER_TIMEOUT` would
 /// also end a connection to a stopped process whose buffer is full, though its kernel answers every probe.
 pub(crate) fn is_ignored(stream: &TcpStream) -> bool {
+    let info = state_of(stream);
+    info.tcpi_retransmits.max(info.tcpi_probes) >= 3 && u128::from(info.tcpi_last_ack_recv) >= SILENCE.as_millis()
+}
+
+/// Whether it is worth trying another path: two timeouts in a row have passed, which take 0.6 s in a cluster.
+pub fn is_stuck(stream: &TcpStream) -> bool {
+    let info = state_of(stream);
+    info.tcpi_retransmits.max(info.tcpi_probes) >= 2
+}
+
+fn state_of(stream: &TcpStream) -> libc::tcp_info {
     // SAFETY: all zeros is a valid value, and the pointer and length describe it.
-    let info = unsafe {
+    unsafe {
         let mut info: libc::tcp_info = std::mem::zeroed();
         let mut len = size_of_val(&info) as libc::socklen_t;
         libc::getsockopt(stream.as_raw_fd(), libc::IPPROTO_TCP, libc::TCP_INFO, (&raw mut info).cast(), &mut len);
         info
-    };
-    info.tcpi_retransmits.max(info.tcpi_probes) >= 3 && u128::from(info.tcpi_last_ack_recv) >= SILENCE.as_millis()
+    }
 }
 
 /// Whether the peer's kernel has all that was sent.
@@ -104,7 +113,8 @@ mod tests {
     #[test]
     fn a_stream_watches_its_peer_but_leaves_the_first_word_to_the_control_connection() {
         let listener = listen(([127, 0, 0, 1], 0).into()).unwrap();
-        let stream = release(connect(listener.local_addr().unwrap()).unwrap()).unwrap();
+        let stream = connect(listener.local_addr().unwrap()).unwrap();
+        release(&stream).unwrap();
         assert!(sockopt::socket_keepalive(&stream).unwrap() && sockopt::tcp_keepidle(&stream).unwrap() > 2 * SILENCE);
     }
 }

@@ -71,8 +71,7 @@ fn the_page_lists_every_symbol(rig: &Rig) {
 fn the_page_knows_what_is_refused(rig: &Rig) {
     for (name, status) in statuses(&["nccl", "oxccl", "rccl"]).into_iter().filter(|(name, _)| name != "ncclCommDump") {
         let said = output(rig::program(rig.cases(), "cpu").args(["--call", &name]));
-        // It is refused only for a mode that asks for encryption, which a case of its own covers.
-        let is_refused = said.contains("oxccl does not offer") || name == "ncclSetEncryption";
+        let is_refused = said.contains("oxccl does not offer");
         assert_eq!(is_refused, status == "refused", "{name} is listed as {status}, and says {said:?}");
     }
 }

@@ -96,9 +96,15 @@ CPU_CASE(versioned_structs_go_by_their_own_size) {
 CPU_CASE(asking_for_encryption_never_yields_plain_text) {
   ncclEncryptionConfig_t config = NCCL_ENCRYPTION_CONFIG_INITIALIZER;
   ncclComm_t comm;
-  config.mode = NCCL_ENCRYPTION_MODE_PSK, config.psk = "secret";
-  FAILS(ncclSetEncryption(&config), ncclInvalidUsage, "does not offer encryption");
-  FAILS(ncclCommInitAll(&comm, 1, NULL), ncclInvalidUsage, "does not offer encryption");
+  config.mode = NCCL_ENCRYPTION_MODE_PSK, config.psk = NULL;
+  FAILS(ncclSetEncryption(&config), ncclInvalidArgument, "key is empty");
+  FAILS(ncclCommInitAll(&comm, 1, NULL), ncclInvalidUsage, "encryption key was refused");
+  config.psk = "secret";
+  OK(ncclSetEncryption(&config));
+  OK(ncclCommInitAll(&comm, 1, NULL));
+  config.mode = 2;
+  FAILS(ncclSetEncryption(&config), ncclInvalidArgument, "config.mode");
+  FAILS(ncclCommInitAll(&comm, 1, NULL), ncclInvalidUsage, "encryption key was refused");
   config.mode = NCCL_ENCRYPTION_MODE_NONE;
   OK(ncclSetEncryption(&config));
   OK(ncclCommInitAll(&comm, 1, NULL));

@@ -3,7 +3,7 @@
 mod gin;
 mod gpu;
 mod host;
-mod rdma;
+mod network;
 
 use std::process::{Command, ExitCode};
 use std::{env, fmt};
@@ -72,7 +72,7 @@ pub fn main(args: Args) -> Result<ExitCode> {
     let settings = Settings::get().cloned().unwrap_or_default();
     let (mut capabilities, mut warnings) = (gpu::findings(&settings), Vec::new());
     capabilities.extend(host::findings(&mut warnings));
-    capabilities.push(rdma::finding(&settings, &mut warnings));
+    capabilities.extend(network::findings(&settings, &mut warnings));
     capabilities
         .push(Finding::new("collective", try_collective()).or_mend("NCCL_DEBUG=INFO shows each step of set-up"));
     let healthy = capabilities.iter().all(|finding| finding.state != State::Failed);

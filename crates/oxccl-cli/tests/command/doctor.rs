@@ -1,3 +1,7 @@
+#[allow(dead_code)]
+#[path = "../../../oxccl-transport/tests/transports/compiled.rs"]
+mod compiled;
+
 use serde_json::Value;
 
 use crate::support::{Finish, oxccl};
@@ -27,6 +31,23 @@ fn the_settings_in_force_are_shown_but_not_the_secret() {
     let outcome = oxccl("doctor").env("NCCL_CONF_FILE", file).env("OXCCL_SECRET", "sesame").finish().exited(0);
     assert!(!outcome.stdout.contains("sesame") && !outcome.stdout.contains("FILE is set"), "{}", outcome.stdout);
     outcome.printed("OXCCL_SECRET=(hidden)").printed("OXCCL_GIN_KERNEL_QUEUES=1").printed("8 GPUs");
+}
+
+#[test]
+fn the_transport_that_a_job_would_take_is_shown() {
+    let doctor = |plugin: &std::path::Path, demand| {
+        let mut command = oxccl("doctor");
+        command.env("NCCL_IB_DISABLE", "1").env("NCCL_NET_PLUGIN", plugin).env("NCCL_NET", demand).finish()
+    };
+    let outcome = doctor(&compiled::plugin(11), "").exited(0).printed("Strict, version 11, from ");
+    outcome.printed("a job would use the plugin Strict on strict0, strict1, since");
+    doctor("absent".as_ref(), "")
+        .exited(0)
+        .printed("finds no absent or libnccl-net-absent.so")
+        .printed("would use TCP");
+    doctor("none".as_ref(), "IB")
+        .exited(1)
+        .printed("would fail, since NCCL_NET demands \"IB\": NCCL_IB_DISABLE is set");
 }
 
 #[test]

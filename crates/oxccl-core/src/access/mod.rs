@@ -25,6 +25,7 @@ use crate::memory::windows::{RegisteredWindow, WindowId, Windows};
 use crate::port::remote_signals::RemoteSignals;
 use crate::{Config, port};
 use oxccl_proxy::{NvidiaRings, Proxy, Region};
+use oxccl_transport::Transport;
 use oxccl_transport::tcp::Tcp;
 
 /// The memory of a device communicator that has not been destroyed.
@@ -75,10 +76,9 @@ impl Access {
             is_settled: false,
         };
         if let Some(control_plane) = &health.control_plane {
-            let choose =
-                || port::transport::choose(control_plane, settings, device.map(|it| it.info().bus_id.as_str()));
-            let transport = config.transport.clone().map_or_else(choose, Ok)?;
-            let proxy = access.proxy.insert(port::start(health, transport, device)?);
+            let choose = || port::transport::choose(control_plane, settings, device.map(|it| it.info()));
+            let network = config.transport.clone().map_or_else(choose, |given| Ok(given.into()))?;
+            let proxy = access.proxy.insert(port::start(health, network, device)?);
             access.remote = Some(RemoteSignals::new(proxy, control_plane.rank(), control_plane.size(), engine)?);
         }
         Ok(access)
@@ -92,8 +92,9 @@ impl Access {
         device: &Arc<dyn Device>,
     ) -> Result<&Proxy, Failure> {
         if self.proxy.is_none() {
-            self.proxy = Some(port::start(health, Arc::new(Tcp::new(0)), Some(device))?);
-            windows.iter().for_each(|window| self.add_region(window));
+            let sockets: Arc<dyn Transport> = Arc::new(Tcp::new(0));
+            self.proxy = Some(port::start(health, sockets.into(), Some(device))?);
+            windows.iter().for_each(|window| self.add_region(window, Some(device)));
         }
         Ok(self.proxy.as_ref().expect("it has just been started"))
     }
@@ -102,12 +103,14 @@ impl Access {
         window.shared.as_ref().ok().map(|(parts, _)| &parts[self.reach.first_local_rank..][..self.reach.lsa_size])
     }
 
-    fn add_region(&self, window: &RegisteredWindow) {
+    fn add_region(&self, window: &RegisteredWindow, device: Option<&Arc<dyn Device>>) {
         let Some(proxy) = &self.proxy else { return };
         let span = |&Span { address, bytes }| oxccl_proxy::Span { address, bytes };
         let parts = self.lsa_parts(window).unwrap_or_default().iter().map(span).collect();
+        let (key, own) = (window.id.key(), span(&window.own));
+        let registration = port::register_window(proxy, key, own, device.filter(|_| window.on_gpu));
         // SAFETY: whoever registers memory keeps it until the window is withdrawn, or the proxy has stopped.
-        proxy.add_region(window.id.key(), unsafe { Region::window(span(&window.own), window.on_gpu, parts) });
+        proxy.add_region(key, unsafe { Region::window(own, window.on_gpu, parts) }.with_registration(registration));
     }
 
     /// With all ranks on this host: makes a new window known to kernels and to the proxy.
@@ -124,7 +127,7 @@ impl Access {
             self.describe(window, engine)?;
             self.warn_unless_flat(window);
         }
-        self.add_region(window);
+        self.add_region(window, engine.map(Engine::device));
         Ok(())
     }
 

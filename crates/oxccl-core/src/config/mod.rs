@@ -1,6 +1,7 @@
 //! A communicator's options.
 
 pub mod device;
+pub mod encryption;
 pub mod launcher;
 pub mod log;
 pub mod secret;

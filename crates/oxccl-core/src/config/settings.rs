@@ -67,6 +67,7 @@ settings! {
     "NCCL_ALGO" => algorithms: Option<String> = None, algorithms;
     "NCCL_COMM_BLOCKING" => is_blocking: Option<bool> = None, zero_or_one;
     "NCCL_COMM_ID" => root: Option<String> = None, host_and_port;
+    "NCCL_CROSS_NIC" => crosses_rails: Option<bool> = None, |value| within::<u8>(value, 0..=2, "0, 1 or 2").map(|mode| (mode < 2).then_some(mode == 1));
     "NCCL_CTA_POLICY" => copy_engines: Option<bool> = None, is_policy_zero;
     "NCCL_DEBUG" => log_level: LevelFilter = LevelFilter::WARN, log_level;
     "NCCL_DEBUG_FILE" => log_file: Option<String> = None, text::<String>;
@@ -78,8 +79,13 @@ settings! {
     "NCCL_IB_DISABLE" => no_rdma: bool = false, nonzero;
     "NCCL_IB_GID_INDEX" => gid_index: Option<u8> = None, byte;
     "NCCL_IB_HCA" => rdma_ports: PortFilter = PortFilter::default(), str::parse::<PortFilter>;
+    "NCCL_IB_PCI_RELAXED_ORDERING" => relaxed_ordering: bool = true, nonzero;
+    "NCCL_IB_PKEY" => partition: u16 = 0, |value| within::<u16>(value, .., "an index into the table of partition keys");
+    "NCCL_IB_QPS_PER_CONNECTION" => queue_pairs: usize = 1, |value| within::<usize>(value, 1..=128, "from 1 to 128");
+    "NCCL_IB_RETRY_CNT" => rdma_retries: u8 = 7, |value| within::<u64>(value, .., "from 0 to 7").map(|count| count.min(7) as u8);
     "NCCL_IB_SL" => service_level: Option<u8> = None, |value| byte(value).ok().filter(|level| *level < Some(16)).ok_or("from 0 to 15");
     "NCCL_IB_TC" => traffic_class: Option<u8> = None, byte;
+    "NCCL_IB_TIMEOUT" => rdma_timeout: u8 = 20, |value| within::<u64>(value, .., "from 0 to 31").map(|power| if power < 32 { power as u8 } else { 0 });
     "NCCL_LOCAL_REGISTER" => maps_buffers: bool = true, nonzero;
     "NCCL_MAX_CTAS" => max_blocks: Option<usize> = None, positive;
     "NCCL_MAX_NCHANNELS" => max_channels: Option<usize> = None, channels;
@@ -87,7 +93,9 @@ settings! {
     "NCCL_MIN_CTAS" => min_blocks: Option<usize> = None, positive;
     "NCCL_MIN_NCHANNELS" => min_channels: Option<usize> = None, channels;
     "NCCL_MIN_NRINGS" => min_rings: Option<usize> = None, channels;
-    "NCCL_NET_GDR_LEVEL" => allows_gpu_direct: bool = true, reaches_others;
+    "NCCL_NET" => network: Option<String> = None, text::<String>;
+    "NCCL_NET_GDR_LEVEL" => gpu_direct_level: GpuDirectLevel = GpuDirectLevel::P2c, gpu_direct_level;
+    "NCCL_NET_PLUGIN" => net_plugins: Option<String> = None, text::<String>;
     "NCCL_NVLS_ENABLE" => allows_multimem: bool = true, nonzero;
     "NCCL_P2P_DISABLE" => no_peer_access: bool = false, zero_or_one;
     "NCCL_P2P_LEVEL" => has_peer_level: bool = true, reaches_others;

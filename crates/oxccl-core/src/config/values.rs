@@ -135,6 +135,34 @@ pub fn reaches_others(value: &str) -> Parsed<bool> {
     by_number.or_else(|_| choice(value, &levels.map(|level| (level, level != "loc")), expected))
 }
 
+/// How far from a GPU a NIC may be, and still reach its memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[allow(missing_docs)]
+pub enum GpuDirectLevel {
+    Loc,
+    Pix,
+    Pxb,
+    P2c,
+    Phb,
+    Sys,
+}
+
+impl GpuDirectLevel {
+    /// As NCCL calls it.
+    pub fn name(self) -> String {
+        format!("{self:?}").to_uppercase()
+    }
+}
+
+/// No NIC is as near as NVLink, and NCCL's numbers leave out the newer levels.
+pub fn gpu_direct_level(value: &str) -> Parsed<GpuDirectLevel> {
+    use GpuDirectLevel::*;
+    reaches_others(value)?;
+    let by_number = integer(value).map(|level| [Loc, Pix, Pxb, Phb, Sys][level.min(4) as usize]);
+    let names = [("pix", Pix), ("pxb", Pxb), ("p2c", P2c), ("pxn", P2c), ("phb", Phb), ("sys", Sys)];
+    Ok(by_number.or_else(|_| choice(value, &names, "")).unwrap_or(Loc))
+}
+
 pub fn log_level(value: &str) -> Parsed<LevelFilter> {
     let levels = [
         ("none", LevelFilter::ERROR),

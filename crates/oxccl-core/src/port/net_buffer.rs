@@ -2,8 +2,8 @@
 
 use std::io;
 use std::os::fd::AsFd;
-use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Once};
 
 use oxccl_bootstrap::{ControlPlane, Failure};
 use oxccl_gpu::device_api::PinnedPages;
@@ -11,9 +11,10 @@ use oxccl_gpu::{Allocation, Engine};
 use oxccl_os::SharedMemory;
 use oxccl_proxy::{Proxy, Region, Span, place};
 use oxccl_transport::trial::{self, Subject};
-use oxccl_transport::{Memory, Registration, Transport};
+use oxccl_transport::{Memory, Registration, SOCKETS, Transport};
 
 use crate::config::settings::Settings;
+use crate::config::values::GpuDirectLevel;
 use crate::memory::windows::OwnKey;
 
 enum Backing {
@@ -124,19 +125,29 @@ fn try_gpu(
     key: u64,
     bytes: usize,
 ) -> Result<Option<(Registration, Allocation)>, Failure> {
+    let is_forbidden = settings.gpu_direct_level == GpuDirectLevel::Loc;
     let register = || -> Result<_, Box<dyn std::error::Error>> {
-        let forbidden = (!settings.allows_gpu_direct).then_some("NCCL_NET_GDR_LEVEL forbids GPUDirect");
-        transport.gpu_obstacle().or(forbidden).map_or(Ok(()), Err)?;
+        let forbidden = is_forbidden.then_some("NCCL_NET_GDR_LEVEL forbids GPUDirect");
+        forbidden.or(transport.gpu_obstacle()).map_or(Ok(()), Err)?;
         let memory = Allocation::coherent(engine.device(), bytes.max(trial::BYTES))?;
         let span = Span { address: memory.address() as usize, bytes: memory.bytes() };
         // SAFETY: the range is the whole of a live allocation.
-        let dma_buf = unsafe { engine.device().export_dma_buf(memory.address(), span.bytes) }?;
-        Ok((transport.register(key, Memory::Gpu(span, dma_buf.as_fd()))?, memory))
+        let dma_buf = unsafe { engine.device().export_dma_buf(memory.address(), span.bytes) }.ok();
+        Ok((transport.register(key, Memory::Gpu(span, dma_buf.as_ref().map(|file| (file.as_fd(), 0))))?, memory))
     };
     let own = register().map_err(|error| error.to_string());
     let complaints = control_plane.all_gather("offer GPU memory to the network", &own.as_ref().err().cloned())?;
     if let Some((rank, cause)) = complaints.iter().enumerate().find_map(|(rank, it)| Some((rank, it.as_ref()?))) {
         tracing::info!("data between hosts is staged in pinned host memory: on rank {rank}, {cause}");
+        static WARNED: Once = Once::new();
+        if rank == control_plane.rank() && !is_forbidden && transport.name() != SOCKETS {
+            WARNED.call_once(|| {
+                tracing::warn!(
+                    "all ranks do without GPUDirect, and stage their data between hosts in pinned host memory: on rank \
+                     {rank}, {cause}. NCCL_NET_GDR_LEVEL=LOC accepts that"
+                );
+            });
+        }
         return Ok(None);
     }
     let own = own.expect("no rank has complained");
@@ -145,7 +156,7 @@ fn try_gpu(
     let write = &|bytes: &[u8]| unsafe { engine.write(start, bytes) }.map_err(io::Error::other);
     // SAFETY: as above.
     let read = &|bytes: &mut [u8]| unsafe { engine.read(start, bytes) }.map_err(io::Error::other);
-    let subject = Subject { key, address: start as usize, write, read };
+    let subject = Subject { key, address: start as usize, on_gpu: true, write, read };
     let Some((rank, cause)) = trial::between_hosts(control_plane, transport, &subject)? else { return Ok(Some(own)) };
     if control_plane.rank() == 0 {
         tracing::warn!(

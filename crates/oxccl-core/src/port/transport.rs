@@ -1,175 +1,233 @@
-//! The choice between RDMA and TCP, and of each rank's NICs.
+//! The choice between a net plugin, RDMA and TCP, in that order.
 
-use std::fmt;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Once};
 
-use oxccl_bootstrap::{ControlPlane, Failure};
-use oxccl_topo::{Machine, NicId, PathKind};
+use oxccl_bootstrap::{ControlPlane, Failure, FailureKind, Interface};
+use oxccl_gpu::driver::DeviceInfo;
+use oxccl_proxy::Routes;
+use oxccl_transport::plugin::PluginTransport;
 use oxccl_transport::tcp::Tcp;
-use oxccl_transport::verbs::{Options, Port, Survey, Verbs};
-use oxccl_transport::{RAILS, Transport, trial};
+use oxccl_transport::verbs::Verbs;
+use oxccl_transport::{RAILS, Route, SOCKETS, Share, Transport, VERBS, trial};
 use serde::{Deserialize, Serialize};
 
+use super::nics::{NicName, NoRdma, Wish, fastest, load_plugin, nearest, shares, survey};
 use crate::config::settings::Settings;
 
-/// Why a rank cannot use RDMA.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub enum NoRdma {
-    /// The user said so.
-    Disabled,
-    /// The kernel shows none.
-    NoDevice,
-    /// There is a device, and this keeps it from use.
-    Unusable(String),
+/// What a rank's proxy makes its connections with.
+pub struct Network {
+    pub transport: Arc<dyn Transport>,
+    pub routes: Routes,
 }
 
-impl fmt::Display for NoRdma {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Disabled => "NCCL_IB_DISABLE is set",
-            Self::NoDevice => "the host has no RDMA device",
-            Self::Unusable(reason) => reason,
-        })
+/// For a transport that all ranks have been given. RDMA falls back on TCP, and others have one path.
+impl From<Arc<dyn Transport>> for Network {
+    fn from(transport: Arc<dyn Transport>) -> Self {
+        let nics = (transport.name() == VERBS).then(|| transport.nics().min(RAILS));
+        Self { transport, routes: Routes { nics, sockets: Some(Arc::new(Tcp::new(0))), ..Routes::default() } }
     }
 }
 
-/// The ports that the settings allow, of which there is one at least, for a rank with so many peers on other hosts.
-pub fn survey(settings: &Settings, peers: usize) -> Result<Survey, NoRdma> {
-    if settings.no_rdma {
-        return Err(NoRdma::Disabled);
-    }
-    if !Survey::has_devices() {
-        return Err(NoRdma::NoDevice);
-    }
-    Verbs::check_locked_memory(peers).map_err(|error| NoRdma::Unusable(error.to_string()))?;
-    usable_ports(settings)
+/// What each rank tells the others first.
+#[derive(Serialize, Deserialize)]
+struct Offer {
+    /// `NCCL_NET`
+    demand: Option<String>,
+    /// `NCCL_CROSS_NIC`
+    crosses_rails: Option<bool>,
+    /// Its network's name and the rank's wish, or why there is none, unless none is installed or asked for.
+    plugin: Result<(String, Wish), Option<String>>,
+    /// Whether `NCCL_NET_PLUGIN` names one.
+    wants_plugin: bool,
+    interfaces: Vec<Interface>,
 }
 
-/// The ports that libibverbs has and the settings allow, of which there is one at least.
-pub fn usable_ports(settings: &Settings) -> Result<Survey, NoRdma> {
-    let options = Options {
-        filter: settings.rdma_ports.clone(),
-        gid_index: settings.gid_index,
-        traffic_class: settings.traffic_class.unwrap_or_default(),
-        service_level: settings.service_level.unwrap_or_default(),
-        ..Options::default()
-    };
-    match Survey::take(&options).map_err(|error| NoRdma::Unusable(error.to_string()))? {
-        survey if !survey.ports.is_empty() => Ok(survey),
-        // A few, since all ranks are told.
-        Survey { unusable, .. } if !unusable.is_empty() => {
-            Err(NoRdma::Unusable(unusable[..unusable.len().min(8)].join("; ")))
-        }
-        _ if options.filter != Default::default() => Err(NoRdma::Unusable("NCCL_IB_HCA leaves no port".into())),
-        _ => Err(NoRdma::Unusable("libibverbs finds no device: it needs its providers and /dev/infiniband".into())),
-    }
+/// Why all ranks do without a transport.
+struct Refusal {
+    reason: String,
+    /// The first rank that could have expected it.
+    disappointed: Option<usize>,
 }
 
-/// With all ranks: RDMA if it works for every one of them, and otherwise TCP.
-pub fn choose(
-    control_plane: &ControlPlane,
-    settings: &Settings,
-    gpu_bus_id: Option<&str>,
-) -> Result<Arc<dyn Transport>, Failure> {
-    let (rank, hosts) = (control_plane.rank(), control_plane.hosts());
-    let neighbours: Vec<_> = (0..hosts.len()).filter(|&other| hosts[other] == hosts[rank]).collect();
-    let own = survey(settings, hosts.len() - neighbours.len()).map(|survey| {
-        survey.unusable.iter().for_each(|reason| tracing::info!("rank {rank} leaves out {reason}"));
-        nearest(fastest(survey.ports), settings, gpu_bus_id)
+struct Chooser<'a> {
+    plane: &'a ControlPlane,
+    settings: &'a Settings,
+    gpu: Option<&'a DeviceInfo>,
+    crosses_rails: Option<bool>,
+    trials: u64,
+}
+
+/// With all ranks: the first transport that works for every one of them, or the one that `NCCL_NET` demands.
+pub fn choose(plane: &ControlPlane, settings: &Settings, gpu: Option<&DeviceInfo>) -> Result<Network, Failure> {
+    let rank = plane.rank();
+    let mut chooser = Chooser { plane, settings, gpu, crosses_rails: None, trials: 0 };
+    let plugin = load_plugin(settings, gpu, plane.job_id()).map(|plugin| {
+        let names: Vec<_> = plugin.devices.iter().map(|device| (&*device.name, device.bus_id.as_deref())).collect();
+        let (wish, gpu_refusal) = chooser.wish(&names);
+        (Arc::new(plugin), wish, gpu_refusal)
     });
-    // Ranks with the same first choice and the same number of choices share them.
-    let offer = own.as_ref().map(|(ports, _)| (ports[0].name.clone(), ports.len())).map_err(Clone::clone);
-    let offers = control_plane.all_gather("look for RDMA NICs", &offer)?;
+    let offer = Offer {
+        demand: settings.network.clone(),
+        crosses_rails: settings.crosses_rails,
+        plugin: plugin.as_ref().map(|(plugin, wish, _)| (plugin.name(), wish.clone())).map_err(Clone::clone),
+        wants_plugin: settings.net_plugins.is_some(),
+        interfaces: plane.interfaces(),
+    };
+    let offers = plane.all_gather("look for net plugins", &offer)?;
+    chooser.crosses_rails = offers.iter().find_map(|offer| offer.crosses_rails);
+    let demand = demand_of(&offers)?;
+    let demands = |name: &str| demand.is_some_and(|demand| demand.eq_ignore_ascii_case(name));
+    let unmet = |reason: &str| {
+        let message = format!("NCCL_NET demands the network {:?}, but {reason}", demand.unwrap_or_default());
+        Failure::new(FailureKind::InvalidUsage, Vec::new(), message)
+    };
 
-    let reason = match (own, offers.iter().enumerate().find_map(|(rank, offer)| Some((rank, offer.as_ref().err()?)))) {
-        (Ok((ports, gpu_refusal)), None) => {
-            let shares = |other: &&usize| offers[**other].as_ref().ok() == offer.as_ref().ok();
-            let sharers: Vec<_> = neighbours.iter().filter(shares).collect();
-            let place = sharers.iter().take_while(|&&&other| other != rank).count();
-            let verbs = Arc::new(Verbs::new(deal(ports, place, sharers.len()), gpu_refusal));
-            let tried = trial::in_host_memory(&*verbs, |subject| trial::between_hosts(control_plane, &*verbs, subject));
-            let Some((culprit, cause)) = tried?? else {
-                tracing::info!("rank {rank} reaches other hosts by RDMA on {}", verbs.describe());
-                return Ok(verbs);
-            };
-            let host = &control_plane.members()[culprit].host;
-            format!("a test of RDMA between hosts failed on rank {culprit} (host {host}): {cause}")
+    let no_plugin = match (chooser.plugin_wishes(&offers), plugin) {
+        (Ok(wishes), Ok((plugin, _, gpu_refusal))) => {
+            let make = |share| Arc::new(PluginTransport::new(plugin.clone(), share, gpu_refusal.clone())) as _;
+            let kind = format!("the plugin {} ({}, version {})", plugin.name(), plugin.file, plugin.version());
+            match chooser.prove(&kind, shares(plane.hosts(), &wishes), make)? {
+                Ok(transport) => return Ok(Network { transport, routes: Routes::default() }),
+                Err(reason) => Refusal { reason, disappointed: Some(0) },
+            }
         }
-        (_, first) => {
-            let (rank, reason) = first.expect("this rank's own reason is among the offers");
-            format!("on rank {rank} (host {}), {reason}", control_plane.members()[rank].host)
+        (refusal, _) => refusal.err().expect("this rank's own offer is among them"),
+    };
+    // A thread for each direction of each rail, out of the cores that the host's ranks and their progress threads leave.
+    let neighbours = plane.hosts().iter().filter(|&&host| host == plane.hosts()[rank]).count();
+    let cores = std::thread::available_parallelism().map_or(1, usize::from) / neighbours;
+    let tcp: Arc<dyn Transport> = Arc::new(Tcp::new(cores.saturating_sub(2).min(2 * RAILS)));
+    let interfaces = offers.iter().map(|offer| offer.interfaces.clone()).collect();
+    let mut routes = Routes { sockets: (!demands(VERBS)).then(|| tcp.clone()), interfaces, ..Routes::default() };
+    if demands(SOCKETS) {
+        tracing::info!("rank {rank} reaches other hosts by TCP: NCCL_NET demands it");
+        return Ok(Network { transport: tcp, routes });
+    }
+    if demand.is_some() && !demands(VERBS) {
+        return Err(unmet(&no_plugin.reason));
+    }
+
+    static WARNED: Once = Once::new();
+    let warn = |refusal: &Refusal, message: String| {
+        if refusal.disappointed == Some(rank) && demand.is_none() {
+            WARNED.call_once(|| tracing::warn!("{message}"));
         }
     };
-    static HAS_WARNED: AtomicBool = AtomicBool::new(false);
-    let first_with_a_nic = offers.iter().position(|offer| matches!(offer, Ok(_) | Err(NoRdma::Unusable(_))));
-    if first_with_a_nic == Some(rank) && !HAS_WARNED.swap(true, Ordering::Relaxed) {
-        let host = &control_plane.members()[rank].host;
-        tracing::warn!(
-            "all ranks use TCP, although host {host} has an RDMA NIC: {reason}. NCCL_IB_DISABLE=1 accepts that"
-        );
+    let without_plugin = |name| {
+        format!("all ranks use {name}, and no net plugin: {}. NCCL_NET_PLUGIN=none accepts that", no_plugin.reason)
+    };
+    let no_rdma = match chooser.rdma(plane.size() - neighbours)? {
+        Ok((transport, nics)) => {
+            warn(&no_plugin, without_plugin("RDMA"));
+            routes.nics = Some(nics);
+            return Ok(Network { transport, routes });
+        }
+        Err(refusal) if demands(VERBS) => return Err(unmet(&refusal.reason)),
+        Err(refusal) => refusal,
+    };
+    let mut reason = no_rdma.reason.clone();
+    if offers.iter().any(|offer| !matches!(offer.plugin, Err(None))) {
+        reason += &format!("; and {}", no_plugin.reason);
+    }
+    let host = &plane.members()[rank].host;
+    match no_rdma.disappointed {
+        Some(_) => warn(
+            &no_rdma,
+            format!("all ranks use TCP, although host {host} has an RDMA NIC: {reason}. NCCL_NET=Socket accepts that"),
+        ),
+        None => warn(&no_plugin, without_plugin("TCP")),
     }
     tracing::info!("rank {rank} reaches other hosts by TCP: {reason}");
-    // A thread for each direction of each rail, out of the cores that the host's ranks and their progress threads leave.
-    let cores = std::thread::available_parallelism().map_or(1, usize::from) / neighbours.len();
-    Ok(Arc::new(Tcp::new(cores.saturating_sub(2).min(2 * RAILS))))
+    Ok(Network { transport: tcp, routes })
 }
 
-/// The ports of the link layer with the most bandwidth, less the slower ones. The rest tend to serve storage or logins.
-pub fn fastest(mut ports: Vec<Port>) -> Vec<Port> {
-    let total = |is_roce| ports.iter().filter(|port| port.is_roce() == is_roce).map(Port::gigabits).sum::<f64>();
-    let is_roce = total(true) > total(false);
-    ports.retain(|port| port.is_roce() == is_roce);
-    let best = ports.iter().map(Port::gigabits).fold(0.0, f64::max);
-    ports.retain(|port| port.gigabits() == best);
-    ports
+fn demand_of(offers: &[Offer]) -> Result<Option<&str>, Failure> {
+    let first = offers[0].demand.as_deref();
+    let differs = |offer: &Offer| offer.demand.as_deref().map(str::to_lowercase) != first.map(str::to_lowercase);
+    let Some(rank) = offers.iter().position(differs) else { return Ok(first) };
+    let message = format!("ranks 0 and {rank} differ in NCCL_NET, which must be the same on all hosts");
+    Err(Failure::new(FailureKind::InvalidUsage, vec![rank], message))
 }
 
-/// The ports that are nearest to the GPU, if that is known, and why they should not reach its memory.
-pub fn nearest(mut ports: Vec<Port>, settings: &Settings, gpu_bus_id: Option<&str>) -> (Vec<Port>, Option<String>) {
-    let Some(bus_id) = gpu_bus_id else { return (ports, None) };
-    // Setting up the GPU has reported any fault in these.
-    let machine = settings.topology_file.as_ref().map_or_else(|| Machine::discover_gpus(&[bus_id]), Machine::from_file);
-    let distance = |port: &Port| distance(machine.as_ref().ok()?, bus_id, &port.name);
-    let Some(least) = ports.iter().filter_map(distance).min() else { return (ports, None) };
-    ports.retain(|port| distance(port) == Some(least));
-    let refusal =
-        format!("the path from the GPU to its nearest NIC is {least}, and a CPU forwards such traffic slowly");
-    (ports, (least > PathKind::Pxb).then_some(refusal))
-}
-
-fn distance(machine: &Machine, gpu_bus_id: &str, device: &str) -> Option<PathKind> {
-    let nic = machine.nics().iter().position(|nic| nic.ports.iter().any(|port| port.name == device))?;
-    Some(machine.nic_path(machine.gpu_by_bus_id(gpu_bus_id)?, NicId(nic)).kind)
-}
-
-/// The share of the rank at `place` among `ranks`: one port, or several if there are more ports than ranks.
-fn deal<T>(ports: Vec<T>, place: usize, ranks: usize) -> Vec<T> {
-    let first = place % ports.len();
-    ports.into_iter().skip(first).step_by(ranks).collect()
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn every_port_is_dealt_and_every_rank_gets_one() {
-        let dealt = |ports, ranks| (0..ranks).map(|place| deal((0..ports).collect(), place, ranks)).collect::<Vec<_>>();
-        assert_eq!(dealt(2, 3), [[0], [1], [0]]);
-        assert_eq!(dealt(5, 2), [vec![0, 2, 4], vec![1, 3]]);
-        assert_eq!(dealt(2, 1), [[0, 1]]);
+impl Chooser<'_> {
+    fn on(&self, rank: usize) -> String {
+        format!("on rank {rank} (host {})", self.plane.members()[rank].host)
     }
 
-    #[test]
-    fn each_gpu_is_nearest_to_the_nic_on_its_switch() {
-        let machine = Machine::model("mi300x").unwrap();
-        for choice in machine.nearest_nics() {
-            let bus_id = machine.gpus()[choice.gpu.0].bus_id.to_string();
-            let names = machine.nics().iter().map(|nic| &nic.ports[0].name);
-            let near = names.min_by_key(|name| distance(&machine, &bus_id, name).unwrap());
-            assert_eq!(near, Some(&machine.nics()[choice.nic.0].ports[0].name));
+    fn wish(&self, nics: &[NicName<'_>]) -> (Wish, Option<String>) {
+        let (indices, gpu_refusal) = nearest(nics, self.settings, self.gpu.map(|gpu| &*gpu.bus_id));
+        (Wish(nics[indices[0]].0.into(), indices), gpu_refusal)
+    }
+
+    /// Every rank's, if all have the same plugin.
+    fn plugin_wishes<'o>(&self, offers: &'o [Offer]) -> Result<Vec<&'o Wish>, Refusal> {
+        let first = offers.iter().find_map(|offer| offer.plugin.as_ref().ok());
+        let expects =
+            |offer: &Offer| offer.plugin.is_ok() || offer.wants_plugin && matches!(offer.plugin, Err(Some(_)));
+        let wish = |(rank, offer): (usize, &'o Offer)| {
+            let reason = match &offer.plugin {
+                Ok((name, wish)) if first.is_some_and(|first| first.0 == *name) => return Ok(wish),
+                Ok((name, _)) => format!("the plugin is {name}, unlike that of earlier ranks"),
+                Err(Some(reason)) => reason.clone(),
+                Err(None) if oxccl_bootstrap::is_encrypted() => super::nics::ONLY_TCP_ENCRYPTS.into(),
+                Err(None) => "no net plugin is found; see NCCL_NET_PLUGIN and LD_LIBRARY_PATH".into(),
+            };
+            Err(Refusal {
+                reason: format!("{}, {reason}", self.on(rank)),
+                disappointed: offers.iter().position(expects),
+            })
+        };
+        offers.iter().enumerate().map(wish).collect()
+    }
+
+    /// With all ranks: the transport, and the most NICs that a rank's rails take in turn.
+    #[allow(clippy::type_complexity)]
+    fn rdma(&mut self, peers: usize) -> Result<Result<(Arc<dyn Transport>, usize), Refusal>, Failure> {
+        let own = survey(self.settings, peers).map(|survey| {
+            survey.unusable.iter().for_each(|reason| tracing::info!("rank {} leaves out {reason}", self.plane.rank()));
+            let ports = fastest(survey.ports);
+            let (wish, gpu_refusal) = self.wish(&Vec::from_iter(ports.iter().map(|port| (&*port.name, None))));
+            (ports, wish, gpu_refusal)
+        });
+        let offer = own.as_ref().map(|(_, wish, _)| wish.clone()).map_err(Clone::clone);
+        let offers = self.plane.all_gather("look for RDMA NICs", &offer)?;
+        let disappointed = offers.iter().position(|offer| matches!(offer, Ok(_) | Err(NoRdma::Unusable(_))));
+        let wish = |(rank, offer)| Result::as_ref(offer).map_err(|reason| format!("{}, {reason}", self.on(rank)));
+        let proven = match (offers.iter().enumerate().map(wish).collect::<Result<Vec<_>, _>>(), own) {
+            (Ok(wishes), Ok((ports, _, gpu_refusal))) => {
+                let shares = shares(self.plane.hosts(), &wishes);
+                let nics = shares.iter().map(Vec::len).fold(1, usize::max).min(RAILS);
+                let make = |share| Arc::new(Verbs::new(ports.clone(), gpu_refusal.clone()).with_share(share)) as _;
+                self.prove("RDMA", shares, make)?.map(|transport| (transport, nics))
+            }
+            (reason, _) => Err(reason.err().expect("this rank's own offer is among them")),
+        };
+        Ok(proven.map_err(|reason| Refusal { reason, disappointed }))
+    }
+
+    /// With all ranks: a transport that has passed its trial, across the fabric's rails or else within each.
+    fn prove(
+        &mut self,
+        kind: &str,
+        shares: Vec<Vec<usize>>,
+        make: impl Fn(Share) -> Arc<dyn Transport>,
+    ) -> Result<Result<Arc<dyn Transport>, String>, Failure> {
+        let (plane, mut first_reason) = (self.plane, None);
+        let has_rails = shares.iter().any(|share| *share != shares[0]);
+        let attempts = self.crosses_rails.or((!has_rails).then_some(true)).map_or(vec![true, false], |only| vec![only]);
+        for are_joined in attempts {
+            let transport = make(Share::new(plane.rank(), shares.clone(), are_joined));
+            let try_it = |subject: &trial::Subject<'_>| trial::between_hosts(plane, &*transport, subject);
+            self.trials += 1;
+            let Some((culprit, cause)) = trial::in_host_memory(&*transport, self.trials, try_it)?? else {
+                let (rank, nics) = (plane.rank(), 0..transport.nics().min(RAILS));
+                let ports = Vec::from_iter(nics.map(|nic| transport.describe(Route { peer: rank, nic }))).join(", ");
+                let rails = if are_joined { "" } else { ", within each rail of the fabric" };
+                tracing::info!("rank {rank} reaches other hosts by {kind} on {ports}{rails}");
+                return Ok(Ok(transport));
+            };
+            first_reason.get_or_insert(format!("a test of {kind} between hosts failed {}: {cause}", self.on(culprit)));
         }
-        assert_eq!(distance(&machine, &machine.gpus()[0].bus_id.to_string(), "rxe0"), None);
+        Ok(Err(first_reason.expect("there has been an attempt")))
     }
 }

@@ -205,4 +205,8 @@ impl Connection for TcpConnection {
     fn is_delivered(&self) -> bool {
         socket::is_acknowledged(&self.socket)
     }
+
+    fn is_stuck(&mut self) -> bool {
+        oxccl_bootstrap::is_stuck(&self.socket)
+    }
 }

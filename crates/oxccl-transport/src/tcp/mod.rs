@@ -1,16 +1,18 @@
-//! Connections over TCP, or over any other stream socket. Data goes straight between the socket and its regions.
+//! Connections over TCP, or over any other stream socket. Data goes straight between the socket and its regions,
+//! unless it is encrypted.
 
 mod connection;
+mod encrypted;
 mod pool;
 mod socket;
 
 use std::io;
-use std::net::TcpStream;
 use std::sync::Arc;
 
 use self::connection::TcpConnection;
+use self::encrypted::EncryptedConnection;
 use self::pool::Pool;
-use crate::{Connection, Memory, Registration, Transport};
+use crate::{Connection, Memory, Registration, Route, Stream, Transport};
 
 const HOST_ONLY: &str = "sockets reach only host memory";
 
@@ -25,9 +27,12 @@ impl Tcp {
 }
 
 impl Transport for Tcp {
-    fn open(&self, stream: TcpStream, _: usize) -> io::Result<Box<dyn Connection>> {
-        stream.set_nonblocking(true)?;
-        Ok(Box::new(TcpConnection::new(stream, self.0.clone())))
+    fn open(&self, stream: Stream, _: Route) -> io::Result<Box<dyn Connection>> {
+        stream.socket().set_nonblocking(true)?;
+        if stream.is_encrypted() {
+            return Ok(Box::new(EncryptedConnection::new(stream)));
+        }
+        Ok(Box::new(TcpConnection::new(stream.into_plain()?, self.0.clone())))
     }
 
     fn register(&self, _: u64, memory: Memory<'_>) -> io::Result<Registration> {

@@ -21,10 +21,16 @@ fn message(vectors: &[libc::iovec]) -> libc::msghdr {
 }
 
 fn count(result: isize) -> Result<usize, Error> {
-    if result >= 0 {
-        return if result == 0 { Err(Error::Closed) } else { Ok(result as usize) };
-    }
-    let error = io::Error::last_os_error();
+    moved(usize::try_from(result).map_err(|_| io::Error::last_os_error()))
+}
+
+/// The count of a read or a write that had bytes to move.
+pub fn moved(outcome: io::Result<usize>) -> Result<usize, Error> {
+    let error = match outcome {
+        Ok(0) => return Err(Error::Closed),
+        Ok(count) => return Ok(count),
+        Err(error) => error,
+    };
     match error.kind() {
         io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted => Ok(0),
         io::ErrorKind::BrokenPipe | io::ErrorKind::ConnectionReset => Err(Error::Closed),

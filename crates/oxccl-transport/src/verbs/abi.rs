@@ -61,6 +61,7 @@ mirror! {
     const MTU_4096: u32 = 5;
     const PORT_ACTIVE: u32 = 4;
     const QPF_GRH_REQUIRED: u8 = 1;
+    const QPS_ERR: u32 = 6;
     const QPS_INIT: u32 = 1;
     const QPS_RTR: u32 = 2;
     const QPS_RTS: u32 = 3;

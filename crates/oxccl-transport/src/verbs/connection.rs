@@ -12,17 +12,21 @@ use rustix::event::PollFlags;
 use super::abi::Completion;
 use super::control::{Control, Record, violation};
 use super::memory::Nic;
-use super::queues::NOTICE;
+use super::queues::{Address, CONNECT_PAUSE, CONNECT_RETRIES, NOTICE};
 use super::sender::{CREDITS, RING_BYTES, Sender};
 use crate::decoder::Decoder;
 use crate::{Connection, Error, Header, Progress, Target};
 
 /// The stream and the NIC take different paths, so the first word of an end waits this long for what it overtook.
 const GRACE: Duration = Duration::from_millis(20);
+/// A path counts as stuck after so many looks without a completion, which is long before the NIC gives up by default.
+const PATIENT_LOOKS: u32 = 30;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Stage {
     AwaitsHello,
+    /// With the peer's address, the count of timeouts, and the time of the next attempt.
+    Connects(Address, u32, Instant),
     AwaitsReady,
     Open,
 }
@@ -36,6 +40,9 @@ pub struct VerbsConnection {
     arrived: u64,
     consumed: u64,
     credited: u64,
+    unseen: u64,
+    /// The count of completions at the last look, and how many looks in a row have found it so.
+    looked: (u64, u32),
     /// Why the peer is out of reach, and since when.
     end: Option<(Error, Instant)>,
 }
@@ -43,12 +50,20 @@ pub struct VerbsConnection {
 impl VerbsConnection {
     pub fn open(nic: Arc<Nic>, stream: TcpStream) -> io::Result<Self> {
         let (sender, control) = (Sender::new(nic)?, Control::new(stream)?);
-        control.send(&Record::Hello {
-            address: sender.pair.address,
-            ring: sender.pages.keys().remote(sender.pages.at(0)),
-        })?;
+        control.send(&Record::Hello { address: sender.pair.address, ring: sender.keys.remote(sender.pages.at(0)) })?;
         let (stage, decoder) = (Stage::AwaitsHello, Decoder::default());
-        Ok(Self { sender, control, stage, decoder, arrived: 0, consumed: 0, credited: 0, end: None })
+        Ok(Self {
+            sender,
+            control,
+            stage,
+            decoder,
+            arrived: 0,
+            consumed: 0,
+            credited: 0,
+            unseen: 0,
+            looked: (0, 0),
+            end: None,
+        })
     }
 
     /// Keeps the first cause, since later errors only say that the queue pair has stopped. But a peer that closes makes
@@ -57,7 +72,11 @@ impl VerbsConnection {
         match &mut self.end {
             Some((first, _)) if matches!(cause, Error::Closed) => *first = cause,
             Some(_) => {}
-            None => self.end = Some((cause, Instant::now())),
+            None => {
+                // Nothing may arrive uncounted, after the last look for completions.
+                self.sender.pair.stop();
+                self.end = Some((cause, Instant::now()));
+            }
         }
     }
 
@@ -65,9 +84,7 @@ impl VerbsConnection {
         let Self { sender, control, stage, .. } = self;
         match (record, *stage) {
             (Record::Hello { address, ring }, Stage::AwaitsHello) => {
-                (sender.peer_ring, *stage) = (ring, Stage::AwaitsReady);
-                let connected = sender.pair.connect(&sender.nic.port, &address);
-                connected.and_then(|()| control.send(&Record::Ready)).map_err(Error::Broken)?;
+                (sender.peer_ring, *stage) = (ring, Stage::Connects(address, 0, Instant::now()));
             }
             (Record::Ready, Stage::AwaitsReady) => *stage = Stage::Open,
             (Record::Ask(key), Stage::Open) => {
@@ -82,16 +99,37 @@ impl VerbsConnection {
         Ok(())
     }
 
+    /// Makes the next attempt to connect if it is due, and says whether more are needed.
+    fn connect(&mut self) -> io::Result<bool> {
+        let Stage::Connects(address, timeouts, due) = self.stage else { return Ok(false) };
+        if Instant::now() < due {
+            return Ok(true);
+        }
+        match self.sender.pair.try_to_connect(&self.sender.nic.port, &address) {
+            Err(error) if error.kind() == io::ErrorKind::TimedOut && timeouts < CONNECT_RETRIES => {
+                self.stage = Stage::Connects(address, timeouts + 1, Instant::now() + CONNECT_PAUSE * (timeouts + 1));
+                Ok(true)
+            }
+            connected => {
+                self.stage = Stage::AwaitsReady;
+                connected.and_then(|()| self.control.send(&Record::Ready)).map(|()| false)
+            }
+        }
+    }
+
+    fn is_connecting(&self) -> bool {
+        matches!(self.stage, Stage::Connects(..)) && self.end.is_none()
+    }
+
     fn read_stream(&mut self) -> Result<bool, Error> {
         let mut has_heard = false;
         loop {
+            if self.end.is_none() && self.connect().map_err(Error::Broken)? {
+                return Ok(has_heard);
+            }
             match self.control.receive() {
                 Ok(Some(record)) => has_heard = self.hear(record).map(|()| true)?,
                 Ok(None) => return Ok(has_heard),
-                Err(Error::Closed) => {
-                    self.lose_peer(Error::Closed);
-                    return Ok(has_heard);
-                }
                 Err(error) => return Err(error),
             }
         }
@@ -104,6 +142,7 @@ impl VerbsConnection {
         if immediate & CREDITS != 0 {
             return self.sender.take_credits(immediate - CREDITS);
         }
+        self.unseen += u64::from(immediate == 0);
         self.arrived += u64::from(immediate);
         if self.arrived - self.consumed > RING_BYTES as u64 {
             Err(violation("more than the ring holds"))
@@ -155,7 +194,8 @@ impl Connection for VerbsConnection {
         let had_ended = self.end.is_some();
         // This is read before the last look for completions, since the thread may be held up at any point.
         let is_over = self.end.as_ref().is_some_and(|(_, since)| since.elapsed() >= GRACE);
-        let mut has_moved = (may_be_readable || self.end.is_some()) && self.read_stream()?;
+        let may_have_news = may_be_readable || self.end.is_some() || self.is_connecting();
+        let mut has_moved = may_have_news && self.read_stream().map_err(|error| self.lose_peer(error)).unwrap_or(false);
         has_moved |= self.reap()? | self.read_ring(target)?;
         if self.stage == Stage::Open && self.end.is_none() {
             match self.sender.advance(&self.control) {
@@ -178,8 +218,29 @@ impl Connection for VerbsConnection {
             self.lose_peer(Error::Broken(error));
         }
         add((self.sender.completions.descriptor(), PollFlags::IN));
-        // A stream can always be written to, so that keeps ringing until the grace has passed.
-        add((self.control.stream.as_fd(), if self.end.is_some() { PollFlags::OUT } else { PollFlags::IN }));
+        if self.longest_sleep().is_none() {
+            add((self.control.stream.as_fd(), PollFlags::IN));
+        }
+    }
+
+    fn longest_sleep(&self) -> Option<Duration> {
+        (self.end.is_some() || self.is_connecting()).then_some(GRACE / 4)
+    }
+
+    fn is_stuck(&mut self) -> bool {
+        let is_waiting = self.sender.awaits_completions() || self.is_connecting();
+        let is_still = is_waiting && self.looked.0 == self.sender.completed;
+        self.looked = (self.sender.completed, if is_still { self.looked.1.saturating_add(1) } else { 0 });
+        self.looked.1 >= PATIENT_LOOKS || oxccl_bootstrap::is_stuck(&self.control.stream)
+    }
+
+    fn halt(&mut self) -> bool {
+        self.lose_peer(Error::Closed);
+        true
+    }
+
+    fn unseen(&self) -> u64 {
+        self.unseen
     }
 
     fn is_delivered(&self) -> bool {

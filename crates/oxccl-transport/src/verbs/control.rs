@@ -7,12 +7,13 @@ use rustix::io::Errno;
 use rustix::net::SendFlags;
 use serde::{Deserialize, Serialize};
 
+use super::memory::Offer;
 use super::queues::{Address, Remote};
 use crate::Error;
 
 /// Every record is padded to this size.
 const RECORD_BYTES: usize = 128;
-const MAGIC: &[u8] = b"oxcclRC2";
+const MAGIC: &[u8] = b"oxcclRC3";
 
 #[derive(Serialize, Deserialize)]
 pub enum Record {
@@ -22,13 +23,12 @@ pub enum Record {
     Ready,
     /// Asks how to write to the region with this key.
     Ask(u64),
-    /// The region's start and length, unless it is reached only through the ring.
-    Answer(u64, Option<(Remote, u64)>),
+    /// Nothing if the region is reached only through the ring.
+    Answer(u64, Option<Offer>),
 }
 
-/// The error for a peer that does not keep to the protocol.
 pub fn violation(what: &str) -> Error {
-    Error::Broken(io::Error::new(io::ErrorKind::InvalidData, format!("the peer sent {what}")))
+    Error::Broken(crate::decoder::violation(what))
 }
 
 pub struct Control {

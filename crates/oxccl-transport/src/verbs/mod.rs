@@ -17,22 +17,23 @@ mod queues;
 mod sender;
 
 use std::io;
-use std::net::TcpStream;
 use std::sync::Arc;
 
 pub use filter::PortFilter;
 use library::RAISE_LIMIT;
 use memory::Nic;
 use oxccl_os::while_trying;
-pub use ports::{Options, Port, Survey};
+pub use ports::{Options, Port, QueueOptions, Survey};
 use rustix::process::{Resource, getrlimit};
 use rustix::thread::{CapabilitySet, capabilities};
 
-use crate::{Connection, Memory, Registration, Transport};
+use crate::{Connection, MOST_RAILS, Memory, RAILS, Registration, Route, Share, Stream, Transport, VERBS};
 
 /// The transport of a rank with RDMA ports.
 pub struct Verbs {
+    /// All of the host's that the job may use.
     nics: Vec<Arc<Nic>>,
+    share: Share,
     gpu_obstacle: Option<String>,
 }
 
@@ -43,17 +44,35 @@ impl Verbs {
     /// Rails take `ports` in turn, of which there must be one. `gpu_obstacle` is why they should not reach a GPU.
     pub fn new(ports: Vec<Port>, gpu_obstacle: Option<String>) -> Self {
         assert!(!ports.is_empty());
-        Self { nics: ports.into_iter().map(|port| Arc::new(Nic::new(port))).collect(), gpu_obstacle }
+        let (share, nics) = (Share::whole(ports.len()), ports.into_iter().map(|port| Nic::new(port).into()).collect());
+        Self { nics, share, gpu_obstacle }
     }
 
-    /// The ports in use, for the log.
-    pub fn describe(&self) -> String {
-        self.nics.iter().map(|nic| nic.port.to_string()).collect::<Vec<_>>().join(", ")
+    /// Leaves the rank only some of the ports. The rest are its neighbours'.
+    pub fn with_share(self, share: Share) -> Self {
+        Self { share, ..self }
+    }
+
+    fn nic(&self, route: Route) -> &Arc<Nic> {
+        self.share.pick(&self.nics, route)
+    }
+
+    fn add_region(&self, key: u64, memory: Memory<'_>, is_window: bool) -> io::Result<Registration> {
+        let registered = Registered(self.nics.clone(), key);
+        for (index, nic) in self.nics.iter().enumerate() {
+            if matches!(memory, Memory::Host(_)) || self.share.own.contains(&index) {
+                let action = format!("reach GPU memory from {}", nic.port.name);
+                nic.add_region(key, memory, is_window).map_err(while_trying(&action))?;
+            } else {
+                nic.remove_region(key);
+            }
+        }
+        Ok(Box::new(registered))
     }
 
     /// Refuses a limit on locked memory that a rank with so many peers could meet in the middle of a job.
     pub fn check_locked_memory(peers: usize) -> io::Result<()> {
-        let needed = (64 + 4 * peers.min(240) as u64) << 20;
+        let needed = (128 + 4 * peers.min(224) as u64) << 20;
         let is_exempt = capabilities(None).is_ok_and(|sets| sets.effective.contains(CapabilitySet::IPC_LOCK));
         match getrlimit(Resource::Memlock).current {
             Some(limit) if limit < needed && !is_exempt => Err(io::Error::other(format!(
@@ -67,16 +86,36 @@ impl Verbs {
 }
 
 impl Transport for Verbs {
-    fn open(&self, stream: TcpStream, rail: usize) -> io::Result<Box<dyn Connection>> {
-        Ok(Box::new(connection::VerbsConnection::open(self.nics[rail % self.nics.len()].clone(), stream)?))
+    fn open(&self, stream: Stream, route: Route) -> io::Result<Box<dyn Connection>> {
+        Ok(Box::new(connection::VerbsConnection::open(self.nic(route).clone(), stream.into_plain()?)?))
     }
 
     fn register(&self, key: u64, memory: Memory<'_>) -> io::Result<Registration> {
-        let registered = Registered(self.nics.clone(), key);
-        for nic in &self.nics {
-            nic.add_region(key, memory).map_err(while_trying(&format!("reach GPU memory from {}", nic.port.name)))?;
-        }
-        Ok(Box::new(registered))
+        self.add_region(key, memory, false)
+    }
+
+    fn register_window(&self, key: u64, memory: Memory<'_>) -> io::Result<Registration> {
+        self.add_region(key, memory, true)
+    }
+
+    fn takes_windows(&self) -> bool {
+        true
+    }
+
+    fn reaches_gpu(&self, route: Route) -> bool {
+        self.share.reaches_gpu(route)
+    }
+
+    fn name(&self) -> String {
+        VERBS.into()
+    }
+
+    fn describe(&self, route: Route) -> String {
+        self.nic(route).port.to_string()
+    }
+
+    fn rails(&self) -> usize {
+        (RAILS * self.nics[0].port.queues.per_rail).min(MOST_RAILS)
     }
 
     fn gpu_obstacle(&self) -> Option<&str> {
@@ -84,7 +123,7 @@ impl Transport for Verbs {
     }
 
     fn nics(&self) -> usize {
-        self.nics.len()
+        self.share.own.len()
     }
 
     fn rdma_gigabits(&self) -> Option<f64> {

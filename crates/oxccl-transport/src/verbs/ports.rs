@@ -19,16 +19,47 @@ pub struct Options {
     pub filter: PortFilter,
     /// `NCCL_IB_GID_INDEX`, for RoCE.
     pub gid_index: Option<u8>,
+    /// For every queue pair.
+    pub queues: QueueOptions,
+}
+
+/// What the settings say about queue pairs. The defaults are NCCL's.
+#[derive(Clone, Copy, Debug)]
+pub struct QueueOptions {
     /// `NCCL_IB_TC`
     pub traffic_class: u8,
     /// `NCCL_IB_SL`
     pub service_level: u8,
+    /// `NCCL_IB_TIMEOUT`: 4.096 us times 2 to this power passes before each retry.
+    pub timeout: u8,
+    /// `NCCL_IB_RETRY_CNT`
+    pub retries: u8,
+    /// `NCCL_IB_PKEY`, which is an index into the port's table.
+    pub partition: u16,
+    /// `NCCL_IB_QPS_PER_CONNECTION`
+    pub per_rail: usize,
+    /// `NCCL_IB_PCI_RELAXED_ORDERING`
+    pub is_relaxed: bool,
+}
+
+impl Default for QueueOptions {
+    fn default() -> Self {
+        Self {
+            traffic_class: 0,
+            service_level: 0,
+            timeout: 20,
+            retries: 7,
+            partition: 0,
+            per_rail: 1,
+            is_relaxed: true,
+        }
+    }
 }
 
 impl Default for Options {
     fn default() -> Self {
         let library = "libibverbs.so.1".into();
-        Self { library, filter: PortFilter::default(), gid_index: None, traffic_class: 0, service_level: 0 }
+        Self { library, filter: PortFilter::default(), gid_index: None, queues: QueueOptions::default() }
     }
 }
 
@@ -49,8 +80,7 @@ pub struct Port {
     pub(super) device: Arc<Device>,
     pub(super) attributes: PortAttr,
     pub(super) gid: GidEntry,
-    pub(super) traffic_class: u8,
-    pub(super) service_level: u8,
+    pub(super) queues: QueueOptions,
 }
 
 /// The ports that the filter admits.
@@ -160,9 +190,8 @@ impl Port {
                 .min_by_key(gid_rank)
                 .ok_or("it has no GID, so its interface has no address in this network namespace".into()),
         };
-        let &Options { traffic_class, service_level, .. } = options;
         let (name, device, gid) = (name.to_owned(), device.clone(), gid.map_err(io::Error::other)?);
-        Ok(Self { name, number, device, attributes, gid, traffic_class, service_level })
+        Ok(Self { name, number, device, attributes, gid, queues: options.queues })
     }
 
     /// Whether it is on Ethernet rather than InfiniBand.

@@ -5,6 +5,7 @@ use std::io;
 use std::os::fd::BorrowedFd;
 use std::ptr::null_mut;
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::abi::{
     self, Capacity, Channel, Completion, Cq, Qp, QpAttr, QpInit, RecvRequest, Route, Segment, SendRequest,
@@ -12,8 +13,10 @@ use super::abi::{
 use super::library::{Owned, check};
 use super::ports::{Device, Port};
 
-/// 4.096 us times 2 to this power passes before each of 7 retries, so a dead path shows in about 9 s.
-const ACK_TIMEOUT: u8 = 18;
+/// On RoCE the kernel looks the peer's address up while a queue pair connects, which can time out on a busy fabric. It is
+/// tried again so often, each time after a pause that is so much longer.
+pub const CONNECT_RETRIES: u32 = 34;
+pub const CONNECT_PAUSE: Duration = Duration::from_millis(100);
 /// Data of this size travels inside its request, on devices that have room for it.
 const INLINE_BYTES: u32 = 96;
 
@@ -183,9 +186,15 @@ impl QueuePair {
             first_packet: u32::from_le_bytes(random),
         };
         let pair = Self { handle, completions: completions.clone(), inline_bytes, address, most_reads: 1 };
-        let attributes = QpAttr { port_num: port.number, qp_access_flags: access, ..Default::default() };
+        let (port_num, pkey_index) = (port.number, port.queues.partition);
+        let attributes = QpAttr { port_num, pkey_index, qp_access_flags: access, ..Default::default() };
         let mask = abi::QP_PKEY_INDEX | abi::QP_PORT | abi::QP_ACCESS_FLAGS;
-        pair.enter(abi::QPS_INIT, attributes, mask, "prepare an RDMA queue pair")?;
+        pair.enter(
+            abi::QPS_INIT,
+            attributes,
+            mask,
+            &format!("prepare an RDMA queue pair with NCCL_IB_PKEY={pkey_index}"),
+        )?;
         Ok(pair)
     }
 
@@ -202,7 +211,26 @@ impl QueuePair {
         )
     }
 
+    /// Has the NIC carry out no more requests, from either end. Those that it has finished keep their completions.
+    pub fn stop(&self) {
+        // Only a device that has failed refuses, and that has stopped too.
+        let _ = self.enter(abi::QPS_ERR, QpAttr::default(), 0, "stop an RDMA queue pair");
+    }
+
+    /// As [`Self::try_to_connect`], until that does not time out.
     pub fn connect(&self, port: &Port, peer: &Address) -> io::Result<()> {
+        let mut retries = 0;
+        loop {
+            match self.try_to_connect(port, peer) {
+                Err(error) if error.kind() == io::ErrorKind::TimedOut && retries < CONNECT_RETRIES => retries += 1,
+                outcome => return outcome,
+            }
+            std::thread::sleep(CONNECT_PAUSE * retries);
+        }
+    }
+
+    /// After a timeout it may be called again.
+    pub fn try_to_connect(&self, port: &Port, peer: &Address) -> io::Result<()> {
         let own = &self.address;
         if peer.is_roce != own.is_roce {
             return Err(io::Error::other("one end is on InfiniBand and the other on RoCE; NCCL_IB_HCA can choose"));
@@ -217,16 +245,16 @@ impl QueuePair {
                 dgid: peer.gid,
                 sgid_index: port.gid.gid_index as u8,
                 hop_limit: u8::MAX,
-                traffic_class: port.traffic_class,
+                traffic_class: port.queues.traffic_class,
                 dlid: peer.lid,
-                sl: port.service_level,
+                sl: port.queues.service_level,
                 port_num: port.number,
                 ..Default::default()
             },
             max_rd_atomic: self.most_reads,
             max_dest_rd_atomic: self.most_reads,
-            timeout: ACK_TIMEOUT,
-            retry_cnt: 7,
+            timeout: port.queues.timeout,
+            retry_cnt: port.queues.retries,
             // A peer that has not polled for long is waited for without end, which is what 7 means.
             rnr_retry: 7,
             min_rnr_timer: 12,

@@ -1,17 +1,19 @@
 //! The sending half of a connection: it turns messages into RDMA writes.
 //!
 //! The immediate data of a write tells the peer how many bytes have come into its ring, or how many it may put into this
-//! end's again. A signal has immediate data too, so that it wakes a peer that sleeps.
+//! end's again. It is zero at the end of a message that is all direct writes, so that the peer wakes and counts it.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::io;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use super::abi::{self, Segment};
 use super::control::{Control, Record, violation};
-use super::memory::{Keys, Nic, PIECE_BYTES, Pages};
+use super::memory::{Keys, Nic, Offer, PIECE_BYTES, WRITABLE};
 use super::queues::{Completions, Operation, QueuePair, Remote, SEND};
 use crate::decoder::HEADER_BYTES;
+use crate::pages::Pages;
 use crate::{Error, Header, Span, split};
 
 /// The ring is at the start of each end's pages.
@@ -33,10 +35,16 @@ const MOST_IN_FLIGHT: usize = 2 * PIECE_BYTES;
 enum Route {
     /// With the count of the header's bytes that have gone.
     Ring(usize),
-    Direct {
-        data: Remote,
-        signal: Option<Remote>,
-    },
+    Direct(Remote, Ending),
+}
+
+/// What follows the direct writes of a message's data.
+#[derive(Clone, Copy)]
+enum Ending {
+    Nothing,
+    Signal(Remote),
+    /// The header, through the ring.
+    Header,
 }
 
 struct Message {
@@ -61,10 +69,12 @@ pub struct Sender {
     pub pair: QueuePair,
     pub completions: Arc<Completions>,
     pub nic: Arc<Nic>,
+    pub keys: Keys,
     pub pages: Pages,
     pub peer_ring: Remote,
-    /// The peer's answers, by the keys of its regions.
-    pub regions: BTreeMap<u64, Option<(Remote, u64)>>,
+    /// The peer's answers, by the keys of its regions, and the NIC's count of changes when they were asked for.
+    pub regions: BTreeMap<u64, Option<Offer>>,
+    regions_at: u64,
     /// The key whose answer has yet to come.
     pub asked: Option<u64>,
     messages: VecDeque<Message>,
@@ -73,15 +83,19 @@ pub struct Sender {
     /// Counts of bytes that have been taken and freed.
     stage: [u64; 2],
     ring: [u64; 2],
+    /// The end of the last bytes in the peer's ring that no data may pass.
+    barrier: u64,
     /// Bytes of this end's ring that the peer does not yet know to be free.
     pub owed: usize,
     /// Messages that the peer's NIC has acknowledged.
     pub sent: u64,
+    pub completed: u64,
 }
 
 impl Sender {
     pub fn new(nic: Arc<Nic>) -> io::Result<Self> {
-        let pages = Pages::new(&nic.port.device, RING_BYTES + STAGE_BYTES + COPY_BYTES)?;
+        let pages = Pages::new(RING_BYTES + STAGE_BYTES + COPY_BYTES)?;
+        let keys = Keys::at(&nic.port.device, pages.span, WRITABLE)?;
         let completions = Completions::new(&nic.port.device, DEPTH + NOTICES)?;
         let pair = QueuePair::new(&nic.port, &completions, [DEPTH, NOTICES], abi::ACCESS_REMOTE_WRITE)?;
         (0..NOTICES).try_for_each(|_| pair.await_notice())?;
@@ -89,17 +103,21 @@ impl Sender {
             pair,
             completions,
             nic,
+            keys,
             pages,
             peer_ring: Remote::default(),
             regions: BTreeMap::new(),
+            regions_at: 0,
             asked: None,
             messages: VecDeque::new(),
             requests: VecDeque::new(),
             bytes_in_flight: 0,
             stage: [0; 2],
             ring: [0; 2],
+            barrier: 0,
             owed: 0,
             sent: 0,
+            completed: 0,
         })
     }
 
@@ -113,9 +131,14 @@ impl Sender {
         if self.ring[1] > self.ring[0] { Err(violation("more credits than it owed")) } else { Ok(()) }
     }
 
+    pub fn awaits_completions(&self) -> bool {
+        !self.requests.is_empty()
+    }
+
     /// Retires the oldest request.
     pub fn complete(&mut self) {
         if let Some(request) = self.requests.pop_front() {
+            self.completed += 1;
             self.bytes_in_flight -= request.bytes;
             self.stage[1] = request.staged;
             self.sent += u64::from(request.ends_message);
@@ -141,23 +164,35 @@ impl Sender {
     fn route(&mut self, header: &Header, control: &Control) -> io::Result<Option<Route>> {
         let data = (header.bytes > 0).then_some((header.place, header.bytes));
         let signal = (header.kind == Header::PUT_SIGNAL).then_some((header.signal, 8));
-        if header.kind > Header::PUT_SIGNAL || data.or(signal).is_none() || signal.is_some_and(|it| it.0 % 8 != 0) {
+        if !header.is_put() || data.or(signal).is_none() || signal.is_some_and(|it| it.0 % 8 != 0) {
             return Ok(Some(Route::Ring(0)));
         }
-        let mut found = [None; 2];
-        for (found, range) in found.iter_mut().zip([data, signal]) {
-            let Some(((key, offset), bytes)) = range.map(|(place, bytes)| (split(place), bytes)) else { continue };
-            match self.regions.get(&key) {
-                Some(&Some((start, room))) if offset.saturating_add(bytes) <= room => *found = Some(start.plus(offset)),
-                // If the range is out of bounds, the peer says so.
-                Some(_) => return Ok(Some(Route::Ring(0))),
-                None if self.asked.replace(key).is_none() => return control.send(&Record::Ask(key)).map(|()| None),
-                None => return Ok(None),
-            }
+        let changes = self.nic.changes.load(Relaxed);
+        if self.asked.is_none() && std::mem::replace(&mut self.regions_at, changes) != changes {
+            self.regions.clear();
         }
-        // It must not pass what the peer has yet to take out of its ring.
-        Ok((self.ring[0] == self.ring[1])
-            .then(|| Route::Direct { data: found[0].unwrap_or_default(), signal: found[1] }))
+        let mut found = [None; 2];
+        for (index, range) in [data, signal].into_iter().enumerate() {
+            let Some(((key, offset), bytes)) = range.map(|(place, bytes)| (split(place), bytes)) else { continue };
+            let offer = match self.regions.get(&key) {
+                // If the range is out of bounds, the peer says so.
+                Some(offer) => offer.filter(|offer| offset.saturating_add(bytes) <= offer.bytes),
+                None if self.asked.is_none() => {
+                    return control.send(&Record::Ask(*self.asked.insert(key))).map(|()| None);
+                }
+                None => return Ok(None),
+            };
+            found[index] = offer.and_then(|offer| [Some(offer.data), offer.signals][index]).map(|it| it.plus(offset));
+        }
+        // It must not pass what the peer has yet to take out of its ring, except that data may pass signals.
+        let (ending, barrier) = match found {
+            [None, _] if data.is_some() => return Ok(Some(Route::Ring(0))),
+            [None, None] => return Ok(Some(Route::Ring(0))),
+            [_, Some(signal)] => (Ending::Signal(signal), self.ring[0]),
+            _ if header.kind == Header::PUT => (Ending::Nothing, self.barrier),
+            _ => (Ending::Header, self.barrier),
+        };
+        Ok((self.ring[1] >= barrier).then(|| Route::Direct(found[0].unwrap_or_default(), ending)))
     }
 
     /// Posts the next write of the first message, unless that must wait.
@@ -173,12 +208,10 @@ impl Sender {
             Route::Ring(done) => {
                 (self.peer_ring.plus(offset as u64), ring_room, &bytemuck::bytes_of(&header)[done..], false)
             }
-            Route::Direct { signal: Some(to), .. } if message.rest.bytes == 0 => {
+            Route::Direct(_, Ending::Signal(to)) if message.rest.bytes == 0 => {
                 (to, 8, bytemuck::bytes_of(&header.value), true)
             }
-            Route::Direct { data, .. } => {
-                (data.plus(header.bytes - message.rest.bytes as u64), usize::MAX, &[][..], false)
-            }
+            Route::Direct(data, _) => (data.plus(header.bytes - message.rest.bytes as u64), usize::MAX, &[][..], false),
         };
         if message.piece.0 == 0 && message.rest.bytes > 0 {
             let bytes = message.rest.bytes.min(PIECE_BYTES);
@@ -211,10 +244,18 @@ impl Sender {
         let (operation, is_last) = match &mut route {
             Route::Ring(done) => {
                 (*done, self.ring[0]) = (*done + head.len(), self.ring[0] + source.bytes as u64);
+                if header.bytes > 0 || !header.is_put() {
+                    self.barrier = self.ring[0];
+                }
                 (Operation::Notify(source.bytes as u32), *done == HEADER_BYTES && message.rest.bytes == 0)
             }
             _ if is_signal => (Operation::Notify(0), true),
-            Route::Direct { signal, .. } => (Operation::Write, signal.is_none() && message.rest.bytes == 0),
+            Route::Direct(_, Ending::Nothing) if message.rest.bytes == 0 => (Operation::Notify(0), true),
+            Route::Direct(_, Ending::Header) if message.rest.bytes == 0 => {
+                (route, message.header.bytes) = (Route::Ring(0), 0);
+                (Operation::Write, false)
+            }
+            Route::Direct(..) => (Operation::Write, false),
         };
         message.route = Some(route);
         self.messages.drain(..usize::from(is_last));
@@ -230,7 +271,7 @@ impl Sender {
         to: Remote,
         ends_message: bool,
     ) -> io::Result<()> {
-        let lkey = keys.as_deref().unwrap_or(self.pages.keys()).local();
+        let lkey = keys.as_deref().unwrap_or(&self.keys).local();
         let local = Segment { addr: address as u64, length: bytes as u32, lkey };
         // SAFETY: the stage and the keys are kept until the request completes, and a message's source until it is sent.
         unsafe { self.pair.post(SEND, operation, local, to, keys.is_none())? };

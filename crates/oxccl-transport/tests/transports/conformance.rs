@@ -18,7 +18,7 @@ crate::tests! {
     both_directions_at_once, puts_and_requests_keep_their_order, a_target_may_wait_and_take_little_at_a_time,
     a_put_out_of_range_writes_nothing, delivered_puts_outlive_their_sender, a_closed_peer_ends_what_is_unfinished,
     a_dropped_connection_is_written_no_more, an_idle_connection_sleeps, memory_that_is_mapped_again_is_not_stale,
-    a_fork_disturbs_nothing, junk_on_the_stream_writes_nothing, it_passes_its_trial
+    a_fork_disturbs_nothing, a_window_is_written_until_it_is_dropped, junk_on_the_stream_writes_nothing, it_passes_its_trial
 }
 
 fn sizes_around_every_limit(make: Make) {
@@ -112,7 +112,12 @@ fn delivered_puts_outlive_their_sender(make: Make) {
     messages.put(&mut ends[0], WINDOW);
     run(&mut ends[..1], |ends| ends[0].sent == 11).unwrap();
     run(&mut ends[1..], |ends| ends[0].sent == 1).unwrap();
+    ends[0].connection.as_mut().unwrap().finish();
     while !ends[0].connection.as_ref().unwrap().is_delivered() {
+        // A plugin moves nothing by itself.
+        if ends[0].transport.name() == "Strict" {
+            ends.iter_mut().for_each(|end| _ = end.poll().unwrap());
+        }
         std::thread::sleep(Duration::from_millis(1));
     }
     ends[0].connection = None;
@@ -154,7 +159,7 @@ fn an_idle_connection_sleeps(make: Make) {
     // Late completions may ring a few times, but a peer that does nothing is neither an error nor a reason to wake.
     let count = |_: &[End]| {
         polls += 1;
-        polls > 100
+        polls > 300
     };
     assert!(!run_for(&mut ends, BRIEF, count).unwrap());
 }
@@ -201,6 +206,27 @@ fn a_fork_disturbs_nothing(make: Make) {
     messages.put(&mut ends[0], REGISTERED);
     deliver(&mut ends);
     messages.assert_arrived(&ends[1], REGISTERED);
+}
+
+fn a_window_is_written_until_it_is_dropped(make: Make) {
+    let messages = Messages::new([1, 300, LARGE, 0, 5000]);
+    let mut ends = open(make, messages.image.len());
+    let window = Memory::Host(span_of(&mut ends[1].regions.data[WINDOW as usize]));
+    let registration = ends[1].transport.register_window(WINDOW, window);
+    assert_eq!(registration.is_ok(), ends[1].transport.takes_windows());
+    messages.put(&mut ends[0], WINDOW);
+    // The signal of this one is the target's to give, once its data is there.
+    let mut last = messages.image[..9].to_vec();
+    ends[0].send(*Header::PUT_AND_TELL.start(), place(WINDOW, 0), span_of(&mut last));
+    run(&mut ends, |ends| ends[0].sent == 6 && ends[1].regions.requests.len() == 1).unwrap();
+    messages.assert_arrived(&ends[1], WINDOW);
+
+    // The peer still has its key, and the target takes nothing more.
+    drop(registration);
+    ends[1].regions.is_held = true;
+    ends[0].put(place(WINDOW, 0), &[0; 300]);
+    let _ = run_for(&mut ends, BRIEF, |_| false);
+    messages.assert_arrived(&ends[1], WINDOW);
 }
 
 fn junk_on_the_stream_writes_nothing(make: Make) {

@@ -4,17 +4,17 @@ use std::fs::File;
 use std::io::Write;
 use std::os::fd::AsFd;
 use std::os::unix::fs::FileExt;
-use std::path::PathBuf;
 use std::process::{Command, Stdio};
-use std::sync::{Arc, LazyLock};
+use std::sync::Arc;
 
 use std::time::Duration;
 
 use oxccl_bootstrap::{JoinOptions, UniqueId, join};
-use oxccl_transport::verbs::{Options, Survey, Verbs};
-use oxccl_transport::{Error, Header, Memory, Registration, Span, Transport, place, trial};
-use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous};
+use oxccl_transport::verbs::{Options, QueueOptions, Survey, Verbs};
+use oxccl_transport::{Error, Header, Memory, Registration, Share, Span, Transport, place, trial};
+use rustix::mm::{MapFlags, ProtFlags, mmap};
 
+use crate::compiled;
 use crate::rig::*;
 
 #[allow(dead_code)]
@@ -27,7 +27,9 @@ crate::tests! {
     rails_take_ports_in_turn, the_path_has_the_smaller_mtu, gpu_memory_is_reached_by_the_nic_alone,
     a_gpu_that_is_out_of_reach_is_refused, a_dead_path_ends_the_connection_with_its_cause,
     a_put_to_a_region_needs_no_poll_of_its_peer, junk_from_the_peer_stays_inside_the_regions,
-    hosts_take_rdma_where_it_works, hosts_stay_on_tcp_where_it_does_not, a_port_is_tried_alone
+    hosts_take_rdma_where_it_works, hosts_stay_on_tcp_where_it_does_not, a_port_is_tried_alone,
+    gpu_memory_is_reached_without_a_dma_buf, the_settings_reach_the_queue_pair, a_slow_lookup_is_tried_again,
+    a_window_is_written_by_the_nic, rails_that_are_not_joined_carry_all_pairs
 }
 
 /// Whether the C compiler accepts `source` after `verbs.h`.
@@ -45,16 +47,7 @@ pub fn can_be_built() -> bool {
 }
 
 fn options(filter: &str) -> Options {
-    static LIBRARY: LazyLock<PathBuf> = LazyLock::new(|| {
-        let built = tempfile::NamedTempFile::new_in(env!("CARGO_TARGET_TMPDIR")).unwrap().into_temp_path();
-        let source = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/transports/fake_verbs.c");
-        let flags = ["-std=gnu2x", "-shared", "-fPIC", "-pthread", "-Wall", "-Werror", source, "-o"];
-        assert!(Command::new("cc").args(flags).arg(&built).status().unwrap().success());
-        let library = built.with_file_name("fake_verbs.so");
-        built.persist(&library).unwrap();
-        library
-    });
-    Options { library: LIBRARY.clone(), filter: filter.parse().unwrap(), ..Options::default() }
+    Options { library: compiled::verbs(), filter: filter.parse().unwrap(), ..Options::default() }
 }
 
 pub fn transport(filter: &str) -> Arc<dyn Transport> {
@@ -113,25 +106,27 @@ fn the_path_has_the_smaller_mtu() {
     Messages::new([5000]).carry(|bytes| open_between(["roce9", "roce10"], 0, bytes));
 }
 
-/// Memory that the CPU cannot touch at its address, and whose file is its dma-buf.
-struct Gpu {
-    span: Span,
-    file: File,
+/// Memory whose file is its dma-buf. The CPU cannot touch it at its address, unless it is to be reached there.
+pub struct Gpu {
+    pub span: Span,
+    pub file: File,
+    is_mapped: bool,
 }
 
 impl Gpu {
-    const KEY: u64 = 9;
+    pub const KEY: u64 = 9;
 
-    fn holding(bytes: &[u8]) -> Self {
+    pub fn holding(bytes: &[u8], is_mapped: bool) -> Self {
         let file = File::from(rustix::fs::memfd_create("gpu", rustix::fs::MemfdFlags::CLOEXEC).unwrap());
         file.write_all_at(bytes, 0).unwrap();
+        let access = if is_mapped { ProtFlags::READ | ProtFlags::WRITE } else { ProtFlags::empty() };
         // SAFETY: the mapping is new.
-        let start = unsafe { mmap_anonymous(std::ptr::null_mut(), bytes.len(), ProtFlags::empty(), MapFlags::PRIVATE) };
-        Self { span: Span { address: start.unwrap() as usize, bytes: bytes.len() }, file }
+        let start = unsafe { mmap(std::ptr::null_mut(), bytes.len(), access, MapFlags::SHARED, &file, 0) };
+        Self { span: Span { address: start.unwrap() as usize, bytes: bytes.len() }, file, is_mapped }
     }
 
-    fn register(&self, transport: &dyn Transport) -> std::io::Result<Registration> {
-        transport.register(Self::KEY, Memory::Gpu(self.span, self.file.as_fd()))
+    pub fn register(&self, transport: &dyn Transport) -> std::io::Result<Registration> {
+        transport.register(Self::KEY, Memory::Gpu(self.span, (!self.is_mapped).then(|| (self.file.as_fd(), 0))))
     }
 }
 
@@ -139,7 +134,7 @@ fn gpu_memory_is_reached_by_the_nic_alone() {
     let mut messages = Messages::new([1, 0, 300, 60_000, 5 << 20]);
     let bytes = messages.image.len();
     for (from_gpu, key) in [(false, Gpu::KEY), (true, Gpu::KEY), (true, REGISTERED), (true, WINDOW)] {
-        let [source, target] = [&messages.image, &vec![UNTOUCHED; bytes]].map(|bytes| Gpu::holding(bytes));
+        let [source, target] = [&messages.image, &vec![UNTOUCHED; bytes]].map(|bytes| Gpu::holding(bytes, false));
         let mut ends = open_between(["roce9"; 2], 0, bytes);
         let _kept = [source.register(&*ends[0].transport).unwrap(), target.register(&*ends[1].transport).unwrap()];
         let start = if from_gpu { source.span } else { span_of(&mut messages.image) }.address;
@@ -156,8 +151,62 @@ fn gpu_memory_is_reached_by_the_nic_alone() {
 }
 
 fn a_gpu_that_is_out_of_reach_is_refused() {
-    let refusal = Gpu::holding(&[0]).register(&*transport("tight0")).err().unwrap().to_string();
+    let refusal = Gpu::holding(&[0; 1 << 20], false).register(&*transport("tight0")).err().unwrap().to_string();
     assert!(refusal.starts_with("cannot reach GPU memory from tight0: cannot register GPU memory"), "{refusal}");
+    assert!(refusal.contains("load nvidia-peermem"), "{refusal}");
+}
+
+fn gpu_memory_is_reached_without_a_dma_buf() {
+    let ([source, target], mut found) = ([[7; 9], [0; 9]].map(|bytes| Gpu::holding(&bytes, true)), [0; 9]);
+    let mut ends = open_between(["ib0"; 2], 0, 1);
+    let _kept = [source.register(&*ends[0].transport).unwrap(), target.register(&*ends[1].transport).unwrap()];
+    ends[0].send(Header::PUT_SIGNAL, place(Gpu::KEY, 0), source.span);
+    deliver(&mut ends);
+    target.file.read_exact_at(&mut found, 0).unwrap();
+    assert_eq!(found, [7; 9]);
+}
+
+fn with_queues(queues: QueueOptions, filter: &str) -> Arc<dyn Transport> {
+    Arc::new(Verbs::new(Survey::take(&Options { queues, ..options(filter) }).unwrap().ports, None))
+}
+
+/// The device carries only what has partition 3, timeout 22, 5 retries and strict ordering.
+fn the_settings_reach_the_queue_pair() {
+    let right = QueueOptions { partition: 3, timeout: 22, retries: 5, is_relaxed: false, ..Default::default() };
+    trial::alone(&*with_queues(right, "picky0")).unwrap();
+    let QueueOptions { partition, timeout, retries, is_relaxed, .. } = QueueOptions::default();
+    for wrong in [
+        QueueOptions { partition, ..right },
+        QueueOptions { timeout, ..right },
+        QueueOptions { retries, ..right },
+        QueueOptions { is_relaxed, ..right },
+    ] {
+        assert!(trial::alone(&*with_queues(wrong, "picky0")).is_err(), "{wrong:?}");
+    }
+    assert_eq!([1, 3, 128].map(|per_rail| with_queues(QueueOptions { per_rail, ..right }, "ib0").rails()), [4, 12, 64]);
+}
+
+fn a_slow_lookup_is_tried_again() {
+    trial::alone(&*transport("slow0")).unwrap();
+}
+
+fn a_window_is_written_by_the_nic() {
+    let (source, mut ends) = (content(0, 1 << 20), open_between(["ib0"; 2], 0, 1 << 20));
+    let window = Memory::Host(span_of(&mut ends[1].regions.data[WINDOW as usize]));
+    let _kept = ends[1].transport.register_window(WINDOW, window).unwrap();
+    ends[1].regions.is_held = true;
+    ends[0].put(place(WINDOW, 0), &source);
+    deliver(&mut ends);
+    assert!(ends[1].regions.data[WINDOW as usize] == source);
+}
+
+fn rails_that_are_not_joined_carry_all_pairs() {
+    let ranks = ["a", "a", "b", "b"].map(|host| (host, "rail"));
+    let with = |are_joined| {
+        try_shares(&ranks, &|rank| Share::new(rank, [0, 1, 0, 1].map(|nic| vec![nic]).into(), are_joined).into())
+    };
+    assert!(with(true)[0].as_ref().is_some_and(|(_, reason)| reason.ends_with("does not answer")));
+    assert_eq!(with(false), vec![None; 4]);
 }
 
 fn a_dead_path_ends_the_connection_with_its_cause() {
@@ -183,8 +232,8 @@ fn junk_from_the_peer_stays_inside_the_regions() {
     let (mut errors, mut refusals) = (std::collections::BTreeSet::new(), 0);
     let messages = Messages::new([70_000, 10, 300_000, 0, 20_000, 9000].repeat(2));
     for traffic_class in 0..100 {
-        let ports = || Survey::take(&Options { traffic_class, ..options("noisy0") }).unwrap().ports;
-        let mut ends = open(&|| Arc::new(Verbs::new(ports(), None)), messages.image.len());
+        let queues = QueueOptions { traffic_class, ..Default::default() };
+        let mut ends = open(&|| with_queues(queues, "noisy0"), messages.image.len());
         messages.put(&mut ends[0], WINDOW);
         // Junk may also leave both ends waiting.
         match run_for(&mut ends, Duration::from_millis(10), |ends| ends[1].signal() == 12) {
@@ -201,12 +250,19 @@ fn junk_from_the_peer_stays_inside_the_regions() {
 
 /// What each rank finds, given its host and ports. Whatever that is, the job must not have failed.
 fn try_hosts(ranks: &[(&str, &str)]) -> Vec<Option<(usize, String)>> {
+    try_shares(ranks, &|_| None)
+}
+
+fn try_shares(ranks: &[(&str, &str)], share: &(dyn Fn(usize) -> Option<Share> + Sync)) -> Vec<Option<(usize, String)>> {
     let id = UniqueId::generate().unwrap().served_here(Some("=lo")).unwrap();
     let rank = |rank: usize| {
-        let (host, transport) = (ranks[rank].0, transport(ranks[rank].1));
+        let (host, ports) = (ranks[rank].0, Survey::take(&options(ranks[rank].1)).unwrap().ports);
+        let share = share(rank).unwrap_or(Share::whole(ports.len()));
+        let transport = Arc::new(Verbs::new(ports, None).with_share(share));
         let options = JoinOptions { host_id: Some(host.into()), interfaces: Some("=lo".into()), ..Default::default() };
         let (_team, Some(plane)) = join(&id, rank, ranks.len(), options).unwrap() else { panic!("there is one host") };
-        let outcome = trial::in_host_memory(&*transport, |subject| trial::between_hosts(&plane, &*transport, subject));
+        let outcome =
+            trial::in_host_memory(&*transport, 0, |subject| trial::between_hosts(&plane, &*transport, subject));
         plane.barrier("go on").and(outcome.unwrap()).unwrap()
     };
     std::thread::scope(|scope| {

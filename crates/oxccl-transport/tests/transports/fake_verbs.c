@@ -8,6 +8,7 @@
 #include <stdlib.h>
 #include <sys/eventfd.h>
 #include <sys/mman.h>
+#include <time.h>
 #include <unistd.h>
 #undef ibv_query_port
 
@@ -35,12 +36,13 @@ struct pair {
   struct ibv_qp_cap cap;
   struct ibv_qp_attr init, path, start;
   struct request requests[MOST];
-  unsigned head, tail, receives, seed;
+  unsigned head, tail, receives, seed, lookups;
   uint64_t receive_id;
   struct pair* next;
 };
 
-static const char* const NAMES[] = {"roce10", "roce9", "ib0", "iwarp0", "paging0", "tight0", "noisy0", "cut0"};
+static const char* const NAMES[] = {"roce10", "roce9",  "ib0",   "iwarp0", "paging0", "tight0", "noisy0",
+                                    "cut0",   "picky0", "slow0", "rail0",  "rail1",   "flaky0", "flaky1"};
 enum { DEVICES = sizeof NAMES / sizeof *NAMES };
 static struct ibv_device devices[DEVICES];
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
@@ -48,6 +50,7 @@ static pthread_cond_t work = PTHREAD_COND_INITIALIZER;
 static struct region* regions;
 static struct pair* pairs;
 static unsigned serial;
+_Atomic unsigned fake_cuts;
 
 static void unlock(int*) { pthread_mutex_unlock(&lock); }
 #define LOCKED __attribute__((cleanup(unlock))) int held = pthread_mutex_lock(&lock)
@@ -97,6 +100,25 @@ static bool can_start(struct pair* pair) {
   return !needs_receive || !peer || peer->receives > 0 || pair->qp.state != IBV_QPS_RTS;
 }
 
+// A flaky device goes down now and then, for up to a second. That may be between a write and its acknowledgement.
+static bool is_down(struct ibv_context* context) {
+  static long long back_at[DEVICES];
+  static unsigned seed = 1;
+  struct timespec time;
+  if (strncmp(context->device->name, "flaky", 5)) return false;
+  clock_gettime(CLOCK_MONOTONIC, &time);
+  long long now = time.tv_sec * 1000LL + time.tv_nsec / 1000000, *until = &back_at[context->device - devices];
+  if (now >= *until && rand_r(&seed) % 500 == 0) *until = now + 1 + rand_r(&seed) % 1000, fake_cuts++;
+  return now < *until;
+}
+
+static bool has_path(struct pair* pair, struct pair* peer) {
+  struct ibv_context* own = pair->qp.context;
+  if (is(own, "picky0")) return pair->init.pkey_index == 3 && pair->start.timeout == 22 && pair->start.retry_cnt == 5;
+  if (!strncmp(own->device->name, "rail", 4)) return own->device == peer->qp.context->device;
+  return !is(own, "cut0") && !is_down(own);
+}
+
 static enum ibv_wc_status execute(struct pair* pair, struct request* request) {
   struct ibv_send_wr* wr = &request->wr;
   size_t bytes = wr->num_sge ? request->sge.length : 0;
@@ -104,12 +126,17 @@ static enum ibv_wc_status execute(struct pair* pair, struct request* request) {
   if (pair->qp.state != IBV_QPS_RTS) return IBV_WC_WR_FLUSH_ERR;
   if (!local) return IBV_WC_LOC_PROT_ERR;
   struct pair* peer = peer_of(pair);
-  if (!peer || is(pair->qp.context, "cut0")) return IBV_WC_RETRY_EXC_ERR;
+  if (!peer || !has_path(pair, peer)) return IBV_WC_RETRY_EXC_ERR;
   assert(peer->path.rq_psn == pair->start.sq_psn && peer->path.path_mtu == pair->path.path_mtu);
 
   unsigned access = IBV_ACCESS_REMOTE_WRITE;
   struct region* remote = find(peer->qp.pd, wr->wr.rdma.rkey, wr->wr.rdma.remote_addr, bytes, access);
   if (!remote || !(peer->init.qp_access_flags & access)) return IBV_WC_REM_ACCESS_ERR;
+  bool is_relaxed = remote->access & IBV_ACCESS_RELAXED_ORDERING;
+  // A signal or a ring's bytes must not pass earlier data. The tests' signals are a region of 16 bytes.
+  assert(!is_relaxed || wr->imm_data == 0);
+  assert(!is_relaxed || remote->mr.length != 16);
+  if (is(pair->qp.context, "picky0") && is_relaxed) return IBV_WC_REM_ACCESS_ERR;
   char* here = wr->send_flags & IBV_SEND_INLINE ? request->inlined : reach(local, request->sge.addr);
   char* there = reach(remote, wr->wr.rdma.remote_addr);
   memcpy(there, here, bytes);
@@ -122,7 +149,7 @@ static enum ibv_wc_status execute(struct pair* pair, struct request* request) {
     peer->receives--;
     complete(peer->qp.recv_cq, (struct ibv_wc){.wr_id = peer->receive_id, .imm_data = wr->imm_data});
   }
-  return IBV_WC_SUCCESS;
+  return is_down(pair->qp.context) ? IBV_WC_RETRY_EXC_ERR : IBV_WC_SUCCESS;
 }
 
 __attribute__((noreturn)) static void* serve(void*) {
@@ -237,10 +264,15 @@ struct ibv_mr* ibv_reg_mr_iova2(struct ibv_pd* pd, void*, size_t bytes, uint64_t
     assert(!(access & IBV_ACCESS_REMOTE_WRITE));
     if (!is(pd->context, "paging0")) return refuse(EOPNOTSUPP);
   }
-  // A signal must not pass its data.
-  assert(!(access & IBV_ACCESS_REMOTE_WRITE && access & IBV_ACCESS_RELAXED_ORDERING));
-  // There sources need no pinning.
-  assert(!is(pd->context, "paging0") || access & (IBV_ACCESS_ON_DEMAND | IBV_ACCESS_LOCAL_WRITE));
+  // There sources need no pinning, unless they are the windows that peers write.
+  bool is_window;
+  {
+    LOCKED;
+    struct region* region = regions;
+    while (region && region->mr.addr != (void*)address) region = region->next;
+    is_window = region;
+  }
+  assert(!is(pd->context, "paging0") || access & (IBV_ACCESS_ON_DEMAND | IBV_ACCESS_LOCAL_WRITE) || is_window);
   if (is(pd->context, "tight0") && bytes > 512 << 10) return refuse(ENOMEM);
   return add_region(pd, address, bytes, access, NULL);
 }
@@ -248,14 +280,17 @@ struct ibv_mr* ibv_reg_mr_iova2(struct ibv_pd* pd, void*, size_t bytes, uint64_t
 struct ibv_mr* ibv_reg_dmabuf_mr(struct ibv_pd* pd, uint64_t offset, size_t bytes, uint64_t address, int fd,
                                  int access) {
   if (is(pd->context, "tight0")) return refuse(EOPNOTSUPP);
-  return add_region(pd, address, bytes, access, mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, fd, offset));
+  size_t skew = offset % 4096;
+  assert(address % 4096 == skew);
+  char* pages = mmap(NULL, skew + bytes, PROT_READ | PROT_WRITE, MAP_SHARED, fd, offset - skew);
+  return add_region(pd, address, bytes, access, pages + skew);
 }
 
 int ibv_dereg_mr(struct ibv_mr* mr) {
   LOCKED;
   struct region* region = (struct region*)mr;
   UNLINK(regions, region);
-  if (region->gpu) munmap(region->gpu, mr->length);
+  if (region->gpu) munmap(region->gpu - (uintptr_t)mr->addr % 4096, (uintptr_t)mr->addr % 4096 + mr->length);
   return mr->pd->handle--, free(region), 0;
 }
 
@@ -291,6 +326,8 @@ int ibv_modify_qp(struct ibv_qp* qp, struct ibv_qp_attr* attr, int) {
   LOCKED;
   struct pair* pair = (struct pair*)qp;
   assert(attr->qp_state == qp->state + 1 || attr->qp_state == IBV_QPS_ERR);
+  if (is(qp->context, "slow0") && attr->qp_state == IBV_QPS_RTR && pair->lookups++ < 2) return ETIMEDOUT;
+  if (attr->qp_state == IBV_QPS_ERR) pthread_cond_signal(&work);
   if (attr->qp_state == IBV_QPS_INIT) pair->init = *attr;
   if (attr->qp_state == IBV_QPS_RTS) pair->start = *attr;
   if (attr->qp_state == IBV_QPS_RTR) {

@@ -1,7 +1,9 @@
-//! One suite for transports: TCP, this host's RDMA ports, and a stand-in for libibverbs.
+//! One suite for transports: TCP, this host's RDMA ports, a stand-in for libibverbs, and a strict net plugin.
 
+mod compiled;
 mod conformance;
 mod fake;
+mod plugins;
 mod rig;
 
 use std::sync::Arc;
@@ -39,10 +41,16 @@ fn main() {
             trials.push(trial(format!("tcp::pool_of_{threads}::{name}"), true, run));
         }
         trials.push(trial(format!("verbs::{name}"), has_ports, move || test(&|| Arc::new(Verbs::new(ports(), None)))));
+        trials.push(trial(format!("plugin::{name}"), true, move || test(&|| plugins::transport(12))));
         for device in ["ib0", "paging0", "tight0"] {
             trials.push(trial(format!("fake::{device}::{name}"), can_fake, move || test(&|| fake::transport(device))));
         }
     }
     trials.extend(fake::TESTS.iter().map(|&(name, test)| trial(format!("fake::{name}"), can_fake, test)));
+    for version in 7..=12 {
+        let of_version =
+            |&(name, test): &(_, fn(u32))| trial(format!("plugin::v{version}::{name}"), true, move || test(version));
+        trials.extend(plugins::TESTS.iter().map(of_version));
+    }
     libtest_mimic::run(&arguments, trials).exit();
 }

@@ -8,7 +8,9 @@ use std::time::{Duration, Instant};
 
 use oxccl_bootstrap::{Failure, FailureKind};
 use oxccl_os::sleep_on;
-use oxccl_transport::{Connection, Error, Header, Memory, Registration, Room, Span, Target, Transport, place, split};
+use oxccl_transport::{
+    Connection, Error, Header, Memory, Registration, Room, Route, Span, Target, Transport, place, split,
+};
 
 /// Only turns a hang, or an alarm that never rings, into a failed test.
 const HANG: Duration = Duration::from_secs(90);
@@ -51,7 +53,7 @@ impl Regions {
 // SAFETY: every room is checked.
 unsafe impl Target for Regions {
     fn room(&mut self, header: &Header, done: u64) -> Result<Option<Room>, Failure> {
-        let address = self.locate(header.place, header.bytes)? + done as usize;
+        let address = if header.bytes > 0 { self.locate(header.place, header.bytes)? + done as usize } else { 0 };
         let span = Span { address, bytes: self.appetite.min((header.bytes - done) as usize) };
         Ok((!self.is_held).then_some(Room { span, is_lasting: split(header.place).0 == REGISTERED }))
     }
@@ -84,7 +86,7 @@ impl End {
             Regions { data, signals: Box::default(), requests: Vec::new(), appetite: usize::MAX, is_held: false };
         let register = |key| transport.register(key, Memory::Host(regions.span(key).unwrap())).unwrap();
         let _registrations = [REGISTERED, SIGNALS].map(register);
-        let connection = Some(transport.open(stream, rail).unwrap());
+        let connection = Some(transport.open(stream.into(), Route { peer: 0, nic: rail }).unwrap());
         Self { connection, _registrations, transport, regions, queued: 0, sent: 0 }
     }
 
@@ -128,7 +130,7 @@ pub fn open(make: Make, bytes: usize) -> [End; 2] {
 
 /// Polls until `is_done`, and sleeps on the alarms whenever the contract allows. It is false after `patience` asleep.
 pub fn run_for(ends: &mut [End], patience: Duration, mut is_done: impl FnMut(&[End]) -> bool) -> Result<bool, Error> {
-    let started = Instant::now();
+    let (started, mut moved_at) = (Instant::now(), Instant::now());
     while !is_done(ends) {
         let mut alarms = Vec::new();
         for connection in ends.iter_mut().filter_map(|end| end.connection.as_mut()) {
@@ -137,8 +139,13 @@ pub fn run_for(ends: &mut [End], patience: Duration, mut is_done: impl FnMut(&[E
         }
         let has_moved = ends.iter_mut().try_fold(false, |any, end| end.poll().map(|has_moved| any | has_moved))?;
         let alarms = alarms.iter().map(|(descriptor, events)| (std::os::fd::AsFd::as_fd(descriptor), *events));
-        if started.elapsed() > HANG || !has_moved && !is_done(ends) && !sleep_on(alarms, Some(patience)).contains(&true)
-        {
+        let nap = ends.iter().filter_map(|end| end.connection.as_ref()?.longest_sleep()).min();
+        if has_moved || is_done(ends) || sleep_on(alarms, nap.or(Some(patience))).contains(&true) {
+            moved_at = Instant::now();
+        } else if nap.is_none() || moved_at.elapsed() > patience {
+            return Ok(false);
+        }
+        if started.elapsed() > HANG {
             return Ok(false);
         }
     }

@@ -181,6 +181,10 @@ fn obey(current: &mut Option<Communicator>, words: &[&str]) -> oxccl::Result<Str
         "cycles" => (0..number(1)).try_for_each(|_| sum(&comm().shrink(&[], config())?, 1))?,
         "sum" => sum(comm(), number(1))?,
         "sum-for-ever" => (0..).try_for_each(|round| sum(comm(), 1 << (round % 19)))?,
+        "churn-until" => return crate::links::churn(comm(), words[1].as_ref(), number(2)),
+        "time-sums" => return crate::links::time_sums(comm(), number(1)),
+        "encrypt" => oxccl::set_encryption(words.get(1).map(|key| key.as_bytes()))?,
+        "overhear" => return crate::encryption::overhear(|| comm().recv(&mut vec![0u8; number(2)], number(1))),
         "broadcast" => {
             let mut output = [0];
             comm().broadcast(&[comm().rank() as u64], &mut output, number(1))?;

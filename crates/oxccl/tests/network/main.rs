@@ -5,10 +5,13 @@
 //! With `--nocapture`, lines that start with "measured" give the times.
 
 mod actor;
+mod encryption;
+mod links;
 mod loopback;
 mod namespaces;
 mod recovery;
 mod secrets;
+mod soft_roce;
 
 use std::time::Instant;
 
@@ -50,6 +53,9 @@ fn trials() -> Vec<Trial> {
     let groups = [
         ("slow::loopback", loopback::SLOW_TESTS, has_time),
         ("slow::namespaces", namespaces::SLOW_TESTS, has_time && has_namespaces),
+        ("slow::links", links::SLOW_TESTS, has_time && has_namespaces),
+        ("encryption", encryption::TESTS, has_namespaces),
+        ("soft_roce", soft_roce::TESTS, soft_roce::is_here()),
         ("loopback", loopback::TESTS, true),
         ("recovery", recovery::TESTS, true),
         ("secrets", secrets::TESTS, true),

@@ -23,10 +23,10 @@ pub const SLOW_TESTS: &[Test] = &[
 ];
 
 /// A network and a host name, which last as long as the process that holds them.
-struct Namespace(Child);
+pub struct Namespace(pub Child);
 
 impl Namespace {
-    fn new() -> Option<Self> {
+    pub fn new() -> Option<Self> {
         let mut holder = Command::new("unshare");
         holder.args(["--net", "--uts", "sh", "-c", "echo && exec cat"]).stdin(Stdio::piped()).stdout(Stdio::piped());
         let mut namespace = Self(holder.stderr(Stdio::null()).spawn().ok()?);
@@ -44,11 +44,11 @@ impl Namespace {
         self.enter(Command::new("sh").args(["-ec", script])).status().is_ok_and(|status| status.success())
     }
 
-    fn run(&self, script: &str) {
+    pub fn run(&self, script: &str) {
         assert!(self.try_run(script), "{script}");
     }
 
-    fn actor(&self, variables: &str) -> Actor {
+    pub fn actor(&self, variables: &str) -> Actor {
         let variables = variables.split(' ').filter_map(|pair| pair.split_once('='));
         Actor::start(&mut self.enter(Actor::command().envs(variables)))
     }
@@ -66,13 +66,13 @@ pub fn can_be_made() -> bool {
         .is_some_and(|trial| trial.try_run("exec 2>&-; ip link add name switch type bridge; ip link add type veth"))
 }
 
-struct Site {
+pub struct Site {
     switch: Namespace,
-    hosts: Vec<Namespace>,
+    pub hosts: Vec<Namespace>,
 }
 
 impl Site {
-    fn new(hosts: usize, has_ipv4: bool) -> Self {
+    pub fn new(hosts: usize, has_ipv4: bool) -> Self {
         let switch = Namespace::new().unwrap();
         switch.run("ip link add name switch up type bridge");
         let host = |number: usize| {
@@ -92,7 +92,7 @@ impl Site {
         Self { hosts: (1..=hosts).map(host).collect(), switch }
     }
 
-    fn actors(&self, hosts: &[usize], variables: &str) -> Vec<Actor> {
+    pub fn actors(&self, hosts: &[usize], variables: &str) -> Vec<Actor> {
         hosts.iter().map(|&host| self.hosts[host].actor(variables)).collect()
     }
 }

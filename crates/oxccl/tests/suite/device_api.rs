@@ -10,7 +10,7 @@ use crate::harness::{GPUS, HOST, Job, Target};
 use crate::rank::{Rank, Seat, assert_fails};
 
 const THREADS: usize = 128;
-const BLOCKS: usize = 2;
+pub const BLOCKS: usize = 2;
 const WINDOW_BYTES: usize = 13 << 20;
 const KERNELS: [&str; 8] =
     ["lsa", "ll_a2a", "reduce_copy", "gin_puts", "gin_signals", "gin_functions", "timeouts", "in_vain"];

@@ -1,14 +1,13 @@
 //! Connections that use GPU memory. Sockets reach the test driver's, so they stand in for a NIC.
 
 use std::io;
-use std::net::TcpStream;
 use std::sync::Arc;
 
 use oxccl::Communicator;
 use oxccl_core::raw;
 use oxccl_os::Alarm;
 use oxccl_transport::tcp::Tcp;
-use oxccl_transport::{Connection, Error, Header, Memory, Progress, Registration, Target, Transport};
+use oxccl_transport::{Connection, Error, Header, Memory, Progress, Registration, Route, Stream, Target, Transport};
 
 use crate::case::Case;
 use crate::harness::{Ending, HOST, Job};
@@ -52,9 +51,9 @@ struct Nic {
 struct Lossy(Box<dyn Connection>, bool);
 
 impl Transport for Nic {
-    fn open(&self, stream: TcpStream, rail: usize) -> io::Result<Box<dyn Connection>> {
+    fn open(&self, stream: Stream, route: Route) -> io::Result<Box<dyn Connection>> {
         let is_trial = Arc::strong_count(&self.gpu_regions) > 1;
-        Ok(Box::new(Lossy(Tcp::new(0).open(stream, rail)?, self.loses_writes && is_trial)))
+        Ok(Box::new(Lossy(Tcp::new(0).open(stream, route)?, self.loses_writes && is_trial)))
     }
 
     fn register(&self, _: u64, memory: Memory<'_>) -> io::Result<Registration> {

@@ -17,8 +17,9 @@ use crate::access::registry::Registry;
 use crate::communicator::state::{CommState, engine_of, settle_complaints};
 use crate::communicator::window::register_window;
 use crate::config::settings::Settings;
+use crate::config::values::GpuDirectLevel;
 use crate::memory::windows::{RegisteredWindow, has_slot};
-use crate::port::transport::{NoRdma, fastest, nearest, usable_ports};
+use crate::port::nics::{NoRdma, fastest, nearest, usable_ports};
 
 /// So many fit into one rank's part of an all-gather.
 const ADDRESSES_AT_ONCE: usize = 48;
@@ -66,7 +67,7 @@ pub fn find_nic(settings: &Settings, device: &Arc<dyn Device>, local_rank: usize
     if settings.no_rdma {
         return Err(unusable(&NoRdma::Disabled));
     }
-    if !settings.allows_gpu_direct {
+    if settings.gpu_direct_level == GpuDirectLevel::Loc {
         return Err(unusable(&"NCCL_NET_GDR_LEVEL keeps NICs from GPU memory"));
     }
     // libibverbs is asked even if the kernel lists no device, since it may have one in software.
@@ -76,9 +77,11 @@ pub fn find_nic(settings: &Settings, device: &Arc<dyn Device>, local_rank: usize
     if ports.is_empty() {
         return Err(NoGda::OtherMake(others.iter().map(|port| &*port.name).collect::<Vec<_>>().join(", ")));
     }
-    let (mut ports, warning) = nearest(fastest(ports), settings, Some(&device.info().bus_id));
+    let mut ports = fastest(ports);
+    let names: Vec<_> = ports.iter().map(|port| (&*port.name, None)).collect();
+    let (near, warning) = nearest(&names, settings, Some(&device.info().bus_id));
     warning.inspect(|warning| tracing::info!("for GDA, {warning}"));
-    let (port, mut opened) = (ports.swap_remove(local_rank % ports.len()), OPENED.lock());
+    let (port, mut opened) = (ports.swap_remove(near[local_rank % near.len()]), OPENED.lock());
     let is_it = |(gpu, nic): &&(_, &Mlx5)| Arc::ptr_eq(gpu, device) && nic.port().to_string() == port.to_string();
     if let Some(&(_, nic)) = opened.iter().find(is_it) {
         return Ok(nic);

@@ -1,13 +1,12 @@
 //! The planner's own choice of collectives over GDA, on hosts whose usual connections are slow.
 
 use std::io;
-use std::net::TcpStream;
 use std::sync::Arc;
 
 use oxccl::{Communicator, bf16};
 use oxccl_core::raw::{self, Call, Collective, DataType, Settings};
 use oxccl_transport::tcp::Tcp;
-use oxccl_transport::{Connection, Memory, Registration, Transport};
+use oxccl_transport::{Connection, Memory, Registration, Route, Stream, Transport};
 
 use super::gda::{requests, set_temper};
 use crate::case::Case;
@@ -39,8 +38,8 @@ pub fn jobs() -> Vec<Job> {
 struct Slow;
 
 impl Transport for Slow {
-    fn open(&self, stream: TcpStream, rail: usize) -> io::Result<Box<dyn Connection>> {
-        Tcp::new(0).open(stream, rail)
+    fn open(&self, stream: Stream, route: Route) -> io::Result<Box<dyn Connection>> {
+        Tcp::new(0).open(stream, route)
     }
 
     fn register(&self, key: u64, memory: Memory<'_>) -> io::Result<Registration> {
