@@ -40,8 +40,9 @@ impl Window {
 
     /// With all ranks. On a GPU, the handle is an address at which kernels read of the window.
     fn open(comm: &Arc<Comm>, core: &Communicator, address: usize, bytes: usize) -> Result<Handle> {
-        let window =
-            Self { address, id: raw::open_window(core, address as *mut u8, bytes, raw::gpu_of(core).is_some())? };
+        // SAFETY: NCCL's interface has the program keep the memory until it deregisters it.
+        let id = unsafe { raw::open_window(core, address as *mut u8, bytes, raw::gpu_of(core).is_some()) }?;
+        let window = Self { address, id };
         let handle = match raw::window_addresses(core, window.id)?.handle {
             0 => comm.windows.insert(window),
             address => comm.windows.insert_at(Handle(address as usize), window),
@@ -118,7 +119,8 @@ export! {
         let id = match bytes {
             0 => None,
             _ if comm.is_revoked() => None,
-            _ => raw::register_buffer(comm.idle_core()?, address as *mut u8, bytes)?.ok(),
+            // SAFETY: the program vouches that the memory is its own.
+            _ => unsafe { raw::register_buffer(comm.idle_core()?, address as *mut u8, bytes) }?.ok(),
         };
         handle.set("handle", comm.buffers.insert(id))
     }

@@ -2,6 +2,8 @@
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::atomic::AtomicU8;
+use std::sync::atomic::Ordering::Relaxed;
 
 use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, fstat, ftruncate, memfd_create};
 use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap, munmap};
@@ -83,6 +85,21 @@ impl SharedMemory {
         let result =
             unsafe { libc::syscall(libc::SYS_mbind, start, part.len(), libc::MPOL_PREFERRED, mask.as_ptr(), bits, 0) };
         if result == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
+    }
+
+    /// Gives this mapping a copy of its content that no other reaches. This process's threads may go on using it
+    /// meanwhile. The region must be from [`create`](Self::create). A second call would bring back the shared content.
+    pub fn make_private(&self) -> io::Result<()> {
+        let file = self.descriptor().expect("the region was created here");
+        let flags = MapFlags::PRIVATE | MapFlags::FIXED | MapFlags::NORESERVE;
+        // SAFETY: in one step, it replaces this mapping by one with the same content.
+        unsafe { mmap(self.start.cast(), self.len, READ_WRITE, flags, file, 0) }
+            .map_err(while_trying("remap shared memory"))?;
+        for at in (0..self.len).step_by(rustix::param::page_size()) {
+            // SAFETY: the byte is mapped, and keeps its value. Only a write makes the kernel copy a page.
+            unsafe { AtomicU8::from_ptr(self.start.add(at)) }.fetch_add(std::hint::black_box(0), Relaxed);
+        }
+        Ok(())
     }
 
     /// What others [`open`](Self::open); only a region from [`create`](Self::create) has it.

@@ -5,17 +5,8 @@ use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
 
 use cudarc::driver::{CudaSlice, CudaStream, DevicePtrMut};
-use oxccl_core::raw;
 
-use crate::{Communicator, Device, Element, Error, Result};
-
-/// A stream that must be on the communicator's GPU.
-pub fn own_stream(comm: &Communicator, stream: &CudaStream) -> Result<raw::Stream> {
-    if comm.device() != Device::Gpu(stream.context().ordinal()) {
-        return Err(Error::argument(format!("the stream is not on the communicator's device, {:?}", comm.device())));
-    }
-    Ok(raw::Stream(stream.cu_stream() as usize))
-}
+use crate::Element;
 
 /// Only for cudarc's tracking of streams: it never frees the memory. Dropping it waits for the work that uses it.
 pub struct TrackedSlice<T>(ManuallyDrop<CudaSlice<T>>);

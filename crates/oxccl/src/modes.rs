@@ -4,7 +4,8 @@ use cudarc::driver::CudaStream;
 use oxccl_core::raw::{self, Batch, Call, DataType, Request, RmsNorm, Scale, Segments, Stream};
 
 use crate::buffer::Loans;
-use crate::{CallOptions, Communicator, Device, Error, Result};
+use crate::buffer::streams::own_stream;
+use crate::{CallOptions, Communicator, Error, Result};
 
 /// A call whose buffers are on loan and long enough.
 pub enum Work<'w> {
@@ -55,12 +56,8 @@ pub trait Issue<'a> {
 /// The call's stream, which must be on the communicator's GPU.
 #[inline]
 pub fn stream_for(comm: &Communicator, loans: &Loans<'_>) -> Result<Option<Stream>> {
-    match loans.stream.map(|stream| Device::Gpu(stream.context().ordinal())) {
-        Some(device) if device != comm.device() => {
-            Err(Error::argument(format!("the call is on {device:?}, but the communicator is on {:?}", comm.device())))
-        }
-        _ => loans.raw_stream(),
-    }
+    loans.stream.map(|stream| own_stream(comm, stream)).transpose()?;
+    loans.raw_stream()
 }
 
 #[inline]
@@ -110,8 +107,14 @@ pub struct OnStream<'s> {
 }
 
 impl Communicator {
-    /// Calls through this take GPU buffers, are enqueued in `stream`, never wait for a peer, and can be captured in a
-    /// graph. A failure fills the output with NaN, or all ones, and shows in [`Self::check`] and in later calls.
+    /// Calls through this take GPU buffers, are enqueued in `stream`, and never wait for a peer. A failure fills the
+    /// output with NaN, or all ones, and shows in [`Self::check`] and in later calls.
+    ///
+    /// A buffer may belong to another stream. If the call only reads it, that stream's later work waits for the call, so
+    /// to overlap the two, work in place or allocate the input in `stream`.
+    ///
+    /// A graph cannot keep cudarc's buffers alive. So calls can be captured only after the program has vouched for that,
+    /// by the unsafe `CudaContext::disable_event_tracking`, or through [`Self::on_raw`].
     pub fn on<'s>(&'s self, stream: &'s CudaStream) -> OnStream<'s> {
         OnStream { comm: self, stream }
     }

@@ -5,8 +5,9 @@ use std::sync::Arc;
 use cudarc::driver::{CudaStream, CudaView, CudaViewMut};
 use oxccl_core::raw::{self, BufferId, Memory, allocate};
 
-use crate::allocation::{TrackedSlice, own_stream};
+use crate::allocation::TrackedSlice;
 use crate::buffer::lends;
+use crate::buffer::streams::own_stream;
 use crate::{Communicator, Element, Result};
 
 /// GPU memory that is registered with communicators, from [`Communicator::device_buffer`]. A large collective is
@@ -60,7 +61,8 @@ impl<T> DeviceBuffer<T> {
     pub fn register_with(&mut self, comm: &Communicator) -> Result<()> {
         own_stream(comm, self.slice.stream())?;
         if self.why_staged(comm).is_some() {
-            let id = raw::register_buffer(comm, self.memory.address(), self.slice.num_bytes().max(1))?;
+            // SAFETY: the memory is this buffer's own.
+            let id = unsafe { raw::register_buffer(comm, self.memory.address(), self.slice.num_bytes().max(1)) }?;
             self.registrations.retain(|earlier| !earlier.comm.is(comm));
             self.registrations.push(BufferRegistration { comm: comm.clone(), id });
         }
@@ -85,7 +87,8 @@ impl Communicator {
     ///
     /// cudarc's own allocations cannot be mapped by other processes, so there is no way to register those.
     pub fn device_buffer<T: Element>(&self, len: usize, stream: &Arc<CudaStream>) -> Result<DeviceBuffer<T>> {
-        let (_, memory) = allocate::<T>(self, len, Some(own_stream(self, stream)?))?;
+        // SAFETY: the stream is borrowed.
+        let (_, memory) = unsafe { allocate::<T>(self, len, Some(own_stream(self, stream)?)) }?;
         // SAFETY: the memory holds `len` elements, and outlives the slice.
         let slice = unsafe { TrackedSlice::new(memory.address(), len, stream) };
         let mut buffer = DeviceBuffer { slice, registrations: Vec::new(), memory };

@@ -7,14 +7,15 @@ use std::sync::Arc;
 use cudarc::driver::{CudaStream, CudaView, CudaViewMut};
 use oxccl_core::raw::{WindowId, WindowRegistration};
 
-use crate::allocation::{TrackedSlice, own_stream};
+use crate::allocation::TrackedSlice;
 use crate::buffer::lends;
+use crate::buffer::streams::own_stream;
 use crate::{Communicator, Element, Result};
 
 /// A slice in host memory on which large calls are zero-copy, from [`Communicator::window`].
 ///
-/// After a call on it has failed, its content is not to be trusted: a peer that was stopped in the middle of that call
-/// may still write to it when it goes on.
+/// Peers write to it only during a call that has it as its output. That holds even if the call fails while a peer is
+/// stopped in the middle of it: the window then moves to memory that no peer maps.
 pub struct Window<T> {
     registration: WindowRegistration,
     len: usize,
@@ -73,12 +74,15 @@ lends!(DeviceWindow<T>: |window| window.slice);
 impl Communicator {
     /// With all ranks: allocates a window of `len` zeros in host memory. Ranks may give different lengths.
     pub fn window<T: Element>(&self, len: usize) -> Result<Window<T>> {
-        Ok(Window { registration: WindowRegistration::new::<T>(self, len, None)?, len, element: PhantomData })
+        // SAFETY: there is no stream.
+        let registration = unsafe { WindowRegistration::new::<T>(self, len, None) }?;
+        Ok(Window { registration, len, element: PhantomData })
     }
 
     /// With all ranks: allocates a window of `len` zeros on the GPU, which belongs to `stream` as a `CudaSlice` does.
     pub fn device_window<T: Element>(&self, len: usize, stream: &Arc<CudaStream>) -> Result<DeviceWindow<T>> {
-        let registration = WindowRegistration::new::<T>(self, len, Some(own_stream(self, stream)?))?;
+        // SAFETY: the stream is borrowed.
+        let registration = unsafe { WindowRegistration::new::<T>(self, len, Some(own_stream(self, stream)?)) }?;
         // SAFETY: the memory holds `len` elements, and outlives the slice.
         let slice = unsafe { TrackedSlice::new(registration.address(), len, stream) };
         Ok(DeviceWindow { slice, registration })

@@ -68,7 +68,8 @@ impl Window {
         };
         Ok(move |comm: &Communicator| {
             let gpu = raw::gpu_of(comm).filter(|_| place.is_gpu()).cloned();
-            let registration = WindowRegistration::new::<u8>(comm, bytes, gpu.as_ref().map(|_| Stream(0)))?;
+            // SAFETY: the default stream is always live.
+            let registration = unsafe { WindowRegistration::new::<u8>(comm, bytes, gpu.as_ref().map(|_| Stream(0))) }?;
             let layout = Layout { address: registration.address().addr(), place, element, shape };
             let memory = Memory { comm: comm.clone(), registration: Some(registration), gpu };
             Ok(Self { layout, memory: Arc::new(Detached::new(memory)) })

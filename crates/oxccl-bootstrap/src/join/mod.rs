@@ -23,6 +23,7 @@ use self::client::{Client, STAGE};
 use self::keys::compare_keys;
 use self::local::is_detour;
 pub use self::parent::Parent;
+use self::parent::watch_root;
 use self::patrol::patrolled;
 use self::registry::Registration;
 use crate::id::RootKind;
@@ -58,6 +59,9 @@ pub fn join_from(
         _ if size == 1 => (set_up.team(id)?, None),
         Some(parent) => patrolled(|patrol| parent.watch(&set_up, patrol), || bootstrap(&set_up, id))?,
         None if id.key.is_some() => patrolled(|patrol| compare_keys(id, &set_up, patrol), || bootstrap(&set_up, id))?,
+        None if id.root.kind == RootKind::RankZero => {
+            patrolled(|patrol| watch_root(id, &set_up, patrol), || bootstrap(&set_up, id))?
+        }
         None => bootstrap(&set_up, id)?,
     };
     if control_plane.is_none() {

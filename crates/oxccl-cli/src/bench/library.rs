@@ -72,11 +72,15 @@ impl<'a> Oxccl<'a> {
         for address in this.buffers() {
             match registration {
                 Registration::None => {}
-                Registration::Local => match raw::register_buffer(comm, address, bytes)? {
+                // SAFETY: the buffer is this value's own.
+                Registration::Local => match unsafe { raw::register_buffer(comm, address, bytes) }? {
                     Ok(id) => this.mapped.push(id),
                     Err(reason) => why_staged = Some(reason),
                 },
-                Registration::Window => this.windows.push(raw::open_window(comm, address, bytes, stream.is_some())?),
+                Registration::Window => {
+                    // SAFETY: the window is closed before the buffer is dropped.
+                    this.windows.push(unsafe { raw::open_window(comm, address, bytes, stream.is_some()) }?)
+                }
             }
         }
         if let Some(reason) = why_staged {

@@ -29,7 +29,8 @@ pub fn gda(gpu: &Arc<dyn Device>, settings: &Settings) -> Result<Answer> {
     };
     let memory = Memory::new(Some(gpu), BYTES)?;
     let lacks = [
-        register_for_gda(nic, &**gpu, memory.address().addr(), BYTES).err(),
+        // SAFETY: the registration is dropped at once.
+        unsafe { register_for_gda(nic, &**gpu, memory.address().addr(), BYTES) }.err(),
         nic.queue(64).err().map(|it| it.to_string()),
     ];
     Ok(match lacks.into_iter().flatten().collect::<Vec<_>>().join("\n") {

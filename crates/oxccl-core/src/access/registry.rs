@@ -79,7 +79,15 @@ impl Registry {
 }
 
 /// Opens a range of a GPU's memory to a NIC, or says why neither way works.
-pub fn register(nic: &'static Mlx5, device: &dyn Device, address: usize, bytes: usize) -> Result<Registration, String> {
+///
+/// # Safety
+/// The memory must outlive the registration, through which the NIC may write to it.
+pub unsafe fn register(
+    nic: &'static Mlx5,
+    device: &dyn Device,
+    address: usize,
+    bytes: usize,
+) -> Result<Registration, String> {
     let span = Span { address, bytes };
     let dma_buf = dma_buf_around(device, address as u64, bytes).map_err(|error| error.0);
     let registered = dma_buf

@@ -224,7 +224,11 @@ impl Batch {
         // SAFETY: `start` has laid out checked calls, and the caller vouches for their memory.
         outcome = outcome
             .and(unsafe { on_cpu::run(on_host.iter_mut().map(|(shared, state)| state.for_cpu(&shared.health))) });
-        drop(on_host);
+        // This thread's ranks must not wait for one another.
+        on_host.iter().for_each(|(_, state)| state.windows.writers.end());
+        for (shared, state) in on_host {
+            outcome = outcome.and(on_cpu::finish_sharing(&state.windows, &state.cpu, &shared.health));
+        }
         let none_has_failed = outcome.is_ok();
         let completed = under_way.into_iter().filter(|(shared, _)| none_has_failed || shared.health.check().is_ok());
         // SAFETY: the caller's promises are the same.
@@ -254,7 +258,11 @@ impl Member {
         unsafe {
             let mut state = self.lock_or_poison(shared)?;
             let has_work = self.start(shared, &mut state)?;
-            if has_work { on_cpu::run([state.for_cpu(&shared.health)].into_iter()) } else { Ok(()) }
+            if !has_work {
+                return Ok(());
+            }
+            let outcome = on_cpu::run([state.for_cpu(&shared.health)].into_iter());
+            outcome.and(on_cpu::finish_sharing(&state.windows, &state.cpu, &shared.health))
         }
     }
 
@@ -275,7 +283,11 @@ impl Member {
                 gpu.enqueue_group(Surroundings { windows, access, health }, calls)
                     .map_err(|error| health.fail_here(error))?;
             }
-            Ok(cpu.lay_out(calls, windows, health))
+            let has_work = cpu.lay_out(calls, windows, health);
+            if has_work && !calls.collectives.is_empty() && windows.shares_host_memory() {
+                on_cpu::start_sharing(windows, health)?;
+            }
+            Ok(has_work)
         }
     }
 

@@ -1,5 +1,6 @@
 //! Puts into a peer's window, and the signals that announce them.
 
+use oxccl_bootstrap::{Failure, FailureKind};
 use oxccl_gpu::SIGNALS;
 use oxccl_gpu::driver::Stream;
 use oxccl_plan::{Call, Collective, DataType, MAX_RANKS};
@@ -7,7 +8,10 @@ use oxccl_plan::{Call, Collective, DataType, MAX_RANKS};
 use crate::communicator::Shared;
 use crate::communicator::state::CommState;
 use crate::exec::check::{Span, refusal};
+use crate::exec::on_cpu::check_still_shared;
+use crate::health::Health;
 use crate::memory::windows::WindowId;
+use crate::memory::writers::Target;
 use crate::{Error, Result};
 use oxccl_proxy::place;
 
@@ -40,6 +44,7 @@ pub(super) struct Checked {
     input: Span,
     /// An address, or for a peer on another host a place in its window.
     output: usize,
+    window: Option<WindowId>,
     /// The peer's number on this host, if it is here.
     local_rank: Option<usize>,
     signal: usize,
@@ -62,7 +67,7 @@ impl OneSided {
         }
         let local_rank = shared.health.rank_table.local.iter().position(|&rank| rank == peer);
         let Self::Put { payload: Some(Payload { input, window, offset, .. }), .. } = self else {
-            return Ok(Checked { call, input: Span::default(), output: 0, local_rank, signal, stream });
+            return Ok(Checked { call, input: Span::default(), output: 0, window: None, local_rank, signal, stream });
         };
         let input = checker.buffer(&call, "localbuff", input.addr(), call.segment_bytes())?;
         let (state, misuse) = (shared.lock()?, |reason: &str| Error::usage(format!("{}: {reason}", collective.name())));
@@ -80,7 +85,7 @@ impl OneSided {
                 format_args!("{bytes} bytes at offset {offset} overrun the {room} of rank {peer}'s window"),
             ));
         }
-        Ok(Checked { call, input, output: start + offset, local_rank, signal, stream })
+        Ok(Checked { call, input, output: start + offset, window: Some(window.id), local_rank, signal, stream })
     }
 }
 
@@ -91,10 +96,19 @@ impl OneSided {
 pub(super) unsafe fn put(shared: &Shared, state: &mut CommState, calls: &[Checked]) -> Result<()> {
     // SAFETY: the caller vouches for all of it.
     unsafe { remote(shared, state, calls, Collective::Put) }?;
-    for &Checked { input, output, local_rank, signal, stream, .. } in
+    for &Checked { input, output, window, local_rank, signal, stream, .. } in
         calls.iter().filter(|work| work.call.collective == Collective::Put)
     {
         let Some(local_rank) = local_rank else { continue };
+        if let Some(window) = window.filter(|_| stream.is_none()) {
+            state.windows.writers.begin(Target::window(local_rank, window.slot));
+        }
+        let is_wanted = window.map_or(Ok(true), |window| is_still_wanted(shared, state, window, local_rank));
+        if is_wanted != Ok(true) {
+            state.windows.writers.end();
+            is_wanted?;
+            continue;
+        }
         // SAFETY: the ranges are checked, and the caller vouches for them.
         unsafe {
             if let (Some(gpu), Some(stream)) = (&mut state.gpu, stream) {
@@ -110,9 +124,25 @@ pub(super) unsafe fn put(shared: &Shared, state: &mut CommState, calls: &[Checke
             }
             (output as *mut u8).copy_from(input.address as *const u8, input.bytes);
         }
+        state.windows.writers.end();
         state.signals.raise(local_rank, signal);
     }
     Ok(())
+}
+
+/// Whether a peer on this host still takes puts into a window. One that has left waits for nothing more.
+fn is_still_wanted(shared: &Shared, state: &CommState, window: WindowId, local_rank: usize) -> Result<bool> {
+    let Health { control_block, rank_table, .. } = &*shared.health;
+    shared.health.check()?;
+    if control_block.has_left(local_rank) {
+        return Ok(false);
+    }
+    if state.windows.retirements.has_retired(window.tenant(), local_rank) {
+        let peer = rank_table.describe(rank_table.local[local_rank]);
+        let message = format!("rank {} puts into a window that {peer} has deregistered", rank_table.rank);
+        return Err(shared.health.fail_here(Failure::new(FailureKind::InvalidUsage, vec![rank_table.rank], message)));
+    }
+    Ok(true)
 }
 
 /// Runs or enqueues the waits among `calls`.
@@ -136,6 +166,7 @@ pub(super) unsafe fn wait(shared: &Shared, state: &mut CommState, calls: &[Check
             alike.iter().try_for_each(|&(local_rank, work)| {
                 state.signals.wait(&shared.health, local_rank, signal, work.call.count)
             })?;
+            check_still_shared(&state.windows, &shared.health)?;
         }
     }
     // SAFETY: the caller vouches for the streams.

@@ -58,9 +58,14 @@ unsafe fn run_on_host(shared: &Shared, request: &Request) -> Result<()> {
     // SAFETY: the caller vouches for the scalar.
     let work = unsafe { on_cpu::collective(&work, plan, windows) };
     let record = || shared.health.control_block.record_call(work.fingerprint.0);
+    let shares = work.input.window.is_some() || work.output.window.is_some();
+    if shares {
+        on_cpu::start_sharing(windows, &shared.health)?;
+    }
     // SAFETY: the arguments are checked, and the caller vouches for the memory.
-    unsafe { cpu.engine.run(&work, record) }.map_err(|fault| {
+    let outcome = unsafe { cpu.engine.run(&work, record) }.map_err(|fault| {
         shared.health.publish(&fault);
         shared.health.error()
-    })
+    });
+    if shares { on_cpu::finish_sharing(windows, cpu, &shared.health).and(outcome) } else { outcome }
 }

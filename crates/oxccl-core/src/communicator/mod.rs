@@ -12,7 +12,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use oxccl_bootstrap::Parent;
+use oxccl_bootstrap::{Parent, Team};
 use oxccl_gpu::driver::{self, Stream};
 use oxccl_os::fork_count;
 use oxccl_plan::{RankSet, Selector};
@@ -281,7 +281,12 @@ impl Drop for Shared {
 /// Gives this rank's kernels a moment to end, then leaves. What they use is freed once they, and all graphs, are gone.
 fn leave(mut state: CommState, health: &Health) {
     state.access.leave(health);
-    let CommState { team, gpu: Some(gpu), windows, access, .. } = state else { return };
+    let CommState { team, gpu, windows, access, .. } = state;
+    let leave_team = |team: Team| {
+        drop(team);
+        windows.reclaim(&windows.registered, &health.control_block, false);
+    };
+    let Some(gpu) = gpu else { return leave_team(team) };
     gpu.engine.device_status().abort();
     let is_drained = gpu.engine.drain(Some(Instant::now() + ABORT_PATIENCE)).unwrap_or(true);
     // The watchdog, which would do so in time, ends with the team.
@@ -290,7 +295,7 @@ fn leave(mut state: CommState, health: &Health) {
     if !is_drained || health.has_lost_a_call() {
         health.control_block.fail(health.rank_table.abortion());
     }
-    drop(team);
+    leave_team(team);
     gpu.engine.keep_for_graphs(access.remains(windows, &gpu.engine, gpu.gin.is_some()));
     // Unpinning waits for other communicators' kernels, which leaving must not.
     if !is_drained || gpu.engine.is_through_host() {

@@ -9,8 +9,9 @@ use crate::{Communicator, Error, Result};
 /// On this rank alone: has the peers on its host map a buffer, so that large calls on it need no staging. The inner
 /// error says why they have not, and then there is nothing to deregister.
 ///
-/// The memory must stay where it is until the buffer is deregistered, or the rank has left.
-pub fn register_buffer(
+/// # Safety
+/// The memory must be the caller's, since the peers get access to it.
+pub unsafe fn register_buffer(
     comm: &Communicator,
     address: *mut u8,
     bytes: usize,

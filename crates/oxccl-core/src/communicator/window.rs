@@ -1,5 +1,7 @@
 //! Memory that all ranks register together.
 
+use std::sync::Arc;
+
 use bytemuck::Zeroable;
 use oxccl_bootstrap::{Failure, FailureKind};
 use oxccl_gpu::MAX_WINDOWS;
@@ -13,13 +15,18 @@ use crate::config::log::logged;
 use crate::exec::check::check_range;
 use crate::memory::Span;
 use crate::memory::allocation::{Memory, find_host_memory};
+use crate::memory::host::HostWindow;
+use crate::memory::identity::Identity;
 use crate::memory::retirements::Mappings;
 use crate::memory::windows::{RegisteredWindow, WindowId};
 use crate::{Communicator, Error, Result};
 
 /// With all ranks: registers memory as a window, so that large calls on it need no staging. Unless every rank's buffer
 /// lies in a [`Memory`], or on a GPU in other exportable memory, the window works but is staged.
-pub fn open_window(comm: &Communicator, address: *mut u8, bytes: usize, on_gpu: bool) -> Result<WindowId> {
+///
+/// # Safety
+/// The memory must stay valid until the window is closed or the rank has left, and peers' puts may write to it until then.
+pub unsafe fn open_window(comm: &Communicator, address: *mut u8, bytes: usize, on_gpu: bool) -> Result<WindowId> {
     check_range("a window", address, bytes)?;
     let mut state = comm.0.lock()?;
     let opened = open(&mut state, address.addr(), bytes, on_gpu);
@@ -58,7 +65,7 @@ pub(crate) fn open(
     let (held, lens): (Vec<_>, Vec<_>) =
         state.all_gather("register a window", &(state.windows.held_slots(), bytes))?.into_iter().unzip();
     let Some(id) = state.windows.next_id(&held) else { return Ok(None) };
-    let mut flat = None;
+    let (mut flat, mut host) = (None, None);
     let shared = match (&mut state.gpu, on_gpu) {
         (Some(gpu), true) => gpu
             .engine
@@ -68,7 +75,10 @@ pub(crate) fn open(
         (None, true) => {
             return Err(Failure::new(FailureKind::InvalidUsage, Vec::new(), "a CPU communicator has no GPU windows"));
         }
-        (_, false) => share_host_window(state, id.slot, address, bytes)?,
+        (_, false) => share_host_window(state, id.slot, address, bytes)?.map(|(own, starts, mappings)| {
+            host = Some(own);
+            (starts, mappings)
+        }),
     };
     if let Err(reason) = &shared {
         logged(|| tracing::info!("calls on the window at {address:#x} are staged: {reason}"));
@@ -80,7 +90,8 @@ pub(crate) fn open(
         parts[state.team.rank()] = own;
         (parts, mappings)
     });
-    let mut window = RegisteredWindow { id, own, on_gpu, lens, shared, flat, multicast: None };
+    let identity = state.gpu.as_ref().filter(|_| on_gpu).map(|gpu| Identity::of(gpu.engine.device(), address));
+    let mut window = RegisteredWindow { id, own, on_gpu, host, identity, lens, shared, flat, multicast: None };
     let published = state.access.publish(&mut window, &state.team, state.gpu.as_ref().map(|gpu| &gpu.engine));
     // Nobody may put before every proxy knows the window.
     if let Err(failure) = published
@@ -94,8 +105,8 @@ pub(crate) fn open(
     Ok(Some(id))
 }
 
-/// Where each peer's part starts; or why the window cannot be shared, which is the same on all ranks.
-type Parts = std::result::Result<(Vec<usize>, Mappings), String>;
+/// This rank's memory and where each peer's part starts; or why the window cannot be shared, which is the same on all ranks.
+type Parts = std::result::Result<(Arc<HostWindow>, Vec<usize>, Mappings), String>;
 
 fn share_host_window(
     state: &mut CommState,
@@ -104,15 +115,18 @@ fn share_host_window(
     bytes: usize,
 ) -> std::result::Result<Parts, Failure> {
     let team = &state.team;
-    let own = find_host_memory(address, bytes);
+    let own = find_host_memory(address, bytes)
+        .and_then(|(offset, memory)| Some((offset, memory.lend(team.control_block())?)));
     let offsets = team.all_gather("size a host window", &own.as_ref().map(|(offset, _)| *offset))?;
     let (Some((_, own)), Some(offsets)) = (own, offsets.iter().copied().collect::<Option<Vec<_>>>()) else {
         let rank = team.world_rank(offsets.iter().position(Option::is_none).unwrap_or_default());
-        return Ok(Err(format!("the buffer of rank {rank} is not within one allocation from ncclMemAlloc")));
+        return Ok(Err(format!(
+            "the buffer of rank {rank} is not within one allocation from ncclMemAlloc that can be shared"
+        )));
     };
     let mut bases = vec![address as *mut u8; team.size()];
     let mut peers = Vec::new();
-    team.share_descriptors("map a host window", own.descriptor(), |peer, descriptor| {
+    team.share_descriptors("map a host window", own.shared().descriptor(), |peer, descriptor| {
         let memory = SharedMemory::open(descriptor)?;
         bases[peer] = memory.as_ptr().wrapping_add(offsets[peer]);
         peers.push(memory);
@@ -120,11 +134,14 @@ fn share_host_window(
     })?;
     let starts = bases.iter().map(|&base| base as usize).collect();
     state.cpu.engine.add_window(slot, bases);
-    Ok(Ok((starts, Box::new(peers))))
+    Ok(Ok((own, starts, Box::new(peers))))
 }
 
 /// `len` zeros that peers can map, on the GPU if there is a stream, and their bytes.
-pub fn allocate<T>(comm: &Communicator, len: usize, stream: Option<Stream>) -> Result<(usize, Memory)> {
+///
+/// # Safety
+/// The stream must be live.
+pub unsafe fn allocate<T>(comm: &Communicator, len: usize, stream: Option<Stream>) -> Result<(usize, Memory)> {
     let bytes = len.checked_mul(size_of::<T>());
     let bytes = bytes.ok_or_else(|| Error::argument(format!("the size of {len} elements overflows")))?;
     let gpu = comm.0.gpu.as_ref().map(|(gpu, _)| gpu);
@@ -146,11 +163,16 @@ pub struct WindowRegistration {
 
 impl WindowRegistration {
     /// On the GPU if there is a stream. Peers may put as soon as the window is open, so it is zeroed before that.
-    pub fn new<T>(comm: &Communicator, len: usize, stream: Option<Stream>) -> Result<Self> {
+    ///
+    /// # Safety
+    /// The stream must be live.
+    pub unsafe fn new<T>(comm: &Communicator, len: usize, stream: Option<Stream>) -> Result<Self> {
+        // SAFETY: the caller vouches for the stream.
+        let allocated = unsafe { allocate::<T>(comm, len, stream) };
         // The other ranks are waiting for this one's part.
-        let (bytes, memory) =
-            allocate::<T>(comm, len, stream).map_err(|error| comm.0.health.fail_here(error.into_failure()))?;
-        let id = open_window(comm, memory.address(), bytes.max(1), stream.is_some())?;
+        let (bytes, memory) = allocated.map_err(|error| comm.0.health.fail_here(error.into_failure()))?;
+        // SAFETY: the memory is kept until the window is closed.
+        let id = unsafe { open_window(comm, memory.address(), bytes.max(1), stream.is_some()) }?;
         Ok(Self { id, comm: comm.clone(), memory })
     }
 
@@ -177,7 +199,8 @@ pub fn register_window(state: &CommState, window: &RegisteredWindow) -> std::res
     let Some(registry) = &state.access.registry else { return Ok(()) };
     let engine = engine_of(state);
     let own = match window.on_gpu {
-        true => register(registry.nic, &**engine.device(), window.own.address, window.own.bytes),
+        // SAFETY: the registration ends with the window.
+        true => unsafe { register(registry.nic, &**engine.device(), window.own.address, window.own.bytes) },
         false => Err("it is in host memory".into()),
     };
     let entry = match settle_complaints(state, "register a window for GDA", own.as_ref().err().cloned())? {

@@ -15,6 +15,7 @@ use crate::exec::check::{Calls, Planned, Span, Transfer};
 use crate::exec::plans::{Hazards, Plans};
 use crate::health::Health;
 use crate::memory::windows::Windows;
+use crate::memory::writers::Target;
 use crate::port::net_buffer::NetBuffer;
 
 /// The engine for host memory, which every rank has, and room to lay out a group for it.
@@ -130,6 +131,29 @@ impl Cpu {
             }
         }
     }
+}
+
+/// Ahead of calls in which the ranks may write to one another's windows. If this succeeds, [`finish_sharing`] must follow.
+#[inline]
+pub fn start_sharing(windows: &Windows, health: &Health) -> Result<()> {
+    windows.writers.begin(Target::OFFERED);
+    health.check().inspect_err(|_| windows.writers.end())
+}
+
+/// After such calls, with their failure published. A peer may be stopped in the middle of one, and go on at any time.
+#[inline]
+pub fn finish_sharing(windows: &Windows, cpu: &Cpu, health: &Health) -> Result<()> {
+    windows.writers.end();
+    if cpu.engine.has_faulted() {
+        windows.reclaim(&windows.registered, &health.control_block, true);
+    }
+    check_still_shared(windows, health)
+}
+
+/// A call that has succeeded may have missed what peers wrote, if another thread has taken the memory from them.
+#[inline]
+pub fn check_still_shared(windows: &Windows, health: &Health) -> Result<()> {
+    if health.control_block.has_failed() && windows.has_private_memory() { Err(health.error()) } else { Ok(()) }
 }
 
 /// Runs what each rank has laid out, all together, and gives the error of the first that failed.

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use oxccl_plan::{Call, Fingerprint, Selector};
+use oxccl_plan::{Call, Collective, Fingerprint, Selector};
 
 use crate::exec::check::{Planned, Span, Transfer};
 use crate::health::Health;
@@ -56,14 +56,15 @@ pub struct Hazards {
 }
 
 impl Hazards {
-    /// Among collectives, given the `exchanges` of those that are all-to-all-v calls.
+    /// Among collectives, given the `exchanges` of those that are all-to-all-v calls. All ranks must come to the
+    /// same answer, or their calls differ.
     pub fn among<'a>(
         &mut self,
-        collectives: impl Iterator<Item = &'a Planned>,
+        collectives: impl Iterator<Item = &'a Planned> + Clone,
         exchanges: impl Iterator<Item = &'a Transfer>,
     ) -> bool {
-        self.list(collectives, exchanges);
-        self.collide(false)
+        self.list(collectives.clone(), exchanges);
+        self.collide(false) || meet_at_a_root(collectives)
     }
 
     /// Between those collectives and `transfers`. What transfers do to one another must not hold any back, since a peer
@@ -108,6 +109,18 @@ impl Hazards {
             start < written_to || is_written && start < read_to
         })
     }
+}
+
+/// Whether one call brings data to a root and another takes data from it. Only that root has both of their buffers, so
+/// all ranks assume that they overlap.
+fn meet_at_a_root<'a>(collectives: impl Iterator<Item = &'a Planned> + Clone) -> bool {
+    let roots = |kinds: [Collective; 2]| {
+        collectives.clone().filter(move |work| kinds.contains(&work.call.collective)).map(|work| work.call.root)
+    };
+    let (inward, outward) =
+        (roots([Collective::Reduce, Collective::Gather]), [Collective::Broadcast, Collective::Scatter]);
+    let outward: Vec<_> = inward.clone().next().map(|_| roots(outward).collect()).unwrap_or_default();
+    !outward.is_empty() && inward.into_iter().any(|root| outward.contains(&root))
 }
 
 fn entry(span: Span, is_written: bool, is_transfer: bool) -> (usize, usize, bool, bool) {

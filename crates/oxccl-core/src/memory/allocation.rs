@@ -4,18 +4,18 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Weak};
 
 use oxccl_gpu::{Allocation, driver};
-use oxccl_os::SharedMemory;
 use parking_lot::Mutex;
 
+use crate::memory::host::HostMemory;
 use crate::{Config, Error, Result};
 
 /// Host allocations by address, since a window is registered by its address alone.
-static HOST_MEMORY: Mutex<BTreeMap<usize, Weak<SharedMemory>>> = Mutex::new(BTreeMap::new());
+static HOST_MEMORY: Mutex<BTreeMap<usize, Weak<HostMemory>>> = Mutex::new(BTreeMap::new());
 
 /// An allocation that can be registered as a window, or on a GPU as a buffer.
 pub enum Memory {
     /// Zeroed.
-    Host(Arc<SharedMemory>),
+    Host(Arc<HostMemory>),
     /// Its content starts undefined.
     Gpu(Allocation),
 }
@@ -26,8 +26,8 @@ impl Memory {
         if let Some(gpu) = gpu {
             return Allocation::new(gpu, bytes).map(Self::Gpu).map_err(Error::of);
         }
-        let memory = Arc::new(SharedMemory::create(bytes.max(1)).map_err(Error::of)?);
-        HOST_MEMORY.lock().insert(memory.as_ptr().addr(), Arc::downgrade(&memory));
+        let memory = Arc::new(HostMemory::new(bytes.max(1)).map_err(Error::of)?);
+        HOST_MEMORY.lock().insert(memory.shared.as_ptr().addr(), Arc::downgrade(&memory));
         Ok(Self::Host(memory))
     }
 
@@ -44,7 +44,7 @@ impl Memory {
     #[inline]
     pub fn address(&self) -> *mut u8 {
         match self {
-            Self::Host(memory) => memory.as_ptr(),
+            Self::Host(memory) => memory.shared.as_ptr(),
             Self::Gpu(memory) => memory.address() as *mut u8,
         }
     }
@@ -53,14 +53,14 @@ impl Memory {
 impl Drop for Memory {
     fn drop(&mut self) {
         if let Self::Host(memory) = self {
-            HOST_MEMORY.lock().remove(&memory.as_ptr().addr());
+            HOST_MEMORY.lock().remove(&memory.shared.as_ptr().addr());
         }
     }
 }
 
 /// The host allocation that holds all of `bytes` at `address`, and their offset in it.
-pub fn find_host_memory(address: usize, bytes: usize) -> Option<(usize, Arc<SharedMemory>)> {
+pub fn find_host_memory(address: usize, bytes: usize) -> Option<(usize, Arc<HostMemory>)> {
     let (start, memory) =
         HOST_MEMORY.lock().range(..=address).next_back().map(|(&start, memory)| (start, memory.upgrade()))?;
-    memory.filter(|memory| address - start + bytes <= memory.len()).map(|memory| (address - start, memory))
+    memory.filter(|memory| address - start + bytes <= memory.shared.len()).map(|memory| (address - start, memory))
 }

@@ -2,8 +2,11 @@
 
 pub mod allocation;
 pub mod buffers;
+pub mod host;
+pub mod identity;
 pub mod retirements;
 pub mod windows;
+pub mod writers;
 
 /// A checked buffer; null and empty where it is unused.
 #[derive(Clone, Copy, Default)]

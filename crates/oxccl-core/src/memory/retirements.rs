@@ -58,7 +58,7 @@ impl Retirements {
         self.waiting.lock().retain(|&(tenant, owner, _)| !is_unused(tenant, owner) || control_block.has_failed());
     }
 
-    fn has_retired(&self, tenant: Tenant, rank: usize) -> bool {
+    pub fn has_retired(&self, tenant: Tenant, rank: usize) -> bool {
         self.word(tenant.slot, rank).load(Acquire) >= tenant.serial
     }
 

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use oxccl_bootstrap::{ControlBlock, Failure, Team};
+use oxccl_bootstrap::{ControlBlock, Failure, FailureKind, Team};
 use oxccl_gpu::device_api::{Flat, MulticastWindow};
 use oxccl_gpu::driver::Reaped;
 use oxccl_gpu::{Engine, MAX_WINDOWS};
@@ -10,7 +10,10 @@ use oxccl_gpu::{Engine, MAX_WINDOWS};
 use crate::config::log::logged;
 use crate::memory::Span;
 use crate::memory::buffers::Buffers;
+use crate::memory::host::HostWindow;
+use crate::memory::identity::Identity;
 use crate::memory::retirements::{Mappings, Retirements, Tenant};
+use crate::memory::writers::Writers;
 
 const GENERATIONS: u8 = 16;
 
@@ -28,6 +31,10 @@ pub struct WindowId {
 }
 
 impl WindowId {
+    pub(crate) fn tenant(self) -> Tenant {
+        Tenant { slot: self.slot, serial: self.serial }
+    }
+
     /// Its name in descriptors and in messages, which the slot's next 15 windows do not have.
     pub(crate) fn key(self) -> u64 {
         u64::from(self.generation) * MAX_WINDOWS as u64 + self.slot as u64
@@ -54,6 +61,9 @@ pub struct RegisteredWindow {
     pub id: WindowId,
     pub own: Span,
     pub on_gpu: bool,
+    /// The memory that peers map, on the host or on the GPU.
+    pub host: Option<Arc<HostWindow>>,
+    pub identity: Option<Identity>,
     /// The length of every rank's part.
     pub lens: Vec<usize>,
     /// Where the part of every rank on this host is mapped, or why the window is not shared and its calls are staged.
@@ -77,6 +87,7 @@ pub struct Windows {
     /// Of each slot's last window.
     generations: Box<[u8; MAX_WINDOWS]>,
     pub retirements: Arc<Retirements>,
+    pub writers: Writers,
 }
 
 impl Windows {
@@ -90,6 +101,7 @@ impl Windows {
             last_serial: 0,
             generations: Box::new([0; MAX_WINDOWS]),
             retirements,
+            writers: Writers::new(team)?,
         })
     }
 
@@ -119,14 +131,45 @@ impl Windows {
 
     pub fn remove(&mut self, id: WindowId, control_block: &ControlBlock, rank: usize) {
         let Some(index) = self.registered.iter().position(|window| window.id == id) else { return };
-        let RegisteredWindow { shared, multicast, on_gpu, .. } = self.registered.swap_remove(index);
-        let tenant = Tenant { slot: id.slot, serial: id.serial };
+        let (window, tenant) = (self.registered.swap_remove(index), id.tenant());
+        self.retirements.retire(tenant, rank);
+        self.reclaim(std::slice::from_ref(&window), control_block, false);
+        let RegisteredWindow { shared, multicast, on_gpu, .. } = window;
         if let Ok((_, peers)) = shared {
             let mappings: Mappings = if on_gpu { Box::new(Reaped::new((multicast, peers))) } else { peers };
             self.retirements.keep(tenant, None, mappings);
         }
-        self.retirements.retire(tenant, rank);
         self.retirements.sweep(control_block);
+    }
+
+    /// Returns once no peer can write to the host memory of `windows`. Peers must be able to tell by now that they are
+    /// not to start: this rank has given the windows up or has left, or with `in_call` the communicator has failed.
+    pub fn reclaim(&self, windows: &[RegisteredWindow], control_block: &ControlBlock, in_call: bool) {
+        let (slots, memory): (Vec<_>, Vec<_>) =
+            windows.iter().filter_map(|window| Some((window.id.slot, window.host.as_ref()?))).unzip();
+        let await_peers = || self.writers.await_peers(control_block, &slots, in_call);
+        let Some(peer) = (!slots.is_empty()).then(await_peers).flatten() else { return };
+        let message = format!(
+            "a process is stopped while it writes to a window, so the allocation that holds the window is \
+             shared no more: {} of that window's communicator",
+            control_block.describe_rank(peer)
+        );
+        let cause = Failure::new(FailureKind::Remote, Vec::new(), message);
+        logged(|| tracing::info!("{cause}"));
+        if memory.iter().any(|memory| memory.make_private(&cause).is_err()) {
+            while await_peers().is_some() {}
+        }
+    }
+
+    /// Whether peers can write to some of this rank's host memory.
+    #[inline]
+    pub fn shares_host_memory(&self) -> bool {
+        self.registered.iter().any(|window| window.host.is_some())
+    }
+
+    /// Whether what peers have written may have been lost, since they no longer map this rank's memory.
+    pub fn has_private_memory(&self) -> bool {
+        self.registered.iter().any(|window| window.host.as_ref().is_some_and(|host| host.is_private()))
     }
 
     /// The slot of a shared window that holds all of a buffer, and the buffer's offset in it.
@@ -134,7 +177,8 @@ impl Windows {
     pub fn locate(&self, address: usize, bytes: usize, on_gpu: bool) -> Option<(usize, usize)> {
         self.registered.iter().find_map(|window| {
             let offset = window.own.offset_of(Span { address, bytes })?;
-            (window.on_gpu == on_gpu && window.shared.is_ok()).then_some((window.id.slot, offset))
+            let is_shared = || window.shared.is_ok() && window.identity.as_ref().is_none_or(Identity::holds);
+            (window.on_gpu == on_gpu && is_shared()).then_some((window.id.slot, offset))
         })
     }
 }
@@ -152,7 +196,8 @@ mod tests {
     fn a_slots_next_window_has_another_key_whatever_came_between() {
         let comm = Communicator::new(&UniqueId::local().unwrap(), 0, 1, Config::new().device(Device::Cpu)).unwrap();
         let mut byte = 0;
-        let mut open = || open_window(&comm, &mut byte, 1, false).unwrap();
+        // SAFETY: the byte outlives the windows.
+        let mut open = || unsafe { open_window(&comm, &mut byte, 1, false) }.unwrap();
         for others in 0..40 {
             let first = open();
             (0..others).for_each(|_| close_window(&comm, open()).unwrap());

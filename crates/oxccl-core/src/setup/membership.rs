@@ -98,11 +98,13 @@ impl Communicator {
     /// program never gets the other.
     fn join_as_child(&self, call: &str, id: &UniqueId, ranks: &[usize], size: usize, config: Config) -> Result<Self> {
         let Health { control_block, control_plane, rank_table, waits, .. } = &*self.0.health;
+        // A shrink is the way on from a failure. In the other calls, some ranks may have met it and so will not come.
         let had_failed = control_block.has_failed();
+        let obstacle = || control_block.failure().filter(|it| call != "shrink" || !had_failed && it.is_deadlock());
         let on_wait = || {
             let others = ranks.iter().filter(|&&peer| peer != self.rank());
             waits.show(Waiter::Joiner, call, others.map(|&peer| Need { peer, ..Need::default() }).collect());
-            control_block.failure().filter(|failure| !had_failed && failure.is_deadlock())
+            obstacle()
         };
         // The ranks of a split have all been heard from already.
         let intent = (call != "split").then_some((call, &id.0));
@@ -112,11 +114,10 @@ impl Communicator {
         let child = logged(|| Self::connect(Some(parent), id, rank, size, config.device(self.device())));
         waits.clear(Waiter::Joiner);
         child.map_err(|error| {
-            let mut failure = error.into_failure();
-            if failure.is_deadlock() {
-                // The program now knows why this communicator has failed, if it has.
-                let _ = self.check();
+            if obstacle().is_some() {
+                return self.0.health.error();
             }
+            let mut failure = error.into_failure();
             let mut blamed = Vec::from_iter(failure.ranks.iter().map(|&rank| *ranks.get(rank).unwrap_or(&rank)));
             blamed.sort_unstable();
             if ranks.iter().enumerate().any(|(new, &old)| new != old) && !blamed.is_empty() && !failure.is_deadlock() {

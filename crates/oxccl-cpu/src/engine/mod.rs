@@ -111,6 +111,11 @@ impl Engine {
         }
     }
 
+    /// Whether a call has ended without its result.
+    pub fn has_faulted(&self) -> bool {
+        self.has_faulted
+    }
+
     /// Lets tests cross the wrap of the sequence numbers. All ranks must call it alike, before any other call.
     #[doc(hidden)]
     pub fn start_sequences_at(&mut self, value: u64) {

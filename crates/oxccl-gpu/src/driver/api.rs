@@ -216,6 +216,10 @@ pub trait MappingApi {
     /// Whether this device's kernels can use the byte at a pointer of the user's. It is on every call's path, and is
     /// allowed during any capture.
     fn can_access(&self, address: Address) -> bool;
+    /// What tells the exportable allocation at an address from all that were there before. It is allowed as that is.
+    fn allocation_id(&self, _address: Address) -> Option<u64> {
+        None
+    }
 }
 
 /// Streams, and the events that order one after another.

@@ -9,9 +9,12 @@ use crate::case::Case;
 use crate::harness::{HOST, Job, Target};
 use crate::rank::{Rank, Seat, assert_fails};
 
+pub fn soak_runs() -> Option<u64> {
+    std::env::var("OXCCL_TEST_SOAK").ok().map(|runs| runs.parse().expect("OXCCL_TEST_SOAK is a number"))
+}
+
 pub fn jobs() -> Vec<Job> {
-    let soak =
-        std::env::var("OXCCL_TEST_SOAK").ok().map(|runs| runs.parse::<u64>().expect("OXCCL_TEST_SOAK is a number"));
+    let soak = soak_runs();
     let without_gpu = (0..soak.unwrap_or(36)).map(|run| (run, [Target::Cpu, HOST][run as usize % 2]));
     let on_gpu = (0..soak.unwrap_or(6)).map(|run| (run, Target::Cuda));
     let job = |(run, target): (u64, Target)| {
@@ -68,7 +71,7 @@ fn with_victim<T>(seat: &Seat, harm: impl FnOnce() + Send, work: impl FnOnce() -
     })
 }
 
-fn raise(signal: libc::c_int) {
+pub fn raise(signal: libc::c_int) {
     // SAFETY: the signal goes to this process.
     unsafe { libc::kill(libc::getpid(), signal) };
 }
@@ -87,14 +90,16 @@ pub fn kill(seat: &Seat) {
     Rank::new(rank.comm.shrink(&[victim], seat.config()).unwrap(), 1 << 20).sum_ranks().unwrap();
 }
 
+/// Stops this process for a moment.
+pub fn pause() {
+    let script = "until grep -q '^State:.T' /proc/$PPID/status; do sleep 0.01; done; sleep 0.3; kill -CONT $PPID";
+    let mut waker = std::process::Command::new("sh").args(["-c", script]).spawn().unwrap();
+    raise(libc::SIGSTOP);
+    assert!(waker.wait().unwrap().success());
+}
+
 pub fn stop(seat: &Seat) {
     let rank = seat.join();
-    let pause = || {
-        let script = "until grep -q '^State:.T' /proc/$PPID/status; do sleep 0.01; done; sleep 0.3; kill -CONT $PPID";
-        let mut waker = std::process::Command::new("sh").args(["-c", script]).spawn().unwrap();
-        raise(libc::SIGSTOP);
-        assert!(waker.wait().unwrap().success());
-    };
     with_victim(seat, pause, || work(seat, &rank, 20, |_, _| {})).1.unwrap();
 }
 

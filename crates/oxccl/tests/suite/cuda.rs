@@ -12,6 +12,7 @@ pub fn jobs() -> Vec<Job> {
     let job = |name, scenario| Job::new(name, Target::Cuda, 2, scenario).in_processes().needing_cuda();
     vec![
         job("cudarc_buffers", cudarc_buffers),
+        job("buffers_outlive_their_calls", buffers_outlive_their_calls),
         job("kinds_of_memory", kinds_of_memory),
         job("registered_device_buffers", device_buffers),
     ]
@@ -40,6 +41,39 @@ fn cudarc_buffers(seat: &Seat) {
         ErrorKind::InvalidArgument,
         &["host memory"],
     );
+}
+
+/// Rank 0 drops each input while its call still waits for rank 1, and allocates zeros that may take its place.
+fn buffers_outlive_their_calls(seat: &Seat) {
+    const LEN: usize = 1 << 20;
+    let comm = seat.connect();
+    let Device::Gpu(ordinal) = comm.device() else { panic!("the rank is on a GPU") };
+    let [context, untracked] = [(); 2].map(|()| CudaContext::new(ordinal).unwrap());
+    let [stream, other] = [(); 2].map(|()| context.new_stream().unwrap());
+    for (case, owner) in [untracked.default_stream(), context.default_stream(), other].into_iter().enumerate() {
+        let (input, mut output) =
+            (owner.clone_htod(&vec![1f32; LEN]).unwrap(), stream.alloc_zeros::<f32>(LEN).unwrap());
+        let mut copy = owner.alloc_zeros::<f32>(LEN).unwrap();
+        owner.synchronize().unwrap();
+        seat.meet(&format!("ready-{case}"));
+        std::thread::sleep(std::time::Duration::from_millis(100 * seat.rank as u64));
+        comm.on(&stream).all_reduce(&input, &mut output, Op::Sum).unwrap();
+        owner.memcpy_dtod(&input, &mut copy).unwrap();
+        drop(input);
+        let _zeros = owner.alloc_zeros::<f32>(LEN).unwrap();
+        assert!(stream.clone_dtoh(&output).unwrap() == vec![2.0; LEN], "case {case}");
+    }
+
+    let mut data = stream.alloc_zeros::<f32>(8).unwrap();
+    let apart = CudaContext::new_non_primary(ordinal, 0).unwrap().new_stream().unwrap();
+    assert_fails(comm.on(&apart).all_reduce_in_place(&mut data, Op::Sum), ErrorKind::InvalidArgument, &["primary"]);
+    stream.begin_capture(sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED).unwrap();
+    assert_fails(comm.on(&stream).barrier(), ErrorKind::InvalidArgument, &["disable_event_tracking"]);
+    // SAFETY: the graph has no buffer.
+    unsafe { context.disable_event_tracking() };
+    comm.on(&stream).barrier().unwrap();
+    stream.end_capture(sys::CUgraphInstantiate_flags(0)).unwrap().unwrap().launch().unwrap();
+    comm.synchronize().unwrap();
 }
 
 fn device_buffers(seat: &Seat) {

@@ -83,7 +83,7 @@ impl Bench {
         let memory = Memory::new(Some(&gpu), WINDOW_BYTES + 4096).unwrap();
         let start = memory.address().wrapping_add(256 * rank.rank);
         rank.write(start, &[0u8; 1024]);
-        let window = raw::open_window(&rank.comm, start, WINDOW_BYTES, true).unwrap();
+        let window = rank.register_window(start, WINDOW_BYTES).unwrap();
 
         let mut wanted = DeviceRequirements::default();
         wanted.lsa_barriers = BLOCKS as u32;

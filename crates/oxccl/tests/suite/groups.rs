@@ -37,7 +37,7 @@ pub fn jobs() -> Vec<Job> {
     jobs
 }
 
-fn run_group(rank: &Rank, cases: &[Placed], transfers: &[Request]) -> oxccl::Result<()> {
+pub fn run_group(rank: &Rank, cases: &[Placed], transfers: &[Request]) -> oxccl::Result<()> {
     let fill = |batch: &mut Batch| {
         cases.iter().try_for_each(|case| case.push(rank, batch))?;
         transfers.iter().try_for_each(|request| batch.push(&rank.comm, request))
@@ -47,14 +47,23 @@ fn run_group(rank: &Rank, cases: &[Placed], transfers: &[Request]) -> oxccl::Res
 }
 
 fn small_cases(rank: &Rank, random: &mut fastrand::Rng, calls: usize) -> Vec<Placed> {
-    (0..calls).map(|_| Case::random(random, rank.ranks, 2000).place(rank)).collect()
+    // Data that goes to a root and data that comes from the same root would keep a group's calls apart.
+    let place = |_| {
+        let mut case = Case::random(random, rank.ranks, 2000);
+        case.call.root = match case.call.collective {
+            Collective::Reduce | Collective::Gather => case.call.root.max(1),
+            _ => 0,
+        };
+        case.place(rank)
+    };
+    (0..calls).map(place).collect()
 }
 
 fn all_reduce(rank: &Rank, count: usize) -> Placed {
     Case { call: Call::new(Collective::AllReduce, count, DataType::U32), data_seed: 1, placement_seed: 1 }.place(rank)
 }
 
-fn transfer(rank: &Rank, collective: Collective, peer: usize, content: &[u32]) -> Request {
+pub fn transfer(rank: &Rank, collective: Collective, peer: usize, content: &[u32]) -> Request {
     let (call, buffer) =
         (Call { root: peer, ..Call::new(collective, content.len(), DataType::U32) }, rank.buffer(content, false));
     Request::new(call, buffer, buffer, rank.stream)
@@ -188,12 +197,18 @@ fn overlapping_transfers_hold_nothing_back(seat: &Seat) {
     assert!(transfers.iter().all(|it| rank.read::<u32>(it.output, content.len()) == content));
 }
 
-/// Only the root has the sum, so only there does the broadcast depend on it.
 fn calls_overlap_on_one_rank(seat: &Seat) {
     let rank = seat.join();
     let [input, sum, output] = [1u32, 0, 0].map(|value| rank.buffer(&[value; 100], false));
     let request = |collective, from, to| Request::new(Call::new(collective, 100, DataType::U32), from, to, rank.stream);
+    // Only the root has the sum, so only there does the broadcast depend on it.
     let calls = [request(Collective::Reduce, input, sum), request(Collective::Broadcast, sum, output)];
+    rank.finish(run_group(&rank, &[], &calls)).unwrap();
+    assert_eq!(rank.read::<u32>(output, 100), [3; 100]);
+
+    // Here the others cannot know, and they have not waited to hear.
+    let second_input = if rank.rank == 0 { sum } else { input };
+    let calls = [request(Collective::AllReduce, input, sum), request(Collective::AllReduce, second_input, output)];
     seat.meet("ready");
     assert_fails(rank.finish(run_group(&rank, &[], &calls)), InvalidUsage, &["one of them writes what another uses"]);
 }

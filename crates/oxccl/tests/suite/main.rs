@@ -22,9 +22,11 @@ mod harness;
 mod hosts;
 mod kernel_queues;
 mod last_calls;
+mod late_writes;
 mod lifecycle;
 mod one_sided;
 mod rank;
+mod recovery;
 mod reference;
 mod registered;
 mod results;
@@ -52,10 +54,12 @@ fn main() {
         failures::jobs,
         deadlocks::jobs,
         last_calls::jobs,
+        late_writes::jobs,
         hosts::jobs,
         gpu_direct::jobs,
         lifecycle::jobs,
         chaos::jobs,
+        recovery::jobs,
     ];
     let jobs: Vec<Job> = modules.into_iter().flat_map(|jobs| jobs()).collect();
     harness::main([amd::jobs(&jobs), jobs].concat());

@@ -90,9 +90,18 @@ pub struct Rank {
 impl Rank {
     pub fn new(comm: Communicator, arena_bytes: usize) -> Self {
         let mut rank = Self::without_window(comm, arena_bytes);
-        rank.window =
-            Some(raw::open_window(&rank.comm, rank.arenas[1].0.address(), arena_bytes, rank.gpu.is_some()).unwrap());
+        rank.open_window().unwrap();
         rank
+    }
+
+    pub fn open_window(&mut self) -> oxccl::Result<()> {
+        self.window = Some(self.register_window(self.arenas[1].0.address(), self.arena_bytes)?);
+        Ok(())
+    }
+
+    pub fn register_window(&self, start: *mut u8, bytes: usize) -> oxccl::Result<raw::WindowId> {
+        // SAFETY: the tests keep their memory for as long as peers put into it.
+        unsafe { raw::open_window(&self.comm, start, bytes, self.gpu.is_some()) }
     }
 
     pub fn without_window(comm: Communicator, arena_bytes: usize) -> Self {

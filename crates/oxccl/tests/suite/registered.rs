@@ -18,6 +18,7 @@ pub fn jobs() -> Vec<Job> {
         jobs.extend([
             job("calls_are_zero_copy", target, 3, calls_are_zero_copy).in_processes(),
             job("calls_are_zero_copy", target, 2, calls_are_zero_copy),
+            job("a_reused_address_is_staged", target, 2, a_reused_address_is_staged).in_processes(),
             job("while_a_kernel_waits", target, 2, while_a_kernel_waits).in_processes(),
             job("calls_outlast_it", target, 2, calls_outlast_it).in_processes(),
             job("at_an_abort", target, 2, at_an_abort).in_processes(),
@@ -49,6 +50,11 @@ pub fn jobs() -> Vec<Job> {
 fn said(ending: &Ending, phrase: &str, times: usize) {
     assert!(ending.statuses.iter().all(|status| status.success()));
     assert_eq!(ending.output.matches(phrase).count(), times, "{phrase}");
+}
+
+fn register_buffer(comm: &Communicator, start: *mut u8, bytes: usize) -> oxccl::Result<Result<BufferId, String>> {
+    // SAFETY: the tests register memory of their own.
+    unsafe { raw::register_buffer(comm, start, bytes) }
 }
 
 /// Elements in a segment that is too long for packets.
@@ -83,13 +89,19 @@ impl Telltale {
     }
 
     fn diverge(&self, rank: &Rank) {
+        BufferId::trust_addresses();
+        self.replace(rank);
+    }
+
+    /// As if it were freed, and another allocation got its address.
+    fn replace(&self, rank: &Rank) {
         // SAFETY: it is one whole mapping, which no call of this rank's is using.
         unsafe { rank.gpu.as_ref().unwrap().unmap(self.start as u64, self.bytes) }.unwrap();
         self.back(rank, OWN);
     }
 
     fn register(&self, rank: &Rank, offset: usize, bytes: usize) -> BufferId {
-        raw::register_buffer(&rank.comm, self.start.wrapping_add(offset), bytes).unwrap().unwrap()
+        register_buffer(&rank.comm, self.start.wrapping_add(offset), bytes).unwrap().unwrap()
     }
 
     /// On the test driver: waits until this process maps that many telltales.
@@ -122,6 +134,32 @@ fn receive(rank: &Rank, peer: usize, expected: u32) {
     assert_holds(rank, output, expected);
 }
 
+/// The program frees a buffer, and then a window, without deregistering it.
+fn a_reused_address_is_staged(seat: &Seat) {
+    let rank = seat.join();
+    for is_window in [false, true] {
+        let telltale = Telltale::new(&rank);
+        match is_window {
+            true => drop(rank.register_window(telltale.start, telltale.bytes).unwrap()),
+            false => drop(telltale.register(&rank, 0, telltale.bytes)),
+        }
+        let (call, output) = (Call::new(Collective::AllReduce, COUNT, DataType::U32), rank.reserve(4 * COUNT, true));
+        rank.run(call, telltale.start, output).unwrap();
+        assert_holds(&rank, output, 2 * MAPPED);
+        seat.meet(&format!("used-{is_window}"));
+        if rank.rank == 0 {
+            telltale.replace(&rank);
+        }
+        seat.meet(&format!("replaced-{is_window}"));
+        rank.run(call, telltale.start, output).unwrap();
+        assert_holds(&rank, output, OWN + MAPPED);
+        match rank.rank {
+            0 => rank.run(transfer(Collective::Send, 1), telltale.start, telltale.start).unwrap(),
+            _ => receive(&rank, 0, OWN),
+        }
+    }
+}
+
 /// Random calls on windows and registered buffers, before and after a suspension, which end with the communicator.
 fn results(seat: &Seat) {
     const ARENA: usize = 64 << 20;
@@ -135,7 +173,7 @@ fn results(seat: &Seat) {
     };
     for _ in 0..2 {
         rank.release_all();
-        let id = raw::register_buffer(&rank.comm, rank.reserve(0, false), ARENA).unwrap();
+        let id = register_buffer(&rank.comm, rank.reserve(0, false), ARENA).unwrap();
         assert_eq!(id.err().as_deref(), obstacle);
         seat.meet("registered");
         rank.comm.suspend().unwrap();
@@ -201,7 +239,7 @@ fn while_a_kernel_waits(seat: &Seat) {
     if rank.rank == 1 {
         let output = rank.reserve(4 * COUNT, false);
         rank.submit(transfer(Collective::Recv, 0), output, output).unwrap();
-        raw::register_buffer(&rank.comm, output, 4 * COUNT).unwrap().unwrap();
+        register_buffer(&rank.comm, output, 4 * COUNT).unwrap().unwrap();
         seat.post("waiting", &[]);
         seat.await_post("sent");
         return assert_holds(&rank, output, MAPPED);
@@ -259,7 +297,7 @@ fn beside_a_waiting_call(seat: &Seat) {
         return receive(&rank, 1, OWN);
     }
     let input = rank.buffer(&vec![OWN; COUNT], false);
-    let id = raw::register_buffer(&rank.comm, input, 4 * COUNT).unwrap().unwrap();
+    let id = register_buffer(&rank.comm, input, 4 * COUNT).unwrap().unwrap();
     rank.submit(transfer(Collective::Send, 0), input, input).unwrap();
     raw::deregister_buffer(&rank.comm, id).unwrap();
     seat.post("waiting", &[]);
@@ -273,7 +311,7 @@ fn beside_a_waiting_call(seat: &Seat) {
 fn a_window_outlasts_an_exit(seat: &Seat) {
     let rank = seat.join();
     let telltale = Telltale::new(&rank);
-    let window = raw::open_window(&rank.comm, telltale.start, telltale.bytes, true).unwrap();
+    let window = rank.register_window(telltale.start, telltale.bytes).unwrap();
     if rank.rank == 0 {
         rank.submit(transfer(Collective::Send, 1), telltale.start, telltale.start).unwrap();
         std::thread::sleep(Duration::from_millis(500));
@@ -300,13 +338,13 @@ fn at_an_abort(seat: &Seat) {
         rank.submit(transfer(Collective::Send, 1), telltale.start, telltale.start).unwrap();
         rank.comm.abort();
         raw::deregister_buffer(&rank.comm, id).unwrap();
-        assert!(raw::register_buffer(&rank.comm, telltale.start, 4).is_err());
+        assert!(register_buffer(&rank.comm, telltale.start, 4).is_err());
         return seat.post("aborted", &[]);
     }
     seat.await_post("aborted");
     std::thread::sleep(Duration::from_millis(200));
     Telltale::await_mappings(seat, 1);
-    let reason = raw::register_buffer(&rank.comm, rank.reserve(4, false), 4).unwrap().unwrap_err();
+    let reason = register_buffer(&rank.comm, rank.reserve(4, false), 4).unwrap().unwrap_err();
     assert!(reason.contains("aborted"), "{reason}");
     rank.comm.abort();
     Telltale::await_mappings(seat, 0);
@@ -317,7 +355,7 @@ fn is_no_window(seat: &Seat) {
     let rank = seat.join();
     rank.reserve(4096 * rank.rank, false);
     let (input, output) = (rank.buffer(&vec![rank.rank as u32; COUNT], false), rank.reserve(8 * COUNT, false));
-    raw::register_buffer(&rank.comm, output, 8 * COUNT).unwrap().unwrap();
+    register_buffer(&rank.comm, output, 8 * COUNT).unwrap().unwrap();
     rank.run(Call::new(Collective::AllGather, COUNT, DataType::U32), input, output).unwrap();
     (0..2).for_each(|peer| assert_holds(&rank, output.wrapping_add(4 * COUNT * peer), peer as u32));
 }
@@ -333,14 +371,13 @@ fn falls_back(seat: &Seat) {
         return seat.post("left", &[]);
     }
     let (telltale, comm) = (Telltale::new(&rank), &rank.comm);
-    let refusal =
-        |comm: &Communicator, address, bytes| raw::register_buffer(comm, address, bytes).unwrap().unwrap_err();
+    let refusal = |comm: &Communicator, address, bytes| register_buffer(comm, address, bytes).unwrap().unwrap_err();
     assert!(refusal(comm, [0u8; 4].as_mut_ptr(), 4).contains("not within one allocation"));
     assert!(refusal(comm, telltale.start, telltale.bytes + 1).contains("not within one allocation"));
-    assert_fails(raw::register_buffer(comm, telltale.start, usize::MAX), ErrorKind::InvalidArgument, &["cannot be"]);
+    assert_fails(register_buffer(comm, telltale.start, usize::MAX), ErrorKind::InvalidArgument, &["cannot be"]);
 
     let small = rank.reserve(4, false);
-    let ids: Vec<_> = (0..1024).map(|_| raw::register_buffer(comm, small, 4).unwrap().unwrap()).collect();
+    let ids: Vec<_> = (0..1024).map(|_| register_buffer(comm, small, 4).unwrap().unwrap()).collect();
     assert!(refusal(comm, small, 4).contains("already map 1024"));
     ids.into_iter().for_each(|id| raw::deregister_buffer(comm, id).unwrap());
 
@@ -349,7 +386,7 @@ fn falls_back(seat: &Seat) {
     let signal = |signal| assert_eq!(unsafe { libc::kill(peer, signal) }, 0);
     signal(libc::SIGSTOP);
     std::thread::sleep(Duration::from_millis(200));
-    let late = raw::register_buffer(comm, telltale.start, 4 * COUNT);
+    let late = register_buffer(comm, telltale.start, 4 * COUNT);
     signal(libc::SIGCONT);
     assert!(late.unwrap().is_err());
     telltale.diverge(&rank);

@@ -5,7 +5,10 @@
 mod intents;
 
 use std::collections::BTreeSet;
+use std::io::ErrorKind;
+use std::net::TcpStream;
 use std::sync::Mutex;
+use std::time::Duration;
 
 use oxccl_os::lock;
 
@@ -33,6 +36,22 @@ pub struct Parent<'a> {
     pub intent: Option<(&'a str, &'a UniqueId)>,
     /// Called in each round of a slow set-up. It may end that, with a failure in the parent's ranks.
     pub on_wait: &'a (dyn Fn() -> Option<Failure> + Sync),
+}
+
+/// A newcomer knows only the parent's rank 0, which has been listening since before it gave out `id`. So if all its
+/// ports refuse, it is not late but gone.
+pub(super) fn watch_root(id: &UniqueId, set_up: &SetUp<'_>, patrol: &Patrol) {
+    let refuses = |address| {
+        let outcome = TcpStream::connect_timeout(&address, Duration::from_millis(100));
+        outcome.is_err_and(|error| error.kind() == ErrorKind::ConnectionRefused)
+    };
+    // Seldom, since a stopped process lets the connections pile up.
+    while (0..4).all(|_| patrol.pause()) {
+        if id.root.addresses().all(refuses) {
+            let message = "rank 0 died or destroyed the communicator that was to grow";
+            set_up.obstacle.get_or_init(|| Failure::new(FailureKind::Remote, vec![0], message));
+        }
+    }
 }
 
 impl Parent<'_> {
@@ -63,6 +82,12 @@ impl Parent<'_> {
                 // One that merely left may have done so for a death, which is then the cause to name.
                 let (dead, mut gone) = (among_local(ControlBlock::is_dead), lock(far_gone).clone());
                 gone.extend(if dead.is_empty() { among_local(ControlBlock::is_gone) } else { dead.clone() });
+                // So may one on another host, which cannot be told from a dead one unless the parent has blamed that.
+                let blamed = block.failure().map(|failure| failure.ranks).unwrap_or_default();
+                let is_cause = |rank: &usize| dead.contains(rank) || blamed.contains(&self.ranks[*rank]);
+                if gone.iter().any(is_cause) {
+                    gone.retain(is_cause);
+                }
                 if !gone.is_empty() {
                     set_up.obstacle.get_or_init(|| self.loss(gone.len() == dead.len(), Vec::from_iter(gone)));
                     return;

@@ -17,6 +17,7 @@ use oxccl_gpu::driver::{Address, Device, Stream};
 use oxccl_gpu::{DeviceStatus, Engine, MAX_BUFFERS, MAX_WINDOWS};
 
 use crate::memory::Span;
+use crate::memory::identity::Identity;
 use crate::memory::retirements::{Retirements, Tenant};
 
 /// The CPU's engine names a peer's buffer by a slot that all ranks must hold alike.
@@ -28,6 +29,14 @@ const PATIENCE: Duration = Duration::from_secs(2);
 /// Names a buffer that peers have mapped.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct BufferId(Tenant);
+
+#[cfg(feature = "host-driver")]
+impl BufferId {
+    /// For tests: from now on, this process offers whatever is at a registered address.
+    pub fn trust_addresses() {
+        crate::memory::identity::TRUSTS_ADDRESSES.store(true, std::sync::atomic::Ordering::Relaxed);
+    }
+}
 
 /// Keeps a buffer's slot, and the peers' mappings of it.
 struct Lease {
@@ -48,6 +57,7 @@ impl Drop for Lease {
 
 struct Offered {
     own: Span,
+    identity: Identity,
     lease: Arc<Lease>,
     device: Arc<dyn Device>,
     is_in_eager_call: Cell<bool>,
@@ -99,7 +109,15 @@ impl Buffers {
         let views = starts.iter().map(|start| start + (own.address as Address - allocation.start)).collect();
         engine.show_buffer(id.slot, views, PATIENCE)?;
         let device = engine.device().clone();
-        self.offered.push(Offered { own, lease, device, is_in_eager_call: false.into(), capture: None.into() });
+        let identity = Identity::of(&device, own.address);
+        self.offered.push(Offered {
+            own,
+            identity,
+            lease,
+            device,
+            is_in_eager_call: false.into(),
+            capture: None.into(),
+        });
         Ok(BufferId(id))
     }
 
@@ -120,7 +138,11 @@ impl Buffers {
     /// The stream must be live.
     #[inline]
     pub unsafe fn offer(&self, span: Span, stream: Stream) -> Option<(usize, usize)> {
-        let (buffer, offset) = self.offered.iter().rev().find_map(|it| Some((it, it.own.offset_of(span)?)))?;
+        let (buffer, offset) = self
+            .offered
+            .iter()
+            .rev()
+            .find_map(|it| Some((it, it.own.offset_of(span).filter(|_| it.identity.holds())?)))?;
         // SAFETY: the caller vouches for the stream. One that the driver refuses fails the launch.
         unsafe {
             match buffer.device.capture_id(stream).ok()? {

@@ -255,6 +255,10 @@ impl MappingApi for CudaDevice {
     fn can_access(&self, address: Address) -> bool {
         self.context.enter().is_ok_and(|_entered| self.memory.can_access(address))
     }
+
+    fn allocation_id(&self, address: Address) -> Option<u64> {
+        self.context.enter().ok().and_then(|_entered| self.memory.allocation_id(address))
+    }
 }
 
 impl StreamApi for CudaDevice {

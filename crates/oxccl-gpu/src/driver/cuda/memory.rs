@@ -104,6 +104,10 @@ impl Memory {
         Ok(Some(Backing { physical, start, len }))
     }
 
+    pub fn allocation_id(&self, address: Address) -> Option<u64> {
+        pointer_attributes(address, [CUpointer_attribute::CU_POINTER_ATTRIBUTE_BUFFER_ID]).map(|[id]| id)
+    }
+
     pub fn can_access(&self, address: Address) -> bool {
         use CUpointer_attribute::*;
         const HOST: c_uint = CUmemorytype::CU_MEMORYTYPE_HOST as c_uint;

@@ -229,6 +229,10 @@ impl MappingApi for HipDevice {
         on_gpu!(relaxed self.gpu, call!(self.runtime, hipHostUnregister(start)))
     }
 
+    fn allocation_id(&self, address: Address) -> Option<u64> {
+        self.mappings.id_at(address)
+    }
+
     fn can_access(&self, address: Address) -> bool {
         self.mappings.can_access(address)
     }

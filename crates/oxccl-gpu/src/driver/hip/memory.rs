@@ -8,6 +8,8 @@ use std::collections::BTreeMap;
 use std::ffi::c_void;
 use std::ptr;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 
 use parking_lot::Mutex;
 use rustix::mm::{MapFlags, ProtFlags};
@@ -20,12 +22,16 @@ use crate::driver::{Address, Backing, DriverError, Physical, Result};
 /// HIP asks for 4 KiB, but cuts anything smaller than this out of a block that an IPC handle would share whole.
 pub(super) const GRANULARITY: usize = 2 << 20;
 
+/// Its length, its memory and a serial number.
+type Mapping = (usize, Arc<Memory>, u64);
+
 pub(super) struct Mappings {
     gpu: Gpu,
     pub has_virtual_memory: bool,
     reaches_pageable: bool,
-    /// By reserved address, with their lengths.
-    mapped: Mutex<BTreeMap<Address, (usize, Arc<Memory>)>>,
+    /// By reserved address.
+    mapped: Mutex<BTreeMap<Address, Mapping>>,
+    last_serial: AtomicU64,
 }
 
 pub(super) fn into_handle(memory: Arc<Memory>) -> Physical {
@@ -55,6 +61,7 @@ impl Mappings {
             has_virtual_memory: gpu.lack_of_virtual_memory()?.is_none(),
             reaches_pageable: gpu.attribute(hipDeviceAttributePageableMemoryAccess)? != 0,
             mapped: Mutex::default(),
+            last_serial: AtomicU64::new(0),
         })
     }
 
@@ -91,7 +98,7 @@ impl Mappings {
                 call!(runtime, hipMemSetAccess(at, len, &access, 1)).inspect_err(|_| self.undo_refused_map(at, len))
             })?;
         }
-        self.mapped.lock().insert(start, (len, memory));
+        self.mapped.lock().insert(start, (len, memory, self.last_serial.fetch_add(1, Relaxed)));
         Ok(())
     }
 
@@ -115,18 +122,26 @@ impl Mappings {
     pub fn locate(&self, reserved: Address) -> Address {
         let mapped = self.mapped.lock();
         let mapping =
-            mapped.range(..=reserved).next_back().filter(|(start, (len, _))| reserved - **start < *len as u64);
-        mapping.and_then(|(start, (_, memory))| Some(memory.address()? + (reserved - start))).unwrap_or(reserved)
+            mapped.range(..=reserved).next_back().filter(|(start, (len, ..))| reserved - **start < *len as u64);
+        mapping.and_then(|(start, (_, memory, _))| Some(memory.address()? + (reserved - start))).unwrap_or(reserved)
     }
 
     /// Only among the memory that was mapped here. Unlike CUDA's, `hipMemRetainAllocationHandle` crashes on a plain
     /// allocation, and in some releases retains nothing.
     pub fn find(&self, address: Address) -> Option<Backing> {
-        self.mapped.lock().iter().find_map(|(&reserved, &(len, ref memory))| {
+        self.mapping_at(address).map(|(start, len, memory, _)| Backing { physical: into_handle(memory), start, len })
+    }
+
+    pub fn id_at(&self, address: Address) -> Option<u64> {
+        self.mapping_at(address).map(|(.., serial)| serial)
+    }
+
+    fn mapping_at(&self, address: Address) -> Option<(Address, usize, Arc<Memory>, u64)> {
+        self.mapped.lock().iter().find_map(|(&reserved, &(len, ref memory, serial))| {
             let start = memory.address().unwrap_or(reserved);
             let is_exportable = matches!(memory.kind, Kind::Virtual(_) | Kind::Own(..));
             let holds = is_exportable && address.checked_sub(start).is_some_and(|offset| offset < len as u64);
-            holds.then(|| Backing { physical: into_handle(Arc::clone(memory)), start, len })
+            holds.then(|| (start, len, Arc::clone(memory), serial))
         })
     }
 

@@ -36,6 +36,8 @@ pub(super) struct Mapping {
     /// The one device that may use it, unless it has been opened to that one's peers.
     pub device: usize,
     pub is_open: bool,
+    /// The handle that it was made with.
+    pub id: u64,
     pub allocation: Arc<Allocation>,
 }
 

@@ -224,7 +224,12 @@ impl MappingApi for HostDevice {
         }
         let loses_writes = owner != device && self.machine.options.drop_peer_writes;
         let sharing = if loses_writes { MapFlags::PRIVATE } else { MapFlags::SHARED };
-        self.machine.addresses.write().map(start, len, Mapping { device, is_open: false, allocation }, sharing)
+        self.machine.addresses.write().map(
+            start,
+            len,
+            Mapping { device, is_open: false, id: physical.0, allocation },
+            sharing,
+        )
     }
 
     unsafe fn open_to_peers(&self, start: Address, len: usize) -> Result<()> {
@@ -244,6 +249,10 @@ impl MappingApi for HostDevice {
     unsafe fn unpin(&self, start: *mut c_void) -> Result<()> {
         self.machine.scheduler.wait_for_kernels(self.info.ordinal);
         self.machine.addresses.write().unpin(start as Address)
+    }
+
+    fn allocation_id(&self, address: Address) -> Option<u64> {
+        self.machine.addresses.read().mapping(address).map(|(_, mapping)| mapping.id)
     }
 
     fn can_access(&self, address: Address) -> bool {

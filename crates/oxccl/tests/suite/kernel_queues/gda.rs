@@ -168,7 +168,7 @@ fn errors_have_their_cause(seat: &Seat) {
             Volleys::new(parent.split(Some(0), 0, parent.config()).unwrap().unwrap(), &with_signal(1, 8), 100);
         if kind == InvalidArgument {
             set_temper(if seat.rank == 1 { c"unregistering" } else { c"" });
-            let window = raw::open_window(&volleys.rank.comm, volleys.memory.address(), 300, true).unwrap();
+            let window = volleys.rank.register_window(volleys.memory.address(), 300).unwrap();
             volleys.args.window = raw::window_addresses(&volleys.rank.comm, window).unwrap().handle;
         }
         if seat.rank == 1 {

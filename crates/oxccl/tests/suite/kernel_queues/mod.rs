@@ -52,7 +52,7 @@ impl Volleys {
         let window_bytes = bytes * (1 + comm.contexts as usize * rank.ranks);
         let memory = Memory::new(rank.gpu.as_ref(), window_bytes).unwrap();
         rank.write(memory.address(), &Self::pattern(rank.rank, bytes));
-        let window = raw::open_window(&rank.comm, memory.address(), window_bytes, true).unwrap();
+        let window = rank.register_window(memory.address(), window_bytes).unwrap();
         let handle = raw::window_addresses(&rank.comm, window).unwrap().handle;
         Self { rank, args: Args { comm, window: handle, bytes: bytes as u64, rounds: 0 }, threads: 64, window, memory }
     }

@@ -1,9 +1,12 @@
 //! What calls take as buffers, and the loans that keep those alive and in order while a call runs.
 
+pub mod streams;
+
 use cudarc::driver::{CudaSlice, CudaStream, CudaView, CudaViewMut, DevicePtr, DevicePtrMut, SyncOnDrop};
 use oxccl_core::raw::Stream;
 use smallvec::SmallVec;
 
+use self::streams::{Join, Ordering, ordering};
 use crate::{Element, Error, Result};
 
 /// A buffer on loan.
@@ -29,6 +32,8 @@ pub struct Loans<'a> {
     pub foreign_stream: Option<Stream>,
     pub has_foreign_buffer: bool,
     has_host_buffer: bool,
+    /// These end ahead of the guards, which may mark the streams that they hold.
+    joins: Vec<Join<'a>>,
     guards: SmallVec<[SyncOnDrop<'a>; 2]>,
 }
 
@@ -41,6 +46,7 @@ impl<'a> Loans<'a> {
             foreign_stream: None,
             has_foreign_buffer: false,
             has_host_buffer: false,
+            joins: Vec::new(),
             guards: SmallVec::new(),
         }
     }
@@ -66,20 +72,31 @@ impl<'a> Loans<'a> {
         Lent { start: start.cast_mut().cast(), len }
     }
 
-    fn device(&mut self, len: usize, (address, guard): (u64, SyncOnDrop<'a>)) -> Lent {
+    /// `address` is given the stream in which cudarc is to see the use.
+    fn device(
+        &mut self,
+        (owner, len, is_read): (&'a CudaStream, usize, bool),
+        address: impl FnOnce(&'a CudaStream) -> (u64, SyncOnDrop<'a>),
+    ) -> Lent {
+        let stream = *self.stream.get_or_insert(owner);
+        let ordering = ordering(owner, stream, is_read);
+        let (address, guard) = address(if ordering == Ordering::BothWait { owner } else { stream });
+        if ordering == Ordering::BothWait {
+            drop(Join(stream, owner));
+        }
+        self.joins.extend((ordering != Ordering::Given).then(|| Join(owner, stream)));
         self.guards.push(guard);
         Lent { start: address as *mut u8, len }
     }
 
     fn read<T>(&mut self, buffer: &'a impl DevicePtr<T>) -> Lent {
-        let stream = *self.stream.get_or_insert(buffer.stream());
-        self.device(buffer.len(), buffer.device_ptr(stream))
+        self.device((buffer.stream(), buffer.len(), true), |stream| buffer.device_ptr(stream))
     }
 
     fn write<T>(&mut self, buffer: &'a mut impl DevicePtrMut<T>) -> Lent {
         // SAFETY: the buffer holds its stream by `Arc` and stays borrowed for 'a, so the stream stays where it is.
-        let stream = *self.stream.get_or_insert(unsafe { &*std::sync::Arc::as_ptr(buffer.stream()) });
-        self.device(buffer.len(), buffer.device_ptr_mut(stream))
+        let owner = unsafe { &*std::sync::Arc::as_ptr(buffer.stream()) };
+        self.device((owner, buffer.len(), false), |stream| buffer.device_ptr_mut(stream))
     }
 }
 
@@ -102,6 +119,8 @@ pub trait Buffer<T>: sealed::Buffer<T> {}
 impl<T, B: sealed::Buffer<T> + ?Sized> Buffer<T> for B {}
 
 /// Memory that a call can write: any [`Buffer`] but a `CudaView`.
+///
+#[doc = include_str!("misuse.md")]
 pub trait BufferMut<T>: sealed::BufferMut<T> {}
 impl<T, B: sealed::BufferMut<T> + ?Sized> BufferMut<T> for B {}
 

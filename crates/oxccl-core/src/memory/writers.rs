@@ -1,0 +1,74 @@
+//! Which ranks may be writing to their peers' windows in host memory.
+//!
+//! A rank says that it may write, and then looks whether it still should. An owner says that nobody should, and then
+//! looks for those that may. So at least one of the two sees the other.
+
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::{AtomicU64, fence};
+use std::time::{Duration, Instant};
+
+use oxccl_bootstrap::{ControlBlock, Failure, Team};
+use oxccl_os::SharedMemory;
+
+/// A writer that has not let go by then is taken to be stopped.
+const PATIENCE: Duration = Duration::from_millis(250);
+/// Each rank's word has cache lines of its own.
+const STRIDE_WORDS: usize = 16;
+
+/// What a rank may write to.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Target(u64);
+
+impl Target {
+    /// The outputs that the peers offer in a collective.
+    pub const OFFERED: Self = Self(u64::MAX);
+
+    pub fn window(local_rank: usize, slot: usize) -> Self {
+        Self((slot as u64 + 1) << 8 | local_rank as u64)
+    }
+}
+
+pub struct Writers {
+    table: SharedMemory,
+    rank: usize,
+    ranks: usize,
+}
+
+impl Writers {
+    /// With all ranks on this host.
+    pub fn new(team: &Team) -> Result<Self, Failure> {
+        let table = team.share_memory("share the table of writers", 8 * STRIDE_WORDS * team.size())?;
+        Ok(Self { table, rank: team.rank(), ranks: team.size() })
+    }
+
+    #[inline]
+    pub fn begin(&self, target: Target) {
+        self.word(self.rank).store(target.0, Relaxed);
+        fence(SeqCst);
+    }
+
+    #[inline]
+    pub fn end(&self) {
+        self.word(self.rank).store(0, Release);
+    }
+
+    /// Waits for the peers that may write to this rank's windows in `slots`, or with `in_call` to what it has offered.
+    /// Gives one that has not let go in time.
+    pub fn await_peers(&self, control_block: &ControlBlock, slots: &[usize], in_call: bool) -> Option<usize> {
+        fence(SeqCst);
+        let (started, targets) = (Instant::now(), slots.iter().map(|&slot| Target::window(self.rank, slot)));
+        let targets: Vec<_> = targets.chain(in_call.then_some(Target::OFFERED)).collect();
+        let may_write = |peer| targets.contains(&Target(self.word(peer).load(Acquire))) && !control_block.is_dead(peer);
+        (0..self.ranks).filter(|&peer| peer != self.rank).find(|&peer| {
+            while may_write(peer) && started.elapsed() < PATIENCE {
+                std::thread::sleep(Duration::from_micros(200));
+            }
+            may_write(peer)
+        })
+    }
+
+    #[inline]
+    fn word(&self, rank: usize) -> &AtomicU64 {
+        &self.table.words()[rank * STRIDE_WORDS]
+    }
+}

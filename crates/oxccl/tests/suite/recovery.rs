@@ -1,0 +1,182 @@
+//! Two ranks are killed or stopped at seeded random moments, whatever the job is doing. The others must blame only the
+//! dead, go on without them to right results, and leave nothing behind.
+
+use std::collections::BTreeSet;
+use std::os::unix::process::ExitStatusExt;
+use std::time::{Duration, Instant};
+
+use fastrand::Rng;
+use oxccl::{Communicator, Error, ErrorKind, UniqueId};
+use oxccl_core::raw::{Collective, DataType};
+
+use crate::case::Case;
+use crate::chaos::{pause, raise, soak_runs};
+use crate::groups::{run_group, transfer};
+use crate::harness::{Ending, HOST, Job, Target};
+use crate::rank::{Rank, Seat};
+
+const LAYOUTS: [&[usize]; 4] = [&[0, 0, 0, 0], &[0, 0, 1, 1], &[0, 1, 2, 1, 0], &[0, 0, 0, 0, 0]];
+const ARENA_BYTES: usize = 4 << 20;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Phase {
+    Calls,
+    Groups,
+    Splits,
+    Shrinks,
+    SetUp,
+    Growth,
+}
+
+const PHASES: [Phase; 6] = [Phase::Calls, Phase::Groups, Phase::Splits, Phase::Shrinks, Phase::SetUp, Phase::Growth];
+
+pub fn jobs() -> Vec<Job> {
+    let job = |run: usize| {
+        // Seven is prime to the numbers of phases and layouts, so the test driver meets them all.
+        let (target, phase) = (if run % 7 == 3 { HOST } else { Target::Cpu }, PHASES[run % 6]);
+        let name = format!("chaos::recovery_{run}_in_{phase:?}").to_lowercase();
+        let mut job = Job::on_hosts(&name, target, LAYOUTS[run / 6 % 4], recover).in_processes();
+        job.seed += 7919 * run as u64;
+        let only_kills = |ending: &Ending| {
+            assert!(ending.statuses.iter().all(|status| status.success() || status.signal() == Some(libc::SIGKILL)));
+        };
+        job.with("OXCCL_SETUP_TIMEOUT", "15").judged_by(only_kills)
+    };
+    (0..soak_runs().unwrap_or(12) as usize).map(job).collect()
+}
+
+/// An error, with the ranks that it blames numbered as in the job.
+type Blame = (Error, Vec<usize>);
+
+fn among(members: &[usize]) -> impl Fn(Error) -> Blame {
+    |error| {
+        let ranks = error.ranks().iter().map(|&rank| members[rank]).collect();
+        (error, ranks)
+    }
+}
+
+fn recover(seat: &Seat) {
+    let is_named = |phase: &Phase| seat.job.name.contains(&format!("in_{phase:?}").to_lowercase());
+    let (phase, mut random) = (PHASES.into_iter().find(is_named).unwrap(), seat.random());
+    let all = Vec::from_iter(0..seat.job.ranks);
+    let victims = random.choose_multiple(all.iter().copied(), 2);
+    let killed = BTreeSet::from_iter(victims[..[1, 2, 2, 1, 0][random.usize(..5)]].iter().copied());
+    let longest = if matches!(phase, Phase::SetUp | Phase::Growth) { 20_000 } else { 60_000 };
+    let first = random.u64(3000..longest);
+    let delays = [first, first + if random.bool() { 0 } else { random.u64(..longest) }].map(Duration::from_micros);
+
+    let first = seat.connect();
+    // What a process needs in order to listen stays from its first use on.
+    first.growth_id();
+    let before = held(seat);
+    let parent =
+        first.split((phase != Phase::Growth || seat.rank + 1 < all.len()).then_some(0), 0, seat.config()).unwrap();
+    if seat.rank == 0 {
+        let id = parent.as_ref().filter(|_| phase == Phase::Growth).map_or(seat.id, Communicator::growth_id);
+        seat.post("next-id", &id.to_bytes());
+    }
+    let id = await_id(seat, "next-id");
+    seat.meet("ready");
+    std::thread::scope(|scope| {
+        if let Some(index) = victims.iter().position(|&victim| victim == seat.rank) {
+            let killed = &killed;
+            scope.spawn(move || {
+                std::thread::sleep(delays[index]);
+                if killed.contains(&seat.rank) { raise(libc::SIGKILL) } else { pause() }
+            });
+        }
+        let joined = match (phase, parent) {
+            (Phase::Growth, Some(parent)) => (parent.grow(all.len(), seat.config()), Some(parent)),
+            (Phase::Growth | Phase::SetUp, parent) => {
+                (Communicator::new(&id, seat.rank, all.len(), seat.config()), parent)
+            }
+            (_, parent) => (Ok(parent.unwrap()), None),
+        };
+        let rounds = if killed.is_empty() { 4 } else { usize::MAX };
+        let mut outcome = joined.0.map_err(among(&all)).and_then(|comm| work(seat, phase, comm, &all, rounds));
+        let mut dead = BTreeSet::new();
+        while let Err((error, ranks)) = outcome {
+            // Only a set-up that has no parent cannot tell a rank that died early from one that is late.
+            let may_time_out = dead.is_empty() && matches!(phase, Phase::SetUp | Phase::Growth);
+            assert!(
+                error.kind() == ErrorKind::Remote || may_time_out && error.kind() == ErrorKind::Timeout,
+                "{error:?}"
+            );
+            assert!(ranks.iter().all(|rank| killed.contains(rank)), "{ranks:?} are not in {killed:?}: {error}");
+            assert!(ranks.iter().any(|rank| !dead.contains(rank)), "no news in {ranks:?}: {error}");
+            dead.extend(ranks);
+            let members = Vec::from_iter(all.iter().copied().filter(|rank| !dead.contains(rank)));
+            let rounds = if dead == killed { 2 } else { usize::MAX };
+            let survivors = first.shrink(&Vec::from_iter(dead.iter().copied()), seat.config());
+            outcome = survivors.map_err(among(&all)).and_then(|comm| work(seat, Phase::Calls, comm, &members, rounds));
+        }
+    });
+    // A rank that destroyed the parent would be missed by one that has yet to finish its shrink.
+    seat.post(&format!("done-{}", seat.rank), &[]);
+    all.iter().filter(|rank| !killed.contains(rank)).for_each(|rank| drop(seat.await_post(&format!("done-{rank}"))));
+    drop(first);
+    let started = Instant::now();
+    while held(seat).into_iter().zip([0, before[1], before[2]]).any(|(now, most)| now > most) {
+        assert!(started.elapsed().as_secs() < 10, "{before:?} grew to {:?}", held(seat));
+        std::thread::sleep(Duration::from_millis(5));
+    }
+}
+
+fn await_id(seat: &Seat, name: &str) -> UniqueId {
+    UniqueId::from_bytes(&seat.await_post(name).try_into().unwrap()).unwrap()
+}
+
+/// Mappings of shared memory, descriptors and threads. The test driver keeps pools of the last two.
+fn held(seat: &Seat) -> [usize; 3] {
+    let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
+    let count = |folder| if seat.driver.is_some() { 0 } else { std::fs::read_dir(folder).unwrap().count() };
+    let mappings = maps.matches("oxccl-memory").count() + maps.matches("oxccl-control-block").count();
+    [mappings, count("/proc/self/fd"), count("/proc/self/task")]
+}
+
+fn work(seat: &Seat, phase: Phase, comm: Communicator, members: &[usize], rounds: usize) -> Result<(), Blame> {
+    let (mut random, mut rank) = (seat.random().fork(), Rank::without_window(comm, ARENA_BYTES));
+    let is_whole = members.len() == seat.job.ranks;
+    rank.open_window().map_err(among(members))?;
+    (0..rounds).try_for_each(|_| {
+        let (child, members) = match phase {
+            Phase::Splits => {
+                let colors = Vec::from_iter(members.iter().map(|_| random.u32(..2)));
+                let alike = (0..members.len()).rev().filter(|&other| colors[other] == colors[rank.rank]);
+                let child = rank.comm.split(Some(colors[rank.rank]), -(rank.rank as i64), seat.config());
+                (child.map_err(among(members))?.unwrap(), Vec::from_iter(alike.map(|other| members[other])))
+            }
+            Phase::Shrinks => (rank.comm.shrink(&[], seat.config()).map_err(among(members))?, members.to_vec()),
+            _ => {
+                return calls(&rank, &mut random, if phase == Phase::Groups { 3 } else { 1 }, is_whole)
+                    .map_err(among(members));
+            }
+        };
+        Rank::without_window(child, 1 << 10).sum_ranks().map_err(among(&members))
+    })
+}
+
+/// One checked call, or a group of them with a ring of transfers.
+fn calls(rank: &Rank, random: &mut Rng, count: usize, is_whole: bool) -> oxccl::Result<()> {
+    rank.release_all();
+    let place = |_| {
+        let mut case = Case::random(random, rank.ranks, (512 << 10) / count);
+        // The reference for floats knows only the hosts that the job began with.
+        if case.call.collective.reduces() && !is_whole {
+            case.call.data_type = DataType::U8;
+        }
+        case.place(rank)
+    };
+    let cases = Vec::from_iter((0..count).map(place));
+    let (length, last) = (random.usize(..40_000), (rank.rank + rank.ranks - 1) % rank.ranks);
+    let ring = (count > 1).then(|| {
+        let send = transfer(rank, Collective::Send, (rank.rank + 1) % rank.ranks, &vec![rank.rank as u32; length]);
+        [send, transfer(rank, Collective::Recv, last, &vec![u32::MAX; length])]
+    });
+    let run = || rank.finish(run_group(rank, &cases, ring.as_ref().map_or(&[], |ring| ring)));
+    run()?;
+    cases.iter().for_each(|case| case.verify(rank));
+    assert!(ring.is_none_or(|[_, receive]| rank.read::<u32>(receive.output, length) == vec![last as u32; length]));
+    // The reference is slower than a call, so unchecked ones keep most of the time in calls.
+    (0..7).try_for_each(|_| run())
+}
