@@ -45,7 +45,8 @@ def low_latency() -> None:
     """Expert e multiplies by e + 1."""
     group, choices = new_group(ep.Algorithm.LOW_LATENCY), choices_of(RANK)
     expect_oxccl_in_log()
-    handle = group.create_handle(ep.Layout.EXPERT_MAJOR, ep.Tensor(choices), stream=STREAM)
+    routing = ep.Tensor(choices)
+    handle = group.create_handle(ep.Layout.EXPERT_MAJOR, routing, stream=STREAM)
     received, counts = zeros(OWN_EXPERTS, SIZE * TOKENS, HIDDEN), zeros(OWN_EXPERTS, dtype=torch.int32)
     own = torch.arange(OWN_EXPERTS * RANK, OWN_EXPERTS * (RANK + 1), device=DEVICE)
     for _ in range(3):
@@ -69,7 +70,8 @@ def low_latency() -> None:
 def high_throughput() -> None:
     """Each rank gives its tokens back as they came, so each comes home once from every rank that it went to."""
     group, choices = new_group(ep.Algorithm.HIGH_THROUGHPUT), choices_of(RANK)
-    handle = group.create_handle(ep.Layout.FLAT, ep.Tensor(choices), stream=STREAM)
+    routing = ep.Tensor(choices)
+    handle = group.create_handle(ep.Layout.FLAT, routing, stream=STREAM)
     received, combined = ep.Tensor(zeros(SIZE * TOKENS, HIDDEN)), zeros(TOKENS, HIDDEN)
     weights, experts = (ep.Tensor(zeros(SIZE * TOKENS, CHOICES, dtype=kind)) for kind in (torch.float32, torch.int64))
     handle.dispatch(

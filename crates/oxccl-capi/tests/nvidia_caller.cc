@@ -159,6 +159,11 @@ void check_gin(ncclComm_t comm, int rank, ncclWindow_t window, uint64_t* own) {
   own[kSignal] = 5;
   Guarded out;
   const ncclDevComm& device = out.comm;
+  // The second one has the pinned memory of the first, whose request nobody has waited for.
+  OK(ncclDevCommCreate(comm, &wanted, &out.comm));
+  Context{((ncclGinProxyGpuCtx_t*)device.ginHandles[0])[2], window}.post(
+      rank, {ncclGinProxyOpPut | ncclGinProxyOpWithCounter, 0, 0, 0, 0, 0, 0, 0});
+  OK(ncclDevCommDestroy(comm, &device));
   OK(ncclDevCommCreate(comm, &wanted, &out.comm));
   const uint32_t rail = ncclTeamRail(comm).nRanks;
   CHECK(out.guard == 0x5555 && device.ginConnectionCount == 1 && device.ginNetDeviceTypes[0] == NCCL_GIN_TYPE_PROXY);

@@ -81,6 +81,11 @@ RANK_CASE(pointers_into_windows, 2) {
   CHECK(pointer == own + self->rank + 2);
   OK(ncclGetPeerDevicePointer(window, 8, !self->rank, &pointer));
   CHECK(on_gpu() ? *(float*)pointer == (self->rank ? 2 : 1003) : pointer == NULL);
+  if (on_gpu()) {
+    // At different offsets, NVIDIA's kernels find their own part, and for a peer's an address that faults.
+    uint64_t base = (uintptr_t)window->lsaFlatBase, stride = (uint64_t)window->stride4G << 32;
+    CHECK(base + self->rank * stride == (uintptr_t)(own + self->rank) && (base + !self->rank * stride) >> 48);
+  }
   FAILS(ncclGetLsaDevicePointer(window, 400, 0, &pointer), ncclInvalidArgument, "offset is 400");
   FAILS(ncclGetLsaDevicePointer(window, 0, 2, &pointer), ncclInvalidArgument, "lsaRank is 2");
   CHECK(ncclGetLsaMultimemDevicePointer(window, 0, &pointer) == ncclSuccess && pointer == NULL);

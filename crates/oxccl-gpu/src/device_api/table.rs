@@ -70,15 +70,9 @@ impl WindowTable {
         let stride_4g = flat.map_or(NO_STRIDE_4G, |flat| (flat.stride / LEAST_STRIDE) as u32);
         let base = flat.map_or(own.wrapping_sub((lsa_rank as u64 * u64::from(stride_4g)) << 32), |flat| flat.base);
         if multimem != 0 {
-            self.multimem_base.get_or_insert(multimem.saturating_sub(MULTIMEM_REACH / 2).max(4096) & !4095);
+            self.multimem_base.get_or_insert(base_around(multimem));
         }
-        // With zero, too, a kernel faults.
-        let distance = multimem.checked_sub(self.multimem_base()).filter(|bytes| bytes.is_multiple_of(4096));
-        FlatWindow {
-            base,
-            stride_4g,
-            multimem_4k: distance.and_then(|bytes| (bytes >> 12).try_into().ok()).unwrap_or(0),
-        }
+        FlatWindow { base, stride_4g, multimem_4k: pages_from(self.multimem_base(), multimem) }
     }
 
     /// Writes a slot's entry, with the start and length of each LSA rank's part.
@@ -115,5 +109,31 @@ impl WindowTable {
             self.strides |= stride_4g;
         }
         Ok(row)
+    }
+}
+
+fn base_around(first: Address) -> Address {
+    first.saturating_sub(MULTIMEM_REACH / 2).max(4096) & !4095
+}
+
+/// Zero if kernels cannot reach the address. They then fault, since nothing is mapped at the base.
+fn pages_from(base: Address, address: Address) -> u32 {
+    let distance = address.checked_sub(base).filter(|bytes| bytes.is_multiple_of(4096));
+    distance.and_then(|bytes| (bytes >> 12).try_into().ok()).unwrap_or(0)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn multicast_mappings_are_reached_on_both_sides_of_the_first() {
+        for first in [0x7f12_3420_0000, 0x3_0200_0000] {
+            let base = base_around(first);
+            for address in [first, first - (1 << 33), first + (1 << 40)] {
+                assert_eq!(base + (u64::from(pages_from(base, address)) << 12), address);
+            }
+            assert_eq!([0, first + 256, first + (1 << 45)].map(|address| pages_from(base, address)), [0; 3]);
+        }
     }
 }

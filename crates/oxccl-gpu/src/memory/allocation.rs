@@ -4,9 +4,14 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 
 use oxccl_bootstrap::{Failure, Team};
+use parking_lot::Mutex;
 
 use crate::driver::owned::log_if_failed;
 use crate::driver::{Address, Device, DriverError, Physical, Result};
+
+/// A window's memory is mapped twice, and its owner and the reaper would otherwise unmap both at the same moment. Each
+/// GPU has a lock of its own, since unmapping may wait for that GPU's kernels.
+static UNMAPPING: [Mutex<()>; 64] = [const { Mutex::new(()) }; 64];
 
 /// A handle to physical memory, released on drop.
 pub(crate) struct Handle<'a>(pub &'a dyn Device, pub Physical);
@@ -68,6 +73,7 @@ impl Range {
 
     pub fn unmap_all(&mut self) {
         for (at, len) in self.mapped.drain(..) {
+            let _alone = UNMAPPING[self.device.info().ordinal % UNMAPPING.len()].lock();
             // SAFETY: the mapping is this range's own, and its owner waits until no kernel uses it.
             log_if_failed(unsafe { self.device.unmap(at, len) });
         }

@@ -44,9 +44,9 @@ impl Engine {
 
         let (longest, offset) = (lens.iter().copied().max().unwrap_or_default(), offsets[team.rank()]);
         // AMD's GPUs run no kernel of NVIDIA's, and some releases of ROCm refuse unlike mappings in one reservation.
-        let can_be_flat =
-            offsets.iter().all(|&other| other == offset) && !device.info().architecture.starts_with("gfx");
-        let flat = can_be_flat.then(|| flat::reserve(&device, team.size(), longest)).and_then(|reserved| {
+        let is_amd = device.info().architecture.starts_with("gfx");
+        let needs_arena = team.size() > 1 && !is_amd && offsets.iter().all(|&other| other == offset);
+        let flat = needs_arena.then(|| flat::reserve(&device, team.size(), longest)).and_then(|reserved| {
             let with_own = reserved.and_then(|(mut range, stride)| {
                 range.map(team.rank() * stride, backing.len, &own).map(|()| (range, stride))
             });
@@ -54,7 +54,10 @@ impl Engine {
         });
         let (flat, mut range, stride) = match flat {
             Some((range, stride)) => (Some(Flat { base: range.start + offset, stride }), range, stride),
-            None => (None, Range::reserve(&device, longest * team.size())?, longest),
+            None => {
+                let alone = (team.size() == 1).then_some(Flat { base: address, stride: flat::LEAST_STRIDE });
+                (alone, Range::reserve(&device, longest * team.size())?, longest)
+            }
         };
         let complaint = range.map_peers(team, &own, &lens, stride)?.err().map(|error| error.0);
         if let Some(complaint) = first_complaint(team, "map a window", complaint)? {
