@@ -6,7 +6,7 @@ use std::sync::LazyLock;
 use std::time::Duration;
 
 use oxccl_bootstrap::{IpFamily, JoinOptions};
-use oxccl_transport::verbs::PortFilter;
+use oxccl_transport::verbs::{GidPreference, PortFilter, Subnet};
 use tracing::level_filters::LevelFilter;
 
 use crate::Result;
@@ -76,6 +76,8 @@ settings! {
     "NCCL_GIN_ENABLE" => allows_gin: bool = true, nonzero;
     "NCCL_GIN_TYPE" => gin_type: Option<i64> = None, integer;
     "NCCL_HOSTID" => host_id: Option<String> = None, text::<String>;
+    "NCCL_IB_ADDR_FAMILY" => gid_family: IpFamily = IpFamily::V4, ip_family;
+    "NCCL_IB_ADDR_RANGE" => gid_subnet: Option<Subnet> = None, str::parse::<Subnet>;
     "NCCL_IB_DISABLE" => no_rdma: bool = false, nonzero;
     "NCCL_IB_GID_INDEX" => gid_index: Option<u8> = None, byte;
     "NCCL_IB_HCA" => rdma_ports: PortFilter = PortFilter::default(), str::parse::<PortFilter>;
@@ -83,6 +85,7 @@ settings! {
     "NCCL_IB_PKEY" => partition: u16 = 0, |value| within::<u16>(value, .., "an index into the table of partition keys");
     "NCCL_IB_QPS_PER_CONNECTION" => queue_pairs: usize = 1, |value| within::<usize>(value, 1..=128, "from 1 to 128");
     "NCCL_IB_RETRY_CNT" => rdma_retries: u8 = 7, |value| within::<u64>(value, .., "from 0 to 7").map(|count| count.min(7) as u8);
+    "NCCL_IB_ROCE_VERSION_NUM" => roce_version: u8 = 2, |value| within::<u8>(value, 1..=2, "1 or 2");
     "NCCL_IB_SL" => service_level: Option<u8> = None, |value| byte(value).ok().filter(|level| *level < Some(16)).ok_or("from 0 to 15");
     "NCCL_IB_TC" => traffic_class: Option<u8> = None, byte;
     "NCCL_IB_TIMEOUT" => rdma_timeout: u8 = 20, |value| within::<u64>(value, .., "from 0 to 31").map(|power| if power < 32 { power as u8 } else { 0 });
@@ -101,6 +104,7 @@ settings! {
     "NCCL_P2P_LEVEL" => has_peer_level: bool = true, reaches_others;
     "NCCL_SOCKET_FAMILY" => ip_family: Option<IpFamily> = None, ip_family;
     "NCCL_SOCKET_IFNAME" => interfaces: Option<String> = None, text::<String>;
+    "NCCL_SOCKET_NTHREADS" => socket_threads: Option<usize> = None, |value| within::<usize>(value, 0.., "a number of threads");
     "NCCL_TOPO_FILE" => topology_file: Option<PathBuf> = None, readable_file;
     "NCCL_TOPO_DUMP_FILE" => topology_dump: Option<PathBuf> = None, text::<PathBuf>;
     "OXCCL_CACHE_DIR" => cache_dir: Option<PathBuf> = None, text::<PathBuf>;
@@ -146,6 +150,12 @@ impl Settings {
         let cap = self.max_blocks.unwrap_or(usize::MAX);
         let least = self.min_blocks.unwrap_or(1).min(cap).max(self.min_channels.or(self.min_rings).unwrap_or(1));
         (least, self.max_channels.or(self.max_rings).unwrap_or(usize::MAX).min(cap).max(least))
+    }
+
+    /// Those that choose among a RoCE port's addresses.
+    pub fn gid_preference(&self) -> GidPreference {
+        let (is_ipv6, is_version_1) = (self.gid_family == IpFamily::V6, self.roce_version == 1);
+        GidPreference { is_ipv6, is_version_1, subnet: self.gid_subnet }
     }
 
     /// Whether GPUs may map one another's memory.
@@ -194,8 +204,8 @@ mod tests {
             ("NCCL_DEBUG", "ERROR", "NONE"),
             ("NCCL_DEBUG", "OFF", "NONE"),
             ("NCCL_DEBUG", "ATTN", "WARN"),
-            ("NCCL_NET_GDR_LEVEL", "C2C", "PXB"),
-            ("NCCL_NET_GDR_LEVEL", "10", "PXB"),
+            ("NCCL_NET_GDR_LEVEL", "C2C", "LOC"),
+            ("NCCL_NET_GDR_LEVEL", "10", "SYS"),
             ("NCCL_NET_GDR_LEVEL", "0x0", "LOC"),
             ("NCCL_P2P_LEVEL", "NVL", "SYS"),
             ("NCCL_IB_TC", "0x60", "96"),

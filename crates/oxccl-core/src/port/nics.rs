@@ -55,6 +55,7 @@ pub fn usable_ports(settings: &Settings) -> Result<Survey, NoRdma> {
     let options = Options {
         filter: settings.rdma_ports.clone(),
         gid_index: settings.gid_index,
+        gid_preference: settings.gid_preference(),
         queues: QueueOptions {
             traffic_class: settings.traffic_class.unwrap_or_default(),
             service_level: settings.service_level.unwrap_or_default(),

@@ -96,7 +96,8 @@ pub fn choose(plane: &ControlPlane, settings: &Settings, gpu: Option<&DeviceInfo
     // A thread for each direction of each rail, out of the cores that the host's ranks and their progress threads leave.
     let neighbours = plane.hosts().iter().filter(|&&host| host == plane.hosts()[rank]).count();
     let cores = std::thread::available_parallelism().map_or(1, usize::from) / neighbours;
-    let tcp: Arc<dyn Transport> = Arc::new(Tcp::new(cores.saturating_sub(2).min(2 * RAILS)));
+    let threads = settings.socket_threads.unwrap_or(cores.saturating_sub(2));
+    let tcp: Arc<dyn Transport> = Arc::new(Tcp::new(threads.min(2 * RAILS)));
     let interfaces = offers.iter().map(|offer| offer.interfaces.clone()).collect();
     let mut routes = Routes { sockets: (!demands(VERBS)).then(|| tcp.clone()), interfaces, ..Routes::default() };
     if demands(SOCKETS) {

@@ -9,6 +9,7 @@ mod abi;
 mod connection;
 mod control;
 mod filter;
+mod gid;
 mod library;
 mod memory;
 pub mod mlx5;
@@ -20,6 +21,7 @@ use std::io;
 use std::sync::Arc;
 
 pub use filter::PortFilter;
+pub use gid::{GidPreference, Subnet};
 use library::RAISE_LIMIT;
 use memory::Nic;
 use oxccl_os::while_trying;

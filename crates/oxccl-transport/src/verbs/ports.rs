@@ -6,9 +6,9 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::{fmt, io};
 
-use super::PortFilter;
 use super::abi::{self, Context, DeviceAttr, GidEntry, Pd, PortAttr};
 use super::library::{Library, Owned, Pinning, check};
+use super::{GidPreference, PortFilter};
 
 /// What the settings say about RDMA.
 #[derive(Clone, Debug)]
@@ -19,6 +19,8 @@ pub struct Options {
     pub filter: PortFilter,
     /// `NCCL_IB_GID_INDEX`, for RoCE.
     pub gid_index: Option<u8>,
+    /// It counts where there is no index.
+    pub gid_preference: GidPreference,
     /// For every queue pair.
     pub queues: QueueOptions,
 }
@@ -59,7 +61,13 @@ impl Default for QueueOptions {
 impl Default for Options {
     fn default() -> Self {
         let library = "libibverbs.so.1".into();
-        Self { library, filter: PortFilter::default(), gid_index: None, queues: QueueOptions::default() }
+        Self {
+            library,
+            filter: PortFilter::default(),
+            gid_index: None,
+            gid_preference: GidPreference::default(),
+            queues: QueueOptions::default(),
+        }
     }
 }
 
@@ -163,14 +171,6 @@ impl Device {
     }
 }
 
-/// Lower is better: what routers carry, and IPv4 first, since every host of a fabric must choose the same family.
-fn gid_rank(entry: &GidEntry) -> (bool, bool, bool) {
-    let address = Ipv6Addr::from(entry.gid);
-    let version_4 = address.to_ipv4_mapped();
-    let is_link_local = version_4.map_or(address.is_unicast_link_local(), |address| address.is_link_local());
-    (entry.gid_type != abi::GID_TYPE_ROCE_V2, is_link_local, version_4.is_none())
-}
-
 impl Port {
     fn new(device: &Arc<Device>, name: &str, number: u8, options: &Options) -> io::Result<Self> {
         let mut attributes = PortAttr::default();
@@ -187,7 +187,7 @@ impl Port {
             None => (0..=u8::MAX)
                 .take(attributes.gid_tbl_len as usize)
                 .filter_map(|index| device.gid(number, index))
-                .min_by_key(gid_rank)
+                .min_by_key(|entry| options.gid_preference.rank(entry))
                 .ok_or("it has no GID, so its interface has no address in this network namespace".into()),
         };
         let (name, device, gid) = (name.to_owned(), device.clone(), gid.map_err(io::Error::other)?);
