@@ -19,7 +19,6 @@ use std::sync::{Arc, mpsc};
 use std::{env, thread};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use oxccl::cudarc::driver::CudaContext;
 use oxccl::{Communicator, Config, Device, UniqueId};
 use oxccl_core::raw::driver::Driver;
 use oxccl_core::raw::{self, Settings};
@@ -135,13 +134,15 @@ impl Bench {
     fn run_rank(&self, comm: &Communicator, ranks_are: &'static str) -> Result<ExitCode> {
         let run = || {
             // As in any CUDA program, the rank's GPU is its thread's current one. That is how NCCL learns of it.
-            let _context = match (comm.device(), &self.driver) {
-                (Device::Gpu(ordinal), Some(driver)) if driver.name() == "cuda" => Some(CudaContext::new(ordinal)?),
-                (Device::Gpu(ordinal), Some(driver)) if driver.name() == "hip" => {
-                    raw::driver::hip::set_current_device(ordinal).map(|()| None)?
+            match (comm.device(), &self.driver) {
+                (Device::Gpu(ordinal), Some(driver)) if driver.name() == "cuda" => {
+                    driver.device(ordinal)?.adopt_thread()?
                 }
-                _ => None,
-            };
+                (Device::Gpu(ordinal), Some(driver)) if driver.name() == "hip" => {
+                    raw::driver::hip::set_current_device(ordinal)?
+                }
+                _ => {}
+            }
             if self.driver.is_none() {
                 take_own_cores(comm.rank(), comm.size());
             }

@@ -1,10 +1,8 @@
 //! What the GPU driver and the kernel compiler can do.
 
-use std::ffi::c_int;
 use std::sync::Arc;
 
-use anyhow::{Result, anyhow, bail, ensure};
-use oxccl::cudarc::driver::sys;
+use anyhow::{Result, anyhow, bail};
 use oxccl_core::raw::driver::{CompilerOptions, Device, Driver, hip, nvrtc};
 use oxccl_core::raw::{self, DeviceKind, Settings};
 
@@ -124,23 +122,10 @@ fn mps(gpus: &Gpus) -> Answer {
     }
 }
 
-/// The driver must be CUDA's, and loaded.
 fn multicast(gpus: &Gpus) -> Result<Answer> {
-    // By number, since cudarc has its name only for CUDA 12.1 and later.
-    const MULTICAST_SUPPORTED: c_int = 132;
-    const INVALID_VALUE: c_int = sys::CUresult::CUDA_ERROR_INVALID_VALUE as c_int;
-    type GetAttribute = unsafe extern "C" fn(*mut c_int, c_int, sys::CUdevice) -> c_int;
-
-    for ordinal in gpus.iter().map(|gpu| gpu.info().ordinal) {
-        let (mut device, mut supported) = (0, 0);
-        // SAFETY: the type is that of cuda.h, and each call writes one number.
-        let status = unsafe {
-            sys::cuDeviceGet(&mut device, ordinal as c_int).result()?;
-            sys::culib().get::<GetAttribute>("cuDeviceGetAttribute")?(&mut supported, MULTICAST_SUPPORTED, device)
-        };
-        ensure!(matches!(status, 0 | INVALID_VALUE), "cuDeviceGetAttribute returned {status} for GPU {ordinal}");
-        if supported == 0 {
-            return Ok(Absent(format!("GPU {ordinal} or its driver does not support it")));
+    for gpu in gpus {
+        if gpu.multicast()?.is_none() {
+            return Ok(Absent(format!("GPU {} or its driver does not support it", gpu.info().ordinal)));
         }
     }
     Ok(Present("every GPU supports it".into()))

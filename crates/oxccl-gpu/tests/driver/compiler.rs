@@ -93,7 +93,7 @@ fn an_absent_gpu_is_not_a_broken_driver() {
     assert_reports(&working, r#"bus_id: "0000:3b:00.0", name: "Fake", architecture: "sm_90""#);
 
     fs::rename(stub.path().join("libcuda.so.1"), working.path().join("libcuda.so")).unwrap();
-    assert_reports(&working, "stubs");
+    assert_reports(&working, r#"name: "Fake""#);
     fs::write(working.path().join("libcuda.so.1"), "not a library").unwrap();
     assert_reports(&working, "installed but does not work");
 }

@@ -1,18 +1,74 @@
-//! Errors, and the few calls whose binding in cudarc depends on the CUDA version that the final program picks for it.
-//! These are looked up here, so that this crate builds with any such choice and runs on any driver from 12.0.
+//! Calls into the driver, with cudarc's types but never through its search for the library. That prefers `libcuda.so`,
+//! which may be the toolkit's stub or, under WSL, a second copy of the driver.
+//!
+//! The few calls whose binding in cudarc depends on the CUDA version that the final program picks are declared here, so
+//! that this crate builds with any such choice and runs on any driver from 12.0.
 
 use std::ffi::{CStr, c_int, c_uint, c_void};
 use std::ptr;
+use std::sync::OnceLock;
 
 use cudarc::driver::sys::{self, CUdevice, CUfunction, CUgraph, CUresult, CUstream};
 
 use crate::driver::library::Library;
 use crate::driver::{DriverError, Result};
 
-/// Calls a function of cudarc's and names it in the error.
+/// It is set before any call.
+pub(super) static DRIVER: OnceLock<Library> = OnceLock::new();
+
+/// The driver's function of this name, which has the C type that `_like` has.
+///
+/// # Safety
+///
+/// `F` is the function's type.
+#[inline]
+pub(super) unsafe fn resolve<F: Copy>(
+    found: &OnceLock<Option<usize>>,
+    name: &str,
+    _like: impl Binding<C = F>,
+) -> Option<F> {
+    // SAFETY: an address is a word, as `F` is.
+    unsafe { found.get_or_init(|| DRIVER.get()?.function(name).ok()).map(|address| std::mem::transmute_copy(&address)) }
+}
+
+/// One of cudarc's wrappers, which gives the type of the C function behind it.
+pub(super) trait Binding {
+    type C;
+}
+
+macro_rules! bindings {
+    () => {};
+    ($first:ident $($rest:ident)*) => {
+        impl<$first, $($rest),*> Binding for unsafe fn($first, $($rest),*) -> CUresult {
+            type C = unsafe extern "C" fn($first, $($rest),*) -> CUresult;
+        }
+        bindings!($($rest)*);
+    };
+}
+
+bindings!(A B D E F G H);
+
+impl Binding for unsafe fn() -> CUresult {
+    type C = unsafe extern "C" fn() -> CUresult;
+}
+
+/// Calls a function that cudarc declares, and gives its status.
+macro_rules! status {
+    (@type $argument:expr) => { _ };
+    ($function:ident($($argument:expr),* $(,)?)) => {{
+        static FOUND: std::sync::OnceLock<Option<usize>> = std::sync::OnceLock::new();
+        let like: unsafe fn($($crate::driver::cuda::abi::status!(@type $argument)),*) -> _ = cudarc::driver::sys::$function;
+        match $crate::driver::cuda::abi::resolve(&FOUND, stringify!($function), like) {
+            Some(function) => function($($argument),*),
+            None => cudarc::driver::sys::CUresult::CUDA_ERROR_NOT_FOUND,
+        }
+    }};
+}
+
+/// Like [`status`], with an error that names the function.
 macro_rules! call {
     ($function:ident($($argument:expr),* $(,)?)) => {
-        $crate::driver::cuda::abi::check(stringify!($function), cudarc::driver::sys::$function($($argument),*))
+        $crate::driver::cuda::abi::check(stringify!($function), $crate::driver::cuda::abi::status!($function($($argument),*)))
     };
 }
 
@@ -24,7 +80,7 @@ macro_rules! fetch {
     }};
 }
 
-pub(super) use {call, fetch};
+pub(super) use {call, fetch, status};
 
 #[inline]
 pub(super) fn check(function: &str, result: CUresult) -> Result<()> {
@@ -33,14 +89,14 @@ pub(super) fn check(function: &str, result: CUresult) -> Result<()> {
 
 #[cold]
 fn describe(function: &str, result: CUresult) -> DriverError {
-    let [name, meaning] = [sys::cuGetErrorName, sys::cuGetErrorString].map(|lookup| {
-        let mut text = ptr::null();
-        // SAFETY: the driver gives a static string, or null for a number that it does not know.
-        unsafe {
-            lookup(result, &mut text);
-            if text.is_null() { "unknown".into() } else { CStr::from_ptr(text).to_string_lossy() }
-        }
-    });
+    let (mut name, mut meaning) = (ptr::null(), ptr::null());
+    // SAFETY: the driver gives a static string, or null for a number that it does not know.
+    let [name, meaning] = unsafe {
+        status!(cuGetErrorName(result, &mut name));
+        status!(cuGetErrorString(result, &mut meaning));
+        [name, meaning]
+            .map(|text| if text.is_null() { "unknown".into() } else { CStr::from_ptr(text).to_string_lossy() })
+    };
     DriverError(format!("{function} failed: {meaning} ({name}, {})", result as u32))
 }
 
@@ -70,8 +126,12 @@ pub(super) struct LaunchAttribute {
     rest_of_value: [u8; 60],
 }
 
-/// `CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION`, turned on.
-pub(super) const OVERLAP: LaunchAttribute = LaunchAttribute { id: 6, padding: 0, value: 1, rest_of_value: [0; 60] };
+/// `CU_LAUNCH_ATTRIBUTE_MEM_SYNC_DOMAIN` set to the remote one, so that other kernels' fences do not wait for this one's
+/// writes to peers; and `CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION`, turned on.
+pub(super) const LAUNCH_ATTRIBUTES: [LaunchAttribute; 2] = [
+    LaunchAttribute { id: 10, padding: 0, value: 1, rest_of_value: [0; 60] },
+    LaunchAttribute { id: 6, padding: 0, value: 1, rest_of_value: [0; 60] },
+];
 
 /// `CUlaunchConfig`.
 #[repr(C)]

@@ -5,7 +5,7 @@ use std::ptr;
 
 use cudarc::driver::sys::{self, CUgraph, CUstream, CUstreamCaptureStatus};
 
-use super::abi::{Functions, call, check, fetch};
+use super::abi::{Functions, call, check, fetch, status};
 use crate::driver::reaper::{Kept, let_go};
 use crate::driver::{DriverError, Event, Marker, Result};
 
@@ -83,6 +83,7 @@ pub(super) unsafe fn keep(graph: CUgraph, value: Box<dyn Send>) -> Result<()> {
     // or is released.
     unsafe {
         let object = fetch!(cuUserObjectCreate(kept, Some(let_go), 1, NO_SYNC)).inspect_err(|_| let_go(kept))?;
-        call!(cuGraphRetainUserObject(graph, object, 1, MOVE)).inspect_err(|_| _ = sys::cuUserObjectRelease(object, 1))
+        call!(cuGraphRetainUserObject(graph, object, 1, MOVE))
+            .inspect_err(|_| _ = status!(cuUserObjectRelease(object, 1)))
     }
 }

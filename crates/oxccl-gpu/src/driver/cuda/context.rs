@@ -2,9 +2,9 @@
 
 use std::ptr;
 
-use cudarc::driver::sys::{self, CUcontext, CUdevice, CUstreamCaptureMode};
+use cudarc::driver::sys::{CUcontext, CUdevice, CUstreamCaptureMode};
 
-use super::abi::{call, fetch};
+use super::abi::{call, fetch, status};
 use crate::driver::Result;
 
 /// A device's primary context, retained for the life of the process.
@@ -50,7 +50,7 @@ impl Drop for Entered {
     fn drop(&mut self) {
         if self.pushed {
             // SAFETY: it pops what `enter` pushed.
-            unsafe { sys::cuCtxPopCurrent_v2(&mut ptr::null_mut()) };
+            unsafe { status!(cuCtxPopCurrent_v2(&mut ptr::null_mut())) };
         }
     }
 }
@@ -71,6 +71,6 @@ impl Relaxed {
 impl Drop for Relaxed {
     fn drop(&mut self) {
         // SAFETY: it swaps the value back.
-        unsafe { sys::cuThreadExchangeStreamCaptureMode(&mut self.0) };
+        unsafe { status!(cuThreadExchangeStreamCaptureMode(&mut self.0)) };
     }
 }

@@ -7,7 +7,7 @@ use std::sync::OnceLock;
 
 use cudarc::driver::sys::{self, CUevent, CUfunction, CUgraphExec, CUmodule, CUresult, CUstream};
 
-use super::abi::{self, Attribute, LaunchConfig, call, check, fetch};
+use super::abi::{self, Attribute, LaunchConfig, call, check, fetch, status};
 use super::context::Context;
 use super::memory::{DESCRIPTOR, Memory};
 use super::multicast::CudaMulticast;
@@ -27,7 +27,8 @@ pub(super) struct CudaDevice {
     info: DeviceInfo,
     context: Context,
     memory: Memory,
-    overlaps_launches: bool,
+    /// How many of the launch attributes the GPU and its driver have.
+    launch_attributes: c_uint,
     multicast: OnceLock<Result<Option<CudaMulticast>>>,
     modules: OnceMap<Key, usize>,
     kernels: OnceMap<(usize, String), Kernel>,
@@ -59,9 +60,14 @@ impl CudaDevice {
         let context = Context::retain(device)?;
         let _entered = context.enter_relaxed()?;
         let info = probe.info(ordinal, memory.granularity()?)?;
-        let overlaps_launches = probe.number(Attribute::CapabilityMajor)? >= 9;
+        let launch_attributes = match probe.number(Attribute::CapabilityMajor)? {
+            ..9 => 0,
+            // Graphs cannot hold launches that overlap before then.
+            _ if (installation.major, installation.minor) < (12, 3) => 1,
+            _ => 2,
+        };
         let (multicast, modules, kernels) = Default::default();
-        Ok(Self { installation, info, context, memory, overlaps_launches, multicast, modules, kernels })
+        Ok(Self { installation, info, context, memory, launch_attributes, multicast, modules, kernels })
     }
 
     fn load_module(&self, program: &Program<'_>, key: Key) -> Result<usize> {
@@ -73,7 +79,7 @@ impl CudaDevice {
             Ok(nvrtc.compile(program, &self.info.architecture)?.binary)
         })?;
         let mut module = ptr::null_mut();
-        let result = in_context!(relaxed self, sys::cuModuleLoadData(&mut module, binary.as_ptr().cast()));
+        let result = in_context!(relaxed self, status!(cuModuleLoadData(&mut module, binary.as_ptr().cast())));
         check("cuModuleLoadData", result).map(|()| module as usize).map_err(|error| {
             entry.evict();
             if result == CUresult::CUDA_ERROR_OUT_OF_MEMORY {
@@ -96,7 +102,7 @@ impl CudaDevice {
             }
             // Blocks that wait must leave room for others on their multiprocessor.
             let split = sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT;
-            check("cuFuncSetAttribute", sys::cuFuncSetAttribute(function, split, SHARED_MEMORY_PERCENT))?;
+            check("cuFuncSetAttribute", status!(cuFuncSetAttribute(function, split, SHARED_MEMORY_PERCENT)))?;
             Ok(Kernel(function as usize))
         })
     }
@@ -146,14 +152,14 @@ impl KernelApi for CudaDevice {
     }
 
     unsafe fn launch(&self, launch: &Launch<'_>) -> Result<()> {
-        let mut overlap = abi::OVERLAP;
+        let mut attributes = abi::LAUNCH_ATTRIBUTES;
         let config = LaunchConfig {
             grid: [launch.blocks as c_uint, 1, 1],
             block: [launch.threads as c_uint, 1, 1],
             shared_bytes: launch.padding_bytes,
             stream: raw(launch.stream),
-            attributes: &mut overlap,
-            attribute_count: (launch.overlaps && self.overlaps_launches).into(),
+            attributes: attributes.as_mut_ptr(),
+            attribute_count: self.launch_attributes.min(1 + c_uint::from(launch.overlaps)),
         };
         let mut arguments = [launch.argument.as_ptr().cast_mut().cast::<c_void>()];
         let (enqueue, function) = (self.installation.functions.launch, launch.kernel.0 as CUfunction);
@@ -235,7 +241,7 @@ impl MappingApi for CudaDevice {
     unsafe fn pin(&self, start: *mut c_void, len: usize) -> Result<Address> {
         in_context!(relaxed self, {
             call!(cuMemHostRegister_v2(start, len, sys::CU_MEMHOSTREGISTER_PORTABLE | sys::CU_MEMHOSTREGISTER_DEVICEMAP))?;
-            fetch!(cuMemHostGetDevicePointer_v2(start, 0)).inspect_err(|_| _ = sys::cuMemHostUnregister(start))
+            fetch!(cuMemHostGetDevicePointer_v2(start, 0)).inspect_err(|_| _ = status!(cuMemHostUnregister(start)))
         })
     }
 
@@ -284,7 +290,7 @@ impl StreamApi for CudaDevice {
     }
 
     unsafe fn is_idle(&self, stream: Stream) -> Result<bool> {
-        match in_context!(relaxed self, sys::cuStreamQuery(raw(stream))) {
+        match in_context!(relaxed self, status!(cuStreamQuery(raw(stream)))) {
             CUresult::CUDA_ERROR_NOT_READY => Ok(false),
             result => check("cuStreamQuery", result).map(|()| true),
         }
@@ -386,7 +392,7 @@ impl GraphApi for CudaDevice {
         in_context!(self, call!(cuStreamEndCapture(raw(stream), &mut graph)))?;
         in_context!(relaxed self, {
             let executable = fetch!(cuGraphInstantiateWithFlags(graph, 0));
-            sys::cuGraphDestroy(graph);
+            status!(cuGraphDestroy(graph));
             executable.map(|executable| Graph(executable as usize))
         })
     }

@@ -6,7 +6,7 @@ use std::ptr;
 
 use cudarc::driver::sys::{self, CUdevice, CUmemAllocationHandleType, CUmemorytype, CUpointer_attribute, CUresult};
 
-use super::abi::{call, check, fetch, location};
+use super::abi::{call, check, fetch, location, status};
 use crate::driver::{Address, Backing, Physical, Result};
 
 pub(super) const DESCRIPTOR: CUmemAllocationHandleType =
@@ -48,7 +48,7 @@ impl Memory {
         // SAFETY: the caller vouches for the range and the handle.
         unsafe {
             call!(cuMemMap(start, len, 0, physical.0, 0))?;
-            grant(self.device, start, len).inspect_err(|_| _ = sys::cuMemUnmap(start, len))
+            grant(self.device, start, len).inspect_err(|_| _ = status!(cuMemUnmap(start, len)))
         }
     }
 
@@ -70,7 +70,7 @@ impl Memory {
     pub fn find(&self, address: Address) -> Result<Option<Backing>> {
         let mut handle = 0;
         // SAFETY: the driver looks the address up and does not touch it.
-        match unsafe { sys::cuMemRetainAllocationHandle(&mut handle, address as *mut c_void) } {
+        match unsafe { status!(cuMemRetainAllocationHandle(&mut handle, address as *mut c_void)) } {
             CUresult::CUDA_ERROR_INVALID_VALUE
             | CUresult::CUDA_ERROR_INVALID_HANDLE
             | CUresult::CUDA_ERROR_NOT_FOUND
@@ -81,7 +81,7 @@ impl Memory {
         let backing = self.exportable_backing(Physical(handle), address);
         if !matches!(backing, Ok(Some(_))) {
             // SAFETY: the handle was retained above and goes to nobody.
-            unsafe { sys::cuMemRelease(handle) };
+            unsafe { status!(cuMemRelease(handle)) };
         }
         backing
     }
@@ -142,6 +142,7 @@ fn pointer_attributes<const N: usize>(address: Address, mut asked: [CUpointer_at
     let mut answers = [0u64; N];
     let mut slots = answers.each_mut().map(|answer| ptr::from_mut(answer).cast::<c_void>());
     // SAFETY: there is a slot for each attribute; the driver looks the address up and does not touch it.
-    let result = unsafe { sys::cuPointerGetAttributes(N as c_uint, asked.as_mut_ptr(), slots.as_mut_ptr(), address) };
+    let result =
+        unsafe { status!(cuPointerGetAttributes(N as c_uint, asked.as_mut_ptr(), slots.as_mut_ptr(), address)) };
     (result == CUresult::CUDA_SUCCESS).then_some(answers)
 }

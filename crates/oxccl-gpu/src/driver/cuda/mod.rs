@@ -8,13 +8,13 @@ mod memory;
 mod multicast;
 mod probe;
 
-use std::ffi::{c_int, c_uint};
+use std::ffi::c_int;
 use std::path::Path;
 use std::sync::{Arc, LazyLock};
 
-use cudarc::driver::sys::{self, CUresult};
+use cudarc::driver::sys::CUresult;
 
-use self::abi::{Functions, check, fetch};
+use self::abi::{Functions, check, fetch, status};
 use self::device::CudaDevice;
 use super::library::Library;
 use super::once_map::OnceMap;
@@ -39,6 +39,7 @@ pub fn load(options: &CompilerOptions) -> Result<Option<Arc<dyn Driver>>> {
 struct Installation {
     functions: Functions,
     major: i32,
+    minor: i32,
     compiler: CompilerOptions,
 }
 
@@ -48,11 +49,7 @@ struct Cuda {
 }
 
 impl Cuda {
-    /// cudarc panics at a missing library or function, so nothing goes through it before both are known to be there.
     fn start(compiler: &CompilerOptions) -> Result<Option<Self>> {
-        type Init = unsafe extern "C" fn(c_uint) -> CUresult;
-        type GetVersion = unsafe extern "C" fn(*mut c_int) -> CUresult;
-
         // SAFETY: this is the vendor's library.
         let library = match unsafe { Library::open(Path::new(LIBRARY)) } {
             Ok(library) => library,
@@ -60,22 +57,14 @@ impl Cuda {
             Err(error) if error.0.starts_with(LIBRARY) => return Ok(None),
             Err(error) => return Err(error),
         };
-        let mut version = 0;
-        // SAFETY: the types are those of cuda.h.
-        let (init, started) = unsafe {
-            let init: Init = library.function("cuInit")?;
-            library.function::<GetVersion>("cuDriverGetVersion")?(&mut version);
-            (init, init(0))
+        let (library, mut version) = (*abi::DRIVER.get_or_init(|| library), 0);
+        // SAFETY: the first call writes one number.
+        let started = unsafe {
+            status!(cuDriverGetVersion(&mut version));
+            status!(cuInit(0))
         };
         if matches!(started, CUresult::CUDA_ERROR_NO_DEVICE | CUresult::CUDA_ERROR_STUB_LIBRARY) {
             return Ok(None);
-        }
-        // SAFETY: cudarc's search ends with the library just opened, so it finds one.
-        let cudarcs_init = unsafe { sys::culib().get::<Init>("cuInit") };
-        if !cudarcs_init.is_ok_and(|other| std::ptr::fn_addr_eq(*other, init)) {
-            return Err(DriverError(format!(
-                "libcuda.so is not the same library as {LIBRARY}; take the toolkit's stubs out of LD_LIBRARY_PATH"
-            )));
         }
         check("cuInit", started)?;
         let (major, minor) = (version / 1000, version % 1000 / 10);
@@ -84,7 +73,8 @@ impl Cuda {
                 "it supports CUDA {major}.{minor}, and 12.0 (driver 525) or later is needed"
             )));
         }
-        let installation = Installation { functions: Functions::find(library)?, major, compiler: compiler.clone() };
+        let installation =
+            Installation { functions: Functions::find(library)?, major, minor, compiler: compiler.clone() };
         Ok((!probe::devices()?.is_empty()).then(|| Self { installation, devices: OnceMap::default() }))
     }
 }
