@@ -41,10 +41,11 @@ fn files(entry: Option<&str>, is_amd: bool) -> Vec<String> {
     std::iter::once(entry.into()).chain(suffixed).collect()
 }
 
-/// Nothing if there is no such file.
+/// Nothing if there is no such file. `STATIC_PLUGIN` stands for the program itself.
 fn open(file: &str) -> Option<Result<Table, String>> {
+    let path = (!file.eq_ignore_ascii_case("STATIC_PLUGIN")).then_some(file);
     // SAFETY: the user, or whoever made the system, has put it there to be run.
-    match unsafe { Library::open(Some(file), RTLD_NOW | RTLD_LOCAL) } {
+    match unsafe { Library::open(path, RTLD_NOW | RTLD_LOCAL) } {
         // Its threads may outlive its communicators.
         Ok(library) => Some(Table::find(&ManuallyDrop::new(library)).ok_or("it has no ncclNetPlugin_v7 to v12".into())),
         Err(error) => {

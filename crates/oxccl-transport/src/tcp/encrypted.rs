@@ -24,6 +24,8 @@ pub struct EncryptedConnection {
     outgoing: VecDeque<(Header, usize)>,
     /// How much of the first has been encrypted, counting its header.
     written: usize,
+    /// Counts of the messages that are encrypted, and of those that the socket has taken.
+    encrypted: u64,
     sent: u64,
     /// The peer reads no more, but what it has sent may still be unread.
     is_shut: bool,
@@ -35,7 +37,7 @@ pub struct EncryptedConnection {
 impl EncryptedConnection {
     pub fn new(stream: Stream) -> Self {
         let (outgoing, decoder, record) = (VecDeque::new(), Decoder::default(), vec![0; RECORD_BYTES].into());
-        Self { stream, outgoing, written: 0, sent: 0, is_shut: false, decoder, record, unread: 0..0 }
+        Self { stream, outgoing, written: 0, encrypted: 0, sent: 0, is_shut: false, decoder, record, unread: 0..0 }
     }
 
     fn is_sending(&self) -> bool {
@@ -43,7 +45,7 @@ impl EncryptedConnection {
     }
 
     fn write(&mut self) -> Result<bool, Error> {
-        let mut total = 0;
+        let (mut total, before) = (0, self.sent);
         while !self.outgoing.is_empty() && total < BURST_BYTES {
             let parts = self.outgoing.iter().take(BATCH).flat_map(|(header, source)| {
                 // SAFETY: the callers of `send` vouch for the sources.
@@ -54,6 +56,8 @@ impl EncryptedConnection {
             let mut rest = &mut slices[..];
             IoSlice::advance_slices(&mut rest, self.written);
             let count @ 1.. = moved(self.stream.write_vectored(rest))? else { break };
+            // A write takes nothing while earlier records wait.
+            self.sent = self.encrypted;
             (total, self.written) = (total + count, self.written + count);
             while let Some(rest) = self
                 .outgoing
@@ -61,10 +65,13 @@ impl EncryptedConnection {
                 .and_then(|(first, _)| self.written.checked_sub(HEADER_BYTES + first.bytes as usize))
             {
                 self.outgoing.pop_front();
-                (self.written, self.sent) = (rest, self.sent + 1);
+                (self.written, self.encrypted) = (rest, self.encrypted + 1);
             }
         }
-        moved(self.stream.flush().map(|()| 1)).map(|_| total > 0)
+        if moved(self.stream.flush().map(|()| 1))? > 0 {
+            self.sent = self.encrypted;
+        }
+        Ok(total > 0 || self.sent > before)
     }
 
     fn read(&mut self, target: &mut dyn Target, may_be_readable: bool) -> Result<bool, Error> {

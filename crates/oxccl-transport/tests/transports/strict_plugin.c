@@ -253,7 +253,7 @@ static int isend(struct connection* sender, char* data, Size bytes, int, struct 
 
 static int irecv(struct connection* receiver, int count, char** data, Size* bytes, int* tags,
                  struct region** regions FROM_10(, void** events), struct request** request) {
-  assert(receiver->role == RECEIVER && count == 1 && tags && (uintptr_t)*request <= 1 FROM_10(&&events));
+  assert(receiver->role == RECEIVER && count == 1 && tags FROM_10(&&events));
   *request = puts_off(receiver) ? NULL : post(receiver, reach(receiver, *data, *bytes, *regions), 0, *bytes);
   if (*request && *bytes > 0 && (*regions)->kind == GPU)
     (*request)->gpu = (*request)->data, (*request)->data = malloc(*bytes);

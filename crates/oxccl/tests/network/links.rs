@@ -219,7 +219,10 @@ fn a_host_without_any_is_named() {
 fn ranks_leave_and_die_during_a_cut() {
     for dies in [false, true] {
         let site = Site::new();
-        let mut actors = site.job(&[0, 1], "");
+        let mut actors = Vec::from_iter(site.hosts.iter().map(|host| host.actor("")));
+        // New paths must be encrypted too, or their listeners would refuse them.
+        all_do(&mut actors, "encrypt sesame");
+        let mut actors = joined(actors);
         all_do(&mut actors, "sum 1000000");
         site.cut(0, 0, 0);
         if dies {
