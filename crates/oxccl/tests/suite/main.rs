@@ -24,6 +24,7 @@ mod kernel_queues;
 mod last_calls;
 mod late_writes;
 mod lifecycle;
+mod networks;
 mod one_sided;
 mod rank;
 mod recovery;
@@ -62,5 +63,5 @@ fn main() {
         recovery::jobs,
     ];
     let jobs: Vec<Job> = modules.into_iter().flat_map(|jobs| jobs()).collect();
-    harness::main([amd::jobs(&jobs), jobs].concat());
+    harness::main([amd::jobs(&jobs), networks::jobs(&jobs), jobs].concat());
 }

@@ -3,9 +3,9 @@
 #[path = "../../../oxccl-transport/tests/transports/compiled.rs"]
 mod compiled;
 
-use std::sync::{Arc, LazyLock};
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, LazyLock};
 
 use oxccl::ErrorKind::{InvalidUsage, Remote};
 use oxccl::{Collectives, Communicator, Op, UniqueId};
@@ -46,10 +46,12 @@ pub fn jobs(others: &[Job]) -> Vec<Job> {
         pair("host_memory_only", HOST, some_calls).with("STRICT_POINTERS", "1").judged_by(|ending| {
             said(ending, 1, "WARN all ranks do without GPUDirect");
         }),
-        pair("its_log_is_ours", Target::Cpu, some_calls).in_processes().with("NCCL_DEBUG", "INFO").judged_by(|ending| {
-            said(ending, 2, "INFO net plugin: Strict version 12 has 2 devices of 12.5 Gb/s, and a 64");
-            said(ending, 2, "on strict0, strict1");
-        }),
+        pair("its_log_is_ours", Target::Cpu, some_calls).in_processes().with("NCCL_DEBUG", "INFO").judged_by(
+            |ending| {
+                said(ending, 2, "INFO net plugin: Strict version 12 has 2 devices of 12.5 Gb/s, and a 64");
+                said(ending, 2, "on strict0, strict1");
+            },
+        ),
         pair("one_that_fails_is_passed_over", Target::Cpu, some_calls).with("STRICT_FAILS", "1").judged_by(|ending| {
             said(ending, 1, "WARN");
             said(ending, 1, "the plugin's init ended with a system error: no fabric on this host");
@@ -70,7 +72,10 @@ pub fn jobs(others: &[Job]) -> Vec<Job> {
     }
     let has_header = std::path::Path::new("/usr/include/infiniband/verbs.h").exists();
     let flaky = |name, scenario| Job::on_hosts(name, HOST, &[0, 1], scenario).ignored_unless(has_header);
-    jobs.extend([flaky("calls_outlive_their_nics", calls_outlive_their_nics), flaky("gin_outlives_its_nic", gin_outlives_its_nic)]);
+    jobs.extend([
+        flaky("calls_outlive_their_nics", calls_outlive_their_nics),
+        flaky("gin_outlives_its_nic", gin_outlives_its_nic),
+    ]);
     jobs
 }
 
@@ -96,7 +101,8 @@ fn is_refused(seat: &Seat, cause: &str) {
 
 /// The harness's own id would not do, since its process has no key.
 fn cannot_encrypt(seat: &Seat) {
-    static ID: LazyLock<UniqueId> = LazyLock::new(|| oxccl::set_encryption(Some(b"a key")).and_then(|()| UniqueId::new()).unwrap());
+    static ID: LazyLock<UniqueId> =
+        LazyLock::new(|| oxccl::set_encryption(Some(b"a key")).and_then(|()| UniqueId::new()).unwrap());
     assert_fails(Communicator::new(&ID, seat.rank, 2, seat.config()), InvalidUsage, &["only TCP can encrypt"]);
 }
 
@@ -107,7 +113,13 @@ fn a_broken_connection_is_named(seat: &Seat) {
 }
 
 /// Repeats `work` until the stand-in for libibverbs has cut the devices so often.
-fn until_cut<T>(seat: &Seat, devices: &str, cuts: u32, start: impl FnOnce(Communicator) -> T, mut work: impl FnMut(&T)) {
+fn until_cut<T>(
+    seat: &Seat,
+    devices: &str,
+    cuts: u32,
+    start: impl FnOnce(Communicator) -> T,
+    mut work: impl FnMut(&T),
+) {
     let options = Options { library: compiled::verbs(), filter: devices.parse().unwrap(), ..Options::default() };
     let verbs = Arc::new(Verbs::new(Survey::take(&options).unwrap().ports, None));
     // SAFETY: the library is loaded for good, and has this count.
@@ -124,13 +136,25 @@ fn until_cut<T>(seat: &Seat, devices: &str, cuts: u32, start: impl FnOnce(Commun
 
 fn calls_outlive_their_nics(seat: &Seat) {
     let mut random = seat.random();
-    until_cut(seat, "flaky", 2, |comm| Rank::without_window(comm, 16 << 20), |rank| {
-        run_cases(rank, (0..4).map(|_| Case::random(&mut random, 2, 600 << 10)));
-    });
+    until_cut(
+        seat,
+        "flaky",
+        2,
+        |comm| Rank::without_window(comm, 16 << 20),
+        |rank| {
+            run_cases(rank, (0..4).map(|_| Case::random(&mut random, 2, 600 << 10)));
+        },
+    );
 }
 
 fn gin_outlives_its_nic(seat: &Seat) {
-    until_cut(seat, "flaky0", 2, |comm| Bench::new(comm, true), |bench| {
-        [5, 1027, (1 << 20) + 4099].into_iter().for_each(|bytes| bench.run("gin_puts", BLOCKS, bytes).unwrap());
-    });
+    until_cut(
+        seat,
+        "flaky0",
+        2,
+        |comm| Bench::new(comm, true),
+        |bench| {
+            [5, 1027, (1 << 20) + 4099].into_iter().for_each(|bytes| bench.run("gin_puts", BLOCKS, bytes).unwrap());
+        },
+    );
 }
