@@ -57,7 +57,8 @@ pub fn join_from(
     let set_up = SetUp::new(rank, size, MAX_WORLD, &options)?;
     let (team, control_plane) = match parent {
         _ if size == 1 => (set_up.team(id)?, None),
-        Some(parent) => patrolled(|patrol| parent.watch(&set_up, patrol), || bootstrap(&set_up, id))?,
+        Some(parent) => patrolled(|patrol| parent.watch(&set_up, patrol), || bootstrap(&set_up, id))
+            .map_err(|failure| parent.first_cause(rank, failure))?,
         None if id.key.is_some() => patrolled(|patrol| compare_keys(id, &set_up, patrol), || bootstrap(&set_up, id))?,
         None if id.root.kind == RootKind::RankZero => {
             patrolled(|patrol| watch_root(id, &set_up, patrol), || bootstrap(&set_up, id))?

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use fastrand::Rng;
 use oxccl::{Communicator, Error, ErrorKind, UniqueId};
-use oxccl_core::raw::{Collective, DataType};
+use oxccl_core::raw::{self, Collective, DataType};
 
 use crate::case::Case;
 use crate::chaos::{pause, raise, soak_runs};
@@ -40,7 +40,7 @@ pub fn jobs() -> Vec<Job> {
         let only_kills = |ending: &Ending| {
             assert!(ending.statuses.iter().all(|status| status.success() || status.signal() == Some(libc::SIGKILL)));
         };
-        job.with("OXCCL_SETUP_TIMEOUT", "15").judged_by(only_kills)
+        job.judged_by(only_kills)
     };
     (0..soak_runs().unwrap_or(12) as usize).map(job).collect()
 }
@@ -61,7 +61,8 @@ fn recover(seat: &Seat) {
     let all = Vec::from_iter(0..seat.job.ranks);
     let victims = random.choose_multiple(all.iter().copied(), 2);
     let killed = BTreeSet::from_iter(victims[..[1, 2, 2, 1, 0][random.usize(..5)]].iter().copied());
-    let longest = if matches!(phase, Phase::SetUp | Phase::Growth) { 20_000 } else { 60_000 };
+    let is_joining = matches!(phase, Phase::SetUp | Phase::Growth);
+    let longest = if is_joining { 20_000 } else { 60_000 };
     let first = random.u64(3000..longest);
     let delays = [first, first + if random.bool() { 0 } else { random.u64(..longest) }].map(Duration::from_micros);
 
@@ -85,23 +86,22 @@ fn recover(seat: &Seat) {
                 if killed.contains(&seat.rank) { raise(libc::SIGKILL) } else { pause() }
             });
         }
+        let mut brief = seat.config();
+        raw::settings_of(&mut brief).setup_timeout = Duration::from_secs(if killed.is_empty() { 60 } else { 3 });
         let joined = match (phase, parent) {
-            (Phase::Growth, Some(parent)) => (parent.grow(all.len(), seat.config()), Some(parent)),
-            (Phase::Growth | Phase::SetUp, parent) => {
-                (Communicator::new(&id, seat.rank, all.len(), seat.config()), parent)
-            }
+            (Phase::Growth, Some(parent)) => (parent.grow(all.len(), brief), Some(parent)),
+            (Phase::Growth | Phase::SetUp, parent) => (Communicator::new(&id, seat.rank, all.len(), brief), parent),
             (_, parent) => (Ok(parent.unwrap()), None),
         };
         let rounds = if killed.is_empty() { 4 } else { usize::MAX };
         let mut outcome = joined.0.map_err(among(&all)).and_then(|comm| work(seat, phase, comm, &all, rounds));
         let mut dead = BTreeSet::new();
+        // A set-up without a parent cannot tell a rank that died before this one came from one that is late.
+        if is_joining && outcome.as_ref().is_err_and(|(error, _)| error.kind() == ErrorKind::Timeout) {
+            outcome = first.check().map_err(among(&all)).and(outcome);
+        }
         while let Err((error, ranks)) = outcome {
-            // Only a set-up that has no parent cannot tell a rank that died early from one that is late.
-            let may_time_out = dead.is_empty() && matches!(phase, Phase::SetUp | Phase::Growth);
-            assert!(
-                error.kind() == ErrorKind::Remote || may_time_out && error.kind() == ErrorKind::Timeout,
-                "{error:?}"
-            );
+            assert_eq!(error.kind(), ErrorKind::Remote, "{error}");
             assert!(ranks.iter().all(|rank| killed.contains(rank)), "{ranks:?} are not in {killed:?}: {error}");
             assert!(ranks.iter().any(|rank| !dead.contains(rank)), "no news in {ranks:?}: {error}");
             dead.extend(ranks);

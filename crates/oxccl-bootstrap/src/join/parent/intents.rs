@@ -15,7 +15,7 @@ use crate::join::patrol::Patrol;
 use crate::net::handshake::{Name, name_of};
 use crate::{Failure, PATIENCE, encode, name_ranks};
 
-/// A set-up that lacks a dead rank has failed by then, and so a rank that is about to try another list shows none.
+/// Most set-ups have ended by then, one way or the other.
 const STUCK_AFTER: Duration = Duration::from_millis(450);
 /// An intent counts for less time than it took to be shown, so all that count have held at one moment.
 const FRESH_FOR: Duration = Duration::from_millis(300);
@@ -112,10 +112,21 @@ impl<'a> Intents<'a> {
                 self.note(block.world_rank(local_rank), intent, now - age);
             }
         }
-        if let Some(circle) = self.search(own) {
+        if self.circle.get().is_none()
+            && let Some(circle) = self.search(own).filter(|circle| !self.is_about_to_end(circle))
+        {
             self.circle.get_or_init(|| (self.explain(circle), Instant::now()));
         }
         self.circle.get().filter(|(_, found)| found.elapsed() >= LINGER).map(|(failure, _)| failure.clone())
+    }
+
+    /// Whether the lists differ in a rank that is gone. Whoever needs that will fail, and may then try the other's list.
+    fn is_about_to_end(&self, circle: &[(usize, Intent)]) -> bool {
+        let is_disputed =
+            |rank: &usize| circle.iter().any(|(_, intent)| intent.needs(*rank) != circle[0].1.needs(*rank));
+        let is_on_circle = |rank: &usize| circle.iter().any(|(on, _)| on == rank);
+        let mut disputed = (0..self.parent.members.len()).filter(|rank| is_disputed(rank) && !is_on_circle(rank));
+        disputed.any(|rank| self.parent.is_gone(rank))
     }
 
     /// The shortest way from this rank back to it, on which each rank needs the next and is in another child.

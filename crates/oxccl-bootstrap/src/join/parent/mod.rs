@@ -4,11 +4,12 @@
 
 mod intents;
 
+use std::cell::Cell;
 use std::collections::BTreeSet;
 use std::io::ErrorKind;
 use std::net::TcpStream;
 use std::sync::Mutex;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use oxccl_os::lock;
 
@@ -20,6 +21,10 @@ use crate::{ControlBlock, ControlPlane, Failure, FailureKind, Member, UniqueId};
 
 /// How many ranks on other hosts a rank asks at a time, besides the root.
 const PROBES: usize = 16;
+/// How many times a rank on another host is waited for, 20 ms each, before it counts as stopped and not as gone.
+const WAITS_FOR_ANSWER: u32 = 15;
+/// How long a set-up that has failed looks for a death behind that.
+const INQUIRY: Duration = Duration::from_millis(500);
 
 /// One rank's view of the parent job, which may have failed or been left.
 #[derive(Clone, Copy)]
@@ -100,6 +105,28 @@ impl Parent<'_> {
                 }
             }
         });
+    }
+
+    /// Whether one of its ranks is known to have died or destroyed it.
+    fn is_gone(&self, rank: usize) -> bool {
+        let (block, waits) = (self.control_block, Cell::new(0));
+        match (0..block.layout().size()).find(|&at| block.world_rank(at) == rank) {
+            Some(at) => block.is_dead(at) || block.is_gone(at),
+            None => self.control_plane.is_some_and(|control_plane| {
+                control_plane.is_gone(rank, &|| waits.replace(waits.get() + 1) < WAITS_FOR_ANSWER)
+            }),
+        }
+    }
+
+    /// A rank that gives up because of a death may hang up before it has told why, and so be blamed in its place.
+    pub(super) fn first_cause(&self, own: usize, failure: Failure) -> Failure {
+        let is_gone = |rank: &usize| *rank != own && self.ranks.get(*rank).is_none_or(|&rank| self.is_gone(rank));
+        if failure.kind != FailureKind::Remote || failure.ranks.iter().any(is_gone) {
+            return failure;
+        }
+        let started = Instant::now();
+        let gone = Vec::from_iter((0..self.ranks.len()).take_while(|_| started.elapsed() < INQUIRY).filter(is_gone));
+        if gone.is_empty() { failure } else { self.loss(false, gone) }
     }
 
     fn probe(&self, share: &[usize], patrol: &Patrol, gone: &Mutex<BTreeSet<usize>>, intents: &Intents<'_>) {
