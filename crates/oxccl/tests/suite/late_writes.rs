@@ -59,6 +59,7 @@ fn after_an_abort(seat: &Seat) {
         };
         let (comm, is_refilled, delay) = (&rank.comm, &AtomicBool::new(false), random.u64(10..30));
         rank.finish(submit()).unwrap();
+        seat.meet(&format!("ready-{round}"));
         std::thread::scope(|scope| {
             if rank.rank == 0 {
                 let processes = &processes;
@@ -91,6 +92,7 @@ fn after_a_death(seat: &Seat) {
     let (comm, processes) = (seat.connect(), Processes::of(seat));
     let mut window = comm.window::<u32>(4 * COUNT).unwrap();
     comm.all_reduce_in_place(&mut window, Op::Sum).unwrap();
+    seat.meet("ready");
     std::thread::scope(|scope| {
         if seat.rank == 0 {
             scope.spawn(|| {
@@ -124,6 +126,7 @@ fn of_puts(seat: &Seat) {
             |batch: &mut Batch| batch.push_one_sided(&rank.comm, OneSided::Put { payload, peer: 0, signal: 0 }, None);
         // SAFETY: the input outlives the call.
         let put = || unsafe { Batch::with_spare(push) };
+        seat.meet(&format!("ready-{leaves}"));
         if rank.rank == 0 {
             rank.comm.wait_signal(1, 0, 2).unwrap();
             processes.signal(1, libc::SIGSTOP);
