@@ -105,8 +105,7 @@ pub type NicName<'a> = (&'a str, Option<&'a str>);
 /// The indices of the NICs that are nearest to the GPU, if that is known, and why they should not reach its memory.
 pub fn nearest(nics: &[NicName<'_>], settings: &Settings, gpu_bus_id: Option<&str>) -> (Vec<usize>, Option<String>) {
     // Setting up the GPU has reported any fault in these.
-    let machine =
-        |bus_id| settings.topology_file.as_ref().map_or_else(|| Machine::discover_gpus(&[bus_id]), Machine::from_file);
+    let machine = |bus_id| Machine::discover_with(settings.topology_file.as_deref(), Some(&[bus_id]));
     match gpu_bus_id.and_then(|bus_id| Some((machine(bus_id).ok()?, bus_id))) {
         Some((machine, bus_id)) => nearest_in(&machine, bus_id, nics, settings.gpu_direct_level),
         None => ((0..nics.len()).collect(), None),
