@@ -78,6 +78,7 @@ fn a_failed_probe_is_not_an_absence() {
 #[test]
 fn what_nccl_would_pass_over_is_a_warning() {
     let outcome = oxccl("doctor").env("NCCL_MAX_CTAS", "many").env("NCCL_CONF_FILE", "/no/file").finish().exited(0);
-    assert_eq!(outcome.stderr.matches(r#"NCCL_MAX_CTAS is "many""#).count(), 1, "{}", outcome.stderr);
     outcome.printed(r#"NCCL_MAX_CTAS is "many""#).printed("ignoring the configuration file /no/file");
+    let job = oxccl("bench all-reduce --threads -b 8 -e 8").env("NCCL_MAX_CTAS", "many").finish().exited(0);
+    assert_eq!(job.stderr.matches(r#"NCCL_MAX_CTAS is "many""#).count(), 1, "{}", job.stderr);
 }

@@ -168,9 +168,9 @@ fn follow_elsewhere(health: &Arc<Health>, mut probe: Probe) {
         probe.hops.iter_mut().for_each(|hop| hop.communicator = health.rank_table.short_name());
     }
     let members = &health.rank_table.members;
-    let is_here = |rank: &&usize| members[**rank].process == members[health.rank_table.rank].process;
-    // Ranks that are threads of one process are told apart by who made their communicators.
-    let is_alone = health.rank_table.local.iter().filter(is_here).count() == 1;
+    let process = members[health.rank_table.rank].process;
+    // Ranks that are threads of one process, whatever hosts they name, are told apart by who made their communicators.
+    let is_alone = members.iter().filter(|member| member.process == process).count() == 1;
     let ranks: Vec<_> = RANKS.lock().iter().filter_map(Weak::upgrade).collect();
     for other in ranks.iter().filter(|other| is_alone || other.maker == health.maker) {
         for waiter in [Waiter::Thread, Waiter::Kernel, Waiter::Joiner] {
