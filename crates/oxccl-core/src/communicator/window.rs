@@ -62,11 +62,13 @@ pub(crate) fn open(
     bytes: usize,
     on_gpu: bool,
 ) -> std::result::Result<Option<WindowId>, Failure> {
-    let (held, lens): (Vec<_>, Vec<_>) =
-        state.all_gather("register a window", &(state.windows.held_slots(), bytes))?.into_iter().unzip();
+    let maps = crate::config::settings::Settings::get().is_ok_and(|settings| settings.maps_windows);
+    let offers = state.all_gather("register a window", &(state.windows.held_slots(), bytes, maps))?;
+    let (held, lens, maps): (Vec<_>, Vec<_>, Vec<_>) = offers.into_iter().collect();
     let Some(id) = state.windows.next_id(&held) else { return Ok(None) };
     let (mut flat, mut host) = (None, None);
     let shared = match (&mut state.gpu, on_gpu) {
+        (Some(_), true) if maps.contains(&false) => Err("NCCL_WIN_ENABLE is 0".into()),
         (Some(gpu), true) => gpu
             .engine
             .share_window(&state.team, id.slot, address as u64, bytes)?

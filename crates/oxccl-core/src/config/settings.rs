@@ -71,6 +71,7 @@ settings! {
     "NCCL_CTA_POLICY" => copy_engines: Option<bool> = None, is_policy_zero;
     "NCCL_DEBUG" => log_level: LevelFilter = LevelFilter::WARN, log_level;
     "NCCL_DEBUG_FILE" => log_file: Option<String> = None, text::<String>;
+    "NCCL_DMABUF_ENABLE" => allows_dma_buf: bool = true, nonzero;
     "NCCL_GIN_ANVIL_SDMA_NUM_CHANNELS" => gin_channels: usize = 1, |value| within::<usize>(value, 1..=8, "1 to 8");
     "NCCL_GIN_ANVIL_SDMA_THRESHOLD" => gin_store_bytes: usize = 1024, |value| within::<usize>(value, .., "a number of bytes");
     "NCCL_GIN_ENABLE" => allows_gin: bool = true, nonzero;
@@ -107,6 +108,7 @@ settings! {
     "NCCL_SOCKET_NTHREADS" => socket_threads: Option<usize> = None, |value| within::<usize>(value, 0.., "a number of threads");
     "NCCL_TOPO_FILE" => topology_file: Option<PathBuf> = None, readable_file;
     "NCCL_TOPO_DUMP_FILE" => topology_dump: Option<PathBuf> = None, text::<PathBuf>;
+    "NCCL_WIN_ENABLE" => maps_windows: bool = true, nonzero;
     "OXCCL_CACHE_DIR" => cache_dir: Option<PathBuf> = None, text::<PathBuf>;
     "OXCCL_DEVICE" => device: DeviceKind = DeviceKind::Auto, device;
     "OXCCL_GIN_KERNEL_QUEUES" => has_kernel_queues: bool = false, switch;

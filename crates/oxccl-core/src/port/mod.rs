@@ -64,7 +64,8 @@ pub fn register_window(proxy: &Proxy, key: u64, span: Span, gpu: Option<&Arc<dyn
     if !transport.takes_windows() || gpu.is_some() && !proxy.has_gpu_direct() {
         return None;
     }
-    let exported = gpu.and_then(|gpu| dma_buf_around(&**gpu, span));
+    let allows_dma_buf = crate::config::settings::Settings::get().is_ok_and(|settings| settings.allows_dma_buf);
+    let exported = gpu.filter(|_| allows_dma_buf).and_then(|gpu| dma_buf_around(&**gpu, span));
     let dma_buf = exported.as_ref().map(|(file, offset)| (file.as_fd(), *offset));
     let memory = if gpu.is_some() { Memory::Gpu(span, dma_buf) } else { Memory::Host(span) };
     let registered = transport.register_window(key, memory);

@@ -132,7 +132,8 @@ fn try_gpu(
         let memory = Allocation::coherent(engine.device(), bytes.max(trial::BYTES))?;
         let span = Span { address: memory.address() as usize, bytes: memory.bytes() };
         // SAFETY: the range is the whole of a live allocation.
-        let dma_buf = unsafe { engine.device().export_dma_buf(memory.address(), span.bytes) }.ok();
+        let export = || unsafe { engine.device().export_dma_buf(memory.address(), span.bytes) }.ok();
+        let dma_buf = settings.allows_dma_buf.then(export).flatten();
         Ok((transport.register(key, Memory::Gpu(span, dma_buf.as_ref().map(|file| (file.as_fd(), 0))))?, memory))
     };
     let own = register().map_err(|error| error.to_string());

@@ -19,6 +19,7 @@ pub fn jobs() -> Vec<Job> {
     vec![
         job("gpu_direct", |seat| assert!(uses_gpu_memory(seat, false))),
         job("gpu_direct_forbidden", |seat| assert!(!uses_gpu_memory(seat, false))).with("NCCL_NET_GDR_LEVEL", "loc"),
+        job("gpu_direct_without_dma_buf", |seat| assert!(uses_gpu_memory(seat, false))).with("NCCL_DMABUF_ENABLE", "0"),
         job("gpu_direct_loses_writes", |seat| assert!(!uses_gpu_memory(seat, seat.rank != 0))).judged_by(warned_once),
     ]
 }
@@ -57,6 +58,9 @@ impl Transport for Nic {
     }
 
     fn register(&self, _: u64, memory: Memory<'_>) -> io::Result<Registration> {
+        if let Memory::Gpu(_, dma_buf) = memory {
+            assert_eq!(dma_buf.is_none(), std::env::var_os("NCCL_DMABUF_ENABLE").is_some());
+        }
         Ok(Box::new(matches!(memory, Memory::Gpu(..)).then(|| self.gpu_regions.clone())))
     }
 

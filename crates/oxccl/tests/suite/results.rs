@@ -38,6 +38,11 @@ pub fn jobs() -> Vec<Job> {
     for target in [Target::Cpu, HOST] {
         jobs.push(Job::new("random_collectives", target, 64, random_collectives).in_processes_of(32));
     }
+    let unmapped = Job::new("windows_may_be_staged", HOST, 2, |seat| seat.join().sum_ranks().unwrap());
+    jobs.push(unmapped.with("NCCL_WIN_ENABLE", "0").with("NCCL_DEBUG", "INFO").judged_by(|ending| {
+        assert!(ending.statuses.iter().all(|status| status.success()));
+        assert_eq!(ending.output.matches("are staged: NCCL_WIN_ENABLE is 0").count(), 2);
+    }));
     let one_gpu = Target::Host { devices: 1, wave: 32 };
     jobs.push(Job::new("random_collectives", one_gpu, 8, random_collectives));
     jobs.push(Job::new("random_transfers", one_gpu, 8, random_transfers));
