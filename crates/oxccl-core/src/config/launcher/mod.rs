@@ -231,8 +231,13 @@ impl Place {
             (Hosts::One, _) | (Hosts::Unstated, None) => return named(""),
             (_, Some(root)) => return Ok(named(root)?.served_at(&named_root(root)?)),
             (Hosts::FirstIs(host) | Hosts::KnownToStore(host, _), None) => host,
-            (Hosts::KnownToPmix, None) => pmix::host_of_rank_zero()
-                .map_err(|error| ask(&format!("PMIx does not say where rank 0 is ({error})")))?,
+            (Hosts::KnownToPmix, None) => {
+                // The secret comes first. Asking for the host ends with a goodbye to PMIx, which would break the fence
+                // in which other ranks wait for the secret.
+                named("")?;
+                pmix::host_of_rank_zero()
+                    .map_err(|error| ask(&format!("PMIx does not say where rank 0 is ({error})")))?
+            }
             (Hosts::Unknown, None) => return Err(ask("its launcher does not say where rank 0 is")),
         };
         let addresses = (host.trim_matches(['[', ']']), 0).to_socket_addrs();
