@@ -32,7 +32,13 @@ pub fn install(prefix: &Path, library_only: bool) -> Result<()> {
 
 /// The files that cargo made, wherever its configuration puts them.
 fn build(packages: &[&str]) -> Result<Vec<PathBuf>> {
-    let output = Command::new(std::env::var_os("CARGO").unwrap_or("cargo".into()))
+    let mut cargo = Command::new(std::env::var_os("CARGO").unwrap_or("cargo".into()));
+    // `cargo run` sets these for this program. ring's build script watches them, so all would be built anew.
+    let is_ours = |name: &str| name.starts_with("CARGO_MANIFEST_") || name.starts_with("CARGO_PKG_");
+    for (name, _) in std::env::vars_os().filter(|(name, _)| name.to_str().is_some_and(is_ours)) {
+        cargo.env_remove(name);
+    }
+    let output = cargo
         .args(["build", "--release", "--message-format=json-render-diagnostics", "--manifest-path"])
         .arg(Path::new(WORKSPACE).join("Cargo.toml"))
         .args(packages.iter().map(|package| format!("--package={package}")))
