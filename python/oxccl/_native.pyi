@@ -4,7 +4,7 @@ from typing import Any, Literal, Protocol, TypeAlias, final
 
 from typing_extensions import Buffer, Self, disjoint_base
 
-__all__ = ["Collectives", "Communicator", "Group", "Window", "__version__", "unique_id"]
+__all__ = ["Collectives", "Communicator", "Group", "Window", "__version__", "call_site", "unique_id"]
 __version__: str
 
 class _DLPack(Protocol):
@@ -15,6 +15,9 @@ _Op: TypeAlias = Literal["sum", "prod", "max", "min", "avg"]
 
 def unique_id() -> bytes:
     """A new random id, for one rank to make and to give to the others. It is also their password."""
+
+def call_site() -> str:
+    """The file and line of the innermost caller outside oxccl and PyTorch. Empty unless `OXCCL_CALL_SITES` is 1."""
 
 @disjoint_base
 class Collectives:
@@ -104,12 +107,15 @@ class Communicator(Collectives):
         name: str | None = None,
         timeout: float | None = None,
         max_blocks: int | None = None,
+        global_rank: int | None = None,
+        group_rank: int | None = None,
     ) -> Self:
         """Joins as `rank`, and returns when all `size` ranks have joined with the same `id`.
 
         `device` is "cpu", "cuda:N", a GPU's number or a `torch.device`; by default the thread's current GPU, if the
         machine has one. `name` appears in messages. `timeout` is the seconds that set-up or a call waits for a rank.
-        `max_blocks` caps the thread blocks of its kernels, unless `NCCL_MAX_CTAS` is set.
+        `max_blocks` caps the thread blocks of its kernels, unless `NCCL_MAX_CTAS` is set. Messages call this rank
+        `global_rank`, which is by default the launcher's, and `group_rank`, which is by default `rank`.
         """
     @staticmethod
     def from_env(*, device: object = None, name: str | None = None, timeout: float | None = None) -> Communicator:
@@ -131,6 +137,10 @@ class Communicator(Collectives):
         """With all ranks: makes a communicator for each color, with ranks in the order of their keys."""
     def shrink(self, excluded: Sequence[int], *, name: str | None = None) -> Communicator:
         """With all ranks but the excluded: makes a communicator of them. It works after a failure."""
+    def rename(self, name: str) -> None:
+        """Gives the communicator another name in this rank's messages."""
+    def label(self, name: str, site: str = "") -> None:
+        """Has messages, status and traces show the calls from now on as the user's call `name`, made at `site`."""
     def check(self) -> None:
         """Raises the error that has failed the communicator, if any. It does not wait for calls in streams."""
     def synchronize(self) -> None:

@@ -55,7 +55,7 @@ impl Process {
 
     pub fn member(&self) -> Member {
         let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
-        Member { host, pid: self.pid, process: self.token }
+        Member { host, pid: self.pid, process: self.token, ..Member::default() }
     }
 
     /// The listening thread, which starts when it is first needed.

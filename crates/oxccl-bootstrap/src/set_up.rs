@@ -6,9 +6,11 @@ use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 
+use crate::notice::{Notice, Pending};
 use crate::process::Process;
+use crate::secret::Secret;
 use crate::step::check_label;
-use crate::{Failure, FailureKind, InterfaceFilter, IpFamily, Member, name_ranks};
+use crate::{Alias, Failure, FailureKind, InterfaceFilter, IpFamily, Member, name_ranks};
 
 /// How long rank 0 stays after a failure, to tell the cause to ranks that are on their way.
 pub(crate) const LINGER: Duration = Duration::from_millis(500);
@@ -18,6 +20,8 @@ pub(crate) const LINGER: Duration = Duration::from_millis(500);
 pub struct JoinOptions {
     /// Shown by [`crate::status`]. Rank 0's counts, cut to 256 bytes.
     pub name: String,
+    /// What messages call this rank.
+    pub alias: Alias,
     /// The library's version, on which all ranks must agree.
     pub version: String,
     /// Ranks with different values count as being on different hosts.
@@ -43,6 +47,7 @@ impl Default for JoinOptions {
     fn default() -> Self {
         Self {
             name: String::new(),
+            alias: Alias::default(),
             version: env!("CARGO_PKG_VERSION").into(),
             host_id: None,
             interfaces: None,
@@ -112,7 +117,8 @@ impl<'a> SetUp<'a> {
         let process = Process::current()?;
         process.running_listener().inspect(|listener| listener.make_room());
         let (version, host_id) = (options.version.clone(), options.host_id.clone());
-        let claim = Claim { rank, size, version, host_id, member: process.member(), world_rank: rank };
+        let member = Member { alias: options.alias, ..process.member() };
+        let claim = Claim { rank, size, version, host_id, member, world_rank: rank };
         Ok(Self { claim, options, process, start: Instant::now(), obstacle: OnceLock::new() })
     }
 
@@ -123,6 +129,13 @@ impl<'a> SetUp<'a> {
             Failure::new(FailureKind::Aborted, vec![self.claim.rank], message)
         });
         aborted.or_else(|| self.obstacle.get().cloned())
+    }
+
+    /// For a wait for the `missing` ranks, or for unknown ones, at which this rank has no control block yet.
+    pub fn notice(&self, secret: &Secret, missing: &[usize]) -> Notice {
+        let (name, Claim { world_rank, size, member, .. }) = (self.options.name.clone(), &self.claim);
+        let waiter = Some((*world_rank, member.clone()));
+        Notice::new(Pending { name, size: *size, waiter, missing: missing.into(), ..Pending::of(secret) })
     }
 
     pub fn is_late(&self) -> bool {

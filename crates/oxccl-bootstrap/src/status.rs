@@ -1,8 +1,11 @@
 //! A look from outside at the teams on this host.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs::File;
+use std::io::Read;
 use std::os::fd::AsFd;
 use std::path::Path;
+use std::time::Duration;
 use std::{fs, io};
 
 use oxccl_os::while_trying;
@@ -11,19 +14,24 @@ use rustix::mm::ProtFlags;
 use serde::{Deserialize, Serialize};
 
 pub use crate::control_block::RankState;
-use crate::control_block::layout::{FILE_NAME, Layout, MappedLayout};
-use crate::{Failure, Waiting};
+use crate::control_block::layout::{self, Layout, MappedLayout, age_of};
+use crate::notice::{self, Pending};
+use crate::{Alias, ControlBlock, Failure, Label, Member, Wait, Waiting};
+
+const MOST_NOTICE_BYTES: u64 = 1 << 16;
 
 /// A team, as it was when it was read.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct TeamStatus {
+    /// Tells it from all others; zero in a set-up that has no control block yet.
+    pub instance: u64,
     /// The name that rank 0 gave.
     pub name: String,
     /// The number of ranks on all hosts.
     pub size: usize,
     /// The team's first failure.
     pub failure: Option<Failure>,
-    /// Every rank on this host, in order.
+    /// Every rank on this host, in order. In set-up, those that have not arrived may belong to any host.
     pub ranks: Vec<RankStatus>,
 }
 
@@ -32,66 +40,211 @@ pub struct TeamStatus {
 pub struct RankStatus {
     /// The rank's number in the whole job.
     pub rank: usize,
-    /// The host's name; empty if the rank is absent.
-    pub host: String,
-    /// The process id; 0 if the rank is absent.
-    pub pid: u32,
+    /// Where it runs; all empty if the rank is absent.
+    pub member: Member,
+    /// Tells the thread that has made it from the others of its process.
+    pub maker: Option<u64>,
     /// Whether the rank is there.
     pub state: RankState,
+    /// Whether a signal or a debugger has stopped its process.
+    pub is_stopped: bool,
+    /// Whether it enqueues calls on a GPU.
+    pub has_gpu: bool,
     /// How many calls it has recorded.
     pub call_count: u64,
+    /// How many of those are collectives.
+    pub collectives: u64,
     /// Up to 16 of its last calls, oldest first.
-    pub last_calls: Vec<u64>,
+    pub last_calls: Vec<(u64, Option<Label>)>,
+    /// The last label that it gave, with a number that orders those of its process.
+    pub last_label: Option<(u64, Label)>,
     /// What it is waiting in.
     pub waiting: Option<Waiting>,
 }
 
-/// The calling user's teams that have a joined rank, sorted by name and first pid. Teams from a version of oxccl with
-/// another control block, and processes that may not be inspected, are passed over.
-pub fn live_teams() -> io::Result<Vec<TeamStatus>> {
-    let processes = fs::read_dir("/proc").map_err(while_trying("list /proc"))?.flatten();
-    let processes =
-        processes.filter(|entry| entry.file_name().to_str().is_some_and(|name| name.parse::<u32>().is_ok()));
-    // Processes and their descriptors come and go during the search, so an error on one is not an error.
-    let descriptors = processes.filter_map(|process| fs::read_dir(process.path().join("fd")).ok());
-    let mut teams = BTreeMap::new();
-    for block in
-        descriptors.flat_map(|entries| entries.map_while(Result::ok)).filter_map(|fd| open_control_block(&fd.path()))
-    {
-        teams.entry(block.instance()).or_insert_with(|| read_team(&block));
+/// A team's control block, mapped for reading.
+pub struct LiveTeam(MappedLayout);
+
+impl LiveTeam {
+    /// As in [`TeamStatus`].
+    pub fn instance(&self) -> u64 {
+        self.0.instance()
     }
-    let is_live = |team: &TeamStatus| team.ranks.iter().any(|rank| rank.state == RankState::Joined);
-    let mut teams: Vec<_> = teams.into_values().filter(is_live).collect();
-    teams.sort_by_cached_key(|team| (team.name.clone(), team.ranks[0].pid));
-    Ok(teams)
+
+    /// How many collectives the team's `rank` has recorded.
+    pub fn collectives(&self, rank: usize) -> u64 {
+        self.0.collectives(rank)
+    }
+
+    /// How many calls it has recorded, and the last few, oldest first.
+    pub fn calls(&self, rank: usize) -> (u64, Vec<u64>) {
+        self.0.calls(rank)
+    }
+
+    /// What it is waiting in.
+    pub fn waiting(&self, rank: usize) -> Option<Waiting> {
+        self.0.waiting(rank)
+    }
 }
 
-fn open_control_block(link: &Path) -> Option<MappedLayout> {
+/// What some of the calling user's processes have open. Teams from a version of oxccl with another control block, and
+/// processes that may not be inspected, are passed over.
+#[derive(Default)]
+pub struct Search {
+    /// Each with the pids that its stopped holders have in their own namespaces.
+    blocks: BTreeMap<u64, (LiveTeam, Vec<u32>)>,
+    /// Each with whether its holder is stopped.
+    notices: Vec<(Pending, bool)>,
+}
+
+/// The calling user's teams, as [`Search::teams`] gives them.
+pub fn live_teams() -> io::Result<Vec<TeamStatus>> {
+    Ok(Search::everywhere()?.teams())
+}
+
+impl Search {
+    /// In all processes.
+    pub fn everywhere() -> io::Result<Self> {
+        let mut search = Self::default();
+        for entry in fs::read_dir("/proc").map_err(while_trying("list /proc"))?.flatten() {
+            entry.file_name().to_str().and_then(|name| name.parse().ok()).into_iter().for_each(|pid| search.visit(pid));
+        }
+        Ok(search)
+    }
+
+    /// In the processes of a team, in those that they share other teams with, and so on. The team itself is among the
+    /// findings even if no process can be inspected, unless it cannot be mapped again.
+    pub fn around(block: &ControlBlock) -> Self {
+        let (mut search, mut visited) = (Self::default(), BTreeSet::new());
+        search.add_block(&block.file(), None);
+        loop {
+            let blocks = search.blocks.values().map(|(team, _)| &team.0);
+            let members = blocks.flat_map(|block| (0..block.size()).filter_map(|rank| block.member(rank)));
+            let new: Vec<_> = members.map(|member| member.pid).filter(|&pid| visited.insert(pid)).collect();
+            if new.is_empty() {
+                return search;
+            }
+            new.into_iter().for_each(|pid| search.visit(pid));
+        }
+    }
+
+    /// Processes and their descriptors come and go during the search, so an error on one is not an error.
+    fn visit(&mut self, pid: u32) {
+        let (folder, mut stopped) = (Path::new("/proc").join(pid.to_string()), None);
+        for link in fs::read_dir(folder.join("fd")).into_iter().flatten().map_while(Result::ok) {
+            let Some((file, is_notice)) = open_ours(&link.path()) else { continue };
+            let stopped = *stopped.get_or_insert_with(|| own_pid_if_stopped(&folder, pid));
+            let mut bytes = Vec::new();
+            if !is_notice {
+                self.add_block(&file, stopped);
+            } else if file.take(MOST_NOTICE_BYTES).read_to_end(&mut bytes).is_ok() {
+                self.notices.extend(postcard::from_bytes(&bytes).map(|pending| (pending, stopped.is_some())));
+            }
+        }
+    }
+
+    fn add_block(&mut self, file: &impl AsFd, stopped: Option<u32>) {
+        if let Ok(block) = MappedLayout::open(file.as_fd(), ProtFlags::READ) {
+            self.blocks.entry(block.instance()).or_insert((LiveTeam(block), Vec::new())).1.extend(stopped);
+        }
+    }
+
+    /// Those that have a joined rank or are in set-up, sorted by name and first pid.
+    pub fn teams(&self) -> Vec<TeamStatus> {
+        let is_live = |team: &TeamStatus| team.ranks.iter().any(|rank| rank.state == RankState::Joined);
+        let read = self.blocks.values().map(|(team, stopped)| read_team(&team.0, stopped));
+        let keys = BTreeSet::from_iter(self.notices.iter().map(|(pending, _)| &pending.key));
+        let set_ups = keys.into_iter().map(|key| self.read_set_up(key)).filter(|team| !team.ranks.is_empty());
+        let mut teams: Vec<_> = read.filter(is_live).chain(set_ups).collect();
+        teams.sort_by_cached_key(|team| (team.name.clone(), team.ranks[0].member.pid));
+        teams
+    }
+
+    /// The control blocks, to look at again and again.
+    pub fn into_live(self) -> impl Iterator<Item = LiveTeam> {
+        self.blocks.into_values().map(|(team, _)| team)
+    }
+
+    fn read_set_up(&self, key: &str) -> TeamStatus {
+        let parties = || self.notices.iter().filter(|(pending, _)| pending.key == key);
+        let here = |rank: &usize| parties().any(|(it, _)| it.waiter.as_ref().is_some_and(|waiter| waiter.0 == *rank));
+        let missing = parties().flat_map(|(pending, _)| pending.missing.iter().copied());
+        let mut ranks = BTreeMap::from_iter(missing.filter(|rank| !here(rank)).map(|rank| (rank, absent(rank))));
+        let missing = Vec::from_iter(ranks.keys().copied());
+        for (Pending { waiter, since, .. }, is_stopped) in parties() {
+            if let Some((rank, member)) = waiter.clone() {
+                let (state, waiting) = (RankState::Joined, Some(in_set_up(missing.clone(), age_of(*since))));
+                ranks.insert(rank, RankStatus { member, state, is_stopped: *is_stopped, waiting, ..absent(rank) });
+            }
+        }
+        let name = parties().map(|(pending, _)| &pending.name).max().cloned().unwrap_or_default();
+        let size = parties().map(|(pending, _)| pending.size).max().unwrap_or(0);
+        TeamStatus { instance: 0, name, size, failure: None, ranks: ranks.into_values().collect() }
+    }
+}
+
+/// A control block or a notice, and whether it is the latter.
+fn open_ours(link: &Path) -> Option<(File, bool)> {
     let target = fs::read_link(link).ok()?;
-    target.to_str()?.trim_start_matches('/').strip_prefix("memfd:")?.strip_prefix(FILE_NAME)?;
+    let name = target.to_str()?.trim_start_matches('/').strip_prefix("memfd:")?.split(' ').next()?;
+    let is_notice = [layout::FILE_NAME, notice::FILE_NAME].iter().position(|ours| *ours == name)? == 1;
     // The number may have been reused for a pipe or a terminal by now.
     let flags = OFlags::RDONLY | OFlags::CLOEXEC | OFlags::NONBLOCK | OFlags::NOCTTY;
     let file = rustix::io::retry_on_intr(|| rustix::fs::open(link, flags, Mode::empty())).ok()?;
     let stat = rustix::fs::fstat(&file).ok()?;
     let ours = FileType::from_raw_mode(stat.st_mode).is_file() && stat.st_uid == rustix::process::geteuid().as_raw();
-    ours.then(|| MappedLayout::open(file.as_fd(), ProtFlags::READ).ok())?
+    ours.then(|| (file.into(), is_notice))
 }
 
-fn read_team(block: &Layout) -> TeamStatus {
-    let read_rank = |rank| {
-        let state = block.state(rank);
-        let (host, pid) = block.member(rank).map(|member| (member.host, member.pid)).unwrap_or_default();
-        let (call_count, last_calls) = block.calls(rank);
+fn own_pid_if_stopped(folder: &Path, pid: u32) -> Option<u32> {
+    let status = fs::read(folder.join("status")).ok()?;
+    let status = String::from_utf8_lossy(&status);
+    let field = |name| status.lines().find_map(|line| line.strip_prefix(name)).map(str::split_whitespace);
+    let own = field("NSpid:").and_then(|mut pids| pids.next_back()?.parse().ok());
+    matches!(field("State:")?.next()?, "T" | "t").then_some(own.unwrap_or(pid))
+}
+
+fn absent(rank: usize) -> RankStatus {
+    RankStatus {
+        rank,
+        member: Member::default(),
+        maker: None,
+        state: RankState::Absent,
+        is_stopped: false,
+        has_gpu: false,
+        call_count: 0,
+        collectives: 0,
+        last_calls: Vec::new(),
+        last_label: None,
+        waiting: None,
+    }
+}
+
+fn in_set_up(awaited: Vec<usize>, age: Duration) -> Waiting {
+    let (aliases, label) = (vec![Alias::default(); awaited.len()], Label { name: "set-up".into(), ..Label::default() });
+    Waiting { wait: Wait { number: 0, call: 0, missing: 0 }, awaited, aliases, age, label: Some(label) }
+}
+
+fn read_team(block: &Layout, stopped: &[u32]) -> TeamStatus {
+    let states: Vec<_> = (0..block.size()).map(|rank| block.state(rank)).collect();
+    let missing = (0..states.len()).filter(|&rank| states[rank] == RankState::Absent).map(|at| block.world_rank(at));
+    let set_up = block.time_in_set_up().map(|age| in_set_up(missing.collect(), age));
+    let read_rank = |(rank, &state): (usize, &RankState)| {
+        let (member, (call_count, last_calls)) = (block.member(rank).unwrap_or_default(), block.labelled_calls(rank));
         RankStatus {
             rank: block.world_rank(rank),
-            host,
-            pid,
+            is_stopped: state == RankState::Joined && stopped.contains(&member.pid),
+            member,
+            maker: Some(block.maker(rank)),
             state,
+            has_gpu: block.has_gpu(rank),
             call_count,
+            collectives: block.collectives(rank),
             last_calls,
-            waiting: block.waiting(rank),
+            last_label: block.labels(rank).pop().and_then(|given| Some((given.stamp, given.label?))),
+            waiting: set_up.clone().or_else(|| block.waiting(rank)).filter(|_| state == RankState::Joined),
         }
     };
-    let ranks = (0..block.size()).map(read_rank).collect();
-    TeamStatus { name: block.name(), size: block.world_size(), failure: block.failure(), ranks }
+    let (instance, ranks) = (block.instance(), states.iter().enumerate().map(read_rank).collect());
+    TeamStatus { instance, name: block.name(), size: block.world_size(), failure: block.failure(), ranks }
 }

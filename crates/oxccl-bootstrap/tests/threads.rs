@@ -253,11 +253,11 @@ fn status_shows_a_team_once_and_only_while_it_lives() {
     assert_eq!((status.size, &status.failure, status.ranks[2].state), (3, &None, RankState::Left));
     let rank = &status.ranks[1];
     assert_eq!(
-        (rank.state, rank.pid, rank.waiting.as_ref().map(|seen| seen.wait)),
+        (rank.state, rank.member.pid, rank.waiting.as_ref().map(|seen| seen.wait)),
         (RankState::Joined, std::process::id(), Some(wait))
     );
-    assert_eq!((rank.call_count, &rank.last_calls), (20, &(104..120).collect()));
-    assert_eq!(serde_json::to_value(status).unwrap()["ranks"][2]["state"], "left");
+    assert_eq!((rank.call_count, &rank.last_calls), (20, &(104..120).map(|call| (call, None)).collect()));
+    assert_eq!(serde_json::to_value(status.ranks[2].state).unwrap(), "left");
     drop(teams);
     assert_eq!(status_of(&name), []);
 }

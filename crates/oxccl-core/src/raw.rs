@@ -16,6 +16,7 @@ pub use crate::calls::rms_norm::RmsNorm;
 pub use crate::calls::run::submit;
 pub use crate::communicator::facts::{MAX_WORLD, hash_of, is_growth_id, is_in_call, place_on_host};
 pub use crate::communicator::registered::{deregister_buffer, register_buffer};
+pub use crate::communicator::terms::{label_calls, rename};
 pub use crate::communicator::window::{WindowRegistration, allocate, close_window, open_window};
 pub use crate::communicator::withdrawal::withdraw;
 pub use crate::config::device::driver as load_driver;
@@ -29,8 +30,8 @@ pub use crate::device_api::{create_device_comm, destroy_device_comm, gin_type_of
 pub use crate::exec::Request;
 pub use crate::exec::background::Background;
 pub use crate::exec::check::refusal;
-pub use crate::health::explain::describe_call;
 pub use crate::health::interrupt::interrupt_waits_with;
+pub use crate::health::survey::{Seat, Survey, describe_call};
 pub use crate::memory::allocation::Memory;
 pub use crate::memory::buffers::BufferId;
 pub use crate::memory::windows::WindowId;
@@ -53,6 +54,12 @@ pub fn with_driver(config: Config, driver: Arc<dyn driver::Driver>) -> Config {
 /// Uses this transport between hosts, and not the one that set-up would choose. All ranks must do alike.
 pub fn with_transport(config: Config, transport: Arc<dyn oxccl_transport::Transport>) -> Config {
     Config { transport: Some(transport), ..config }
+}
+
+/// Has messages call the rank by its number in the user's group, of which this communicator serves only a part.
+pub fn with_group_rank(mut config: Config, rank: u32) -> Config {
+    config.alias.group = Some(rank);
+    config
 }
 
 /// Setting the flag ends a set-up that is waiting for ranks to arrive.

@@ -128,6 +128,16 @@ impl Call {
         self.count * self.data_type.size()
     }
 
+    /// Its size among so many ranks, as nccl-tests counts it: the bytes in the larger of a rank's two buffers.
+    pub const fn size(&self, ranks: usize) -> usize {
+        use Collective::*;
+        match self.collective {
+            AllGather | ReduceScatter | AllToAll | Gather | Scatter => self.segment_bytes() * ranks,
+            WaitSignal => 0,
+            _ => self.segment_bytes(),
+        }
+    }
+
     /// Whether this send can meet that receive: they have as many bytes, and one type unless either is of bytes.
     #[inline]
     pub fn fits(&self, other: &Self) -> bool {

@@ -1,6 +1,9 @@
 //! The calls, which a communicator runs at once and a group together. `_native.pyi` documents them.
 
-use oxccl_core::raw::{Batch, Collective};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+
+use oxccl_core::raw::{Batch, Collective, label_calls};
 use parking_lot::Mutex;
 use pyo3::prelude::*;
 
@@ -8,7 +11,8 @@ use crate::array::Access::{Read, Write};
 use crate::array::{Borrower, Loans};
 use crate::call::Work;
 use crate::detached::Detached;
-use crate::error::{bad_usage, refusal};
+use crate::error::{bad_usage, raise, refusal};
+use crate::site;
 use crate::waiting::in_engine;
 
 type Object<'py> = Bound<'py, PyAny>;
@@ -26,11 +30,13 @@ pub struct Collectives {
     pub comm: Detached<oxccl_core::Communicator>,
     /// Only a group has it, and it holds something only inside the group's `with`.
     collected: Option<Mutex<Option<Collected>>>,
+    /// Whether each call notes where it is made. That ends once the caller gives labels itself.
+    pub notes_sites: AtomicBool,
 }
 
 impl Collectives {
     pub fn new(comm: oxccl_core::Communicator) -> Self {
-        Self { comm: Detached::new(comm), collected: None }
+        Self { comm: Detached::new(comm), collected: None, notes_sites: site::is_wanted().into() }
     }
 
     #[inline]
@@ -42,6 +48,9 @@ impl Collectives {
     ) -> PyResult<()> {
         let mut borrower = Borrower::new(name, self.comm.device());
         let work = prepare(&mut borrower)?;
+        if self.notes_sites.load(Relaxed) {
+            label_calls(&self.comm, "", &site::call_site(py)).map_err(raise)?;
+        }
         let Some(collected) = &self.collected else {
             // SAFETY: the borrower outlives the call.
             return in_engine(py, || unsafe { work.run(&self.comm) });
@@ -197,8 +206,9 @@ impl Collectives {
 pub struct Group;
 
 impl Group {
-    pub fn of(comm: oxccl_core::Communicator) -> PyClassInitializer<Self> {
-        PyClassInitializer::from(Collectives { comm: Detached::new(comm), collected: Some(Mutex::default()) })
+    pub fn of(parent: &Collectives) -> PyClassInitializer<Self> {
+        let (comm, notes_sites) = (Detached::new(parent.comm.clone()), parent.notes_sites.load(Relaxed).into());
+        PyClassInitializer::from(Collectives { comm, collected: Some(Mutex::default()), notes_sites })
             .add_subclass(Self)
     }
 

@@ -106,7 +106,8 @@ impl Communicator {
 #[pymethods]
 impl Communicator {
     #[new]
-    #[pyo3(signature = (id, rank, size, *, device = None, name = None, timeout = None, max_blocks = None))]
+    #[pyo3(signature = (id, rank, size, *, device = None, name = None, timeout = None, max_blocks = None, global_rank = None, group_rank = None))]
+    #[allow(clippy::too_many_arguments)]
     fn new(
         id: &Bound<'_, PyBytes>,
         rank: usize,
@@ -115,12 +116,16 @@ impl Communicator {
         name: Option<String>,
         timeout: Option<f64>,
         max_blocks: Option<NonZeroUsize>,
+        global_rank: Option<u32>,
+        group_rank: Option<u32>,
     ) -> PyResult<PyClassInitializer<Self>> {
         let (py, bytes) = (id.py(), id.as_bytes());
         let whole = bytes.try_into().map_err(|_| bad_argument(format!("`id` has {} bytes, not 128", bytes.len())))?;
         let id = UniqueId::from_bytes(whole).map_err(raise)?;
         let config = configure(Config::new(), device, name, timeout)?;
         let config = max_blocks.into_iter().fold(config, |config, blocks| config.max_blocks(blocks.get()));
+        let config = global_rank.into_iter().fold(config, Config::global_rank);
+        let config = group_rank.into_iter().fold(config, raw::with_group_rank);
         let config = py.detach(|| raw::on_current_device(config));
         set_up(py, config, None, move |config| oxccl_core::Communicator::new(&id, rank, size, config)).map(Self::of)
     }
@@ -143,7 +148,7 @@ impl Communicator {
     }
 
     fn group(this: &Bound<'_, Self>) -> PyResult<Py<Group>> {
-        Py::new(this.py(), Group::of(Self::rank_of(this).clone()))
+        Py::new(this.py(), Group::of(this.as_super().get()))
     }
 
     #[pyo3(signature = (shape, dtype, *, device = None))]
@@ -170,6 +175,16 @@ impl Communicator {
         let (py, comm) = (this.py(), Self::rank_of(this).clone());
         let config = configure(comm.config(), None, name, None)?;
         Py::new(py, Self::of(set_up(py, config, None, move |config| comm.shrink(&excluded, config))?))
+    }
+
+    fn rename(this: &Bound<'_, Self>, name: &str) -> PyResult<()> {
+        raw::rename(Self::rank_of(this), name).map_err(raise)
+    }
+
+    #[pyo3(signature = (name, site = ""))]
+    fn label(this: &Bound<'_, Self>, name: &str, site: &str) -> PyResult<()> {
+        this.as_super().get().notes_sites.store(false, Relaxed);
+        raw::label_calls(Self::rank_of(this), name, site).map_err(raise)
     }
 
     fn check(this: &Bound<'_, Self>) -> PyResult<()> {

@@ -9,6 +9,7 @@ mod detached;
 mod dlpack;
 mod element;
 mod error;
+mod site;
 mod waiting;
 mod window;
 
@@ -21,6 +22,8 @@ mod _native {
     use crate::collectives::{Collectives, Group};
     #[pymodule_export]
     use crate::communicator::{Communicator, unique_id};
+    #[pymodule_export]
+    use crate::site::call_site;
     #[pymodule_export]
     use crate::window::Window;
 

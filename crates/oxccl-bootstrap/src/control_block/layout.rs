@@ -15,16 +15,17 @@ use super::cells::{Bytes, FirstWins, Latest, Outbox, Volatile};
 use super::robust_mutex::RobustMutex;
 use super::{RankState, Wait, Waiting};
 use crate::failure::clip;
-use crate::{ControlBlock, Failure, FailureKind, MAX_RANKS, MAX_WORLD, Member};
+use crate::{Alias, ControlBlock, Failure, FailureKind, Label, MAX_RANKS, MAX_WORLD, Member};
 
 /// The name by which control blocks are found under /proc.
 pub(crate) const FILE_NAME: &str = "oxccl-control-block";
 /// The last byte is the version: raise it with any change to this file's structures or their meaning.
-pub(crate) const MAGIC: u64 = u64::from_le_bytes(*b"oxcclbd\x04");
+pub(crate) const MAGIC: u64 = u64::from_le_bytes(*b"oxcclbd\x05");
 pub(crate) const RECENT_CALLS: usize = 16;
 pub(crate) const OUTBOX_BYTES: usize = 2560;
+pub(super) const LABEL_BYTES: usize = 192;
 pub(super) const NOTES: usize = 16;
-const NAME_BYTES: usize = 256;
+pub(super) const NAME_BYTES: usize = 256;
 
 /// Values of [`RankSlot::presence`], which starts at zero.
 pub(super) const JOINED: u32 = 1;
@@ -40,6 +41,8 @@ pub(crate) struct Layout {
     /// Random: tells control blocks apart.
     instance: AtomicU64,
     size: AtomicU64,
+    /// As [`monotonic_nanos`].
+    created: AtomicU64,
     /// The size of the whole job, and each rank's number in it.
     world_size: AtomicU64,
     world_ranks: [AtomicU32; MAX_RANKS],
@@ -58,10 +61,18 @@ pub(super) struct RankSlot {
     pub mutex: RobustMutex,
     /// Random: names the socket that shows the rank's handle to exist.
     pub token: AtomicU64,
+    /// Tells the thread that has made the rank from the others of its process.
+    pub maker: AtomicU64,
+    pub has_gpu: AtomicU32,
     pub calls: Alone<Calls>,
-    /// Number, call, missing ranks, the awaited rank of the whole job plus one, and the time when it began, which is
-    /// zero if there is no wait.
-    pub wait: Latest<5>,
+    /// How many labels it has given, and the last few. Each opens with the count of the calls before it.
+    pub labels_given: AtomicU64,
+    pub labels: [Volatile<{ LABEL_BYTES / 8 }>; RECENT_CALLS],
+    /// What it has renamed the team to.
+    pub name: Volatile<{ NAME_BYTES / 8 }>,
+    /// Number, call, missing ranks, the awaited rank of the whole job plus one, its alias, and the time when it began,
+    /// which is zero if there is no wait.
+    pub wait: Latest<6>,
     pub member: Bytes<32>,
     pub outbox: Outbox<{ OUTBOX_BYTES / 8 }>,
     pub failure: Bytes<600>,
@@ -72,9 +83,27 @@ pub(super) struct RankSlot {
     pub intent: Volatile<{ 16 + MAX_WORLD / 64 }>,
 }
 
+/// A label as a rank has given it.
+pub(crate) struct GivenLabel {
+    /// Higher for a later one of the same process.
+    pub stamp: u64,
+    calls_before: u64,
+    pub label: Option<Label>,
+}
+
+impl RankSlot {
+    pub fn given_label(&self, index: u64) -> Option<GivenLabel> {
+        let (stamp, bytes) = self.labels[index as usize % RECENT_CALLS].read()?;
+        let (calls_before, label) = bytes.split_first_chunk()?;
+        Some(GivenLabel { stamp, calls_before: u64::from_le_bytes(*calls_before), label: Label::unpack(label) })
+    }
+}
+
 #[repr(C)]
 pub(super) struct Calls {
     pub count: AtomicU64,
+    /// How many of those were no collectives.
+    pub pairwise: AtomicU64,
     pub ring: [AtomicU64; RECENT_CALLS],
 }
 
@@ -97,7 +126,26 @@ impl Layout {
     }
 
     pub fn name(&self) -> String {
-        String::from_utf8_lossy(&self.name.read()).into_owned()
+        let renamed = self.slots[..self.size()].iter().find_map(|slot| slot.name.read());
+        String::from_utf8_lossy(&renamed.map_or_else(|| self.name.read(), |(_, name)| name)).into_owned()
+    }
+
+    /// For how long set-up has been waiting for ranks to arrive, if it still is.
+    pub fn time_in_set_up(&self) -> Option<Duration> {
+        (self.set_up.load(Acquire) == 0).then(|| age_of(self.created.load(Relaxed)))
+    }
+
+    pub fn maker(&self, rank: usize) -> u64 {
+        self.slots[rank].maker.load(Relaxed)
+    }
+
+    pub fn has_gpu(&self, rank: usize) -> bool {
+        self.slots[rank].has_gpu.load(Relaxed) != 0
+    }
+
+    pub fn collectives(&self, rank: usize) -> u64 {
+        let calls = &self.slots[rank].calls.0;
+        calls.count.load(Relaxed).saturating_sub(calls.pairwise.load(Relaxed))
     }
 
     pub fn failure(&self) -> Option<Failure> {
@@ -135,23 +183,60 @@ impl Layout {
         (count, recent.map(|number| calls.ring[number as usize % RECENT_CALLS].load(Relaxed)).collect())
     }
 
+    /// The last few, oldest first.
+    pub fn labels(&self, rank: usize) -> Vec<GivenLabel> {
+        let (slot, given) = (&self.slots[rank], self.slots[rank].labels_given.load(Relaxed));
+        (given.saturating_sub(RECENT_CALLS as u64)..given).filter_map(|index| slot.given_label(index)).collect()
+    }
+
+    /// As [`Self::calls`], each with its label.
+    pub fn labelled_calls(&self, rank: usize) -> (u64, Vec<(u64, Option<Label>)>) {
+        let ((count, calls), labels) = (self.calls(rank), self.labels(rank));
+        let label = |number| labels.iter().rfind(|given| given.calls_before <= number)?.label.clone();
+        (count, (count - calls.len() as u64..).zip(calls).map(|(number, call)| (call, label(number))).collect())
+    }
+
+    /// A thread is in its last call, which may be a group. A GPU may be in any, and of equal ones it is not known which.
+    pub fn label_of(&self, rank: usize, call: u64) -> Option<Label> {
+        let (_, calls) = self.labelled_calls(rank);
+        let mut alike = calls.iter().rev().filter(|recent| recent.0 == call).map(|recent| &recent.1);
+        if !self.has_gpu(rank) {
+            return alike.next().or(calls.last().filter(|_| call != 0).map(|last| &last.1))?.clone();
+        }
+        alike
+            .try_fold(None, |common: Option<Label>, label| {
+                let label = label.clone()?;
+                match common {
+                    Some(common) if common.name != label.name => None,
+                    Some(common) if common.site != label.site => Some(Some(Label { site: String::new(), ..label })),
+                    _ => Some(Some(label)),
+                }
+            })?
+            .filter(|label| *label != Label::default())
+    }
+
     pub fn waiting(&self, rank: usize) -> Option<Waiting> {
-        let [number, call, missing, across, since] = self.slots[rank].wait.read();
+        let [number, call, missing, across, alias, since] = self.slots[rank].wait.read();
         (since != 0).then(|| {
-            let across = (across as usize).checked_sub(1);
-            let here = (0..MAX_RANKS).filter(|rank| missing >> rank & 1 == 1).map(|rank| self.world_rank(rank));
+            let across = (across as usize).checked_sub(1).map(|peer| (peer, Alias::from_word(alias)));
+            let here = (0..MAX_RANKS).filter(|rank| missing >> rank & 1 == 1);
+            let here = here.map(|rank| (self.world_rank(rank), self.member(rank).unwrap_or_default().alias));
             let mut awaited: Vec<_> = here.chain(across).collect();
-            awaited.sort_unstable();
-            let age = Duration::from_nanos(monotonic_nanos().saturating_sub(since));
-            Waiting { wait: Wait { number, call, missing }, awaited, age }
+            awaited.sort_unstable_by_key(|&(rank, _)| rank);
+            let ((awaited, aliases), label) = (awaited.into_iter().unzip(), self.label_of(rank, call));
+            Waiting { wait: Wait { number, call, missing }, awaited, aliases, age: age_of(since), label }
         })
     }
 }
 
 /// A time that all processes on the host share, and that is never zero.
-pub(super) fn monotonic_nanos() -> u64 {
+pub(crate) fn monotonic_nanos() -> u64 {
     let now = clock_gettime(ClockId::Monotonic);
     (now.tv_sec as u64 * 1_000_000_000 + now.tv_nsec as u64).max(1)
+}
+
+pub(crate) fn age_of(nanos: u64) -> Duration {
+    Duration::from_nanos(monotonic_nanos().saturating_sub(nanos))
 }
 
 /// A mapping that is known to be large enough for a [`Layout`].
@@ -164,6 +249,7 @@ impl MappedLayout {
         let layout = Self(SharedMemory::map(file.as_fd(), READ_WRITE)?);
         layout.instance.store(u64::from_le_bytes(crate::secret::random()?), Relaxed);
         layout.size.store(world_ranks.len() as u64, Relaxed);
+        layout.created.store(monotonic_nanos(), Relaxed);
         layout.world_size.store(world_size as u64, Relaxed);
         layout.world_ranks.iter().zip(world_ranks).for_each(|(place, &rank)| place.store(rank as u32, Relaxed));
         layout.name.write(clip(name, NAME_BYTES).as_bytes());

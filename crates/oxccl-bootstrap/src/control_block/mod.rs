@@ -1,12 +1,14 @@
 //! The state that all ranks of a team see.
 
 mod cells;
+mod labels;
 pub(crate) mod layout;
 mod notes;
 mod robust_mutex;
 pub(crate) mod uplink;
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
@@ -22,7 +24,7 @@ use self::robust_mutex::Held;
 use self::uplink::Uplink;
 use crate::failure::crashed;
 use crate::secret::random;
-use crate::{Failure, FailureKind, MAX_RANKS, Member, PATIENCE, encode};
+use crate::{Alias, Failure, FailureKind, Label, MAX_RANKS, Member, PATIENCE, encode};
 
 /// Whether a rank is there.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -56,8 +58,22 @@ pub struct Waiting {
     pub wait: Wait,
     /// Whom it is waiting for on any host, by their numbers in the whole job.
     pub awaited: Vec<usize>,
+    /// What messages call each of those.
+    pub aliases: Vec<Alias>,
     /// For how long.
     pub age: Duration,
+    /// The call in its user's terms.
+    pub label: Option<Label>,
+}
+
+impl Waiting {
+    /// Whom it is waiting for, as [`Alias::name_all`] has it.
+    pub fn name_awaited(&self) -> String {
+        match self.awaited[..] {
+            [] => "the other ranks".into(),
+            _ => Alias::name_all(self.awaited.iter().copied().zip(self.aliases.iter().copied())),
+        }
+    }
 }
 
 type StepHook = Box<dyn Fn(&str, u64, &[usize]) + Send + Sync>;
@@ -81,6 +97,8 @@ pub struct ControlBlock {
     notes_read: Mutex<[u64; MAX_RANKS]>,
     /// Set if the job has other hosts.
     pub(crate) uplink: OnceLock<Arc<Uplink>>,
+    /// Those of all ranks, in that case.
+    pub(crate) aliases: OnceLock<Vec<Alias>>,
 }
 
 impl ControlBlock {
@@ -123,13 +141,26 @@ impl ControlBlock {
         Presence::is_gone(&socket_name(self.layout.slots[rank].token.load(Relaxed)))
     }
 
-    /// Adds `call` to this rank's recent calls. Calls from two threads at once may lose one of the two.
+    /// Adds the collective `call` to this rank's recent calls. Calls from two threads at once may lose one of the two.
     #[inline]
     pub fn record_call(&self, call: u64) {
         let calls = &self.slot().calls.0;
         let count = calls.count.load(Relaxed);
         calls.ring[count as usize % RECENT_CALLS].store(call, Relaxed);
         calls.count.store(count.wrapping_add(1), Relaxed);
+    }
+
+    /// As [`record_call`](Self::record_call), for a call that not all ranks make.
+    #[inline]
+    pub fn record_pairwise_call(&self, call: u64) {
+        let pairwise = &self.slot().calls.0.pairwise;
+        self.record_call(call);
+        pairwise.store(pairwise.load(Relaxed).wrapping_add(1), Relaxed);
+    }
+
+    /// Says that this rank enqueues its calls, and so may wait in one that is not its last.
+    pub fn show_gpu(&self) {
+        self.slot().has_gpu.store(1, Relaxed);
     }
 
     /// Shows what this rank is waiting in. The wait's age runs on while its number and call stay the same.
@@ -145,16 +176,23 @@ impl ControlBlock {
     fn show(&self, wait: Option<Wait>, across: u64) {
         let _writing = lock(&self.writing);
         let cell = &self.slot().wait;
-        cell.write(wait.map_or([0; 5], |wait| {
+        let alias = self.aliases.get().and_then(|aliases| aliases.get(across.checked_sub(1)? as usize));
+        cell.write(wait.map_or([0; 6], |wait| {
             let [number, call, .., since] = cell.read();
             let goes_on = since != 0 && (number, call) == (wait.number, wait.call);
-            [wait.number, wait.call, wait.missing, across, if goes_on { since } else { monotonic_nanos() }]
+            let since = if goes_on { since } else { monotonic_nanos() };
+            [wait.number, wait.call, wait.missing, across, alias.map_or(0, |alias| alias.to_word()), since]
         }));
     }
 
     /// What `rank` is waiting in.
     pub fn waiting(&self, rank: usize) -> Option<Waiting> {
         self.layout.waiting(rank)
+    }
+
+    /// As in [`TeamStatus`](crate::status::TeamStatus).
+    pub fn instance(&self) -> u64 {
+        self.layout.instance()
     }
 
     /// The number in the whole job of the team's `rank`.
@@ -175,7 +213,7 @@ impl ControlBlock {
 
     pub(crate) fn open(file: OwnedFd, rank: usize) -> io::Result<Self> {
         let token = u64::from_le_bytes(random()?);
-        Ok(Self {
+        let block = Self {
             socket: (token, Presence::new(&socket_name(token))?),
             layout: MappedLayout::open(file.as_fd(), READ_WRITE)?,
             file,
@@ -185,7 +223,10 @@ impl ControlBlock {
             on_step_wait: OnceLock::new(),
             notes_read: Mutex::new([0; MAX_RANKS]),
             uplink: OnceLock::new(),
-        })
+            aliases: OnceLock::new(),
+        };
+        block.slot().maker.store(thread_number(), Relaxed);
+        Ok(block)
     }
 
     #[inline]
@@ -327,6 +368,13 @@ impl ControlBlock {
         outcome?;
         Ok(slots.iter().map(|slot| slot.outbox.read(round)).collect())
     }
+}
+
+/// Unlike a thread's id, it is never used again in its process.
+fn thread_number() -> u64 {
+    static THREADS: AtomicU64 = AtomicU64::new(0);
+    thread_local!(static NUMBER: u64 = THREADS.fetch_add(1, Relaxed));
+    NUMBER.with(|number| *number)
 }
 
 fn socket_name(token: u64) -> String {

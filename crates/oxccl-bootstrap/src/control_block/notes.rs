@@ -6,7 +6,7 @@ use std::time::Duration;
 use oxccl_os::lock;
 
 use super::ControlBlock;
-use super::layout::{NOTES, monotonic_nanos};
+use super::layout::{NOTES, age_of, monotonic_nanos};
 
 impl ControlBlock {
     /// The longest note, in bytes.
@@ -46,6 +46,6 @@ impl ControlBlock {
     /// What `rank` has last shown, and how long ago.
     pub(crate) fn intent(&self, rank: usize) -> Option<(Vec<u8>, Duration)> {
         let (shown, intent) = self.layout.slots[rank].intent.read()?;
-        Some((intent, Duration::from_nanos(monotonic_nanos().saturating_sub(shown))))
+        Some((intent, age_of(shown)))
     }
 }

@@ -47,7 +47,8 @@ fn pair() -> ([ControlPlane; 2], Arc<AtomicUsize>) {
     let direct = addresses[0];
     let endpoint = |(token, address)| Endpoint { host: token, addresses: vec![address], token };
     let endpoints = (0..).zip([direct, relay(direct, Arc::clone(&hang_ups))]).map(endpoint).collect();
-    let roster = Roster { members: vec![Member { host: "node".into(), pid: 1, process: 1 }; 2], endpoints };
+    let roster =
+        Roster { members: vec![Member { host: "node".into(), pid: 1, process: 1, ..Member::default() }; 2], endpoints };
     let planes = [0, 1].map(|rank| {
         let inbox = listener.inbox(roster.endpoints[rank].secret(&secret, STAGE)).unwrap();
         ControlPlane::start(listener, secret, rank, roster.clone(), (inbox, listen().0)).unwrap()

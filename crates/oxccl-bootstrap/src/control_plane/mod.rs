@@ -325,6 +325,7 @@ impl ControlPlane {
     /// Ties the control plane's fate to the control block's.
     pub(crate) fn attach(&self, block: &Arc<ControlBlock>) {
         block.uplink.get_or_init(|| self.shared.uplink.clone());
+        block.aliases.get_or_init(|| self.members().iter().map(|member| member.alias).collect());
         self.shared.post(|_| self.shared.block.get_or_init(|| block.clone()));
     }
 

@@ -13,7 +13,7 @@ use crate::{Failure, FailureKind, Member, encode};
 
 pub(crate) fn registration(rank: usize, size: usize) -> Registration {
     let host = rank as u64 / 8;
-    let member = Member { host: format!("node{host}"), pid: rank as u32, process: rank as u128 };
+    let member = Member { host: format!("node{host}"), pid: rank as u32, process: rank as u128, ..Member::default() };
     let endpoint = Endpoint { host, addresses: vec![([10, 0, 0, 1], 1).into()], token: rank as u64 };
     let claim = Claim { rank, size, version: "1".into(), host_id: None, member, world_rank: rank };
     Registration { claim, machine: host, endpoint: Ok(endpoint) }

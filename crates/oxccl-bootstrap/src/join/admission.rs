@@ -103,7 +103,7 @@ mod tests {
     const TIMEOUT: Duration = Duration::from_secs(10);
 
     fn claim(rank: usize, size: usize) -> Claim {
-        let member = Member { host: "node".into(), pid: 100 + (rank % 100) as u32, process: 1 };
+        let member = Member { host: "node".into(), pid: 100 + (rank % 100) as u32, process: 1, ..Member::default() };
         Claim { rank, size, version: "1.0".into(), host_id: None, member, world_rank: rank }
     }
 

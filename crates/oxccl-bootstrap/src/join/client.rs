@@ -43,7 +43,13 @@ impl Client<'_> {
 
     /// Returns once all ranks have registered. Later ones attach themselves through `inbox`.
     pub fn register(&self, registration: &Registration, inbox: &Inbox) -> Result<Roster, Failure> {
-        let answer = dial::<Verdict>(&self.listener.proven, &self.root(), registration, &|| self.set_up.go_on());
+        let notice = self.set_up.notice(&self.secret, if self.is_root_awaited { &[0] } else { &[] });
+        let go_on = || {
+            notice.keep_up();
+            self.set_up.go_on()
+        };
+        let answer = dial::<Verdict>(&self.listener.proven, &self.root(), registration, &go_on);
+        drop(notice);
         let (verdict, connection) = answer.map_err(|miss| match miss {
             Miss::Ended(failure, _) if failure.kind == FailureKind::Aborted => {
                 self.withdraw(registration.machine, failure)
@@ -125,8 +131,9 @@ impl Client<'_> {
     }
 
     fn wait(&self, branches: &mut Vec<Branch>, inbox: &Inbox) -> Result<Roster, Failure> {
-        let mut overdue_since = None;
+        let (mut overdue_since, notice) = (None, self.set_up.notice(&self.secret, &[]));
         loop {
+            notice.keep_up();
             for caller in inbox.callers() {
                 if let Some(peer) = caller.request::<(usize, Member)>().filter(|_| branches.len() <= BRANCHES) {
                     branches.push(Branch { connection: caller.answer(&()), peer: Some(peer) });

@@ -99,7 +99,11 @@ impl LocalBootstrap<'_> {
     }
 
     fn find_role(&self, id: &UniqueId) -> Result<Role, Failure> {
-        let go_on = || self.set_up.cancelled().or_else(|| self.unanswered()).map_or(Ok(()), Err);
+        let notice = self.set_up.notice(&id.secret, &self.world_ranks[..1]);
+        let go_on = || {
+            notice.keep_up();
+            self.set_up.cancelled().or_else(|| self.unanswered()).map_or(Ok(()), Err)
+        };
         let go_on_alone = || (self.interruption)().map_or_else(go_on, Err);
         // Rank 0 would take a detour in the middle of a request for a death.
         let go_on_asking = || if self.has_detour { go_on() } else { go_on_alone() };
@@ -149,7 +153,7 @@ impl LocalBootstrap<'_> {
         // Held meanwhile, so that one descriptor is known to be left for admitting ranks.
         let _room = Bell::new()?;
         let file = MappedLayout::create_file(&self.set_up.options.name, self.world_ranks, self.set_up.claim.size)?;
-        Watcher::start(ControlBlock::open(file, 0)?, self.set_up.process)
+        Watcher::start(ControlBlock::open(file, 0)?, self.set_up.process, &self.claim.member)
     }
 
     /// Without a control block, the ranks learn of `failure` only by asking. So rank 0 waits for them as it would have.
@@ -203,7 +207,8 @@ impl LocalBootstrap<'_> {
     fn attend(&self, answer: Answer<Verdict>) -> Result<Watcher, Failure> {
         answer.value?;
         let file = answer.descriptor.ok_or_else(no_descriptor)?;
-        let watcher = Watcher::start(ControlBlock::open(file, self.claim.rank)?, self.set_up.process)?;
+        let watcher =
+            Watcher::start(ControlBlock::open(file, self.claim.rank)?, self.set_up.process, &self.claim.member)?;
         let block = watcher.control_block();
         // This only wakes rank 0, which would otherwise see the slot a little later.
         let _ = answer.connection.send(b"joined", None);

@@ -109,8 +109,16 @@ impl Registry {
 
     /// A rank has waited for as long as it will.
     pub fn overdue(&mut self, timeout: Duration, now: Duration) {
-        let missing = (0..self.admitted.len()).filter(|&rank| self.admitted[rank].is_none()).collect();
-        self.fail(never_arrived(missing, timeout), now);
+        self.fail(never_arrived(self.missing().collect(), timeout), now);
+    }
+
+    pub fn size(&self) -> usize {
+        self.admitted.len()
+    }
+
+    /// The ranks that have not registered.
+    pub fn missing(&self) -> impl Iterator<Item = usize> {
+        (0..self.size()).filter(|&rank| self.admitted[rank].is_none())
     }
 
     pub fn fail(&mut self, failure: Failure, now: Duration) {

@@ -11,9 +11,10 @@ use super::registry::{Registration, Registry};
 use super::tree::{Branch, News, part};
 use crate::id::{Root, RootKind};
 use crate::net::{Callee, DOZE, Inbox, Listener, Proven, SILENCE, dial, interfaces, socket};
+use crate::notice::{Notice, Pending};
 use crate::process::Process;
 use crate::set_up::SetUp;
-use crate::{InterfaceFilter, UniqueId};
+use crate::{InterfaceFilter, MAX_RANKS, UniqueId};
 
 impl UniqueId {
     /// This id for ranks on any hosts, which meet at this process on the interfaces that `filter` allows, as in
@@ -49,7 +50,7 @@ pub(crate) fn open(listener: &'static Listener, inbox: Inbox) {
 fn serve(listener: &Listener, inbox: Inbox) {
     socket::allow_many();
     let (started, mut registry) = (Instant::now(), Registry::default());
-    let mut beacon = None;
+    let (mut beacon, notice) = (None, Notice::new(Pending::of(inbox.secret())));
     let addresses = listener.addresses_of(inbox.secret());
     // The flag marks the tree's trunk.
     let mut branches: Vec<(Branch, bool)> = Vec::new();
@@ -98,11 +99,14 @@ fn serve(listener: &Listener, inbox: Inbox) {
         if roster.is_some() || registry.is_spent(now) || registry.is_empty() {
             break roster;
         }
+        notice.update(|pending| {
+            (pending.size, pending.missing) = (registry.size(), registry.missing().take(MAX_RANKS).collect())
+        });
         let alarms = branches.iter().map(|(branch, _)| branch.connection.alarm());
         sleep_on(alarms.chain(beacon.iter().map(|beacon| beacon.alarm())).chain([inbox.alarm()]), Some(DOZE));
     };
     // Closed before any rank can return, so that the id is free to be used again. The next root needs the beacon.
-    drop((beacon, inbox));
+    drop((beacon, inbox, notice));
     if let Some(roster) = roster {
         let sent = Instant::now();
         let trunk = branches.into_iter().map(|(branch, _)| branch).collect();

@@ -10,7 +10,7 @@ use std::time::Duration;
 use oxccl_os::{while_trying, with_signals_blocked};
 
 use crate::process::Process;
-use crate::{ControlBlock, Failure, FailureKind};
+use crate::{ControlBlock, Failure, FailureKind, Member};
 
 const TICK: Duration = Duration::from_millis(20);
 
@@ -26,23 +26,23 @@ pub(crate) struct Watcher {
 
 impl Watcher {
     /// Returns once the rank has joined. An error also fails the team.
-    pub fn start(block: ControlBlock, process: &'static Process) -> Result<Self, Failure> {
+    pub fn start(block: ControlBlock, process: &'static Process, member: &Member) -> Result<Self, Failure> {
         let mut watcher = Self { block: Arc::new(block), process, running: None };
         process.leave_at_exit(&watcher.block);
-        match watcher.spawn() {
+        match watcher.spawn(member.clone()) {
             Ok(()) => Ok(watcher),
             Err(error) => {
                 let rank = watcher.block.world_rank(watcher.block.rank());
-                let message = format!("{}: {error}", process.member().describe(rank));
+                let message = format!("{}: {error}", member.describe(rank));
                 Err(watcher.block.fail(Failure::new(FailureKind::System, vec![rank], message)))
             }
         }
     }
 
-    fn spawn(&mut self) -> io::Result<()> {
+    fn spawn(&mut self, member: Member) -> io::Result<()> {
         let (callbacks, inbox) = mpsc::channel();
         let (report, joined) = mpsc::channel();
-        let (block, member) = (self.block.clone(), self.process.member());
+        let block = self.block.clone();
         let body = move || {
             // SAFETY: admission gives a rank's slot to one caller, whose `ControlBlock` this one watcher has taken
             // over.

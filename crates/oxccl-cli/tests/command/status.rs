@@ -1,7 +1,10 @@
-use std::thread;
+use std::process::{Child, Stdio};
+use std::time::Duration;
+use std::{env, thread};
 
 use oxccl::{Collectives, Communicator, Config, Device, Op, UniqueId};
 use oxccl_bootstrap::{Failure, FailureKind, JoinOptions, Wait};
+use oxccl_core::raw::{self, Call, Collective, DataType, Request};
 use serde_json::{Value, json};
 
 use crate::json_keys::assert_keys;
@@ -39,7 +42,6 @@ fn the_end_of_a_chain_of_waits_is_blamed() {
         let status = await_status(&name, "held_up_by", json!([2]));
         (0..2).all(|rank| status["ranks"][rank]["waiting"].is_object()).then_some(status)
     });
-    assert_keys("status", &[json!({ "communicators": [status] })]);
     assert_eq!(status["ranks"][0]["waiting"]["for_ranks"], json!([1]));
     assert_eq!(status["ranks"][1]["last_calls"], json!(["all_reduce(max, 9 x f32)"]));
     let text = oxccl("status").finish().printed(&format!("communicator {name:?}, 3 ranks: held up by rank 2"));
@@ -75,4 +77,132 @@ fn each_host_shows_its_own_ranks_and_whom_they_await_elsewhere() {
     oxccl("status").finish().printed(&format!("{name:?}, 3 ranks, 2 on this host: waits for rank 0 elsewhere"));
     late.send(&[1u8], 2).unwrap();
     waiter.join().unwrap().unwrap();
+}
+
+/// A job of four processes, each of which runs the calling test again. It is ended when this is dropped.
+struct Launched(Child);
+
+impl Launched {
+    /// In one of those processes, it runs `rank` instead.
+    fn new(variables: &[(&str, &std::ffi::OsStr)], rank: fn(oxccl_core::Communicator)) -> Self {
+        if env::var_os("OXCCL_RANK").is_some() {
+            rank(oxccl_core::Communicator::from_env_with(Config::new().name("world")).unwrap());
+            std::process::exit(0);
+        }
+        let mut command = oxccl("run -n 4 --grace 0 --");
+        command.arg(env::current_exe().unwrap()).args(["--exact", thread::current().name().unwrap()]);
+        Self(command.envs(variables.iter().copied()).stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap())
+    }
+
+    fn status(&self, words: &str) -> crate::support::Outcome {
+        oxccl(&format!("status --job {} {words}", self.0.id())).finish()
+    }
+}
+
+impl Drop for Launched {
+    fn drop(&mut self) {
+        self.0.kill().and_then(|()| self.0.wait()).unwrap();
+    }
+}
+
+fn barrier(comm: &oxccl_core::Communicator, name: &str, site: &str) {
+    raw::label_calls(comm, name, site).unwrap();
+    let request = Request::new(Call::new(Collective::Barrier, 0, DataType::U8), [].as_ptr(), [].as_mut_ptr(), None);
+    // SAFETY: a barrier has no buffers.
+    unsafe { raw::submit(comm, &request) }.unwrap();
+}
+
+/// The rows of a 2 x 2 mesh, and its columns.
+fn mesh(world: &oxccl_core::Communicator) -> [oxccl_core::Communicator; 2] {
+    [("tp", world.rank() / 2), ("dp", world.rank() % 2)].map(|(name, color)| {
+        let comm = world.split(Some(color as u32), 0, Config::new()).unwrap().unwrap();
+        raw::rename(&comm, name).map(|()| comm).unwrap()
+    })
+}
+
+#[test]
+fn a_stopped_rank_of_a_mesh_is_named_in_the_users_terms() {
+    let log = tempfile::NamedTempFile::new().unwrap();
+    let variables = [("OXCCL_WARN_AFTER", "3".as_ref()), ("NCCL_DEBUG_FILE", log.path().as_ref())];
+    let job = Launched::new(&variables, |world| {
+        let [tp, dp] = mesh(&world);
+        barrier(&world, "start", "train.py:88");
+        if world.rank() == 3 {
+            // SAFETY: always sound.
+            unsafe { libc::raise(libc::SIGSTOP) };
+        }
+        barrier(&tp, "forward", "train.py:90");
+        barrier(&dp, "step", "train.py:91");
+    });
+    let cause = "has not reached forward on \"tp\"; it is stopped, last at train.py:88";
+    let blocked = "waits in forward (call 1, barrier()), at train.py:90, on \"tp\" for global rank 3 (group rank 1)";
+    let text = eventually("all wait", || {
+        Some(job.status("").stdout).filter(|text| text.contains(cause) && text.matches("has waited").count() == 3)
+    });
+    let (verdict, details) = text.split_once("\n\n").unwrap();
+    let [first, _, reason] = Vec::from_iter(verdict.lines()).try_into().unwrap();
+    assert!(first.ends_with("5 communicators) is held up:") && reason.ends_with(cause), "{text}");
+    assert!(reason.starts_with("  global rank 3 (group rank 1, host"), "{text}");
+    assert!(details.contains(blocked) && !details.contains("not waiting"), "{text}");
+    assert_keys("status", &[job.status("--json").json(), job.status("--json --watch 0.1 --count 1").json()]);
+
+    let of_rank_0 = |warning: &&str| warning.starts_with(" rank 0 has waited") && warning.contains("in step");
+    let warning = eventually("rank 0 has warned", || {
+        std::fs::read_to_string(log.path()).unwrap().split("WARN").find(of_rank_0).map(String::from)
+    });
+    assert!(warning.contains("for:\n  global rank 2 (group rank 1, host") && warning.contains(blocked), "{warning}");
+    assert!(warning.contains("global rank 3 (group rank 1, host") && warning.contains("not reached forward"));
+}
+
+#[test]
+fn a_circle_through_two_communicators_is_found() {
+    let job = Launched::new(&[], |world| {
+        let [tp, dp] = mesh(&world);
+        barrier(if world.rank() % 3 == 0 { &tp } else { &dp }, "", "");
+    });
+    let status = eventually("there is a circle", || {
+        Some(job.status("--json").json())
+            .filter(|status| status["jobs"][0]["reasons"][3].is_string())
+            .filter(|status| status["jobs"][0]["verdict"] == "circle")
+    });
+    assert_eq!(status["jobs"].as_array().unwrap().len(), 1);
+    let reason = "on \"dp\" for global rank 3 (group rank 1)";
+    job.status("").printed("wait for one another in a circle").printed(reason);
+    oxccl("status --job no-such-job").finish().exited(1).printed("no live job");
+}
+
+#[test]
+fn watching_names_a_rank_that_is_a_twentieth_slower() {
+    let job = Launched::new(&[], |world| {
+        loop {
+            thread::sleep(Duration::from_millis(if world.rank() == 2 { 210 } else { 200 }));
+            barrier(&world, "step", "");
+        }
+    });
+    eventually("it has made a step", || job.status("").stdout.contains("   step").then_some(()));
+    // On a loaded machine, one watch can see the scheduler's delays instead.
+    let report = eventually("rank 2 is named", || {
+        let report = job.status("--json --watch 1.5 --count 1").json()["communicators"][0].take();
+        (report["comes_last"] == 2 && report["ranks"][2]["pace"]["times_last"].as_u64() > Some(2)).then_some(report)
+    });
+    assert!((0.5..6.0).contains(&report["ranks"][0]["pace"]["calls_per_second"].as_f64().unwrap()), "{report}");
+}
+
+#[test]
+fn a_set_up_across_hosts_shows_who_has_not_arrived() {
+    let (name, id) = (format!("set-up {}", std::process::id()), UniqueId::new().unwrap());
+    let join = |rank: usize| {
+        let mut config = Config::new().name(&name).device(Device::Cpu);
+        let settings = raw::settings_of(&mut config);
+        (settings.host_id, settings.interfaces) = (Some(rank.to_string()), Some("=lo".into()));
+        thread::spawn(move || Communicator::new(&id, rank, 3, config).unwrap())
+    };
+    let second = join(1);
+    await_status(&name, "held_up_by", json!([0]));
+    let first = join(0);
+    eventually("both wait for rank 2", || {
+        let status = await_status(&name, "held_up_by", json!([2]));
+        (0..2).all(|rank| status["ranks"][rank]["waiting"]["for_ranks"] == json!([2])).then_some(())
+    });
+    drop([join(2), first, second].map(|thread| thread.join().unwrap()));
 }

@@ -270,13 +270,18 @@ impl Member {
     #[inline(always)]
     unsafe fn start(&self, shared: &Shared, state: &mut CommState) -> Result<bool> {
         if !self.one_sided.is_empty() {
-            self.one_sided.iter().for_each(|work| shared.health.control_block.record_call(work.call.fingerprint().0));
+            self.one_sided
+                .iter()
+                .for_each(|work| shared.health.control_block.record_pairwise_call(work.call.fingerprint().0));
             // SAFETY: the caller's promises are the same.
             unsafe { one_sided::put(shared, state, &self.one_sided) }?;
         }
         let (CommState { cpu, gpu, windows, access, .. }, health, calls) = (state, &*shared.health, &self.calls);
         calls.collectives.iter().for_each(|work| health.control_block.record_call(work.call.fingerprint().0));
-        calls.transfers.iter().for_each(|transfer| health.control_block.record_call(transfer.call.fingerprint().0));
+        calls
+            .transfers
+            .iter()
+            .for_each(|transfer| health.control_block.record_pairwise_call(transfer.call.fingerprint().0));
         // SAFETY: the caller's promises are the same, and transfers with this rank itself were paired.
         unsafe {
             if let Some(gpu) = gpu {

@@ -5,6 +5,7 @@ pub mod facts;
 pub mod registered;
 pub mod state;
 pub mod suspension;
+pub mod terms;
 pub mod window;
 pub mod withdrawal;
 
@@ -12,7 +13,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use oxccl_bootstrap::{Parent, Team};
+use oxccl_bootstrap::{Alias, Parent, Team};
 use oxccl_gpu::driver::{self, Stream};
 use oxccl_os::fork_count;
 use oxccl_plan::{RankSet, Selector};
@@ -21,6 +22,7 @@ use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 use crate::communicator::confirmation::confirm;
 use crate::communicator::state::CommState;
 use crate::config::device::Choice;
+use crate::config::launcher;
 use crate::config::settings::Settings;
 use crate::exec::background::Background;
 use crate::exec::check::Checker;
@@ -69,7 +71,10 @@ impl Communicator {
         let started = Instant::now();
         let name = config.name.take().unwrap_or_else(|| id.nickname());
         let cancel = std::mem::take(&mut config.cancel);
-        let options = oxccl_bootstrap::JoinOptions { name: name.clone(), cancel, ..config.settings.join_options() };
+        let global = config.alias.global.or_else(launcher::global_rank);
+        let alias = Alias { global, group: config.alias.group.take() };
+        let options =
+            oxccl_bootstrap::JoinOptions { name: name.clone(), alias, cancel, ..config.settings.join_options() };
         let (team, control_plane) = oxccl_bootstrap::join_from(parent, &id.0, rank, size, options)
             .map_err(|failure| config.blame(Error::of(failure)))?;
         let health = Arc::new(Health::new(name, &team, control_plane.map(Arc::new)));
@@ -79,6 +84,7 @@ impl Communicator {
 
         let engine = state.gpu.as_ref().map(|gpu| &gpu.engine);
         let place = engine.map_or(format!("the CPU ({})", oxccl_cpu::simd_level()), |engine| {
+            health.control_block.show_gpu();
             health.device_status.get_or_init(|| engine.device_status().clone());
             let (info, blocks, mib) =
                 (engine.device().info(), engine.domain().channels, engine.device_bytes().iter().sum::<usize>() >> 20);

@@ -16,6 +16,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Once};
 use std::time::Duration;
 
+use oxccl_bootstrap::Alias;
 use oxccl_gpu::driver::{self, Driver};
 
 use crate::config::device::{Choice, Device};
@@ -27,6 +28,7 @@ use crate::{Error, Result};
 #[derive(Clone)]
 pub struct Config {
     pub(crate) name: Option<String>,
+    pub(crate) alias: Alias,
     pub(crate) device: Choice,
     pub(crate) settings: Settings,
     /// A malformed setting is reported after the ranks have met, so that all of them hear of it.
@@ -44,6 +46,7 @@ impl Default for Config {
         WARNED.call_once(|| log::logged(|| warnings.for_each(|warning| tracing::warn!("{warning}"))));
         Self {
             name: None,
+            alias: Alias::default(),
             device: Choice::Current,
             malformed: settings.as_ref().err().cloned(),
             settings: settings.cloned().unwrap_or_default(),
@@ -63,6 +66,13 @@ impl Config {
     /// Names the communicator in messages and in `oxccl status`.
     pub fn name(mut self, name: impl Into<String>) -> Self {
         self.name = Some(name.into());
+        self
+    }
+
+    /// Gives the number by which messages and `oxccl status` call this rank beside its own, in place of the one that a
+    /// launcher has given the process.
+    pub fn global_rank(mut self, rank: u32) -> Self {
+        self.alias.global = Some(rank);
         self
     }
 

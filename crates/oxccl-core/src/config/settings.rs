@@ -110,6 +110,7 @@ settings! {
     "NCCL_TOPO_DUMP_FILE" => topology_dump: Option<PathBuf> = None, text::<PathBuf>;
     "NCCL_WIN_ENABLE" => maps_windows: bool = true, nonzero;
     "OXCCL_CACHE_DIR" => cache_dir: Option<PathBuf> = None, text::<PathBuf>;
+    "OXCCL_CALL_SITES" => notes_call_sites: bool = false, switch;
     "OXCCL_DEVICE" => device: DeviceKind = DeviceKind::Auto, device;
     "OXCCL_GIN_KERNEL_QUEUES" => has_kernel_queues: bool = false, switch;
     "OXCCL_NVRTC" => nvrtc: Option<PathBuf> = None, text::<PathBuf>;

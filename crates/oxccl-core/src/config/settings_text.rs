@@ -66,6 +66,7 @@ pub fn setting_text(settings: &Settings, variable: &str) -> String {
         "NCCL_TOPO_DUMP_FILE" => path(&settings.topology_dump),
         "NCCL_WIN_ENABLE" => flag(settings.maps_windows),
         "OXCCL_CACHE_DIR" => path(&settings.cache_dir),
+        "OXCCL_CALL_SITES" => flag(settings.notes_call_sites),
         "OXCCL_DEVICE" => Some(format!("{:?}", settings.device).to_lowercase()),
         "OXCCL_GIN_KERNEL_QUEUES" => flag(settings.has_kernel_queues),
         "OXCCL_NVRTC" => path(&settings.nvrtc),

@@ -1,21 +1,44 @@
 //! Puts faults and long waits into words.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
+use std::sync::Arc;
 
-use oxccl_bootstrap::{ControlBlock, Failure, FailureKind, Member, Wait, Waiting, name_ranks};
+use oxccl_bootstrap::status::Search;
+use oxccl_bootstrap::{Alias, ControlBlock, Failure, FailureKind, Label, Member, Waiting};
 use oxccl_plan::{Call, Collective, Fault, Fingerprint, RankSet};
+use parking_lot::Mutex;
+
+use crate::health::survey::{Survey, describe_call, goal};
 
 /// The most ranks that get a line each in a message.
 const MAX_LINES: usize = 16;
 
+/// A communicator's name, which its user may change. `{:?}` quotes it.
+pub struct Name(pub Mutex<String>);
+
+impl Name {
+    pub fn get(&self) -> String {
+        self.0.lock().clone()
+    }
+}
+
+impl fmt::Debug for Name {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.lock().fmt(f)
+    }
+}
+
 /// Who is who in one communicator. Ranks have their numbers in the whole job, except in a [`Fault`] or a [`RankSet`],
 /// which come from the engines of one host.
 pub struct RankTable {
-    pub name: String,
+    pub name: Name,
     pub rank: usize,
     pub members: Vec<Member>,
     /// The ranks on this host, in the order of its team.
     pub local: Vec<usize>,
+    /// Where those keep the labels of their calls.
+    pub labels: Option<Arc<ControlBlock>>,
 }
 
 impl RankTable {
@@ -66,7 +89,8 @@ impl RankTable {
     fn transfer_mismatch(&self, number: u64, sender: usize, sent: Fingerprint, expected: Fingerprint) -> Failure {
         let sent = sent.call().map_or(sent, |send| Call { root: self.rank, ..send }.fingerprint());
         let table = self.table(&[(vec![sender], sent), (vec![self.rank], expected)]);
-        let pair = format!("message {number} from rank {sender} to rank {}", self.rank);
+        let [from, to] = [sender, self.rank].map(|rank| self.name_ranks(&[rank]));
+        let pair = format!("message {number} from {from} to {to}");
         let [sent, expected] = [sent, expected].map(|side| side.call().map(|call| call.segment_bytes()));
         let what = if sent == expected { "type" } else { "size" };
         let message = format!("{pair} on communicator {:?} differs in {what} between the two:{table}", self.name);
@@ -74,8 +98,12 @@ impl RankTable {
     }
 
     pub fn departure(&self, peer: usize, call: Fingerprint) -> Failure {
-        let (who, name, rank) = (self.describe(peer), &self.name, self.rank);
-        let message = format!("{who} has left communicator {name:?}, but rank {rank} needs it for {call}");
+        let (who, name, rank) = (self.describe(peer), &self.name, self.name_ranks(&[self.rank]));
+        let call = self
+            .label_of(self.rank, call)
+            .filter(|label| !label.name.is_empty())
+            .map_or(call.to_string(), |label| label.to_string());
+        let message = format!("{who} has left communicator {name:?}, but {rank} needs it for {call}");
         Failure::new(FailureKind::Remote, vec![peer], message)
     }
 
@@ -94,25 +122,48 @@ impl RankTable {
         Failure::new(FailureKind::Remote, left, message)
     }
 
-    /// Says who is missing from which call, and what those on this host are doing.
-    pub fn delay(&self, control_block: &ControlBlock, Waiting { wait, awaited, age }: Waiting) -> Failure {
-        let call = describe_call(wait);
-        let mut message =
-            format!("rank {} has waited {:.1?} in {call} on communicator {:?} for:", self.rank, age, self.name);
-        let (listed, rest) = awaited.split_at(awaited.len().min(MAX_LINES));
-        for &rank in listed {
+    /// Says who is missing from which call, and follows their own waits as far as they stay on this host. `are_late` says
+    /// that those on other hosts are known not to have answered from that call.
+    pub fn delay(&self, control_block: &ControlBlock, waiting: Waiting, are_late: bool) -> Failure {
+        let (call, name) = (describe_call(waiting.wait, waiting.label.as_ref()), &self.name);
+        let who = self.name_ranks(&[self.rank]);
+        let mut message = format!("{who} has waited {:.1?} in {call} on communicator {name:?} for:", waiting.age);
+        let survey = Survey { teams: Search::around(control_block).teams() };
+        let team = survey.teams.iter().position(|team| team.instance == control_block.instance());
+        let seats = |rank| Some((survey.seat(team?, self.rank)?, survey.seat(team?, rank)?));
+        let (listed, rest) = waiting.awaited.split_at(waiting.awaited.len().min(MAX_LINES));
+        for &rank in listed.iter().filter(|&&rank| seats(rank).is_none()) {
             message += &format!("\n  {}", self.describe(rank));
-            if let Some(other) =
-                self.local.binary_search(&rank).ok().and_then(|local_rank| control_block.waiting(local_rank))
-            {
-                message +=
-                    &format!(", which waits in {} for {}", describe_call(other.wait), name_ranks(&other.awaited));
+            if are_late {
+                message += &format!(" has not reached {} on {name:?}, or is stopped", goal(&waiting));
             }
         }
+        let mut chain = survey.follow(listed.iter().filter_map(|&rank| seats(rank)));
+        // Of a long chain, the ends matter most.
+        let mut lines = 0;
+        chain.retain(|&(_, seat)| {
+            lines += 1;
+            lines <= MAX_LINES || survey.is_cause(seat)
+        });
+        message.extend(chain.into_iter().take(2 * MAX_LINES).map(|pair| format!("\n  {}", survey.explain(pair))));
         if !rest.is_empty() {
-            message += &format!("\n  {}", name_ranks(rest));
+            message += &format!("\n  {}", self.name_ranks(rest));
         }
-        Failure::new(FailureKind::Timeout, awaited, message)
+        Failure::new(FailureKind::Timeout, waiting.awaited, message)
+    }
+
+    /// As "ranks 0-2" or "global ranks 4-6 (group ranks 0-2)".
+    pub fn name_ranks(&self, ranks: &[usize]) -> String {
+        Alias::name_all(ranks.iter().map(|&rank| (rank, self.alias(rank))))
+    }
+
+    pub fn alias(&self, rank: usize) -> Alias {
+        self.members.get(rank).map(|member| member.alias).unwrap_or_default()
+    }
+
+    /// What `rank` has called `call`, if it is on this host.
+    pub fn label_of(&self, rank: usize, call: Fingerprint) -> Option<Label> {
+        self.labels.as_ref()?.label_of(self.local.binary_search(&rank).ok()?, call.0)
     }
 
     pub fn is_local(&self, rank: usize) -> bool {
@@ -121,7 +172,7 @@ impl RankTable {
 
     /// The communicator's name, where room is short.
     pub fn short_name(&self) -> String {
-        self.name.chars().take(32).collect()
+        self.name.get().chars().take(32).collect()
     }
 
     fn whereabouts(&self, rank: usize) -> String {
@@ -129,29 +180,20 @@ impl RankTable {
     }
 
     pub fn describe(&self, rank: usize) -> String {
-        format!("rank {rank} ({})", self.whereabouts(rank))
+        self.members[rank].describe(rank)
     }
 
     fn table(&self, sides: &[(Vec<usize>, Fingerprint)]) -> String {
-        let label = |ranks: &[usize]| format!("{}:", name_ranks(ranks));
+        let label = |ranks: &[usize]| format!("{}:", self.name_ranks(ranks));
         let width = sides.iter().map(|(ranks, _)| label(ranks).len()).max().unwrap_or(0);
         let line = |(ranks, call): &(Vec<usize>, Fingerprint)| {
             let place = if let [rank] = ranks[..] { format!("   {}", self.whereabouts(rank)) } else { String::new() };
-            format!("\n  {:width$} {call}{place}", label(ranks))
+            let own = ranks.iter().find_map(|&rank| self.label_of(rank, *call));
+            let own =
+                own.map_or(String::new(), |own| format!(" {}{own}", if own.name.is_empty() { "" } else { "in " }));
+            format!("\n  {:width$} {call}{own}{place}", label(ranks))
         };
         sides.iter().map(line).collect()
-    }
-}
-
-/// Collectives are numbered for each communicator, and messages for each pair of ranks.
-pub fn describe_call(wait: Wait) -> String {
-    let call = Fingerprint(wait.call);
-    match call.call().map(|call| call.collective) {
-        Some(Collective::WaitSignal) => format!("{call},"),
-        Some(Collective::Send | Collective::Recv) => format!("message {}, {call},", wait.number),
-        Some(_) => format!("call {}, {call},", wait.number),
-        None if call.group_size().is_some() => format!("call {}, {call},", wait.number),
-        None => format!("{call},"),
     }
 }
 
@@ -176,8 +218,14 @@ mod tests {
 
     #[test]
     fn a_mismatch_shows_each_side() {
-        let member = Member { host: "node7".into(), pid: 4112, process: 0 };
-        let rank_table = RankTable { name: "tp".into(), rank: 0, members: vec![member; 4], local: vec![0, 1, 2, 3] };
+        let member = Member { host: "node7".into(), pid: 4112, ..Member::default() };
+        let rank_table = RankTable {
+            name: Name(Mutex::new("tp".into())),
+            rank: 0,
+            members: vec![member; 4],
+            local: vec![0, 1, 2, 3],
+            labels: None,
+        };
         let calls = [1024, 1024, 1024, 1025]
             .map(|count| Some(Call::new(Collective::AllReduce, count, DataType::Bf16).fingerprint()));
         let failure = rank_table.fault(&Fault::Mismatch { number: 41, calls: calls.into() }).unwrap();

@@ -2,6 +2,7 @@
 
 pub mod explain;
 pub mod interrupt;
+pub mod survey;
 pub mod waits;
 pub mod watchdog;
 
@@ -17,7 +18,7 @@ use oxccl_plan::{Call, Fault, Fingerprint, RankSet};
 use parking_lot::Mutex;
 
 use crate::config::log::logged;
-use crate::health::explain::RankTable;
+use crate::health::explain::{Name, RankTable};
 use crate::health::waits::{Need, Waiter, Waits};
 use crate::health::watchdog::Watches;
 use crate::{Error, Result};
@@ -71,7 +72,13 @@ impl Health {
         Self {
             waits,
             maker: std::thread::current().id(),
-            rank_table: RankTable { name, rank: local[team.rank()], members, local },
+            rank_table: RankTable {
+                name: Name(name.into()),
+                rank: local[team.rank()],
+                members,
+                local,
+                labels: Some(team.control_block().clone()),
+            },
             control_block: team.control_block().clone(),
             local_rank: team.rank(),
             control_plane,

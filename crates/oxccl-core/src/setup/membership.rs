@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use oxccl_bootstrap::{Failure, Parent, name_ranks};
+use oxccl_bootstrap::{Failure, Parent};
 
 use crate::config::log::logged;
 use crate::health::Health;
@@ -96,7 +96,14 @@ impl Communicator {
 
     /// Joins a communicator whose first ranks are `ranks` of this one. An error counts in this one's ranks, since the
     /// program never gets the other.
-    fn join_as_child(&self, call: &str, id: &UniqueId, ranks: &[usize], size: usize, config: Config) -> Result<Self> {
+    fn join_as_child(
+        &self,
+        call: &str,
+        id: &UniqueId,
+        ranks: &[usize],
+        size: usize,
+        mut config: Config,
+    ) -> Result<Self> {
         let Health { control_block, control_plane, rank_table, waits, .. } = &*self.0.health;
         // A shrink is the way on from a failure. In the other calls, some ranks may have met it and so will not come.
         let had_failed = control_block.has_failed();
@@ -111,6 +118,7 @@ impl Communicator {
         let (control_plane, members) = (control_plane.as_deref(), &rank_table.members);
         let parent = Parent { control_block, control_plane, members, ranks, intent, on_wait: &on_wait };
         let rank = ranks.iter().position(|&rank| rank == self.rank()).expect("the caller is a member");
+        config.alias.global = config.alias.global.or(self.0.config.alias.global);
         let child = logged(|| Self::connect(Some(parent), id, rank, size, config.device(self.device())));
         waits.clear(Waiter::Joiner);
         child.map_err(|error| {
@@ -121,7 +129,7 @@ impl Communicator {
             let mut blamed = Vec::from_iter(failure.ranks.iter().map(|&rank| *ranks.get(rank).unwrap_or(&rank)));
             blamed.sort_unstable();
             if ranks.iter().enumerate().any(|(new, &old)| new != old) && !blamed.is_empty() && !failure.is_deadlock() {
-                let (who, name) = (name_ranks(&blamed), &rank_table.name);
+                let (who, name) = (rank_table.name_ranks(&blamed), &rank_table.name);
                 failure.message =
                     format!("{call} failed because of {who} of communicator {name:?}. In the new ranks: {failure}");
             }

@@ -237,7 +237,7 @@ pub fn abort_during_a_call(seat: &Seat) {
         0 => std::thread::scope(|scope| {
             scope.spawn(|| {
                 let is_waiting = |team: &oxccl_bootstrap::status::TeamStatus| {
-                    team.ranks[0].pid == std::process::id() && team.ranks[0].waiting.is_some()
+                    team.ranks[0].member.pid == std::process::id() && team.ranks[0].waiting.is_some()
                 };
                 while !oxccl_bootstrap::status::live_teams().unwrap().iter().any(is_waiting) {
                     std::thread::sleep(Duration::from_millis(20));

@@ -155,7 +155,7 @@ impl<'a> Intents<'a> {
             let excluded = Vec::from_iter((0..self.parent.members.len()).filter(|&rank| !intent.needs(rank)));
             let list = if excluded.is_empty() { String::new() } else { format!(" without {}", name_ranks(&excluded)) };
             let (who, next) = (self.parent.members[*rank].describe(*rank), circle[(index + 1) % circle.len()].0);
-            format!("\n  {who} waits in {}{list}, for rank {next}", intent.call)
+            format!("\n  {who} waits in {}{list}, for {}", intent.call, self.parent.members[next].alias.name(next))
         };
         let calls: String = circle.iter().enumerate().map(line).collect();
         Failure::deadlock(&self.parent.control_block.layout().name(), circle.iter().map(|hop| hop.0).collect(), &calls)

@@ -193,6 +193,14 @@ pub fn job_size() -> Result<Option<usize>> {
     innermost(&variables)?.map_or(Ok(None), |launcher| variables.number(launcher.size))
 }
 
+/// The rank that a launcher has given this process, for messages.
+pub fn global_rank() -> Option<u32> {
+    let variables = Variables(&|name| std::env::var_os(name));
+    // A job of one task may have started the ranks by itself.
+    let launcher = innermost(&variables).ok()?.filter(|it| variables.number(it.size) != Ok(Some(1)))?;
+    variables.number(launcher.rank).ok()??.try_into().ok()
+}
+
 /// This process's place, unless no launcher started it.
 pub fn place(lookup: impl Fn(&str) -> Option<OsString>) -> Result<Option<Place>> {
     let variables = Variables(&lookup);

@@ -11,7 +11,7 @@ use std::hash::{BuildHasher, RandomState};
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
-use oxccl_bootstrap::{ControlBlock, Failure, Wait};
+use oxccl_bootstrap::{Alias, ControlBlock, Failure, Label, Wait};
 use oxccl_plan::net::MOST_EAGER_BYTES;
 use oxccl_plan::{Collective, Fingerprint};
 use parking_lot::Mutex;
@@ -19,7 +19,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::config::log::logged;
 use crate::health::Health;
-use crate::health::explain::describe_call;
+use crate::health::survey::describe_call;
 use crate::health::waits::{Blocked, Need, Waiter};
 
 /// How long all waits of a circle must have lasted together.
@@ -62,7 +62,9 @@ struct Probe {
 struct Hop {
     rank: usize,
     need: Need,
-    label: String,
+    label: Option<Label>,
+    /// Those of the rank and of its peer.
+    aliases: [Alias; 2],
     /// Empty while the probe is certain, and so has been in no other.
     communicator: String,
 }
@@ -109,7 +111,11 @@ fn receive(health: &Arc<Health>, mut probe: Probe) {
         return;
     }
     let length = probe.length;
-    probe.hops.get_mut(length.wrapping_sub(1)).into_iter().for_each(|hop| hop.need.peer = rank);
+    probe
+        .hops
+        .get_mut(length.wrapping_sub(1))
+        .into_iter()
+        .for_each(|hop| (hop.need.peer, hop.aliases[1]) = (rank, health.rank_table.alias(rank)));
     let counterpart = if waiter == Waiter::Kernel { Waiter::Kernel } else { Waiter::Thread };
     let own = health.waits.get(counterpart);
     let is_alike = |own: &Need| own.pairwise().is_none() && (own.call == 0) == (need.call == 0);
@@ -223,7 +229,12 @@ fn deliver(health: &Health, (waiter, label): (Waiter, &str), need: Need, to: &[N
     let rank_table = &health.rank_table;
     if probe.hops.len() == probe.length && probe.length < MOST_LINES {
         let communicator = if probe.is_certain { String::new() } else { rank_table.short_name() };
-        probe.hops.push(Hop { rank: rank_table.rank, need, label: label.into(), communicator });
+        let (rank, aliases) = (rank_table.rank, [rank_table.rank, need.peer].map(|rank| rank_table.alias(rank)));
+        let label = match need.call {
+            0 => Some(Label { name: label.into(), ..Label::default() }),
+            call => rank_table.label_of(rank, Fingerprint(call)),
+        };
+        probe.hops.push(Hop { rank, need, label, aliases, communicator });
     }
     (probe.length, probe.last) = (probe.length.saturating_add(1), (rank_table.rank, waiter, need));
     let note = loop {
@@ -256,12 +267,14 @@ fn conclude(health: &Health, blocked: &Blocked, mut probe: Probe) {
         probe.hops.rotate_left(lowest);
     }
     probe.hops.retain(|hop| !probe.is_certain || hop.rank < rank_table.members.len());
-    let line = |Hop { rank, need, label, communicator }: &Hop| {
+    let line = |Hop { rank, need, label, aliases, communicator }: &Hop| {
         let wait = Wait { number: need.number, call: need.call, missing: 0 };
-        let call = if need.call == 0 { format!("{label},") } else { describe_call(wait) };
+        let (call, peer) = (describe_call(wait, label.as_ref()), aliases[1].name(need.peer));
         match probe.is_certain {
-            true => format!("\n  {} waits in {call} for rank {}", rank_table.describe(*rank), need.peer),
-            false => format!("\n  rank {rank} of communicator {communicator:?} waits in {call} for rank {}", need.peer),
+            true => format!("\n  {} waits in {call} for {peer}", rank_table.describe(*rank)),
+            false => {
+                format!("\n  {} of communicator {communicator:?} waits in {call} for {peer}", aliases[0].name(*rank))
+            }
         }
     };
     let mut calls: String = probe.hops.iter().map(line).collect();
@@ -270,7 +283,7 @@ fn conclude(health: &Health, blocked: &Blocked, mut probe: Probe) {
     }
     if probe.is_certain && (!probe.may_await_credit || together >= LONGEST_CREDIT) {
         let ranks = probe.hops.iter().map(|hop| hop.rank).collect();
-        health.control_block.fail(Failure::deadlock(&rank_table.name, ranks, &calls));
+        health.control_block.fail(Failure::deadlock(&rank_table.name.get(), ranks, &calls));
     } else if together >= WARN_AFTER && health.waits.probes.lock().warned_of.insert(own_call) {
         let (who, name) = (rank_table.describe(rank_table.rank), &rank_table.name);
         logged(|| {

@@ -190,7 +190,7 @@ impl Watchdog {
         // One warning for the job: on one host, the lowest rank in the call speaks for all.
         let waits_here =
             |local_rank| control_block.waiting(local_rank).is_some_and(|other| identity(other.wait) == identity(wait));
-        let mut is_speaker = !(0..*local_rank).any(waits_here);
+        let (mut is_speaker, mut are_late) = (!(0..*local_rank).any(waits_here), false);
         if let Some(control_plane) = control_plane.as_ref().filter(|_| involves_all_hosts(wait))
             && let Some(attendance) = control_plane.attendance(wait.number, wait.call, WAIT_FOR_ATTENDANCE)
         {
@@ -199,13 +199,13 @@ impl Watchdog {
             }
             is_speaker = attendance.is_speaker;
             if !attendance.missing.is_empty() {
-                waiting.awaited = attendance.missing;
+                (waiting.awaited, are_late) = (attendance.missing, true);
             }
         }
         if is_over {
-            control_block.fail(rank_table.delay(control_block, waiting));
+            control_block.fail(rank_table.delay(control_block, waiting, are_late));
         } else if is_speaker {
-            logged(|| tracing::warn!("{}", rank_table.delay(control_block, waiting)));
+            logged(|| tracing::warn!("{}", rank_table.delay(control_block, waiting, are_late)));
         }
     }
 }

@@ -47,15 +47,16 @@ impl Stall {
 
     fn explain(&self, rank_table: &RankTable) -> Failure {
         let (Self { cause, age, .. }, rank) = (*self, rank_table.rank);
+        let own = rank_table.name_ranks(&[rank]);
         let (blamed, what) = match cause {
             Cause::Port(oxccl_proxy::Stall::Signal { peer, count }) => {
-                (peer, format!("has not come for {age:.1?}, while rank {rank} is in wait_signal({count}, from {peer})"))
+                (peer, format!("has not come for {age:.1?}, while {own} is in wait_signal({count}, from {peer})"))
             }
             Cause::Port(oxccl_proxy::Stall::Connection { peer }) => {
-                (peer, format!("has not taken the puts or gets of rank {rank} for {age:.1?}"))
+                (peer, format!("has not taken the puts or gets of {own} for {age:.1?}"))
             }
             Cause::Hop { peer } => {
-                (peer, format!("has not sent rank {rank} its next part of a collective over GIN for {age:.1?}"))
+                (peer, format!("has not sent {own} its next part of a collective over GIN for {age:.1?}"))
             }
             Cause::Copy => (
                 rank,
@@ -66,7 +67,10 @@ impl Stall {
             ),
             Cause::Queue { peer } => (
                 rank,
-                format!("has waited {age:.1?} for its NIC or copy engine to end its puts or gets to rank {peer}"),
+                format!(
+                    "has waited {age:.1?} for its NIC or copy engine to end its puts or gets to {}",
+                    rank_table.name_ranks(&[peer])
+                ),
             ),
         };
         Failure::new(FailureKind::Timeout, vec![blamed], format!("{} {what}", rank_table.describe(blamed)))

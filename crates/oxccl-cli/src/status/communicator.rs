@@ -1,0 +1,185 @@
+//! What `oxccl status` shows of one communicator and of each of its ranks.
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use oxccl_bootstrap::status::{RankState, RankStatus};
+use oxccl_bootstrap::{Alias, Label};
+use oxccl_core::raw::{Seat, Survey, describe_call};
+use oxccl_plan::Fingerprint;
+use serde::Serialize;
+
+use super::watch::{Pace, Watch};
+use crate::output;
+
+/// JSON has all the calls that a rank keeps; the text has this many lines of them.
+const LINES_OF_CALLS: usize = 3;
+
+#[derive(Serialize)]
+pub struct Communicator {
+    #[serde(skip)]
+    pub instance: u64,
+    pub job: u32,
+    name: String,
+    size: usize,
+    failure: Option<String>,
+    /// The ranks that others wait for, and that are stopped or wait for nobody in this communicator.
+    held_up_by: Vec<usize>,
+    /// Ranks on other hosts that those here wait for. They may be waiting themselves.
+    awaited_elsewhere: Vec<usize>,
+    /// Ranks whose waits lie on a circle, which may pass through other communicators.
+    deadlocked: Vec<usize>,
+    /// With `--watch`: the rank that has kept the others waiting longest.
+    comes_last: Option<usize>,
+    /// Those on this host.
+    ranks: Vec<Rank>,
+    #[serde(skip)]
+    aliases: BTreeMap<usize, Alias>,
+}
+
+#[derive(Serialize)]
+struct Rank {
+    rank: usize,
+    global_rank: Option<u32>,
+    host: String,
+    pid: u32,
+    state: RankState,
+    stopped: bool,
+    call_count: u64,
+    /// Oldest first.
+    last_calls: Vec<String>,
+    /// Its program's last call on any communicator, in the user's terms.
+    last_at: Option<String>,
+    waiting: Option<Waiting>,
+    /// The other communicators in which its program waits, if it does not wait in this one.
+    blocked_in: Vec<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pace: Option<Pace>,
+    #[serde(skip)]
+    words: String,
+    #[serde(skip)]
+    last_labels: Vec<Option<Label>>,
+}
+
+#[derive(Serialize)]
+struct Waiting {
+    number: u64,
+    call: String,
+    label: Option<String>,
+    seconds: f64,
+    for_ranks: Vec<usize>,
+}
+
+impl Communicator {
+    pub fn new(survey: &Survey, team: usize, job: u32, watch: Option<&Watch>) -> Self {
+        let (status, seats) = (&survey.teams[team], || survey.seats(team));
+        let numbers = |seats: &mut dyn Iterator<Item = Seat>| seats.map(|seat| survey.rank(seat).rank).collect();
+        let holds_up = |&seat: &Seat| {
+            let (rank, is_awaited) = (survey.rank(seat), seats().any(|it| survey.awaited(it).any(|it| it == seat)));
+            rank.state == RankState::Absent || is_awaited && (rank.is_stopped || rank.waiting.is_none())
+        };
+        let waits = seats().filter_map(|seat| survey.waiting(seat));
+        let mut aliases = BTreeMap::from_iter(waits.flat_map(|it| it.awaited.iter().copied().zip(it.aliases.clone())));
+        let awaited_elsewhere = aliases.keys().copied().filter(|&rank| survey.seat(team, rank).is_none()).collect();
+        aliases.extend(status.ranks.iter().map(|rank| (rank.rank, rank.member.alias)));
+        let pace = |index| watch?.pace(status.instance, index);
+        let ranks: Vec<_> = seats().map(|seat| Rank::new(survey, seat, pace(seat.1))).collect();
+        let late = ranks.iter().filter_map(|rank| Some((rank.rank, rank.pace?.share_of_time_last)));
+        Self {
+            instance: status.instance,
+            job,
+            name: status.name.clone(),
+            size: status.size,
+            failure: status.failure.as_ref().map(|failure| failure.message.clone()),
+            held_up_by: numbers(&mut seats().filter(|_| status.failure.is_none()).filter(holds_up)),
+            awaited_elsewhere,
+            deadlocked: numbers(&mut seats().filter(|&seat| survey.is_in_circle(seat))),
+            comes_last: late.filter(|late| late.1 > 0.0).max_by(|a, b| a.1.total_cmp(&b.1)).map(|late| late.0),
+            ranks,
+            aliases,
+        }
+    }
+
+    fn name_ranks(&self, ranks: &[usize]) -> String {
+        Alias::name_all(ranks.iter().map(|&rank| (rank, self.aliases[&rank])))
+    }
+}
+
+impl Rank {
+    fn new(survey: &Survey, seat: Seat, pace: Option<Pace>) -> Self {
+        let RankStatus { rank, member, state, is_stopped, call_count, last_calls, waiting, .. } = survey.rank(seat);
+        let doing = match waiting.as_ref().filter(|_| !is_stopped) {
+            Some(it) => {
+                let call = describe_call(it.wait, it.label.as_ref());
+                format!("has waited {:.1?} in {call} for {}", it.age, it.name_awaited())
+            }
+            None => survey.describe_doing(seat),
+        };
+        let elsewhere = survey.blocked_in(seat).into_iter().filter(|&other| other != seat);
+        Self {
+            rank: *rank,
+            global_rank: member.alias.global,
+            host: member.host.clone(),
+            pid: member.pid,
+            state: *state,
+            stopped: *is_stopped,
+            call_count: *call_count,
+            last_calls: last_calls.iter().map(|&(call, _)| Fingerprint(call).to_string()).collect(),
+            last_at: survey.last_label(seat).map(Label::to_string),
+            waiting: waiting.as_ref().map(|waiting| Waiting {
+                number: waiting.wait.number,
+                call: Fingerprint(waiting.wait.call).to_string(),
+                label: waiting.label.as_ref().map(Label::to_string),
+                seconds: waiting.age.as_secs_f64(),
+                for_ranks: waiting.awaited.clone(),
+            }),
+            blocked_in: elsewhere.map(|(team, _)| survey.teams[team].name.clone()).collect(),
+            pace,
+            words: format!("{} {doing}", survey.describe(seat)),
+            last_labels: last_calls.iter().map(|(_, label)| label.clone()).collect(),
+        }
+    }
+}
+
+impl fmt::Display for Communicator {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let here = if self.ranks.len() < self.size && self.instance != 0 {
+            format!(", {} on this host", self.ranks.len())
+        } else {
+            String::new()
+        };
+        write!(f, "communicator {:?}, {}{here}: ", self.name, output::counted(self.size, "rank"))?;
+        match (&self.failure, self.comes_last) {
+            (Some(failure), _) => write!(f, "failed: {}", failure.replace('\n', "\n  "))?,
+            _ if !self.deadlocked.is_empty() => {
+                write!(f, "{} in a circle of waits", self.name_ranks(&self.deadlocked))?
+            }
+            (_, Some(rank)) => write!(f, "{} comes last most often", self.name_ranks(&[rank]))?,
+            _ if !self.held_up_by.is_empty() => write!(f, "held up by {}", self.name_ranks(&self.held_up_by))?,
+            _ if !self.awaited_elsewhere.is_empty() => {
+                write!(f, "waits for {} elsewhere", self.name_ranks(&self.awaited_elsewhere))?
+            }
+            _ if self.instance == 0 => write!(f, "in set-up; the host at which the ranks meet knows who is missing")?,
+            _ => write!(f, "not held up")?,
+        }
+        self.ranks.iter().try_for_each(|rank| write!(f, "\n  {rank}"))
+    }
+}
+
+impl fmt::Display for Rank {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.words)?;
+        if let Some(pace) = &self.pace {
+            return write!(f, "\n    {pace}");
+        }
+        let (mut last, calls) = (self.call_count, Vec::from_iter(self.last_calls.iter().zip(&self.last_labels)));
+        for run in calls.chunk_by(PartialEq::eq).rev().take(LINES_OF_CALLS) {
+            let first = (last + 1).saturating_sub(run.len() as u64);
+            let numbers = if first == last { format!("#{last}") } else { format!("#{first}-{last}") };
+            write!(f, "\n    {numbers} {}", run[0].0)?;
+            run[0].1.iter().try_for_each(|label| write!(f, "   {label}"))?;
+            last = first.saturating_sub(1);
+        }
+        Ok(())
+    }
+}

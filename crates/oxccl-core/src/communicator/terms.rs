@@ -1,0 +1,16 @@
+//! The names by which a user knows a communicator and its calls, for messages, `oxccl status` and traces.
+
+use crate::{Communicator, Result};
+
+/// Gives the communicator another name on this rank, for a caller that learns it only after set-up.
+pub fn rename(comm: &Communicator, name: &str) -> Result<()> {
+    comm.0.check_process()?;
+    comm.0.health.control_block.rename(name);
+    *comm.0.health.rank_table.name.0.lock() = name.into();
+    Ok(())
+}
+
+/// Says that this rank's calls from now on serve the user's call `name`, made at `site`. Either may be empty.
+pub fn label_calls(comm: &Communicator, name: &str, site: &str) -> Result<()> {
+    comm.0.check_process().map(|()| comm.0.health.control_block.label_calls(name, site))
+}
