@@ -4,7 +4,18 @@ from typing import Any, Literal, Protocol, TypeAlias, final
 
 from typing_extensions import Buffer, Self, disjoint_base
 
-__all__ = ["Collectives", "Communicator", "Group", "Window", "__version__", "call_site", "unique_id"]
+__all__ = [
+    "Collectives",
+    "Communicator",
+    "Group",
+    "Mail",
+    "Outcome",
+    "Script",
+    "Window",
+    "__version__",
+    "call_site",
+    "unique_id",
+]
 __version__: str
 
 class _DLPack(Protocol):
@@ -141,6 +152,8 @@ class Communicator(Collectives):
         """Gives the communicator another name in this rank's messages."""
     def label(self, name: str, site: str = "") -> None:
         """Has messages, status and traces show the calls from now on as the user's call `name`, made at `site`."""
+    def set_timeout(self, timeout: float) -> None:
+        """Changes the seconds that a call waits for a rank, also for calls that are waiting now."""
     def check(self) -> None:
         """Raises the error that has failed the communicator, if any. It does not wait for calls in streams."""
     def synchronize(self) -> None:
@@ -153,3 +166,43 @@ class Communicator(Collectives):
     def __exit__(
         self, kind: type[BaseException] | None, value: BaseException | None, trace: TracebackType | None, /
     ) -> None: ...
+
+# The rest serves the PyTorch backend, and may change.
+
+@final
+class Outcome:
+    """The end of work that a thread does without the GIL. It holds the work's arrays until it has been waited for."""
+
+    def has_succeeded(self) -> bool:
+        """It does not wait."""
+    def wait(self) -> bool:
+        """Waits for the end, and says whether the work has succeeded."""
+    def take(self) -> Any:
+        """Waits for the end, and raises the work's error or gives its value. A value is given only once."""
+
+@disjoint_base
+class Script(Collectives):
+    """Calls on the CPU that run in turn on the communicator's background thread, behind the scripts started before."""
+
+    def __new__(cls, comm: Communicator) -> Self: ...
+    @property
+    def outcome(self) -> Outcome: ...
+    def all_gather_bytes(self, array: _Array) -> None:
+        """Ends the script by gathering arrays of any lengths. The outcome's value is a `bytearray` from each rank."""
+    def start(self) -> None: ...
+
+@final
+class Mail:
+    """Sends and receives on the CPU, beside the calls of `comm`. They match by tag, and then in order."""
+
+    def __new__(cls, comm: Communicator, name: str, timeout: float) -> Self: ...
+    def send(self, array: _Array, peer: int, tag: int, number: int) -> Outcome: ...
+    def recv(self, array: _Array, peer: int | None, tag: int, number: int) -> Outcome:
+        """Without a peer, it takes from any that has been named before. The outcome's value is the sender."""
+    def listen(self, peer: int) -> None:
+        """Names a peer that has begun to send."""
+    def take_ended(self, patience: float) -> list[int]:
+        """The numbers of the transfers that have ended. Timeouts need it to be called regularly while any is open."""
+    def set_timeout(self, timeout: float) -> None: ...
+    def close(self, *, gently: bool) -> None:
+        """Ends every open transfer. Gently, what has been sent still arrives."""

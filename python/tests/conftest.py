@@ -1,4 +1,4 @@
-"""A test that takes `rank`, `cpu_rank`, `gpu_rank` or `new_rank` has its body run by every rank of a job."""
+"""A test that takes `rank`, `cpu_rank`, `gpu_rank`, `bare_rank` or `new_rank` is run by every rank of a job."""
 
 from collections.abc import Callable, Iterator
 
@@ -36,6 +36,14 @@ def cpu_rank(jobs: Jobs) -> Ranks:
 @pytest.fixture(params=["cuda"])
 def gpu_rank(jobs: Jobs) -> Ranks:
     return jobs(3, "cuda")
+
+
+@pytest.fixture(scope="module")
+def bare_rank() -> Iterator[Ranks]:
+    """Three ranks on the CPU, in which each test makes and destroys its own default group."""
+    ranks = Ranks(3, "cpu")
+    yield ranks
+    ranks.stop()
 
 
 @pytest.fixture

@@ -7,11 +7,13 @@ import os
 import tempfile
 import time
 import traceback
+import warnings
 from collections.abc import Callable
 from datetime import timedelta
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
+import pytest
 import torch
 import torch.distributed as dist
 
@@ -25,6 +27,10 @@ DIES_ON_PURPOSE = 77
 PROCESSES = multiprocessing.get_context("forkserver")
 # The compiler's modules may start CUDA, which a forked process could then not use.
 PROCESSES.set_forkserver_preload(["pytest", "torch" if torch.cuda.is_available() else "torch._dynamo"])
+
+
+class Skipped(str):
+    """A rank's reason to skip a test."""
 
 
 class Rank:
@@ -62,6 +68,7 @@ def _serve(pipe: Connection, *place: Any) -> None:
     os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
     rank = Rank(*place)
     torch.set_num_threads(1)
+    warnings.simplefilter("ignore", FutureWarning)
     if rank.device.type == "cuda":
         torch.cuda.set_device(rank.device)
     with contextlib.suppress(EOFError, BrokenPipeError, ConnectionResetError):
@@ -69,6 +76,8 @@ def _serve(pipe: Connection, *place: Any) -> None:
             body, parameter, arguments = pipe.recv()
             try:
                 body(**{parameter: rank}, **arguments)
+            except pytest.skip.Exception as skip:
+                pipe.send(Skipped(skip.msg))
             except BaseException:
                 pipe.send(traceback.format_exc())
             else:
@@ -93,10 +102,12 @@ class Ranks:
         try:
             for pipe in self._processes:
                 pipe.send((body, parameter, arguments))
-            self._await_all()
+            skipped = self._await_all()
         except BaseException:
             self.stop()
             raise
+        if skipped:
+            pytest.skip(skipped)
 
     def stop(self) -> None:
         for pipe in self._processes:
@@ -116,8 +127,8 @@ class Ranks:
             self._processes[ours].start()
             theirs.close()
 
-    def _await_all(self) -> None:
-        running = dict(self._processes)
+    def _await_all(self) -> Skipped | None:
+        running, skipped = dict(self._processes), None
         while running:
             ready: Any = wait(list(running), TIMEOUT)
             assert ready, f"{[process.name for process in running.values()]} did not end in {TIMEOUT} s"
@@ -127,5 +138,8 @@ class Ranks:
             except EOFError:
                 process.join()
                 failure = None if process.exitcode == DIES_ON_PURPOSE else f"it ended with {process.exitcode}"
-            if failure is not None:
+            if isinstance(failure, Skipped):
+                skipped = failure
+            elif failure is not None:
                 raise AssertionError(f"{process.name}: {failure}")
+        return skipped

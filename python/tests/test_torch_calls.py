@@ -1,6 +1,8 @@
 """Each call of torch.distributed against Gloo's result, or against the plain one where Gloo has none."""
 
+import pickle
 from collections.abc import Callable
+from datetime import timedelta
 from typing import Any
 
 import pytest
@@ -12,8 +14,6 @@ from torch import Tensor
 from torch.distributed import ReduceOp
 
 import oxccl
-
-pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
 
 
 class Caller:
@@ -93,6 +93,24 @@ def test_other_types_give_gloos_result(rank: Rank) -> None:
         compare_with_gloo(rank, CALLS[name], torch.complex64)
     for op in (ReduceOp.BAND, ReduceOp.BOR, ReduceOp.BXOR):
         compare_with_gloo(rank, lambda c, op=op: c(dist.all_reduce, c.data(20), op), torch.int32)  # type: ignore[misc]
+        compare_with_gloo(rank, lambda c, op=op: c(dist.reduce_scatter, c.data(4), c.parts(4), op), torch.int32)  # type: ignore[misc]
+
+
+def sparse(c: Caller, entries: int, sparse_dims: int) -> Tensor:
+    """It has some indices twice."""
+    shape = (4, 4, 3)
+    indices = c.data(sparse_dims, entries).long()
+    return torch.sparse_coo_tensor(indices, c.data(entries, *shape[sparse_dims:]), shape, check_invariants=True)
+
+
+def test_a_sparse_allreduce_gives_gloos_result(rank: Rank) -> None:
+    for dtype, entries, dims in [(torch.float32, 5, 1), (torch.float64, 0, 1), (torch.int64, 9, 2)]:
+        compare_with_gloo(rank, lambda c, n=entries, d=dims: c(dist.all_reduce, sparse(c, n * c.me, d)), dtype)  # type: ignore[misc]
+    mean = torch.eye(3, device=rank.device, dtype=torch.bfloat16)[rank.number].mul(6).to_sparse()
+    dist.all_reduce(mean, ReduceOp.AVG)
+    assert mean.to_dense().tolist() == [2, 2, 2]
+    with pytest.raises(oxccl.InvalidUsageError, match=r"has a sparse torch.float32\[[23]\]"):
+        dist.all_reduce(torch.ones(3 if rank.number else 2, device=rank.device).to_sparse())
 
 
 def full(rank: Rank, length: int, value: Any) -> Tensor:
@@ -193,15 +211,19 @@ def test_parameters_and_inference_tensors(rank: Rank) -> None:
 def test_what_is_not_supported_says_so(cpu_rank: Rank) -> None:
     cpu_rank.join_torch()
     refused: dict[str, Callable[[], Any]] = {
-        "dense tensors": lambda: dist.all_reduce(torch.ones(2).to_sparse()),
-        "name the sender": lambda: dist.recv(torch.ones(2)),
+        "dense tensors": lambda: dist.broadcast(torch.ones(2).to_sparse(), 0),
+        "not with MAX": lambda: dist.all_reduce(torch.ones(2).to_sparse(), ReduceOp.MAX),
+        "the peer is 3": lambda: dist.group.WORLD.send([torch.ones(2)], 3, 0),
+        "must be positive": lambda: dist.group.WORLD.set_timeout(timedelta(0)),
+        "holds torch.int16": lambda: dist.all_reduce(torch.ones(2, dtype=torch.int16), async_op=True),
         "list has 2 tensors": lambda: dist.all_gather([torch.ones(1)] * 2, torch.ones(1)),
         "no BOR of torch.float32": lambda: dist.all_reduce(torch.ones(2), ReduceOp.BOR),
         "this is on meta": lambda: dist.all_reduce(torch.ones(2, device="meta")),
     }
     for message, call in refused.items():
-        with pytest.raises(oxccl.InvalidArgumentError, match=message):
+        with pytest.raises(oxccl.InvalidArgumentError, match=message) as caught:
             call()
+        assert isinstance(pickle.loads(pickle.dumps(caught.value)), dist.DistError)
     dist.barrier()
 
 

@@ -1,5 +1,6 @@
 """Overlap, sends and receives, sub-groups, and the failures and ends of process groups."""
 
+import ctypes
 import logging.handlers
 import os
 import subprocess
@@ -8,11 +9,12 @@ import threading
 import time
 from datetime import timedelta
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
-from ranks import DIES_ON_PURPOSE, TIMEOUT, Rank
+from ranks import DIES_ON_PURPOSE, PATIENCE, TIMEOUT, Rank
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
@@ -21,6 +23,7 @@ from oxccl._torch.link import channel_blocks
 from oxccl._torch.worker import Worker
 
 LARGE = 3_000_000
+SHORT = timedelta(milliseconds=200)
 
 
 def test_an_asynchronous_call_runs_beside_its_caller(rank: Rank) -> None:
@@ -42,6 +45,71 @@ def test_an_asynchronous_call_runs_beside_its_caller(rank: Rank) -> None:
         dist.all_reduce(data)
         assert data.unique().tolist() == [3]
         rank.flag("finished")
+
+
+def test_asynchronous_calls_need_no_gil(cpu_rank: Rank) -> None:
+    cpu_rank.join_torch()
+    me, group, pipe = cpu_rank.number, dist.new_group(), f"{cpu_rank.folder}/pipe"
+    data, strided, bits = torch.ones(LARGE), torch.ones(2, 3).T, torch.tensor([1 << me])
+    parts, entries, received = [torch.zeros(1) for _ in range(3)], torch.ones(2).to_sparse(), torch.zeros(LARGE)
+    if me == 0:
+        os.mkfifo(pipe)
+        end = os.open(pipe, os.O_RDWR)
+    else:
+        cpu_rank.await_flag("holds the GIL")
+    works = [
+        dist.all_reduce(data, group=group, async_op=True),
+        dist.all_reduce(data, group=group, async_op=True),
+        dist.all_reduce(strided, group=group, async_op=True),
+        dist.all_reduce(bits, dist.ReduceOp.BOR, group=group, async_op=True),
+        dist.all_gather(parts, torch.ones(1) * me, group=group, async_op=True),
+        dist.all_reduce(entries, group=group, async_op=True),
+        dist.isend(torch.ones(LARGE), cpu_rank.next, group=group, tag=1),
+        dist.irecv(received, cpu_rank.previous, group=group, tag=1),
+        dist.barrier(group, async_op=True),
+    ]
+    if me == 0:
+        # These calls keep the GIL, and the second returns only once a peer has all its results.
+        libc = ctypes.PyDLL(None)
+        libc.mkdir(f"{cpu_rank.folder}/holds the GIL".encode(), 0o700)
+        libc.read(end, ctypes.create_string_buffer(1), 1)
+        os.close(end)
+    assert all(work.wait() for work in works)
+    if me == 1:
+        Path(pipe).write_text("!")
+    results = [data, strided, bits, torch.cat(parts), entries.to_dense(), received]
+    assert [it.unique().tolist() for it in results] == [[9], [3], [7], [0, 1, 2], [3], [1]]
+    dist.barrier()
+    dist.destroy_process_group(group)
+
+
+def test_a_call_meets_what_earlier_ones_have_written(cpu_rank: Rank) -> None:
+    cpu_rank.join_torch()
+    square, parts, other = torch.ones(2, 2), [torch.zeros(2, 2) for _ in range(3)], torch.ones(1)
+    entries = torch.ones(2).to_sparse()
+    if cpu_rank.number > 0:
+        cpu_rank.await_flag("all started")
+    for tensor in (square, square.T, other, square, entries, entries):
+        dist.all_reduce(tensor, async_op=True)
+    dist.all_gather(parts, square, async_op=True)
+    dist.all_reduce(parts[1], async_op=True)
+    cpu_rank.flag("all started")
+    dist.all_reduce(parts[2])
+    assert [it.unique().item() for it in (*parts, other, entries.to_dense())] == [27, 81, 81, 3, 9]
+
+
+def test_a_callbacks_call_has_one_place_on_all_ranks(cpu_rank: Rank) -> None:
+    cpu_rank.join_torch()
+    inner, later = torch.ones(2), torch.ones(3)
+    # Rank 0 makes the later call ahead of the callback's, and the others behind it.
+    if cpu_rank.number > 0:
+        cpu_rank.await_flag("made the later call")
+    future = dist.all_reduce(torch.ones(1), async_op=True).get_future().then(lambda _: dist.all_reduce(inner))
+    if cpu_rank.number > 0:
+        future.wait()
+    work = dist.all_reduce(later, async_op=True)
+    cpu_rank.flag("made the later call")
+    assert work.wait() and (inner.tolist(), later.tolist()) == ([3] * 2, [3] * 3)
 
 
 def test_calls_keep_their_order(rank: Rank) -> None:
@@ -119,6 +187,37 @@ def test_tags_pick_messages(cpu_rank: Rank) -> None:
     assert all(tensor.unique().tolist() == [tag] for tag, tensor in received.items())
 
 
+def test_receives_from_any_rank(cpu_rank: Rank) -> None:
+    cpu_rank.join_torch()
+    me, others = cpu_rank.number, set(range(1, cpu_rank.size))
+    # In the first round the senders are new to the receiver, and in the second they are not.
+    for length in (1, 100_000):
+        if me > 0:
+            for tag in (7, 8, 9):
+                dist.send(torch.full((length,), 10 * me + tag), 0, tag=length + tag)
+            continue
+        for tag in (9, 7):
+            tensors = [torch.zeros(length, dtype=torch.int64) for _ in others]
+            works = [dist.irecv(tensor, tag=length + tag) for tensor in tensors]
+            senders = [work._source_rank() for work in works if work.wait()]
+            assert set(senders) == others and [it.unique().item() for it in tensors] == [
+                10 * it + tag for it in senders
+            ]
+        for sender in others:
+            dist.recv(tensors[0], sender, tag=length + 8)
+            assert tensors[0].unique().item() == 10 * sender + 8
+
+
+def test_a_rank_can_send_to_itself(cpu_rank: Rank) -> None:
+    cpu_rank.join_torch()
+    received = torch.zeros(2)
+    operations = [
+        dist.P2POp(dist.irecv, received, cpu_rank.number),
+        dist.P2POp(dist.isend, torch.ones(2), cpu_rank.number),
+    ]
+    assert all(work.wait() for work in dist.batch_isend_irecv(operations)) and received.tolist() == [1, 1]
+
+
 def test_a_message_of_another_size_is_an_error(cpu_rank: Rank) -> None:
     cpu_rank.join_torch()
     work = dist.isend(torch.ones(3), cpu_rank.next)
@@ -149,29 +248,90 @@ def test_a_device_mesh(new_rank: Rank) -> None:
     assert number.item() == [1, 1, 5, 5][new_rank.number]
 
 
-def test_a_timeout_names_the_missing_rank(new_rank: Rank) -> None:
-    new_rank.join_torch()
+def test_a_timeout_can_be_changed_and_names_the_missing_rank(cpu_rank: Rank) -> None:
+    cpu_rank.join_torch()
+    group = dist.new_group()
+    if cpu_rank.number != 2:
+        work = dist.all_reduce(torch.ones(1), group=group, async_op=True)
+        cpu_rank.flag(f"waits {cpu_rank.number}")
+        for other in (0, 1):
+            cpu_rank.await_flag(f"waits {other}")
+        group.set_timeout(SHORT)
+        with pytest.raises(oxccl.RankTimeoutError, match="timeout has passed") as caught:
+            work.wait(timedelta(seconds=TIMEOUT / 4))
+        assert 2 in caught.value.ranks and isinstance(caught.value, dist.DistBackendError)
     dist.barrier()
-    group = dist.new_group(timeout=timedelta(seconds=5))
-    if new_rank.number != 2:
+    dist.destroy_process_group(group)
+
+
+@pytest.mark.parametrize("source", [1, None])
+def test_a_receive_can_be_tried_again_after_a_timeout(cpu_rank: Rank, source: int | None) -> None:
+    cpu_rank.join_torch()
+    group, first, second = dist.new_group(), torch.zeros(2), torch.zeros(2)
+    if cpu_rank.number == 0:
+        group.set_timeout(SHORT)
         with pytest.raises(oxccl.RankTimeoutError) as caught:
-            dist.all_reduce(torch.ones(1), group=group, async_op=True).wait()
-        assert caught.value.ranks == (2,)
-
-
-def test_a_receive_can_be_tried_again_after_a_timeout(new_rank: Rank) -> None:
-    new_rank.join_torch()
+            dist.recv(first, source, group=group)
+        assert caught.value.ranks == ((1,) if source else ())
+        group.set_timeout(PATIENCE)
     dist.barrier()
-    group, first, second = dist.new_group([0, 1], timeout=timedelta(seconds=3)), torch.zeros(2), torch.zeros(2)
-    if new_rank.number == 0:
-        with pytest.raises(oxccl.RankTimeoutError):
-            dist.recv(first, 1, group=group)
-        new_rank.flag("timed out")
-        dist.recv(second, 1, group=group)
+    if cpu_rank.number == 0:
+        assert dist.recv(second, source, group=group) == 1
         assert (first.tolist(), second.tolist()) == ([0, 0], [1, 1])
-    elif new_rank.number == 1:
-        new_rank.await_flag("timed out")
+    elif cpu_rank.number == 1:
         dist.send(torch.ones(2), 0, group=group)
+    dist.destroy_process_group(group)
+
+
+def test_a_split(rank: Rank) -> None:
+    rank.join_torch()
+    world = dist.group.WORLD
+    # PyTorch splits only on a machine with a GPU, and only a default group that has been given one.
+    gpu = rank.device if rank.device.type == "cuda" else torch.device("cuda", 0)
+    with mock.patch.object(torch.accelerator, "is_available", lambda: True):
+        world.eager_connect_single_device(gpu)
+        try:
+            group = dist.split_group(split_ranks=[[0, 2]], group_desc="ends")
+            unrelated = dist.new_group([0, 1])
+        finally:
+            world.bound_device_id = None
+    if rank.number != 2:
+        dist.destroy_process_group(unrelated)
+    if rank.number == 1:
+        assert not isinstance(group, dist.ProcessGroup)
+        return
+    data = torch.tensor([rank.number + 1], device=rank.device)
+    dist.all_reduce(data, group=group)
+    assert (data.item(), group.group_desc, dist.get_process_group_ranks(group)) == (4, "ends", [0, 2])
+    dist.destroy_process_group(group)
+
+
+@pytest.mark.parametrize("is_dead", [False, True])
+def test_survivors_shrink_the_default_group(new_rank: Rank, is_dead: bool) -> None:
+    new_rank.join_torch()
+    data = torch.tensor([new_rank.number])
+    if new_rank.number == 1:
+        for other in (0, 2, 3):
+            new_rank.await_flag(f"{'joined' if is_dead else 'shrunk'} {other}")
+        os._exit(DIES_ON_PURPOSE)
+    work = dist.all_reduce(torch.ones(1), async_op=True)
+    new_rank.flag(f"joined {new_rank.number}")
+    if is_dead:
+        with pytest.raises(dist.DistError):
+            work.wait()
+    else:
+        work.get_future()
+    group = dist.shrink_group([1], shrink_flags=0 if is_dead else dist.distributed_c10d.SHRINK_ABORT)
+    new_rank.flag(f"shrunk {new_rank.number}")
+    assert group is dist.group.WORLD and (dist.get_rank(), dist.get_world_size()) == (max(new_rank.number - 1, 0), 3)
+    work = dist.all_reduce(data, async_op=True)
+    while not work.is_completed():
+        time.sleep(0.001)
+    sent = dist.isend(data + dist.get_rank(), (dist.get_rank() + 1) % 3)
+    received = torch.zeros_like(data)
+    assert dist.recv(received) == received.item() - 5 == (dist.get_rank() - 1) % 3 and sent.wait()
+    dist.barrier(dist.new_group())
+    dist.destroy_process_group()
 
 
 def test_a_job_that_comes_while_its_worker_stops_is_run() -> None:
@@ -218,7 +378,8 @@ def test_a_group_can_be_made_again_on_the_same_store(new_rank: Rank) -> None:
         dist.destroy_process_group()
         assert data.item() == 4
         for work in forgotten:
-            with pytest.raises(oxccl.AbortedError):
+            # The peer may have been the first to leave.
+            with pytest.raises((oxccl.AbortedError, oxccl.RemoteError)):
                 work.wait()
 
 

@@ -45,3 +45,12 @@ def test_training_matches_one_process(rank: Rank, parallelize: Callable[[nn.Sequ
     batches = torch.randn(4, rank.size, 5, 16).to(rank.device)
     wanted = train(copy.deepcopy(model).to(rank.device), batches)
     torch.testing.assert_close(train(parallelize(model.to(rank.device)), batches[:, rank.number]), wanted)
+
+
+def test_training_with_a_sparse_embedding_matches_one_process(rank: Rank) -> None:
+    rank.join_torch()
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Embedding(50, 8, sparse=True), nn.Linear(8, 1), nn.Flatten(-2)).to(rank.device)
+    batches = torch.randint(50, (4, rank.size, 5)).to(rank.device)
+    wanted = train(copy.deepcopy(model), batches)
+    torch.testing.assert_close(train(DistributedDataParallel(model), batches[:, rank.number]), wanted)

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
+use std::time::Duration;
 
 pub use oxccl_gpu::device_api as device_abi;
 pub use oxccl_gpu::driver;
@@ -39,6 +40,7 @@ pub use crate::port::net_buffer::NetBuffer;
 pub use crate::port::nics::{
     NoRdma, fastest as fastest_ports, load_plugin, nearest as nearest_nics, survey as survey_rdma,
 };
+pub use crate::setup::membership::pair;
 use crate::{Communicator, Config, Device};
 
 /// The settings that `config` will use, to change them.
@@ -85,6 +87,18 @@ pub fn gpu_of(comm: &Communicator) -> Option<&Arc<dyn driver::Device>> {
 /// What chooses and prices the calls on the communicator's device.
 pub fn selector_of(comm: &Communicator) -> &Selector {
     comm.0.selector(true)
+}
+
+/// Replaces the timeout of the communicator's waits, also of those that have begun.
+pub fn set_timeout(comm: &Communicator, timeout: Duration) {
+    *comm.0.health.new_timeout.lock() = Some(timeout);
+}
+
+/// Whether `peer`, which is another rank, has begun to send a message from host memory that no receive has taken.
+pub fn has_message(comm: &Communicator, peer: usize) -> crate::Result<bool> {
+    let (state, local_rank) = (comm.0.lock()?, comm.0.health.rank_table.local.binary_search(&peer));
+    state.access.proxy.iter().filter(|_| local_rank.is_err()).for_each(|proxy| _ = proxy.port().poll());
+    Ok(state.cpu.engine.has_message(local_rank.unwrap_or(peer), local_rank.is_err()))
 }
 
 /// For tests of the wrap of sequence numbers on a GPU. All ranks must be idle, and give the same number.

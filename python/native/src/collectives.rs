@@ -17,19 +17,19 @@ use crate::waiting::in_engine;
 
 type Object<'py> = Bound<'py, PyAny>;
 
-/// A group's calls so far.
+/// The calls so far of a group or a script.
 #[derive(Default)]
-struct Collected {
-    work: Vec<Work>,
-    loans: Vec<Loans>,
+pub struct Collected {
+    pub work: Vec<Work>,
+    pub loans: Vec<Loans>,
 }
 
 /// The calls of a communicator or of a group.
 #[pyclass(frozen, subclass, module = "oxccl")]
 pub struct Collectives {
     pub comm: Detached<oxccl_core::Communicator>,
-    /// Only a group has it, and it holds something only inside the group's `with`.
-    collected: Option<Mutex<Option<Collected>>>,
+    /// A communicator lacks it. It holds something inside a group's `with`, and until a script starts.
+    pub collected: Option<Mutex<Option<Collected>>>,
     /// Whether each call notes where it is made. That ends once the caller gives labels itself.
     pub notes_sites: AtomicBool,
 }

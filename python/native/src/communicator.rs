@@ -40,6 +40,11 @@ pub fn parse_device(device: &Object<'_>) -> PyResult<Device> {
     }
 }
 
+pub fn parse_timeout(seconds: f64) -> PyResult<Duration> {
+    let limit = Duration::try_from_secs_f64(seconds).ok().filter(|limit| !limit.is_zero());
+    limit.ok_or_else(|| bad_argument(format!("`timeout` is {seconds}, not a positive time in seconds")))
+}
+
 fn configure(
     mut config: Config,
     device: Option<&Object<'_>>,
@@ -53,9 +58,7 @@ fn configure(
         config = config.name(name);
     }
     if let Some(seconds) = timeout {
-        let limit = Duration::try_from_secs_f64(seconds).ok().filter(|limit| !limit.is_zero());
-        let limit =
-            limit.ok_or_else(|| bad_argument(format!("`timeout` is {seconds}, not a positive time in seconds")))?;
+        let limit = parse_timeout(seconds)?;
         config = config.timeout(limit).setup_timeout(limit);
     }
     Ok(config)
@@ -89,7 +92,7 @@ impl Communicator {
         PyClassInitializer::from(Collectives::new(comm)).add_subclass(Self)
     }
 
-    fn rank_of<'a>(this: &'a Bound<'_, Self>) -> &'a oxccl_core::Communicator {
+    pub fn rank_of<'a>(this: &'a Bound<'_, Self>) -> &'a oxccl_core::Communicator {
         &this.as_super().get().comm
     }
 
@@ -185,6 +188,10 @@ impl Communicator {
     fn label(this: &Bound<'_, Self>, name: &str, site: &str) -> PyResult<()> {
         this.as_super().get().notes_sites.store(false, Relaxed);
         raw::label_calls(Self::rank_of(this), name, site).map_err(raise)
+    }
+
+    fn set_timeout(this: &Bound<'_, Self>, timeout: f64) -> PyResult<()> {
+        parse_timeout(timeout).map(|limit| raw::set_timeout(Self::rank_of(this), limit))
     }
 
     fn check(this: &Bound<'_, Self>) -> PyResult<()> {

@@ -3,9 +3,24 @@
 use oxccl_core::{Error, ErrorKind};
 use pyo3::prelude::*;
 
+/// An error that any thread can make and keep, without the GIL.
+#[derive(Clone)]
+pub struct Failure {
+    pub kind: ErrorKind,
+    pub message: String,
+    pub ranks: Vec<usize>,
+}
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        Self { kind: error.kind(), message: error.to_string(), ranks: error.ranks().to_vec() }
+    }
+}
+
 #[cold]
-pub fn raise(error: Error) -> PyErr {
-    let class = match error.kind() {
+pub fn raise(failure: impl Into<Failure>) -> PyErr {
+    let Failure { kind, message, ranks } = failure.into();
+    let class = match kind {
         ErrorKind::InvalidArgument => "InvalidArgumentError",
         ErrorKind::InvalidUsage => "InvalidUsageError",
         ErrorKind::Remote => "RemoteError",
@@ -16,8 +31,7 @@ pub fn raise(error: Error) -> PyErr {
         _ => "Error",
     };
     Python::attach(|py| {
-        let arguments = (error.to_string(), error.ranks());
-        let exception = py.import("oxccl._errors").and_then(|errors| errors.call_method1(class, arguments));
+        let exception = py.import("oxccl._errors").and_then(|errors| errors.call_method1(class, (message, ranks)));
         exception.map_or_else(|failure| failure, PyErr::from_value)
     })
 }

@@ -9,6 +9,10 @@ mod detached;
 mod dlpack;
 mod element;
 mod error;
+mod exchange;
+mod mail;
+mod outcome;
+mod script;
 mod site;
 mod waiting;
 mod window;
@@ -22,6 +26,12 @@ mod _native {
     use crate::collectives::{Collectives, Group};
     #[pymodule_export]
     use crate::communicator::{Communicator, unique_id};
+    #[pymodule_export]
+    use crate::mail::Mail;
+    #[pymodule_export]
+    use crate::outcome::Outcome;
+    #[pymodule_export]
+    use crate::script::Script;
     #[pymodule_export]
     use crate::site::call_site;
     #[pymodule_export]

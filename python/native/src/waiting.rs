@@ -9,7 +9,7 @@ use pyo3::prelude::*;
 use crate::error::{bad_usage, raise};
 
 /// How often a wait takes the GIL to run signal handlers.
-const POLL: Duration = Duration::from_millis(50);
+pub const POLL: Duration = Duration::from_millis(50);
 
 #[derive(Clone, Copy)]
 enum State {

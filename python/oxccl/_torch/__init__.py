@@ -14,4 +14,5 @@ def register() -> None:
 def _create(options: Any, _backend_options: object) -> Any:
     from .group import ProcessGroup
 
-    return ProcessGroup(options.store, options.group_rank, options.group_size, options.timeout, options.group_id)
+    global_ranks = options.global_ranks_in_group or range(options.group_size)
+    return ProcessGroup(options.store, options.group_rank, global_ranks, options.timeout, options.group_id)

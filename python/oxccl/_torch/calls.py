@@ -8,8 +8,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .._errors import InvalidArgumentError
-from .._native import Collectives, Communicator
+from .._native import Collectives
+from .errors import InvalidArgumentError
+from .script import afterwards, note_read
 
 # The ranks of a p2p channel.
 SENDER, RECEIVER = 0, 1
@@ -20,132 +21,160 @@ _NAMES = {int(_OP.SUM): "sum", int(_OP.AVG): "avg", int(_OP.PRODUCT): "prod", in
 _BITWISE = {_OP.BAND: torch.bitwise_and, _OP.BOR: torch.bitwise_or, _OP.BXOR: torch.bitwise_xor}
 
 
-def dense(tensor: Tensor) -> Tensor:
+def dense(comm: Collectives | None, tensor: Tensor) -> Tensor:
     """The tensor if the communicator can take it, or else a copy for `write_back`."""
     if type(tensor) is not Tensor and hasattr(tensor, "trigger_wait"):
         # The result of a functional collective, which has no memory of its own.
         tensor = tensor.trigger_wait()
     if tensor.layout is not torch.strided:
         raise InvalidArgumentError(f"the oxccl backend takes dense tensors, and this one is {tensor.layout}")
-    return tensor if tensor.is_contiguous() else tensor.detach().contiguous()
+    if tensor.is_contiguous():
+        return tensor
+    note_read(comm)
+    return tensor.detach().contiguous()
 
 
-def write_back(tensor: Tensor, data: Tensor) -> None:
+def write_back(comm: Collectives | None, tensor: Tensor, data: Tensor) -> None:
     if data is not tensor:
-        tensor.data.copy_(data.view(tensor.shape))
+        afterwards(comm, lambda: tensor.data.copy_(data.view(tensor.shape)))
 
 
-def _operand(comm: Communicator, data: Tensor, op: Any) -> tuple[Tensor, Any]:
-    """What to reduce, and with which of the communicator's operators, to get the result of `op`."""
+def _operand(comm: Collectives, data: Tensor, op: Any) -> tuple[Tensor, Any]:
+    """What to reduce, and with which of the communicator's operators. It has none for a bitwise one."""
     kind = op.op
     name = _NAMES.get(int(kind))
     if name is not None:
         return data, name
     if kind == _OP.PREMUL_SUM:
+        note_read(comm)
         return (data.detach() * op.__getstate__()[1]).to(data.dtype), "sum"
     if data.is_floating_point():
         raise InvalidArgumentError(f"there is no {kind.name} of {data.dtype}")
-    # All ranks work out the whole result, and the maximum of equal values then delivers it.
-    gathered = data.new_empty((comm.size, *data.shape))
+    return data, None
+
+
+def _reduce_bitwise(comm: Collectives, data: Tensor, op: Any, out: Tensor | None, start: int = 0) -> None:
+    """Gathers all ranks' data, and gives `out` the part of the result that begins at element `start`."""
+    gathered, fold = data.new_empty((comm.size, data.numel())), _BITWISE[op.op]
     comm.all_gather(data, gathered)
-    return functools.reduce(_BITWISE[kind], gathered.unbind()), "max"
+    if out is not None:
+        parts = gathered[:, start : start + out.numel()].unbind()
+        afterwards(comm, lambda: out.data.copy_(functools.reduce(fold, parts).view(out.shape)))
 
 
-def _join(comm: Communicator, tensors: Sequence[Tensor]) -> Tensor:
+def _reduce(comm: Collectives, tensor: Tensor, out: Tensor, op: Any, root: int) -> None:
+    data, name = _operand(comm, tensor, op)
+    if name is None:
+        _reduce_bitwise(comm, data, op, out if comm.rank == root else None)
+    else:
+        comm.reduce(data, out, root=root, op=name)
+
+
+def _join(comm: Collectives, tensors: Sequence[Tensor]) -> Tensor:
     _sizes(comm, tensors)
-    return torch.cat([dense(tensor).detach().view(-1) for tensor in tensors])
+    note_read(comm)
+    return torch.cat([dense(comm, tensor).detach().view(-1) for tensor in tensors])
 
 
-def _sizes(comm: Communicator, tensors: Sequence[Tensor]) -> list[int]:
+def _sizes(comm: Collectives, tensors: Sequence[Tensor]) -> list[int]:
     if len(tensors) != comm.size:
         raise InvalidArgumentError(f"the list has {len(tensors)} tensors, but the group has {comm.size} ranks")
     return [tensor.numel() for tensor in tensors]
 
 
-def _spread(flat: Tensor, tensors: Sequence[Tensor]) -> None:
+def _spread(comm: Collectives, flat: Tensor, tensors: Sequence[Tensor]) -> None:
     for tensor, part in zip(tensors, flat.split([tensor.numel() for tensor in tensors]), strict=True):
-        write_back(tensor, part)
+        write_back(comm, tensor, part)
 
 
-def all_reduce(comm: Communicator, tensors: Sequence[Tensor], op: Any) -> None:
+def all_reduce(comm: Collectives, tensors: Sequence[Tensor], op: Any) -> None:
     for tensor in tensors:
-        out = dense(tensor)
+        out = dense(comm, tensor)
         data, name = _operand(comm, out, op)
-        comm.all_reduce(data, None if data is out else out, op=name)
-        write_back(tensor, out)
+        if name is None:
+            _reduce_bitwise(comm, data, op, out)
+        else:
+            comm.all_reduce(data, None if data is out else out, op=name)
+        write_back(comm, tensor, out)
 
 
-def reduce(comm: Communicator, tensor: Tensor, op: Any, root: int) -> None:
-    out = dense(tensor)
-    data, name = _operand(comm, out, op)
-    comm.reduce(data, out, root=root, op=name)
-    write_back(tensor, out)
+def reduce(comm: Collectives, tensor: Tensor, op: Any, root: int) -> None:
+    out = dense(comm, tensor)
+    _reduce(comm, out, out, op, root)
+    write_back(comm, tensor, out)
 
 
-def broadcast(comm: Communicator, tensor: Tensor, root: int) -> None:
-    data = dense(tensor)
+def broadcast(comm: Collectives, tensor: Tensor, root: int) -> None:
+    data = dense(comm, tensor)
     comm.broadcast(data, root=root)
     if comm.rank != root:
-        write_back(tensor, data)
+        write_back(comm, tensor, data)
 
 
-def all_gather(comm: Communicator, outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> None:
+def all_gather(comm: Collectives, outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> None:
     for output, tensor in zip(outputs, inputs, strict=True):
-        out = dense(output)
-        comm.all_gather(dense(tensor), out)
-        write_back(output, out)
+        out = dense(comm, output)
+        comm.all_gather(dense(comm, tensor), out)
+        write_back(comm, output, out)
 
 
-def all_gather_list(comm: Communicator, outputs: Sequence[Tensor], tensor: Tensor) -> None:
+def all_gather_list(comm: Collectives, outputs: Sequence[Tensor], tensor: Tensor) -> None:
     sizes = _sizes(comm, outputs)
     flat = outputs[0].new_empty(sum(sizes))
     if len(set(sizes)) == 1:
-        comm.all_gather(dense(tensor), flat)
+        comm.all_gather(dense(comm, tensor), flat)
     else:
         parts = flat.split(sizes)
-        write_back(parts[comm.rank], dense(tensor).detach())
+        note_read(comm)
+        write_back(None, parts[comm.rank], dense(comm, tensor).detach())
         for root, part in enumerate(parts):
             comm.broadcast(part, root=root)
-    _spread(flat, outputs)
+    _spread(comm, flat, outputs)
 
 
-def reduce_scatter(comm: Communicator, outputs: Sequence[Tensor], inputs: Sequence[Tensor], op: Any) -> None:
+def reduce_scatter(comm: Collectives, outputs: Sequence[Tensor], inputs: Sequence[Tensor], op: Any) -> None:
     for output, tensor in zip(outputs, inputs, strict=True):
-        out = dense(output)
-        data, name = _operand(comm, dense(tensor), op)
-        comm.reduce_scatter(data, out, op=name)
-        write_back(output, out)
+        out = dense(comm, output)
+        data, name = _operand(comm, dense(comm, tensor), op)
+        if name is not None:
+            comm.reduce_scatter(data, out, op=name)
+        elif data.numel() == comm.size * out.numel():
+            _reduce_bitwise(comm, data, op, out, comm.rank * out.numel())
+        else:
+            raise InvalidArgumentError(
+                f"reduce_scatter: the input has {data.numel()} elements, not {comm.size} x {out.numel()}"
+            )
+        write_back(comm, output, out)
 
 
-def reduce_scatter_list(comm: Communicator, output: Tensor, inputs: Sequence[Tensor], op: Any) -> None:
+def reduce_scatter_list(comm: Collectives, output: Tensor, inputs: Sequence[Tensor], op: Any) -> None:
     if len(set(_sizes(comm, inputs))) == 1:
         return reduce_scatter(comm, [output], [_join(comm, inputs)], op)
-    out = dense(output)
+    out = dense(comm, output)
     for root, tensor in enumerate(inputs):
-        data, name = _operand(comm, dense(tensor), op)
-        comm.reduce(data, out, root=root, op=name)
-    return write_back(output, out)
+        _reduce(comm, dense(comm, tensor), out, op, root)
+    return write_back(comm, output, out)
 
 
-def gather(comm: Communicator, output: Tensor, tensor: Tensor, root: int) -> None:
-    out = dense(output)
-    comm.gather(dense(tensor), out, root=root)
-    write_back(output, out)
+def gather(comm: Collectives, output: Tensor, tensor: Tensor, root: int) -> None:
+    out = dense(comm, output)
+    comm.gather(dense(comm, tensor), out, root=root)
+    write_back(comm, output, out)
 
 
-def gather_list(comm: Communicator, outputs: Sequence[Tensor], tensor: Tensor, root: int) -> None:
+def gather_list(comm: Collectives, outputs: Sequence[Tensor], tensor: Tensor, root: int) -> None:
     flat = outputs[0].new_empty(sum(_sizes(comm, outputs))) if outputs else None
-    comm.gather(dense(tensor), flat, root=root)
+    comm.gather(dense(comm, tensor), flat, root=root)
     if flat is not None:
-        _spread(flat, outputs)
+        _spread(comm, flat, outputs)
 
 
-def scatter_list(comm: Communicator, output: Tensor, inputs: Sequence[Tensor], root: int) -> None:
+def scatter_list(comm: Collectives, output: Tensor, inputs: Sequence[Tensor], root: int) -> None:
     if len({tensor.numel() for tensor in inputs}) > 1:
         raise InvalidArgumentError("scatter: the tensors differ in size")
-    out = dense(output)
+    out = dense(comm, output)
     comm.scatter(_join(comm, inputs) if inputs else None, out, root=root)
-    write_back(output, out)
+    write_back(comm, output, out)
 
 
 def check_rows(size: int, name: str, tensor: Tensor, rows: list[int]) -> None:
@@ -162,33 +191,33 @@ def check_rows(size: int, name: str, tensor: Tensor, rows: list[int]) -> None:
         )
 
 
-def all_to_all(comm: Communicator, output: Tensor, tensor: Tensor, rows_in: list[int], rows_out: list[int]) -> None:
+def all_to_all(comm: Collectives, output: Tensor, tensor: Tensor, rows_in: list[int], rows_out: list[int]) -> None:
     """`rows_in` and `rows_out` split the first dimensions of `output` and of `tensor`, which is even without them."""
-    out = dense(output)
+    out = dense(comm, output)
     if rows_in or rows_out:
         sent, received = _counts(comm, tensor, rows_out), _counts(comm, output, rows_in)
-        comm.all_to_all_v(dense(tensor), out, send_counts=sent, recv_counts=received)
+        comm.all_to_all_v(dense(comm, tensor), out, send_counts=sent, recv_counts=received)
     else:
-        comm.all_to_all(dense(tensor), out)
-    write_back(output, out)
+        comm.all_to_all(dense(comm, tensor), out)
+    write_back(comm, output, out)
 
 
-def _counts(comm: Communicator, tensor: Tensor, rows: list[int]) -> list[int]:
+def _counts(comm: Collectives, tensor: Tensor, rows: list[int]) -> list[int]:
     return [count * tensor.shape[1:].numel() for count in rows or [len(tensor) // comm.size] * comm.size]
 
 
-def all_to_all_list(comm: Communicator, outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> None:
+def all_to_all_list(comm: Collectives, outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> None:
     sent, received = _sizes(comm, inputs), _sizes(comm, outputs)
     flat = outputs[0].new_empty(sum(received))
     comm.all_to_all_v(_join(comm, inputs), flat, send_counts=sent, recv_counts=received)
-    _spread(flat, outputs)
+    _spread(comm, flat, outputs)
 
 
 def send(comm: Collectives, tensor: Tensor) -> None:
-    comm.send(dense(tensor), RECEIVER)
+    comm.send(dense(comm, tensor), RECEIVER)
 
 
 def recv(comm: Collectives, tensor: Tensor) -> None:
-    data = dense(tensor)
+    data = dense(comm, tensor)
     comm.recv(data, SENDER)
-    write_back(tensor, data)
+    write_back(comm, tensor, data)

@@ -9,8 +9,9 @@ from weakref import WeakSet
 import torch
 import torch.distributed as dist
 
-from .._errors import AbortedError, Error, InvalidArgumentError, InvalidUsageError, RankTimeoutError
+from .._errors import Error
 from .._native import Communicator, unique_id
+from .errors import AbortedError, InvalidArgumentError, InvalidUsageError, RankTimeoutError, translate
 from .work import GpuWork, Work
 from .worker import Worker
 
@@ -29,6 +30,11 @@ def channel_blocks(earlier_channels: int) -> int:
     return max(32 >> earlier_channels // 2, 4)
 
 
+def nap(waited: float) -> None:
+    """Between looks at a store, whose own wait would keep other threads from it, and Ctrl-C from this one."""
+    time.sleep(min(0.0005 + waited / 8, 0.1))
+
+
 class Rendezvous(NamedTuple):
     """Where and as whom a rank joins a communicator. `members` are its ranks, as the process group numbers them."""
 
@@ -37,24 +43,25 @@ class Rendezvous(NamedTuple):
     members: Sequence[int]
     rank: int
     timeout: float
-    # The group's first communicator, which hears of a rank's death.
-    parent: Communicator | None = None
+    # Checks the group's first communicator, which hears of a rank's death.
+    parent: Callable[[], None] | None = None
     max_blocks: int | None = None
 
 
 class Link:
     """A communicator that is made on its first use, with an id that goes through the store."""
 
-    def __init__(self, rendezvous: Rendezvous, device: torch.device) -> None:
+    def __init__(self, rendezvous: Rendezvous, device: torch.device, comm: Communicator | None = None) -> None:
         self.worker = Worker()
         self.device = device
         self._rendezvous = rendezvous
-        self._comm: Communicator | None = None
+        self._comm = comm
         self._has_left = self._has_raised = False
 
     def connect(self) -> Communicator:
         if self._comm is None:
             self._comm = self._join()
+            self._comm.set_timeout(self._rendezvous.timeout)
             if self._has_left:
                 self._comm.abort()
         return self._comm
@@ -65,22 +72,15 @@ class Link:
         try:
             job(comm)
         except Error as error:
-            self._has_raised |= not isinstance(error, InvalidArgumentError)
-            self._renumber(error)
-            raise
+            raise self._report(error) from error.__cause__
 
     def check(self) -> None:
         self.call(Communicator.check)
 
-    def start(self, job: Job, results: Sequence[torch.Tensor], _inputs: Sequence[torch.Tensor]) -> Work:
-        """Runs `job` beside the caller, after all that was started before."""
-
-        def run() -> None:
-            # The mode does not follow a tensor to this thread, and it allows writes to both kinds.
-            with torch.inference_mode():
-                self.call(job)
-
-        return Work(self.worker.submit(run), results)
+    def set_timeout(self, timeout: float) -> None:
+        self._rendezvous = self._rendezvous._replace(timeout=timeout)
+        if self._comm is not None:
+            self._comm.set_timeout(timeout)
 
     def raise_unseen_mismatch(self) -> None:
         """A call in a stream, or a broadcast's root, can return before the ranks' calls are known to differ."""
@@ -100,6 +100,8 @@ class Link:
                 self._comm.close()
             elif self._comm is not None:
                 self._comm.abort()
+        except Error as error:
+            raise self._report(error) from None
         finally:
             self.worker.stop(STOP_SECONDS)
 
@@ -115,7 +117,11 @@ class Link:
             if len(members) > 1:
                 self._await_key(f"{name} wanted", members[1])
             store.delete_key(f"{name} wanted")
-            store.set(name, id := unique_id())
+            try:
+                id = unique_id()
+            except Error as error:
+                raise translate(error) from None
+            store.set(name, id)
         try:
             try:
                 comm = Communicator(
@@ -127,27 +133,30 @@ class Link:
             # A store can outlive the group, and the next group of this name must not find the old id.
             comm.barrier()
         except Error as error:
-            self._renumber(error)
-            raise
+            raise self._report(error) from None
         return comm
 
     def _await_key(self, key: str, setter: int) -> None:
-        """A store's own wait would keep other threads from the store, and Ctrl-C from this one."""
-        rendezvous, started = self._rendezvous, time.monotonic()
-        while self._has_left or not rendezvous.store.check([key]):
+        started = time.monotonic()
+        while self._has_left or not self._rendezvous.store.check([key]):
+            rendezvous = self._rendezvous
             if self._has_left:
                 raise AbortedError("the process group was aborted or destroyed")
             if rendezvous.parent is not None:
-                rendezvous.parent.check()
+                rendezvous.parent()
             waited = time.monotonic() - started
             if waited > rendezvous.timeout:
                 raise RankTimeoutError(
                     f"rank {setter} did not join {rendezvous.name!r} in {rendezvous.timeout:g} s", [setter]
                 )
-            time.sleep(min(0.0005 + waited / 8, 0.1))
+            nap(waited)
 
-    def _renumber(self, error: Error) -> None:
+    def _report(self, error: Error) -> Error:
+        """An error of the communicator as the program gets it, with the ranks of the process group."""
+        error = translate(error)
         error.ranks = tuple(self._rendezvous.members[rank] for rank in error.ranks)
+        self._has_raised |= not isinstance(error, InvalidArgumentError)
+        return error
 
 
 class GpuLink(Link):
@@ -157,7 +166,11 @@ class GpuLink(Link):
         super().__init__(rendezvous, device)
         self.stream = torch.cuda.Stream(device, priority=-1)
 
+    def is_busy(self) -> bool:
+        return self.worker.is_busy()
+
     def start(self, job: Job, results: Sequence[torch.Tensor], inputs: Sequence[torch.Tensor]) -> Work:
+        """Runs `job` beside the caller, after all that was started before."""
         outcome: Future[Any] = Future()
         outcome.set_result(self._enqueue(job, self._hand_over([*results, *inputs])))
         return GpuWork(outcome, results, self.device, self.check)

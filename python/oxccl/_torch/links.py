@@ -12,30 +12,51 @@ from collections.abc import Sequence
 import torch
 import torch.distributed as dist
 
-from .._errors import InvalidArgumentError
-from . import calls, mail
+from .._native import Communicator
+from . import calls
+from .cpu import CpuLink
+from .errors import InvalidArgumentError
 from .link import STOP_SECONDS, GpuChannel, GpuLink, Link, Rendezvous
+from .mail import Mail
 from .unread import Unread
 from .work import Work
-
-CPU = torch.device("cpu")
 
 
 class Links:
     """A p2p channel serves one direction between two ranks, so that no message waits behind an unrelated call."""
 
-    def __init__(self, store: dist.Store, rank: int, size: int, timeout: float, name: str) -> None:
+    def __init__(
+        self, store: dist.Store, rank: int, size: int, timeout: float, name: str, comm: Communicator | None = None
+    ) -> None:
+        """`comm` is the group's communicator on the CPU, if it has one already."""
         self._rendezvous = Rendezvous(store, f"torch {name}", range(size), rank, timeout)
-        self.host = Link(self._rendezvous, CPU)
+        self.host = CpuLink(self._rendezvous, comm)
         self.gpu: GpuLink | None = None
-        self._channels: dict[tuple[int, int, bool], Link] = {}
+        self._channels: dict[tuple[int, int], GpuChannel] = {}
         self.unread = Unread()
-        self._inboxes: dict[int, mail.Inbox] = {}
         self._making = threading.RLock()
         self._process = os.getpid()
         self._has_left = False
-        self._rendezvous = self._rendezvous._replace(parent=self.host.connect())
+        # A store can outlive the group, and the next group of this name must not find its keys.
+        nonce = bytearray(os.urandom(8))
+        self.host.call(lambda comm: comm.all_reduce(nonce, op="max"))
+        self.store = dist.PrefixStore(nonce.hex(), store)
+        self._rendezvous = self._rendezvous._replace(store=self.store, parent=self.host.check)
+        self._mail = Mail(self.host.connect(), self.store, self._rendezvous.name, timeout)
         atexit.register(self._leave_at_exit)
+
+    @property
+    def timeout(self) -> float:
+        return self._rendezvous.timeout
+
+    def set_timeout(self, timeout: float) -> None:
+        if timeout <= 0:
+            raise InvalidArgumentError(f"the timeout is {timeout:g} s, and must be positive")
+        with self._making:
+            self._rendezvous = self._rendezvous._replace(timeout=timeout)
+            self._mail.set_timeout(timeout)
+            for link in self._all():
+                link.set_timeout(timeout)
 
     def on_gpu(self, tensor: torch.Tensor) -> GpuLink:
         if self.gpu is None:
@@ -45,16 +66,18 @@ class Links:
         return self.gpu
 
     def send(self, tensor: torch.Tensor, peer: int, tag: int) -> Work:
-        channel = self._channel(peer, calls.SENDER, tensor)
         if tensor.is_cpu:
-            return channel.start(lambda comm: mail.send(comm, tensor, tag), [tensor], [])
-        return channel.start(lambda comm: calls.send(comm, tensor), [tensor], [])
+            return self._mail.send(tensor, peer, tag)
+        return self._channel(peer, calls.SENDER, tensor).start(lambda comm: calls.send(comm, tensor), [tensor], [])
 
-    def recv(self, tensor: torch.Tensor, peer: int, tag: int) -> Work:
-        channel = self._channel(peer, calls.RECEIVER, tensor)
+    def recv(self, tensor: torch.Tensor, peer: int | None, tag: int) -> Work:
         if tensor.is_cpu:
-            return self._inboxes[peer].receive(tensor, tag)
-        return channel.start(lambda comm: calls.recv(comm, tensor), [tensor], [])
+            return self._mail.recv(tensor, peer, tag)
+        if peer is None:
+            raise InvalidArgumentError(
+                "only a tensor on the CPU can be received from any rank: name the sender with `src`"
+            )
+        return self._channel(peer, calls.RECEIVER, tensor).start(lambda comm: calls.recv(comm, tensor), [tensor], [])
 
     def end(self, patience: float | None) -> None:
         """Waits so many seconds for the collectives so far, leaves, and raises any error that is unread."""
@@ -68,6 +91,8 @@ class Links:
                 link.raise_unseen_mismatch()
         finally:
             self.leave(gently=True)
+        # The ends of sends and receives are all known only now.
+        self.unread.check()
 
     def leave(self, *, gently: bool) -> None:
         atexit.unregister(self._leave_at_exit)
@@ -76,6 +101,7 @@ class Links:
         with contextlib.ExitStack() as leaving:
             for link in reversed(self._all()):
                 leaving.callback(link.leave, gently=gently)
+            leaving.callback(self._mail.leave, gently=gently)
 
     def _all(self) -> list[Link]:
         return [link for link in [*self._channels.values(), self.gpu, self.host] if link is not None]
@@ -94,23 +120,20 @@ class Links:
             sys.stderr.flush()
             os._exit(1)
 
-    def _channel(self, peer: int, role: int, tensor: torch.Tensor) -> Link:
-        key = (peer, role, tensor.is_cpu)
+    def _channel(self, peer: int, role: int, tensor: torch.Tensor) -> GpuChannel:
+        key = (peer, role)
         with self._making:
             if key not in self._channels:
                 self._channels[key] = self._new_channel(peer, role, tensor)
             return self._channels[key]
 
-    def _new_channel(self, peer: int, role: int, tensor: torch.Tensor) -> Link:
+    def _new_channel(self, peer: int, role: int, tensor: torch.Tensor) -> GpuChannel:
         group = self._rendezvous
         if peer not in group.members:
             raise InvalidArgumentError(f"the peer is {peer}, but the ranks are 0 to {len(group.members) - 1}")
         members: Sequence[int] = (group.rank, peer) if role == calls.SENDER else (peer, group.rank)
-        name = f"{group.name} {'cpu' if tensor.is_cpu else 'gpu'} {members[0]}->{members[1]}"
-        rendezvous = group._replace(name=name, members=members, rank=role)
-        channel = Link(rendezvous, CPU) if tensor.is_cpu else GpuChannel(rendezvous, self._gpu_of(tensor))
-        if tensor.is_cpu and role == calls.RECEIVER:
-            self._inboxes[peer] = mail.Inbox(channel)
+        rendezvous = group._replace(name=f"{group.name} gpu {members[0]}->{members[1]}", members=members, rank=role)
+        channel = GpuChannel(rendezvous, self._gpu_of(tensor))
         if self._has_left:
             channel.leave(gently=False)
         return channel

@@ -2,6 +2,8 @@
 
 import logging
 from collections import deque
+from concurrent.futures import Future
+from typing import Any
 
 from .._errors import AbortedError
 from .work import Work
@@ -17,8 +19,8 @@ class Unread:
         self._read: set[str] = set()
 
     def watch(self, work: Work, kind: type[Exception]) -> None:
-        def on_done(_: object) -> None:
-            error = work.outcome.exception()
+        def on_done(outcome: Future[Any]) -> None:
+            error = outcome.exception()
             if isinstance(error, kind) and not isinstance(error, AbortedError):
                 self._failed.append((work, error))
                 if not work.is_read and str(error) not in self._logged:

@@ -1,6 +1,7 @@
 """The handles that calls return."""
 
 import concurrent.futures
+import inspect
 import time
 from collections.abc import Callable, Sequence
 from datetime import timedelta
@@ -9,13 +10,18 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from .._errors import RankTimeoutError
+from .._native import Outcome
+from .errors import InvalidArgumentError, RankTimeoutError
+from .worker import settle
 
 NO_TIMEOUT = timedelta(0)
 
 
 class Work(dist.Work):
-    """A call on the CPU, which is complete when `outcome` is."""
+    """A call that is complete when `outcome` is."""
+
+    # The number of the group's last collective, when this call was made.
+    sequence_number = 0
 
     def __init__(self, outcome: concurrent.futures.Future[Any], results: Sequence[torch.Tensor]) -> None:
         super().__init__()
@@ -55,11 +61,66 @@ class Work(dist.Work):
         self.outcome.add_done_callback(lambda _: ended.set_result(None))
         return future
 
+    def _get_sequence_number(self) -> int:
+        return self.sequence_number
+
     def _new_future(self) -> torch.futures.Future[None]:
         return torch.futures.Future()
 
     def _completes_within(self, seconds: float) -> bool:
         return bool(concurrent.futures.wait([self.outcome], seconds).done)
+
+
+class CpuWork(Work):
+    """`native` succeeds a little ahead of `outcome`, if no step in Python follows it. `hold` is its link's."""
+
+    def __init__(
+        self,
+        outcome: concurrent.futures.Future[Any],
+        results: Sequence[torch.Tensor],
+        native: Outcome | None = None,
+        hold: Callable[[], None] | None = None,
+    ) -> None:
+        super().__init__(outcome, results)
+        self._native, self._hold = native, hold
+
+    def is_completed(self) -> bool:
+        return self.outcome.done() or (self._native is not None and self._native.has_succeeded())
+
+    def synchronize(self) -> None:
+        self.is_read = True
+        if self._native is None or not self._native.wait():
+            self.outcome.result()
+
+    def get_future(self) -> torch.futures.Future[list[torch.Tensor]]:
+        # A future does not tell of its callbacks. Those of C++, as in DDP, make no calls, so only Python's hold any up.
+        frame = inspect.currentframe()
+        caller = frame and frame.f_back
+        del frame
+        future = super().get_future()
+        if self._hold is not None and caller is not None and "get_future" in caller.f_code.co_names:
+            self._hold()
+        return future
+
+    def before_end(self, step: Callable[[BaseException | None], None]) -> None:
+        """Has the call count as complete only once `step` has been given its error, or None."""
+        earlier, later = self.outcome, concurrent.futures.Future[Any]()
+
+        def take_step() -> Any:
+            step(earlier.exception())
+            return earlier.result()
+
+        self.outcome, self._native = later, None
+        earlier.add_done_callback(lambda _: settle(later, take_step))
+
+    def _source_rank(self) -> int:
+        self.is_read = True
+        sender = self.outcome.result()
+        if sender is None:
+            raise InvalidArgumentError("only a receive has a source")
+        return int(sender)
+
+    source_rank = _source_rank
 
 
 class GpuWork(Work):

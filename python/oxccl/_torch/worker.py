@@ -8,7 +8,7 @@ from concurrent.futures import Future
 from queue import SimpleQueue
 from typing import Any
 
-from .._errors import InvalidUsageError
+from .errors import InvalidUsageError
 
 
 class Worker:
@@ -24,10 +24,9 @@ class Worker:
 
     def submit(self, job: Callable[[], Any]) -> Future[Any]:
         """Runs `job` behind the earlier ones; but from a callback at once, since that holds up all later jobs."""
-        if os.getpid() != self._process:
-            raise InvalidUsageError("this process was forked from the group's: a child must make its own")
+        self.check_process()
         outcome: Future[Any] = Future()
-        if threading.current_thread() is self._thread:
+        if self.is_current():
             settle(outcome, job)
             return outcome
         with self._staffing:
@@ -37,6 +36,13 @@ class Worker:
             self.jobs.append((job, outcome))
             self._bell.put(True)
         return outcome
+
+    def check_process(self) -> None:
+        if os.getpid() != self._process:
+            raise InvalidUsageError("this process was forked from the group's: a child must make its own")
+
+    def is_current(self) -> bool:
+        return threading.current_thread() is self._thread
 
     def is_busy(self) -> bool:
         return not all(outcome.done() for _, outcome in self.jobs.copy())

@@ -43,6 +43,8 @@ pub struct Health {
     pub port: OnceLock<oxccl_proxy::Handle>,
     pub watches: Watches,
     pub waits: Arc<Waits>,
+    /// A timeout that the watchdog is yet to take over.
+    pub new_timeout: Mutex<Option<Duration>>,
     /// The thread that has made this rank.
     pub maker: std::thread::ThreadId,
     /// The number, modulo 2^31, of the last kernel across hosts that the control plane has been told of.
@@ -85,6 +87,7 @@ impl Health {
             device_status: OnceLock::new(),
             port: OnceLock::new(),
             watches: Watches::default(),
+            new_timeout: Mutex::default(),
             last_started: Mutex::default(),
             groups: Mutex::default(),
             is_closed: false.into(),

@@ -9,6 +9,13 @@ use crate::health::Health;
 use crate::health::waits::{Need, Waiter};
 use crate::{Communicator, Config, Error, Result, UniqueId};
 
+/// With only the other of the two `ranks`: makes a communicator of them, once for each order of the two. Any thread may
+/// do so at any time, beside the calls of `comm`.
+pub fn pair(comm: &Communicator, ranks: [usize; 2], config: Config) -> Result<Communicator> {
+    comm.0.check_process()?;
+    comm.join_subset("pair", &comm.0.id.derive(format_args!("pair {ranks:?}")), &ranks, config)
+}
+
 impl Communicator {
     /// With all ranks: makes a communicator for each `color`.
     pub fn split(&self, color: Option<u32>, key: i64, config: Config) -> Result<Option<Self>> {
@@ -108,19 +115,22 @@ impl Communicator {
         // A shrink is the way on from a failure. In the other calls, some ranks may have met it and so will not come.
         let had_failed = control_block.has_failed();
         let obstacle = || control_block.failure().filter(|it| call != "shrink" || !had_failed && it.is_deadlock());
+        // The making of a pair holds up none of this communicator's calls, so it is on no circle of their waits.
+        let waits = Some(waits).filter(|_| call != "pair");
         let on_wait = || {
             let others = ranks.iter().filter(|&&peer| peer != self.rank());
-            waits.show(Waiter::Joiner, call, others.map(|&peer| Need { peer, ..Need::default() }).collect());
+            let needs = others.map(|&peer| Need { peer, ..Need::default() });
+            waits.inspect(|waits| waits.show(Waiter::Joiner, call, needs.collect()));
             obstacle()
         };
-        // The ranks of a split have all been heard from already.
-        let intent = (call != "split").then_some((call, &id.0));
+        // The ranks of a split have all been heard from already, and those of a pair cannot mean different ones.
+        let intent = matches!(call, "shrink" | "grow").then_some((call, &id.0));
         let (control_plane, members) = (control_plane.as_deref(), &rank_table.members);
         let parent = Parent { control_block, control_plane, members, ranks, intent, on_wait: &on_wait };
         let rank = ranks.iter().position(|&rank| rank == self.rank()).expect("the caller is a member");
         config.alias.global = config.alias.global.or(self.0.config.alias.global);
         let child = logged(|| Self::connect(Some(parent), id, rank, size, config.device(self.device())));
-        waits.clear(Waiter::Joiner);
+        waits.inspect(|waits| waits.clear(Waiter::Joiner));
         child.map_err(|error| {
             if obstacle().is_some() {
                 return self.0.health.error();

@@ -1,7 +1,7 @@
 //! The ways to make a communicator.
 
 mod gin_collectives;
-mod membership;
+pub mod membership;
 
 use oxccl_bootstrap::Parent;
 

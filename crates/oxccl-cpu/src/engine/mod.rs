@@ -116,6 +116,12 @@ impl Engine {
         self.has_faulted
     }
 
+    /// Whether `peer` has begun to send a message that no receive has taken. It is numbered on this host, or among all
+    /// if it is remote.
+    pub fn has_message(&self, peer: usize, is_remote: bool) -> bool {
+        if is_remote { self.executor.has_message(peer) } else { self.transfers.has_message(peer) }
+    }
+
     /// Lets tests cross the wrap of the sequence numbers. All ranks must call it alike, before any other call.
     #[doc(hidden)]
     pub fn start_sequences_at(&mut self, value: u64) {

@@ -109,6 +109,10 @@ impl Executor {
         self.remote.start(remote, &self.context.net);
     }
 
+    pub fn has_message(&self, peer: usize) -> bool {
+        self.remote.has_message(peer, &self.context.net)
+    }
+
     pub fn runs_group(&self) -> bool {
         self.running > 0
     }

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::ops::Range;
 
 use oxccl_plan::net::{EAGER_CELLS, NetLayout, PEER_CREDIT, PEER_HEADERS, PEER_RING, PEER_STRIPES, RING_CELLS};
-use oxccl_plan::{Fault, Fingerprint, MAX_WORLD};
+use oxccl_plan::{Call, Fault, Fingerprint, MAX_WORLD};
 use oxccl_proxy::{Port, Span, Ticket};
 
 use super::{Net, RemoteWait};
@@ -20,6 +20,19 @@ struct Counts {
     /// Granted chunks that have passed, and that a receiver has granted.
     chunks: u64,
     grants: u64,
+}
+
+impl Counts {
+    /// The offset of the next message's header, in the block that `writer` writes.
+    fn header(&self, net: &Net, writer: usize) -> usize {
+        net.layout.peer_block(writer) + PEER_HEADERS + 8 * (self.messages as usize % RING_CELLS)
+    }
+
+    /// The send that `peer` has made for a receiver's next message, if its header has come.
+    fn next_send(&self, peer: usize, net: &Net) -> Option<Call> {
+        let send = Fingerprint(net.signal(self.header(net, peer))).call();
+        send.filter(|send| send.root == (self.messages + 1) as usize % MAX_WORLD)
+    }
 }
 
 /// One stripe of a group's transfers in one direction with one peer.
@@ -117,6 +130,11 @@ impl RemoteTransfers {
         Ok(moved)
     }
 
+    /// Whether the header of the next message from `peer` has come. No receive may be under way.
+    pub fn has_message(&self, peer: usize, net: &Net) -> bool {
+        self.counts.get(&(peer, false, 0)).copied().unwrap_or_default().next_send(peer, net).is_some()
+    }
+
     pub fn waits<'a>(&'a self, transfers: &'a [Transfer]) -> impl Iterator<Item = RemoteWait> {
         self.queues.iter().map(|queue| RemoteWait {
             message: Some(queue.counts.messages + 1),
@@ -130,13 +148,9 @@ impl RemoteTransfers {
 type Post<'a> = dyn FnMut(Span, usize, (usize, u64)) + 'a;
 
 impl Queue {
-    /// Offsets in the block that `writer` writes: of the present message's header and cell, and of a chunk's grant.
-    fn header_and_cell(&self, net: &Net, writer: usize) -> [usize; 2] {
-        let (block, [message, cell]) = (
-            net.layout.peer_block(writer),
-            [self.counts.messages, self.counts.cells].map(|it| it as usize % RING_CELLS),
-        );
-        [block + PEER_HEADERS + 8 * message, block + PEER_RING + cell * net.layout.cell_bytes]
+    /// The offset of the present message's cell, in the block that `writer` writes.
+    fn cell(&self, net: &Net, writer: usize) -> usize {
+        net.layout.peer_block(writer) + PEER_RING + self.counts.cells as usize % RING_CELLS * net.layout.cell_bytes
     }
 
     /// The signal that a granted chunk has come is two words further.
@@ -158,7 +172,8 @@ impl Queue {
     fn send(&mut self, transfer: &Transfer, share: Span, net: &Net, put: &mut Post<'_>) -> bool {
         let (peer, _, stripe) = self.key;
         if !self.has_header {
-            let ((bytes, cells), [header, cell]) = (Self::eager(net, transfer), self.header_and_cell(net, net.rank));
+            let (bytes, cells) = Self::eager(net, transfer);
+            let (header, cell) = (self.counts.header(net, net.rank), self.cell(net, net.rank));
             if self.counts.cells + cells - net.signal(net.layout.peer_block(peer) + PEER_CREDIT) > RING_CELLS as u64 {
                 return false;
             }
@@ -210,13 +225,9 @@ impl Queue {
             self.counts.chunks += 1;
             (net.layout.pool(stripe, false) + slot(self.counts.chunks - 1), slot_bytes.min(share.bytes - self.moved))
         } else {
-            let ((bytes, cells), [header, cell], number) =
-                (Self::eager(net, transfer), self.header_and_cell(net, peer), self.counts.messages + 1);
-            let Some(send) =
-                Fingerprint(net.signal(header)).call().filter(|send| send.root == number as usize % MAX_WORLD)
-            else {
-                return Ok(false);
-            };
+            let ((bytes, cells), cell, number) =
+                (Self::eager(net, transfer), self.cell(net, peer), self.counts.messages + 1);
+            let Some(send) = self.counts.next_send(peer, net) else { return Ok(false) };
             if !send.fits(&transfer.call) {
                 let (sent, expected) = (send.fingerprint(), transfer.call.fingerprint());
                 return Err(Fault::RemoteTransferMismatch { number, sender: peer, sent, expected });

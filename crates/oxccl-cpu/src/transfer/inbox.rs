@@ -34,6 +34,10 @@ impl Inbox {
         self.received + 1
     }
 
+    pub fn has_message(&self) -> bool {
+        self.pipe.peek(&self.reader).is_some()
+    }
+
     /// Whether a fragment has come for a long receive, and ends before byte `limit` of it.
     #[inline]
     pub fn has_long_fragment_before(&self, receive: &Transfer, limit: usize) -> bool {

@@ -63,6 +63,10 @@ impl Transfers {
         }
     }
 
+    pub fn has_message(&self, peer: usize) -> bool {
+        self.channels[peer].inbox.has_message()
+    }
+
     /// Finds the first transfer of each p2p channel, and does those from this rank to itself. The last batch must be
     /// done.
     #[inline]

@@ -73,6 +73,7 @@ impl Watchdog {
 
     fn tick(&mut self) {
         let health = self.health.clone();
+        self.settings.timeout = health.new_timeout.lock().take().or(self.settings.timeout);
         if let Some(device_status) = health.device_status.get() {
             self.relay(device_status);
             self.insist_on_lost_call();
