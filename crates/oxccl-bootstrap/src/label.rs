@@ -9,7 +9,7 @@ use crate::failure::clip;
 const NAME_BYTES: usize = 64;
 
 /// A call in its user's terms. Either part may be empty.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Label {
     /// What the user has called, which may be several of the library's calls.
     pub name: String,

@@ -8,6 +8,7 @@ mod output;
 mod run;
 mod status;
 mod topo;
+mod trace;
 
 use std::process::ExitCode;
 
@@ -25,6 +26,8 @@ enum Command {
     Exec(exec::Args),
     /// Show your live jobs on this host, and who is holding them up
     Status(status::Args),
+    /// Merge the ranks' traces into one for Perfetto, and sum them up
+    Trace(trace::Args),
     /// Say what this host can do, and try a collective
     Doctor(doctor::Args),
     /// Show a cluster's topology, and the plans and predicted times for it
@@ -37,6 +40,7 @@ fn main() -> ExitCode {
         Command::Run(args) => run::main(args),
         Command::Exec(args) => exec::main(args),
         Command::Status(args) => status::main(args),
+        Command::Trace(args) => trace::main(args),
         Command::Doctor(args) => doctor::main(args),
         Command::Topo(args) => topo::main(*args),
     };

@@ -1,7 +1,10 @@
 //! Printing that takes a closed pipe calmly, and numbers for people.
 
 use std::fmt::Display;
+use std::fs::{File, Permissions};
 use std::io::{self, Write};
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
 
 use anyhow::{Context, Result};
 use serde::Serialize;
@@ -34,4 +37,32 @@ pub fn bytes(count: u64) -> String {
 /// As "1 rank" or "2 ranks".
 pub fn counted(count: usize, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
+
+/// A time in a unit that suits it.
+pub fn seconds(seconds: f64) -> String {
+    match seconds {
+        ..1e-3 => format!("{:.1} us", seconds * 1e6),
+        ..1.0 => format!("{:.2} ms", seconds * 1e3),
+        _ => format!("{seconds:.2} s"),
+    }
+}
+
+/// Writes a file whole or not at all, so that an error loses nothing that was there.
+pub fn write_file(path: &Path, fill: impl FnOnce(&mut dyn Write) -> Result<()>) -> Result<()> {
+    let write = || {
+        // A device or a pipe cannot be replaced.
+        if path.metadata().is_ok_and(|found| !found.is_file()) {
+            let mut writer = io::BufWriter::new(File::create(path)?);
+            return fill(&mut writer).and_then(|()| Ok(writer.flush()?));
+        }
+        let path = path.canonicalize().or_else(|_| std::path::absolute(path))?;
+        let draft =
+            tempfile::Builder::new().permissions(Permissions::from_mode(0o666)).tempfile_in(path.with_file_name(""));
+        let mut writer = io::BufWriter::new(draft.map_err(|error| io::Error::from(error.kind()))?);
+        fill(&mut writer)?;
+        writer.into_inner().map_err(io::IntoInnerError::into_error)?.persist(path)?;
+        Ok(())
+    };
+    write().with_context(|| format!("cannot write {}", path.display()))
 }

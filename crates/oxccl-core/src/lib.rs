@@ -12,6 +12,7 @@ mod error;
 mod exec;
 mod health;
 mod memory;
+mod observe;
 mod port;
 pub mod raw;
 mod setup;

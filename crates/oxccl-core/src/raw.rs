@@ -36,6 +36,7 @@ pub use crate::health::survey::{Seat, Survey, describe_call};
 pub use crate::memory::allocation::Memory;
 pub use crate::memory::buffers::BufferId;
 pub use crate::memory::windows::WindowId;
+pub use crate::observe::format as trace;
 pub use crate::port::net_buffer::NetBuffer;
 pub use crate::port::nics::{
     NoRdma, fastest as fastest_ports, load_plugin, nearest as nearest_nics, survey as survey_rdma,

@@ -94,8 +94,8 @@ OXCCL_INLINE void count_calls(bool is_last) {
 OXCCL_INLINE bool uses_port() { return kMaySpanHosts && blockIdx.x < group().port.channels; }
 
 // By the whole block. A barrier must follow before the port channel is used.
-OXCCL_INLINE void start_group() {
-  await_previous_kernel();
+OXCCL_INLINE void start_group(const Team& team) {
+  start_block(team);
   if (threadIdx.x == kWave && uses_port()) port_channel.open();
 }
 

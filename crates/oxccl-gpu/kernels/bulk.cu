@@ -4,7 +4,7 @@
 using namespace oxccl;
 
 OXCCL_KERNEL(oxccl_bulk, CollectiveArgs) {
-  await_previous_kernel();
+  start_block(args.team);
   run_bulk_collective(args, true);
   count_finished_block(args.team);
 }

@@ -200,6 +200,6 @@ OXCCL_INLINE bool run_tasks() {
 
 OXCCL_KERNEL(oxccl_group, GroupArgs) {
   open_group(args);
-  start_group();
+  start_group(args.team);
   finish_group(args, !has_collectives() || run_tasks());
 }

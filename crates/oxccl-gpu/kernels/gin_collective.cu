@@ -206,7 +206,7 @@ struct Block {
 };
 
 OXCCL_KERNEL(oxccl_gin_collective, GinArgs) {
-  await_previous_kernel();
+  start_block(args.team);
   const CollectiveArgs& call = args.call;
   const u64 begin = blockIdx.x * call.share_bytes, end = least(begin + call.share_bytes, call.segment_bytes);
   if (!Block{args}.run(begin, end)) {

@@ -6,7 +6,7 @@ using namespace oxccl;
 
 template <bool kIsPair, bool kIsAligned>
 OXCCL_INLINE void run_fused(const NormArgs& args) {
-  await_previous_kernel();
+  start_block(args.team);
   FusedNorm<kIsPair, Rows<kIsAligned>>(args).run();
   count_finished_block(args.team);
 }
@@ -15,7 +15,7 @@ OXCCL_INLINE void run_fused(const NormArgs& args) {
 // failed allreduce carries over into both outputs.
 template <bool kIsAligned>
 OXCCL_INLINE void run_local(const NormArgs& args) {
-  await_previous_kernel();
+  start_block(args.team);
   for (u64 row = u64(blockIdx.x) * args.row_bytes; row < args.bytes; row += u64(gridDim.x) * args.row_bytes) {
     normalize_token<Rows<kIsAligned>>(args, row, true, [&](u32 at, LanePacks& sums) {
       sums = Rows<kIsAligned>::read_lane(args, args.input + row, at);

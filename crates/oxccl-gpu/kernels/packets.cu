@@ -5,7 +5,7 @@ using namespace oxccl;
 
 template <Shape kShape, u32 kBatch>
 OXCCL_INLINE void run(const PacketArgs& args) {
-  await_previous_kernel();
+  start_block(args.call.team);
   PacketCollective<kShape, kBatch>(args).run(!args.call.team.counts_blocks);
   count_finished_block(args.call.team);
 }

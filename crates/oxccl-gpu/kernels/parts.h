@@ -49,7 +49,7 @@ OXCCL_INLINE void run_parts(const GroupArgs& args) {
   u32 index = group_at<u32>(group().task_starts)[least<u32>(blockIdx.x, group().collective_blocks)];
   bool has_part = has_collectives() && is_own_part(index);
   has_part ? read_part(args, index) : __syncthreads();
-  start_group();
+  start_group(args.team);
   while (has_part) {
     has_part = is_own_part(++index);
     run_part(!has_part);

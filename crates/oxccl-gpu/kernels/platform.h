@@ -82,6 +82,7 @@ inline void fence_acquire() { __atomic_thread_fence(__ATOMIC_ACQUIRE); }
 inline void fence_release() { __atomic_thread_fence(__ATOMIC_RELEASE); }
 inline u32 lowest_bit(u32 bits) { return __builtin_ctz(bits); }
 inline void relax() { oxccl_host_yield(); }
+inline u64 clock_nanoseconds() { return oxccl_host_clock(); }
 inline void await_previous_kernel() {}
 inline void admit_next_kernel() {}
 inline void await_own_accesses() {}
@@ -161,6 +162,17 @@ OXCCL_INLINE void fence_release() { __builtin_amdgcn_fence(__ATOMIC_RELEASE, "")
 OXCCL_INLINE void fence_acquire() { __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, ""); }
 OXCCL_INLINE u32 lowest_bit(u32 bits) { return __builtin_ctz(bits); }
 OXCCL_INLINE void relax() { __builtin_amdgcn_s_sleep(1); }
+// The steady counter runs at 25 MHz on MI200, and at 100 MHz on the others.
+OXCCL_INLINE u64 clock_nanoseconds() {
+#if defined(__gfx90a__)
+  return 40 * __builtin_amdgcn_s_memrealtime();
+#elif defined(__GFX9__)
+  return 10 * __builtin_amdgcn_s_memrealtime();
+#else
+  constexpr u32 kGetRealTime = 0x83;
+  return 10 * __builtin_amdgcn_s_sendmsg_rtnl(kGetRealTime);
+#endif
+}
 OXCCL_INLINE void await_previous_kernel() {}
 OXCCL_INLINE void admit_next_kernel() {}
 // A barrier does not wait for a wave's stores, and a release waits only for those of its own wave. So this goes ahead
@@ -258,6 +270,11 @@ OXCCL_INLINE void fence_acquire() { fence_release(); }
 #endif
 OXCCL_INLINE u32 lowest_bit(u32 bits) { return __ffs(bits) - 1; }
 OXCCL_INLINE void relax() {}
+OXCCL_INLINE u64 clock_nanoseconds() {
+  u64 now;
+  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
+  return now;
+}
 
 // The two halves of programmatic dependent launch.
 OXCCL_INLINE void await_previous_kernel() {

@@ -66,7 +66,7 @@ OXCCL_INLINE bool wait(const RemoteArgs& args) {
 using namespace oxccl;
 
 OXCCL_KERNEL(oxccl_remote, RemoteArgs) {
-  await_previous_kernel();
+  start_block(args.team);
   bool ok =
       threadIdx.x != 0 || (!has_failed(args.team) && (args.descriptors[0].flags == kAwaits ? wait(args) : put(args)));
   if (__syncthreads_or(!ok)) announce_failure(args.team);

@@ -6,7 +6,7 @@ using namespace oxccl;
 
 template <class Args>
 OXCCL_INLINE void run(const Args& args) {
-  await_previous_kernel();
+  start_block(args.group.team);
   run_transfers(args.group, args.starts, args.transfers);
   count_finished_block(args.group.team);
 }
@@ -16,13 +16,13 @@ OXCCL_KERNEL(oxccl_few_transfers, FewTransfers) { run(args); }
 OXCCL_KERNEL(oxccl_many_transfers, ManyTransfers) { run(args); }
 
 OXCCL_KERNEL(oxccl_put, PutArgs) {
-  await_previous_kernel();
+  start_block(args.team);
   run_put(args);
   count_finished_block(args.team);
 }
 
 OXCCL_KERNEL(oxccl_wait, WaitArgs) {
-  await_previous_kernel();
+  start_block(args.team);
   run_wait(args);
   count_finished_block(args.team);
 }

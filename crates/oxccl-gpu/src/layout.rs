@@ -69,6 +69,8 @@ shared_constants! {
     STATE_GROUP_BLOCKS = 24;
     /// Nonzero once one of this rank's blocks has given up.
     STATE_GAVE_UP = 32;
+    /// How many blocks of the running timed launch have finished.
+    STATE_TIMED_BLOCKS = 120;
     /// Channel 0's count of the collective that is running, and how many more calls than that there have been.
     STATE_CURRENT_CALL = 128;
     STATE_UNCOUNTED_CALLS = 136;
@@ -100,7 +102,10 @@ shared_constants! {
     STATUS_HOPS = STATUS_WAITS + 2 * WAIT_TABLES_BYTES;
     /// The host sets a bit for each peer on another host that has gone, once all that it sent has come.
     STATUS_ENDED = STATUS_HOPS + 8 * GIN_BLOCKS * MAX_RANKS;
-    STATUS_BYTES = STATUS_ENDED + MAX_WORLD / 8;
+    /// A ring with the start and the end of each timed launch, by the GPU's clock.
+    STATUS_TIMES = STATUS_ENDED + MAX_WORLD / 8;
+    TIMED_LAUNCHES = 2048;
+    STATUS_BYTES = STATUS_TIMES + 16 * TIMED_LAUNCHES;
     /// A packet with the last collective or group that has started across hosts; its flag is the call's number.
     STATUS_STARTED = 176;
     /// The number of the last eager group that has finished, of those that have one.
@@ -150,7 +155,7 @@ shared_structs! {
         rank: u32,
         ranks: u32,
         channels: u32,
-        /// Whether this launch adds to `STATE_FINISHED_BLOCKS`.
+        /// Whether this launch adds to `STATE_FINISHED_BLOCKS`. From 2 up, it is timed in that slot less 2.
         counts_blocks: u32,
         /// A channel's bytes in the state, and in the heap.
         state_bytes: u32,

@@ -31,6 +31,7 @@ pub use layout::{MAX_WINDOWS, SIGNALS};
 pub use memory::allocation::Allocation;
 pub use memory::device_status::{DeviceStatus, HopWait, KernelWait};
 pub use memory::geometry::MAX_BUFFERS;
+pub use memory::launch_times::LaunchTimes;
 pub use modelled::team_on;
 pub use peer_memory::registered::PeerBuffer;
 pub use peer_memory::window::PeerWindow;

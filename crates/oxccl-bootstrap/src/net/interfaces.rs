@@ -110,6 +110,23 @@ impl From<Option<&str>> for InterfaceFilter {
     }
 }
 
+impl InterfaceFilter {
+    /// Why it leaves no interface on this host, or else each name that it asks for in vain.
+    pub fn flaws(&self) -> Vec<String> {
+        let (Some(names), Ok(running)) = (&self.names, running()) else { return Vec::new() };
+        if let Err(error) = choose(running.clone(), self) {
+            return vec![format!("a job on several hosts would fail: {error}")];
+        }
+        let (mode, list) = names.split_at(usize::from(names.starts_with('=')));
+        let is_vain =
+            |entry: &&str| running.iter().all(|(name, _)| preference(Some(&format!("{mode}{entry}")), name).is_none());
+        let vain =
+            list.split(',').map(str::trim).filter(|entry| !entry.is_empty() && !names.starts_with('^')).filter(is_vain);
+        vain.map(|entry| format!("NCCL_SOCKET_IFNAME names {entry:?}, but no such interface is up on this host"))
+            .collect()
+    }
+}
+
 /// The addresses that `filter` allows, best first.
 pub(crate) fn chosen(filter: &InterfaceFilter) -> io::Result<Vec<IpAddr>> {
     choose(running()?, filter)

@@ -22,7 +22,7 @@ pub fn findings(settings: &Settings) -> Vec<Finding> {
     // A remedy is given only where there are enough GPUs for it to matter.
     let of_gpus = |name, remedy: Option<(usize, _)>, probe: &dyn Fn(&Gpus) -> Result<Answer>| match (&gpus, remedy) {
         (Err(error), _) => Finding::new(name, Err(anyhow!("{error:#}"))),
-        (Ok(gpus), _) if gpus.is_empty() => Finding::new(name, Ok(Absent("no GPU is in use".into()))),
+        (Ok(gpus), _) if gpus.is_empty() => Finding::new(name, Ok(Absent("no GPU is in use".into()))).moot_if(true),
         (Ok(gpus), Some((enough, remedy))) if gpus.len() >= enough => Finding::new(name, probe(gpus)).or_mend(remedy),
         (Ok(gpus), _) => Finding::new(name, probe(gpus)),
     };
@@ -39,7 +39,8 @@ pub fn findings(settings: &Settings) -> Vec<Finding> {
     let mut findings = vec![
         Finding::new("GPU driver", answer).or_mend(for_driver),
         of_gpus("GPUs", None, &|gpus| Ok(list(gpus))),
-        Finding::new("kernel compiler", if is_hip { Ok(Present("hiprtc".into())) } else { compiler(settings) }),
+        Finding::new("kernel compiler", if is_hip { Ok(Present("hiprtc".into())) } else { compiler(settings) })
+            .moot_if(gpus.as_ref().is_ok_and(Vec::is_empty)),
         Finding::new("kernel cache", cache(settings))
             .or_mend("set OXCCL_CACHE_DIR to a writable folder, or every process compiles the kernels anew"),
         of_gpus("peer access", Some((2, for_peers)), &|gpus| peer_access(gpus, settings)),
@@ -49,7 +50,9 @@ pub fn findings(settings: &Settings) -> Vec<Finding> {
         of_gpus("GIN by GDA", None, &|gpus| gin::gda(&gpus[0], settings)),
     ];
     if matches!(settings.device, DeviceKind::Auto | DeviceKind::Hip) && !is_cuda {
-        findings.extend(hip::features().into_iter().map(of_hip));
+        findings.extend(
+            hip::features().into_iter().map(|it| of_hip(it).moot_if(!is_hip && settings.device != DeviceKind::Hip)),
+        );
     }
     findings
 }

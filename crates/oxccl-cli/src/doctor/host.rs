@@ -44,6 +44,7 @@ pub fn findings(warnings: &mut Vec<String>) -> Vec<Finding> {
         Finding::new("settings", settings()).or_mend("correct the variable, or unset it"),
     ]);
     warnings.extend(Settings::get().iter().flat_map(|settings| settings.warnings.clone()));
+    warnings.extend(Settings::get().iter().flat_map(|settings| settings.join_options().filter().flaws()));
     let names = env::vars_os().map(|(name, _)| name.to_string_lossy().into_owned());
     let is_read = |name: &str| Settings::VARIABLES.contains(&name) || OTHER_VARIABLES.contains(&name);
     let ignored = names.filter(|name| (name.starts_with("NCCL_") || name.starts_with("OXCCL_")) && !is_read(name));

@@ -37,6 +37,9 @@ struct Finding {
     /// What was found, why it is absent, or the error.
     detail: String,
     remedy: Option<&'static str>,
+    /// Whether its absence is of no consequence on this host.
+    #[serde(skip)]
+    is_moot: bool,
 }
 
 /// What a probe that worked has found: a description, or the reason for an absence.
@@ -59,7 +62,12 @@ impl Finding {
             Ok(Answer::Absent(reason)) => (State::Absent, reason),
             Err(error) => (State::Failed, format!("{error:#}")),
         };
-        Self { name: name.into(), state, detail, remedy: None }
+        Self { name: name.into(), state, detail, remedy: None, is_moot: false }
+    }
+
+    /// Has the text only name it if it is absent and `is_moot`.
+    fn moot_if(self, is_moot: bool) -> Self {
+        Self { is_moot: is_moot && self.state == State::Absent, ..self }
     }
 
     /// Adds what to do, unless it is present.
@@ -75,6 +83,16 @@ pub fn main(args: Args) -> Result<ExitCode> {
     capabilities.extend(network::findings(&settings, &mut warnings));
     capabilities
         .push(Finding::new("collective", try_collective()).or_mend("NCCL_DEBUG=INFO shows each step of set-up"));
+    let lacks = |name| capabilities.iter().any(|finding| finding.name == name && finding.state == State::Absent);
+    let (has_no_gpu, has_no_rdma) = (lacks("GPUs"), lacks("RDMA"));
+    let is_amd = capabilities.iter().any(|finding| finding.name == "GPU driver" && finding.detail == "hip");
+    let is_moot = |name: &str| match name {
+        "NVML" => has_no_gpu || is_amd,
+        "KFD" | "UALoE" => !is_amd,
+        "locked memory" => has_no_rdma,
+        _ => false,
+    };
+    capabilities.iter_mut().for_each(|it| it.is_moot |= it.state == State::Absent && is_moot(&it.name));
     let healthy = capabilities.iter().all(|finding| finding.state != State::Failed);
     let diagnosis = Diagnosis { healthy, capabilities, warnings };
     if args.json { output::print_json(&diagnosis) } else { output::print(&diagnosis) }?;
@@ -104,23 +122,27 @@ fn try_collective() -> Result<Answer> {
 
 impl fmt::Display for Diagnosis {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let width = self.capabilities.iter().map(|finding| finding.name.len()).max().unwrap_or(0);
-        for Finding { name, state, detail, remedy } in &self.capabilities {
-            let state = match state {
-                State::Present => "present",
-                State::Absent => "absent",
-                State::Failed => "FAILED",
-            };
-            let mut text = detail.clone();
-            text.extend(remedy.map(|remedy| format!("\n-> {remedy}")));
-            let text = text.replace('\n', &format!("\n{:1$}", "", width + 11));
-            writeln!(f, "{name:width$}  {state:7}  {text}")?;
+        let names = |pick: fn(&Finding) -> bool| {
+            Vec::from_iter(self.capabilities.iter().filter(|it| pick(it)).map(|it| &*it.name)).join(", ")
+        };
+        match self.capabilities.last().filter(|_| self.healthy) {
+            Some(collective) => write!(f, "oxccl works on this host: {}.", collective.detail)?,
+            None => write!(f, "These failed: {}.", names(|it| it.state == State::Failed))?,
         }
-        self.warnings.iter().try_for_each(|warning| writeln!(f, "warning: {warning}"))?;
-        let failed = self.capabilities.iter().filter(|finding| finding.state == State::Failed);
-        match failed.map(|finding| &*finding.name).collect::<Vec<_>>().join(", ") {
-            names if names.is_empty() => write!(f, "\noxccl works on this host."),
-            names => write!(f, "\nThese failed: {names}."),
+        self.warnings.iter().try_for_each(|warning| write!(f, "\nwarning: {warning}"))?;
+        let shown = || self.capabilities.iter().filter(|finding| !finding.is_moot);
+        let width = shown().map(|finding| finding.name.len()).max().unwrap_or(0);
+        for (state, word) in [(State::Failed, "FAILED"), (State::Present, "present"), (State::Absent, "absent")] {
+            for (index, Finding { name, detail, remedy, .. }) in shown().filter(|it| it.state == state).enumerate() {
+                let mut text = detail.clone();
+                text.extend(remedy.map(|remedy| format!("\n-> {remedy}")));
+                let text = text.replace('\n', &format!("\n{:1$}", "", width + 11));
+                write!(f, "{}\n{name:width$}  {word:7}  {text}", if index == 0 { "\n" } else { "" })?;
+            }
+        }
+        match names(|it| it.is_moot) {
+            moot if moot.is_empty() => Ok(()),
+            moot => write!(f, "\n\nAbsent, and not needed here: {moot}. --json gives the reasons."),
         }
     }
 }

@@ -82,3 +82,13 @@ fn what_nccl_would_pass_over_is_a_warning() {
     let job = oxccl("bench all-reduce --threads -b 8 -e 8").env("NCCL_MAX_CTAS", "many").finish().exited(0);
     assert_eq!(job.stderr.matches(r#"NCCL_MAX_CTAS is "many""#).count(), 1, "{}", job.stderr);
 }
+
+#[test]
+fn the_verdict_and_an_interface_that_does_not_exist_come_first() {
+    let text = oxccl("doctor").env("NCCL_SOCKET_IFNAME", "=lo,nosuch0").finish().exited(0).stdout;
+    let (head, rest) = text.split_once("\n\n").unwrap();
+    assert!(head.starts_with("oxccl works on this host: all-reduce among 2 ranks"), "{text}");
+    assert!(head.contains("warning: NCCL_SOCKET_IFNAME names \"nosuch0\"") && !head.contains("\"lo\""), "{text}");
+    assert!(!rest.contains("no GPU is in use") && rest.contains("not needed here: GPUs, "), "{text}");
+    oxccl("doctor").env("NCCL_SOCKET_IFNAME", "nosuch").finish().printed("warning: a job on several hosts would fail");
+}

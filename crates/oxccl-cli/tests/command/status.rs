@@ -1,13 +1,13 @@
-use std::process::{Child, Stdio};
+use std::thread;
 use std::time::Duration;
-use std::{env, thread};
 
 use oxccl::{Collectives, Communicator, Config, Device, Op, UniqueId};
 use oxccl_bootstrap::{Failure, FailureKind, JoinOptions, Wait};
-use oxccl_core::raw::{self, Call, Collective, DataType, Request};
+use oxccl_core::raw;
 use serde_json::{Value, json};
 
 use crate::json_keys::assert_keys;
+use crate::launched::{Launched, barrier};
 use crate::support::{Finish, eventually, oxccl};
 
 /// A rank for each letter, on the host of that name.
@@ -77,39 +77,6 @@ fn each_host_shows_its_own_ranks_and_whom_they_await_elsewhere() {
     oxccl("status").finish().printed(&format!("{name:?}, 3 ranks, 2 on this host: waits for rank 0 elsewhere"));
     late.send(&[1u8], 2).unwrap();
     waiter.join().unwrap().unwrap();
-}
-
-/// A job of four processes, each of which runs the calling test again. It is ended when this is dropped.
-struct Launched(Child);
-
-impl Launched {
-    /// In one of those processes, it runs `rank` instead.
-    fn new(variables: &[(&str, &std::ffi::OsStr)], rank: fn(oxccl_core::Communicator)) -> Self {
-        if env::var_os("OXCCL_RANK").is_some() {
-            rank(oxccl_core::Communicator::from_env_with(Config::new().name("world")).unwrap());
-            std::process::exit(0);
-        }
-        let mut command = oxccl("run -n 4 --grace 0 --");
-        command.arg(env::current_exe().unwrap()).args(["--exact", thread::current().name().unwrap()]);
-        Self(command.envs(variables.iter().copied()).stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap())
-    }
-
-    fn status(&self, words: &str) -> crate::support::Outcome {
-        oxccl(&format!("status --job {} {words}", self.0.id())).finish()
-    }
-}
-
-impl Drop for Launched {
-    fn drop(&mut self) {
-        self.0.kill().and_then(|()| self.0.wait()).unwrap();
-    }
-}
-
-fn barrier(comm: &oxccl_core::Communicator, name: &str, site: &str) {
-    raw::label_calls(comm, name, site).unwrap();
-    let request = Request::new(Call::new(Collective::Barrier, 0, DataType::U8), [].as_ptr(), [].as_mut_ptr(), None);
-    // SAFETY: a barrier has no buffers.
-    unsafe { raw::submit(comm, &request) }.unwrap();
 }
 
 /// The rows of a 2 x 2 mesh, and its columns.

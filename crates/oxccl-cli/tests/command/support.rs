@@ -70,8 +70,12 @@ pub fn eventually<T>(what: &str, mut attempt: impl FnMut() -> Option<T>) -> T {
 
 /// Builds `stand_in.c` as `file`.
 pub fn stand_in(file: PathBuf, defines: &[&str]) -> PathBuf {
+    shared_library("stand_in.c", file, defines)
+}
+
+pub fn shared_library(source: &str, file: PathBuf, defines: &[&str]) -> PathBuf {
     std::fs::create_dir_all(file.parent().unwrap()).unwrap();
-    let source = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/command/stand_in.c");
+    let source = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/command").join(source);
     Command::new("cc").args(["-shared", "-fPIC", "-o"]).args([&file, &source]).args(defines).finish().exited(0);
     file
 }

@@ -16,6 +16,7 @@ use crate::exec::check::{Calls, Epilogue, Planned, Span, Transfer, refusal};
 use crate::exec::on_cpu;
 use crate::exec::on_gpu::{Surroundings, most_blocks};
 use crate::exec::{Request, nan_byte};
+use crate::observe::{Observer, Seen};
 use crate::{CallOptions, Communicator, Error, Result};
 
 /// One side of an all-to-all-v: a count and an offset, in elements, for each rank.
@@ -212,9 +213,11 @@ impl Batch {
             // SAFETY: the caller vouches for the memory and the streams.
             let started = unsafe { member.lock_or_poison(shared) }.and_then(|mut state| {
                 // SAFETY: the calls are checked, and the caller vouches for the memory.
-                let has_work = unsafe { member.start(shared, &mut state) }?;
+                let has_work = unsafe { member.start(shared, &mut state) }.inspect_err(|_| state.end_observed())?;
                 if has_work {
                     on_host.push((shared, state));
+                } else {
+                    state.end_observed();
                 }
                 under_way.push((shared, member));
                 Ok(())
@@ -226,7 +229,8 @@ impl Batch {
             .and(unsafe { on_cpu::run(on_host.iter_mut().map(|(shared, state)| state.for_cpu(&shared.health))) });
         // This thread's ranks must not wait for one another.
         on_host.iter().for_each(|(_, state)| state.windows.writers.end());
-        for (shared, state) in on_host {
+        for (shared, mut state) in on_host {
+            state.end_observed();
             outcome = outcome.and(on_cpu::finish_sharing(&state.windows, &state.cpu, &shared.health));
         }
         let none_has_failed = outcome.is_ok();
@@ -246,7 +250,13 @@ impl Member {
             if self.one_sided.is_empty() {
                 Ok(())
             } else {
-                one_sided::wait(shared, &mut *shared.lock()?, &self.one_sided)
+                let mut state = shared.lock()?;
+                if let Some(observer) = &mut state.observer {
+                    begin_observed(observer, shared, self.seen_one_sided(Collective::WaitSignal));
+                }
+                let outcome = one_sided::wait(shared, &mut state, &self.one_sided);
+                state.end_observed();
+                outcome
             }
         }
     }
@@ -257,11 +267,13 @@ impl Member {
         // SAFETY: the calls are checked, and the caller vouches for the memory.
         unsafe {
             let mut state = self.lock_or_poison(shared)?;
-            let has_work = self.start(shared, &mut state)?;
+            let has_work = self.start(shared, &mut state).inspect_err(|_| state.end_observed())?;
             if !has_work {
+                state.end_observed();
                 return Ok(());
             }
             let outcome = on_cpu::run([state.for_cpu(&shared.health)].into_iter());
+            state.end_observed();
             outcome.and(on_cpu::finish_sharing(&state.windows, &state.cpu, &shared.health))
         }
     }
@@ -269,6 +281,11 @@ impl Member {
     /// Enqueues the calls on the GPU, and lays out those on host memory. Says whether there are any of those.
     #[inline(always)]
     unsafe fn start(&self, shared: &Shared, state: &mut CommState) -> Result<bool> {
+        if let Some(observer) = &mut state.observer {
+            let (collectives, transfers) = (self.calls.collectives.iter(), self.calls.transfers.iter());
+            let others = collectives.map(Seen::collective).chain(transfers.map(Seen::transfer));
+            begin_observed(observer, shared, self.seen_one_sided(Collective::Put).chain(others));
+        }
         if !self.one_sided.is_empty() {
             self.one_sided
                 .iter()
@@ -294,6 +311,10 @@ impl Member {
             }
             Ok(has_work)
         }
+    }
+
+    fn seen_one_sided(&self, kind: Collective) -> impl Iterator<Item = Seen<'_>> + Clone {
+        self.one_sided.iter().filter(move |work| work.call.collective == kind).map(Checked::seen)
     }
 
     /// The seconds of its calls on one kind of memory, where the transfers run beside the collectives.
@@ -337,6 +358,13 @@ impl Member {
         let outputs = outputs.chain(self.calls.norms.iter().flat_map(of_norm));
         // SAFETY: the outputs are checked, and the caller vouches for them and for their streams.
         unsafe { poison(shared, outputs.chain(receives.map(|one| (one.buffer, one.call.data_type, one.stream)))) }
+    }
+}
+
+#[inline(never)]
+fn begin_observed<'a>(observer: &mut Observer, shared: &'a Shared, calls: impl Iterator<Item = Seen<'a>> + Clone) {
+    if calls.clone().next().is_some() {
+        observer.begin(calls, |on_gpu| shared.selector(on_gpu));
     }
 }
 

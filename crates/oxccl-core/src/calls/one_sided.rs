@@ -12,6 +12,7 @@ use crate::exec::on_cpu::check_still_shared;
 use crate::health::Health;
 use crate::memory::windows::WindowId;
 use crate::memory::writers::Target;
+use crate::observe::Seen;
 use crate::{Error, Result};
 use oxccl_proxy::place;
 
@@ -86,6 +87,12 @@ impl OneSided {
             ));
         }
         Ok(Checked { call, input, output: start + offset, window: Some(window.id), local_rank, signal, stream })
+    }
+}
+
+impl Checked {
+    pub fn seen(&self) -> Seen<'_> {
+        Seen { call: self.call, planned: None, address: self.input.address, stream: self.stream }
     }
 }
 

@@ -7,8 +7,10 @@ use crate::calls::batch::{Batch, poison};
 use crate::communicator::Shared;
 use crate::communicator::state::CommState;
 use crate::exec::Request;
+use crate::exec::check::Planned;
 use crate::exec::on_cpu;
 use crate::exec::on_gpu::Surroundings;
+use crate::observe::{Observer, Seen};
 use crate::{Communicator, Result};
 
 /// Checks one call, and runs it or enqueues it. An all-to-all-v needs a [`Batch`].
@@ -40,24 +42,39 @@ unsafe fn enqueue(shared: &Shared, request: Request, stream: Stream) -> Result<(
     // SAFETY: the output is checked, and the caller vouches for it and for the stream.
     let mut state =
         shared.lock().inspect_err(|_| unsafe { poison(shared, [(work.output, work.call.data_type, work.stream)]) })?;
-    let CommState { gpu: Some(gpu), windows, access, .. } = &mut *state else {
+    let CommState { gpu: Some(gpu), windows, access, observer, .. } = &mut *state else {
         unreachable!("the checker has seen a GPU")
     };
     shared.health.control_block.record_call(work.call.fingerprint().0);
+    if let Some(observer) = observer {
+        begin_observed(observer, shared, work);
+    }
     // SAFETY: the arguments are checked, and the caller vouches for the memory.
-    unsafe { gpu.enqueue(Surroundings { windows, access, health: &shared.health }, &work, stream) }
-        .map_err(|error| shared.health.fail_here(error))
+    let outcome = unsafe { gpu.enqueue(Surroundings { windows, access, health: &shared.health }, &work, stream) };
+    state.end_observed();
+    outcome.map_err(|error| shared.health.fail_here(error))
+}
+
+/// The call comes by value, since one whose address is taken leaves its registers on every path.
+#[inline(always)]
+fn begin_observed(observer: &mut Observer, shared: &Shared, work: Planned) {
+    observer.begin(std::iter::once(Seen::collective(&work)), |on_gpu| shared.selector(on_gpu));
 }
 
 #[inline(always)]
 unsafe fn run_on_host(shared: &Shared, request: &Request) -> Result<()> {
-    let work = shared.checker(None)?.collective(request)?;
+    let planned = shared.checker(None)?.collective(request)?;
     let mut state = shared.lock()?;
-    let CommState { cpu, windows, .. } = &mut *state;
-    let Path::Kernel(plan) = work.usual_path else { unreachable!("the ranks are on one host") };
+    let CommState { cpu, gpu, windows, observer, .. } = &mut *state;
+    let Path::Kernel(plan) = planned.usual_path else { unreachable!("the ranks are on one host") };
     // SAFETY: the caller vouches for the scalar.
-    let work = unsafe { on_cpu::collective(&work, plan, windows) };
-    let record = || shared.health.control_block.record_call(work.fingerprint.0);
+    let work = unsafe { on_cpu::collective(&planned, plan, windows) };
+    let record = || {
+        shared.health.control_block.record_call(work.fingerprint.0);
+        if let Some(observer) = observer {
+            begin_observed(observer, shared, planned);
+        }
+    };
     let shares = work.input.window.is_some() || work.output.window.is_some();
     if shares {
         on_cpu::start_sharing(windows, &shared.health)?;
@@ -67,5 +84,8 @@ unsafe fn run_on_host(shared: &Shared, request: &Request) -> Result<()> {
         shared.health.publish(&fault);
         shared.health.error()
     });
+    if let Some(observer) = observer {
+        observer.end(gpu.as_ref());
+    }
     if shares { on_cpu::finish_sharing(windows, cpu, &shared.health).and(outcome) } else { outcome }
 }

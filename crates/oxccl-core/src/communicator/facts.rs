@@ -13,8 +13,7 @@ pub fn is_in_call(comm: &Communicator) -> bool {
 
 /// A number that is the same on all ranks, and tells the communicator from others.
 pub fn hash_of(comm: &Communicator) -> u64 {
-    let bytes = comm.0.id.derive(format_args!("hash")).to_bytes();
-    bytes.iter().fold(0, |hash: u64, &byte| hash.rotate_left(8) ^ u64::from(byte))
+    super::hash_of_id(&comm.0.id)
 }
 
 /// This rank's place among those on its host, and their number.

@@ -28,6 +28,7 @@ use crate::exec::background::Background;
 use crate::exec::check::Checker;
 use crate::health::Health;
 use crate::health::watchdog::Watchdog;
+use crate::observe::Observer;
 use crate::{Config, Device, Error, ErrorKind, Result, UniqueId};
 
 /// How long an abort waits for kernels before it leaves them to a background thread.
@@ -80,7 +81,7 @@ impl Communicator {
         let health = Arc::new(Health::new(name, &team, control_plane.map(Arc::new)));
         let setup_settings = Settings { timeout: Some(config.settings.setup_timeout), ..config.settings.clone() };
         Watchdog::start(&team, health.clone(), None, setup_settings);
-        let state = CommState::connect(team, &health, &config)?;
+        let mut state = CommState::connect(team, &health, &config)?;
 
         let engine = state.gpu.as_ref().map(|gpu| &gpu.engine);
         let place = engine.map_or(format!("the CPU ({})", oxccl_cpu::simd_level()), |engine| {
@@ -98,12 +99,15 @@ impl Communicator {
 
         Watchdog::start(&state.team, health.clone(), Some(&state.windows), config.settings.clone());
         let at_exit = Arc::downgrade(&health);
-        health.control_block.at_exit.get_or_init(|| Box::new(move || Health::log_lost_call_at_exit(at_exit.upgrade())));
+        health.control_block.at_exit.get_or_init(|| Box::new(move || Health::at_exit(at_exit.upgrade())));
         let gpu = state.gpu.as_ref().map(|gpu| (gpu.engine.device().clone(), gpu.selector.clone()));
         config.device = Choice::Exactly(gpu.as_ref().map_or(Device::Cpu, |(gpu, _)| Device::Gpu(gpu.info().ordinal)));
+        let (id, hosts) =
+            (id.derive(format_args!("salt {}", state.salt)), state.cpu.selector.cluster().layout().hosts());
+        state.observer = Observer::new(&health, hash_of_id(&id), state.gpu.as_ref(), hosts, &config.settings);
         Ok(Self(Arc::new(Shared {
             health,
-            id: id.derive(format_args!("salt {}", state.salt)),
+            id,
             config,
             gin: Default::default(),
             cpu_selector: state.cpu.selector.clone(),
@@ -282,6 +286,12 @@ impl Drop for Shared {
             leave(state, &self.health);
         }
     }
+}
+
+/// A number that tells nothing of the id's secret.
+fn hash_of_id(id: &UniqueId) -> u64 {
+    let bytes = id.derive(format_args!("hash")).to_bytes();
+    bytes.iter().fold(0, |hash: u64, &byte| hash.rotate_left(8) ^ u64::from(byte))
 }
 
 /// Gives this rank's kernels a moment to end, then leaves. What they use is freed once they, and all graphs, are gone.

@@ -25,6 +25,7 @@ use crate::exec::on_gpu::Gpu;
 use crate::exec::signals::Signals;
 use crate::health::Health;
 use crate::memory::windows::Windows;
+use crate::observe::Observer;
 use crate::{Config, Error};
 
 /// The team goes first, so that its watchdog has stopped before anything is freed.
@@ -38,6 +39,7 @@ pub struct CommState {
     pub gpu: Option<Gpu>,
     pub windows: Windows,
     pub signals: Signals,
+    pub observer: Option<Box<Observer>>,
     pub is_suspended: bool,
     /// Rank 0's random number, which tells this communicator from others with its id.
     pub salt: u64,
@@ -84,10 +86,27 @@ impl CommState {
             Ok::<_, Failure>((access, cpu, gpu, windows, signals, salts[0].unwrap_or_default()))
         };
         match connect() {
-            Ok((access, cpu, gpu, windows, signals, salt)) => {
-                Ok(Self { team, control_plane, access, cpu, gpu, windows, signals, is_suspended: false, salt })
-            }
+            Ok((access, cpu, gpu, windows, signals, salt)) => Ok(Self {
+                team,
+                control_plane,
+                access,
+                cpu,
+                gpu,
+                windows,
+                signals,
+                observer: None,
+                is_suspended: false,
+                salt,
+            }),
             Err(failure) => Err(health.fail_here(failure)),
+        }
+    }
+
+    /// Tells any observer that the calls which it has seen begin have returned.
+    #[inline(always)]
+    pub fn end_observed(&mut self) {
+        if let Some(observer) = &mut self.observer {
+            observer.end(self.gpu.as_ref());
         }
     }
 

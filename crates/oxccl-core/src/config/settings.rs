@@ -101,8 +101,10 @@ settings! {
     "NCCL_NET_GDR_LEVEL" => gpu_direct_level: GpuDirectLevel = GpuDirectLevel::P2c, gpu_direct_level;
     "NCCL_NET_PLUGIN" => net_plugins: Option<String> = None, text::<String>;
     "NCCL_NVLS_ENABLE" => allows_multimem: bool = true, nonzero;
+    "NCCL_NVTX_DISABLE" => no_nvtx: bool = false, nonzero;
     "NCCL_P2P_DISABLE" => no_peer_access: bool = false, zero_or_one;
     "NCCL_P2P_LEVEL" => has_peer_level: bool = true, reaches_others;
+    "NCCL_PROFILER_PLUGIN" => profiler_plugin: Option<String> = None, text::<String>;
     "NCCL_SOCKET_FAMILY" => ip_family: Option<IpFamily> = None, ip_family;
     "NCCL_SOCKET_IFNAME" => interfaces: Option<String> = None, text::<String>;
     "NCCL_SOCKET_NTHREADS" => socket_threads: Option<usize> = None, |value| within::<usize>(value, 0.., "a number of threads");
@@ -118,6 +120,8 @@ settings! {
     "OXCCL_SECRET" => secret: Option<String> = None, text::<String>;
     "OXCCL_SETUP_TIMEOUT" => setup_timeout: Duration = Duration::from_secs(600), seconds;
     "OXCCL_TIMEOUT" => timeout: Option<Duration> = None, seconds;
+    "OXCCL_TRACE" => trace_folder: Option<PathBuf> = None, text::<PathBuf>;
+    "OXCCL_TRACE_CALLS" => trace_calls: usize = 1 << 16, |value| within::<usize>(value, 16..=1 << 24, "from 16 to 16777216");
     "OXCCL_WARN_AFTER" => warn_after: Duration = Duration::from_secs(60), seconds;
 }
 

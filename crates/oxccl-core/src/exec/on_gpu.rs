@@ -20,6 +20,8 @@ pub struct Gpu {
     pub selector: Arc<Selector>,
     pub copy_engines: Option<CopyEngines>,
     pub gin: Option<GinCollectives>,
+    /// How many calls have taken the copy engines.
+    pub copy_engine_calls: u64,
     joined: Vec<GroupCall>,
     /// With peers on this host, and on others.
     transfers: [Vec<oxccl_gpu::Transfer>; 2],
@@ -74,7 +76,17 @@ struct Pending<'a> {
 impl Gpu {
     pub fn new(engine: Engine, selector: Selector, copy_engines: Option<CopyEngines>) -> Self {
         let (joined, transfers, plans, hazards) = Default::default();
-        Self { engine, selector: selector.into(), copy_engines, gin: None, joined, transfers, plans, hazards }
+        Self {
+            engine,
+            selector: selector.into(),
+            copy_engines,
+            gin: None,
+            copy_engine_calls: 0,
+            joined,
+            transfers,
+            plans,
+            hazards,
+        }
     }
 
     /// Enqueues a collective that is made alone, and is no all-to-all-v.
@@ -182,6 +194,7 @@ impl Gpu {
             ) {
                 (Path::CopyEngines, Some(offer), _) => {
                     self.flush(around, pending)?;
+                    self.copy_engine_calls += 1;
                     self.copy_engines.as_mut().expect("they have accepted it").enqueue(
                         &mut self.engine,
                         offer,

@@ -31,6 +31,16 @@ const WAIT_FOR_CALLS: Duration = Duration::from_millis(150);
 /// Past this many groups, the calls of all are forgotten.
 const MOST_GROUPS: usize = 512;
 
+/// Why a rank's observer is told to catch up.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Occasion {
+    Tick,
+    /// The process exits while the rank is a member.
+    Exit,
+}
+
+type CatchUp = Box<dyn Fn(&Health, Occasion) + Send + Sync>;
+
 /// Shared by a rank's calls, its watchdog, and whoever aborts it.
 pub struct Health {
     pub rank_table: RankTable,
@@ -42,6 +52,8 @@ pub struct Health {
     /// For kernels' waits for other hosts.
     pub port: OnceLock<oxccl_proxy::Handle>,
     pub watches: Watches,
+    /// Set if its calls are observed.
+    pub catch_up: OnceLock<CatchUp>,
     pub waits: Arc<Waits>,
     /// A timeout that the watchdog is yet to take over.
     pub new_timeout: Mutex<Option<Duration>>,
@@ -88,6 +100,7 @@ impl Health {
             port: OnceLock::new(),
             watches: Watches::default(),
             new_timeout: Mutex::default(),
+            catch_up: OnceLock::new(),
             last_started: Mutex::default(),
             groups: Mutex::default(),
             is_closed: false.into(),
@@ -194,7 +207,8 @@ impl Health {
     }
 
     /// The exiting thread has lost its thread-locals, which logging needs.
-    pub fn log_lost_call_at_exit(health: Option<Arc<Self>>) {
+    pub fn at_exit(health: Option<Arc<Self>>) {
+        health.iter().for_each(|health| health.catch_up.get().iter().for_each(|it| it(health, Occasion::Exit)));
         if let Some(health) = health.filter(|health| health.has_lost_a_call()) {
             let _ = std::thread::Builder::new().spawn(move || health.log_lost_call()).map(|thread| thread.join());
         }

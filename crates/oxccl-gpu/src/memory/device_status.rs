@@ -9,6 +9,7 @@ use oxccl_plan::{Fault, Fingerprint, MAX_RANKS, RankSet};
 
 use crate::driver::{Address, Device, Result};
 use crate::layout::*;
+use crate::memory::launch_times::{Counts, LaunchTimes};
 use crate::memory::pinned::PinnedPages;
 
 /// One block's wait for one signal, in a collective over GIN.
@@ -41,6 +42,7 @@ pub struct KernelWait {
 pub struct DeviceStatus {
     page: PinnedPages,
     ranks: usize,
+    launches: Counts,
     /// Across hosts: the port's pages, and where in them kernels count their transfers.
     pub(crate) transfer_counts: OnceLock<(Arc<PinnedPages>, usize)>,
 }
@@ -49,7 +51,7 @@ impl DeviceStatus {
     pub(crate) fn new(device: &Arc<dyn Device>, ranks: usize) -> Result<Self> {
         let page = PinnedPages::take(device, STATUS_BYTES)?;
         page.words().iter().for_each(|word| word.store(0, Relaxed));
-        Ok(Self { page, ranks, transfer_counts: OnceLock::new() })
+        Ok(Self { page, ranks, launches: Counts::default(), transfer_counts: OnceLock::new() })
     }
 
     pub(crate) fn address(&self) -> Address {
@@ -59,6 +61,12 @@ impl DeviceStatus {
     #[inline]
     pub(crate) fn word(&self, offset: usize) -> &AtomicU64 {
         &self.page.words()[offset / 8]
+    }
+
+    /// When launches have started and ended.
+    #[inline]
+    pub fn launch_times(&self) -> LaunchTimes<'_> {
+        LaunchTimes { counts: &self.launches, ring: &self.page.words()[STATUS_TIMES / 8..] }
     }
 
     /// Makes every wait of this rank's kernels fail, now and from now on.

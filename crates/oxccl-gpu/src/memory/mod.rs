@@ -4,4 +4,5 @@ pub mod allocation;
 pub mod device_status;
 pub mod geometry;
 pub mod heap;
+pub mod launch_times;
 pub mod pinned;

@@ -34,20 +34,32 @@ pub struct Plugin {
 
 /// The files to try for an entry of the list, or for none.
 fn files(entry: Option<&str>, is_amd: bool) -> Vec<String> {
-    let stems = if is_amd { &["librccl-net", "libnccl-net"][..] } else { &["libnccl-net"] };
+    files_of_kind("net", entry, is_amd)
+}
+
+/// The files to try for a plugin of some `kind`, such as "net", that a variable names by `entry` or not at all.
+pub fn files_of_kind(kind: &str, entry: Option<&str>, is_amd: bool) -> Vec<String> {
+    let stems = [format!("librccl-{kind}"), format!("libnccl-{kind}")];
+    let stems = &stems[usize::from(!is_amd)..];
     let Some(entry) = entry else { return vec![format!("{}.so", stems[0])] };
     let is_file = entry.contains('/') || entry.starts_with("lib") && entry.ends_with(".so");
     let suffixed = stems.iter().filter(|_| !is_file).map(|stem| format!("{stem}-{entry}.so"));
     std::iter::once(entry.into()).chain(suffixed).collect()
 }
 
-/// Nothing if there is no such file. `STATIC_PLUGIN` stands for the program itself.
 fn open(file: &str) -> Option<Result<Table, String>> {
+    Some(
+        open_library(file)?.and_then(|library| Table::find(&library).ok_or("it has no ncclNetPlugin_v7 to v12".into())),
+    )
+}
+
+/// Nothing if there is no such file. `STATIC_PLUGIN` stands for the program itself.
+pub fn open_library(file: &str) -> Option<Result<ManuallyDrop<Library>, String>> {
     let path = (!file.eq_ignore_ascii_case("STATIC_PLUGIN")).then_some(file);
     // SAFETY: the user, or whoever made the system, has put it there to be run.
     match unsafe { Library::open(path, RTLD_NOW | RTLD_LOCAL) } {
         // Its threads may outlive its communicators.
-        Ok(library) => Some(Table::find(&ManuallyDrop::new(library)).ok_or("it has no ncclNetPlugin_v7 to v12".into())),
+        Ok(library) => Some(Ok(ManuallyDrop::new(library))),
         Err(error) => {
             let cause = error.source().map_or_else(|| error.to_string(), ToString::to_string);
             (!cause.starts_with(&format!("{file}: cannot open shared object file: No such file"))).then_some(Err(cause))

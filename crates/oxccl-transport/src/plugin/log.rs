@@ -6,6 +6,7 @@ use std::sync::OnceLock;
 
 use tracing::{Dispatch, dispatcher};
 
+/// NCCL's `ncclDebugLogger_t`.
 pub type Logger = unsafe extern "C" fn(c_int, c_ulong, *const c_char, c_int, *const c_char, ...);
 
 unsafe extern "C" {
@@ -58,8 +59,8 @@ unsafe extern "C" fn sink(level: c_int, text: *const c_char) {
         let _ = LAST_WARNING.try_with(|last| last.replace(Some(text.into())));
     }
     dispatcher::with_default(LOG.get().expect("the logger is given out after it"), || match level {
-        5 => tracing::trace!("net plugin: {text}"),
-        _ if is_warning && !IS_QUIET.get() => tracing::warn!("net plugin: {text}"),
-        _ => tracing::info!("net plugin: {text}"),
+        5 => tracing::trace!("plugin: {text}"),
+        _ if is_warning && !IS_QUIET.get() => tracing::warn!("plugin: {text}"),
+        _ => tracing::info!("plugin: {text}"),
     });
 }

@@ -21,7 +21,8 @@ use std::sync::Arc;
 
 pub use abi::Device;
 use channel::{Context, Region};
-pub use library::{Options, Plugin};
+pub use library::{Options, Plugin, files_of_kind, open_library};
+pub use log::{Logger, logger};
 
 use crate::{Connection, Memory, Registration, Route, Share, Stream, Transport};
 

@@ -48,7 +48,7 @@ pub fn jobs(others: &[Job]) -> Vec<Job> {
         }),
         pair("its_log_is_ours", Target::Cpu, some_calls).in_processes().with("NCCL_DEBUG", "INFO").judged_by(
             |ending| {
-                said(ending, 2, "INFO net plugin: Strict version 12 has 2 devices of 12.5 Gb/s, and a 64");
+                said(ending, 2, "INFO plugin: Strict version 12 has 2 devices of 12.5 Gb/s, and a 64");
                 said(ending, 2, "on strict0, strict1");
             },
         ),

@@ -19,7 +19,7 @@ pub use stalls::{Cause, Stall, Watch, Watched, Watches};
 use crate::config::log::logged;
 use crate::config::settings::Settings;
 use crate::health::waits::{Need, Waiter};
-use crate::health::{Health, WAIT_FOR_CAUSE};
+use crate::health::{Health, Occasion, WAIT_FOR_CAUSE};
 use crate::memory::buffers::Mapper;
 use crate::memory::retirements::Retirements;
 use crate::memory::windows::Windows;
@@ -89,6 +89,7 @@ impl Watchdog {
             self.time_stalls();
             deadlock::tick(&health);
         }
+        health.catch_up.get().inspect(|catch_up| catch_up(&health, Occasion::Tick));
         self.mapper.iter().for_each(Mapper::wake);
         self.retirements.iter().for_each(|retirements| retirements.sweep(&health.control_block));
     }

@@ -4,6 +4,7 @@
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <time.h>
 #include <unistd.h>
 
 __thread OxcclHostIndex threadIdx, blockIdx, blockDim, gridDim;
@@ -234,6 +235,13 @@ void __syncthreads() { Block::current->SyncBlock(false); }
 int __syncthreads_or(int predicate) { return Block::current->SyncBlock(predicate != 0); }
 void __syncwarp() { Block::current->SyncWave(); }
 void oxccl_host_yield() { Block::current->Yield(); }
+
+// Like a GPU's, it is not the clock by which the host times its calls.
+unsigned long long oxccl_host_clock() {
+  timespec now;
+  clock_gettime(CLOCK_MONOTONIC, &now);
+  return (now.tv_sec + 1000ull) * 1000000000 + now.tv_nsec;
+}
 
 extern "C" void oxccl_host_run_block(const OxcclHostBlockJob* job) {
   blockIdx.x = job->index;

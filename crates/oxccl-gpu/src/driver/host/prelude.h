@@ -21,5 +21,6 @@ int __syncthreads_or(int predicate);
 void __syncwarp();
 // Lets the block's other threads run. Nothing else does, so every spin loop must call it.
 void oxccl_host_yield();
+unsigned long long oxccl_host_clock();
 
 #pragma GCC visibility pop

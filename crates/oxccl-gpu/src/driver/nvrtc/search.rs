@@ -45,13 +45,16 @@ fn python_folders(prefix: &Path) -> Vec<PathBuf> {
     pythons.flat_map(|python| wheel_folders(&python.path().join("site-packages/nvidia"))).chain([lib]).collect()
 }
 
-/// The folders of the CUDA libraries in a process's memory map, and of their sibling wheels.
+/// The folders of the CUDA libraries in a process's memory map, and of the wheels beside them or beside oxccl's own.
 fn beside_loaded_libraries(maps: &str) -> BTreeSet<PathBuf> {
     let mut folders = BTreeSet::new();
     for file in maps.lines().filter_map(|line| Some(Path::new(&line[line.find('/')?..]))) {
         let name = file.file_name().unwrap_or_default().as_bytes();
         if [&b"libcudart"[..], b"libcublas", b"libnvrtc"].iter().any(|prefix| name.starts_with(prefix)) {
             folders.extend(file.parent().map(Path::to_owned));
+        }
+        if let Some(package) = file.ancestors().skip(1).find(|folder| folder.ends_with("oxccl")) {
+            folders.extend(wheel_folders(&package.with_file_name("nvidia")));
         }
         let mut wheels = file.ancestors().skip(1);
         if let Some(nvidia) = wheels.find(|folder| folder.ends_with("nvidia")).filter(|_| name.starts_with(b"lib")) {
@@ -73,6 +76,14 @@ mod tests {
                     7f06-7f07 rw-p 00000000 00:00 0    [heap]";
         let expected = ["/my env/nvidia/cu13/lib", "/my env/nvidia/cuda_nvrtc/lib", "/opt/cuda/lib64"];
         assert_eq!(beside_loaded_libraries(maps), expected.map(PathBuf::from).into());
+    }
+
+    #[test]
+    fn oxccls_own_wheel_leads_to_its_siblings() {
+        for file in ["home/bin/oxccl", "home/lib/libnccl.so.2", "_native.abi3.so"] {
+            let maps = format!("7f00-7f01 r-xp 00000000 08:01 42   /oxccl/site-packages/oxccl/{file}");
+            assert!(beside_loaded_libraries(&maps).contains(Path::new("/oxccl/site-packages/nvidia/cu13/lib")));
+        }
     }
 
     #[test]
