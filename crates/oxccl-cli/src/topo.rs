@@ -6,7 +6,7 @@ use std::process::ExitCode;
 use anyhow::{Context, Result};
 use clap::builder::{PossibleValue, PossibleValuesParser};
 use oxccl_core::raw::Settings;
-use oxccl_explorer::{COLLECTIVES, Checked, Question, Report, SWEPT_HOSTS, Sweep};
+use oxccl_explorer::{COLLECTIVES, Checked, Drawn, Question, Report, SWEPT_HOSTS, Sweep};
 use oxccl_plan::AlgorithmFilter;
 use oxccl_plan::Collective;
 use oxccl_plan::cluster::GinBackEnd;
@@ -55,9 +55,9 @@ pub struct Args {
     /// Write the machine as a topology file
     #[arg(long, help_heading = "Output", value_name = "FILE")]
     xml: Option<PathBuf>,
-    /// The ring to draw
-    #[arg(long, help_heading = "Output", value_name = "N", default_value_t = 0)]
-    ring: usize,
+    /// The ring to draw, in place of what a large allreduce or the --collective sends
+    #[arg(long, help_heading = "Output", value_name = "N")]
+    ring: Option<usize>,
 
     #[command(flatten, next_help_heading = "What a file leaves out")]
     hints: Hints,
@@ -95,7 +95,7 @@ pub fn main(args: Args) -> Result<ExitCode> {
     if args.check {
         return check(&args);
     }
-    if args.ring > 0 && args.html.is_none() && args.svg.is_none() {
+    if args.ring.is_some() && args.html.is_none() && args.svg.is_none() {
         output::note("--ring has no effect without --html or --svg");
     }
     let (source, machine) = args.machine()?;
@@ -103,12 +103,20 @@ pub fn main(args: Args) -> Result<ExitCode> {
         Some(algorithms) => algorithms,
         None => Settings::get()?.algorithms.as_deref().unwrap_or_default().parse()?,
     };
-    let question =
-        Question { source, hosts: args.hosts.unwrap_or(1), without: args.without, algorithms, gin: args.gin };
+    let peer_level = Settings::get()?.peer_level();
+    let question = Question {
+        source,
+        hosts: args.hosts.unwrap_or(1),
+        without: args.without,
+        algorithms,
+        gin: args.gin,
+        peer_level,
+    };
     let report = Report::new(machine, &question)?;
+    let drawn = args.ring.map_or(Drawn::Plan(args.collective.unwrap_or(Collective::AllReduce)), Drawn::Ring);
     let files = [
-        args.html.map(|path| (path, report.to_html(args.ring))),
-        args.svg.map(|path| (path, report.to_svg(args.ring))),
+        args.html.map(|path| (path, report.to_html(drawn))),
+        args.svg.map(|path| (path, report.to_svg(drawn))),
         args.xml.map(|path| (path, Ok(report.machine.to_xml()))),
     ];
     for (path, contents) in files.into_iter().flatten() {
@@ -149,11 +157,11 @@ fn check(args: &Args) -> Result<ExitCode> {
         let built_in = Machine::models().iter().map(|model| Ok((model.name.to_owned(), Machine::model(model.name)?)));
         built_in.collect::<Result<_>>()?
     };
-    let (mut sweep, mut verdicts) = (Sweep::default(), Vec::new());
+    let (mut sweep, mut verdicts, peer_level) = (Sweep::default(), Vec::new(), Settings::get()?.peer_level());
     for (source, machine) in machines {
         let machine = machine.without(&args.without)?;
         for hosts in args.hosts.map_or(SWEPT_HOSTS.into(), |hosts| vec![hosts]) {
-            verdicts.push(Verdict { source: source.clone(), checked: sweep.check(&machine, hosts)? });
+            verdicts.push(Verdict { source: source.clone(), checked: sweep.check(&machine, hosts, peer_level)? });
         }
     }
     let defects: usize = verdicts.iter().map(|verdict| verdict.checked.defects.len()).sum();

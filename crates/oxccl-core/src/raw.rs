@@ -10,6 +10,8 @@ pub use oxccl_gpu::driver::Stream;
 pub use oxccl_gpu::{SIGNALS, Scale};
 pub use oxccl_plan::{Call, Collective, DataType, Op, Path, Selector, Shape};
 
+pub use oxccl_topo as topo;
+
 pub use crate::access::registry::register as register_for_gda;
 pub use crate::calls::batch::{Batch, Segments};
 pub use crate::calls::one_sided::{OneSided, Payload};
@@ -52,6 +54,11 @@ pub fn settings_of(config: &mut Config) -> &mut Settings {
 /// Uses this driver, and not the one that the settings ask for.
 pub fn with_driver(config: Config, driver: Arc<dyn driver::Driver>) -> Config {
     Config { driver: Some(driver), ..config }
+}
+
+/// Plans as though a host's ranks were on this machine's GPUs in turn, whichever they are really on.
+pub fn with_machine(config: Config, machine: Arc<oxccl_topo::Machine>) -> Config {
+    Config { machine: Some(machine), ..config }
 }
 
 /// Uses this transport between hosts, and not the one that set-up would choose. All ranks must do alike.

@@ -21,7 +21,11 @@ fn main() -> Outcome {
 fn measure(source: &str, hosts: usize, read: fn(&str) -> Result<Machine, TopoError>) -> Outcome {
     let start = Instant::now();
     let report = Report::new(read(source)?, &Question { hosts, ..Question::about(source) })?;
-    black_box((serde_json::to_string_pretty(&report)?, report.to_text(None), report.to_html(0)?));
+    black_box((
+        serde_json::to_string_pretty(&report)?,
+        report.to_text(None),
+        report.to_html(oxccl_explorer::Drawn::Ring(0))?,
+    ));
     let milliseconds = start.elapsed().as_secs_f64() * 1e3;
     let status = std::fs::read_to_string("/proc/self/status")?;
     let peak = status.lines().find_map(|line| line.strip_prefix("VmHWM:")).ok_or("the system gives no peak")?;

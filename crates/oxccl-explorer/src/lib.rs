@@ -26,7 +26,8 @@ mod tables;
 mod text;
 mod words;
 
-pub use planner::{Alternative, COLLECTIVES, CollectivePlans, SizePlan};
+pub use diagram::Drawn;
+pub use planner::{Alternative, COLLECTIVES, CollectivePlans, Flow, SizePlan};
 pub use report::{Loss, MAX_HOSTS, Question, Report};
 pub use sweep::{Checked, SWEPT_HOSTS, Sweep};
 

@@ -3,8 +3,8 @@
 use oxccl_plan::cluster::{Cluster, GinBackEnd, GinMeans, HostCosts, Limit, NetworkCosts, ProgramPlan};
 use oxccl_plan::program::Recipe;
 use oxccl_plan::{Algorithm, AlgorithmFilter, Call, Collective, DataType, Domain, Estimate, HostLayout, MAX_RANKS};
-use oxccl_plan::{NetworkAlgorithm, Path, Plan, Protocol, Selector};
-use oxccl_topo::Machine;
+use oxccl_plan::{Links, NetworkAlgorithm, Path, Placement, Plan, Protocol, Selector};
+use oxccl_topo::{GpuId, Hop, LinkId, Machine, PeerLevel};
 use serde::Serialize;
 
 use crate::{Error, MAX_HOSTS};
@@ -14,6 +14,8 @@ pub const COLLECTIVES: [Collective; 8] = {
     use Collective::*;
     [AllReduce, AllGather, ReduceScatter, AllToAll, Broadcast, Reduce, Gather, Scatter]
 };
+
+const GPU_LIMIT: &str = "the GPU's blocks or memory";
 
 /// From 8 bytes to 8 GiB.
 const SIZE_BITS: std::ops::RangeInclusive<u32> = 3..=33;
@@ -25,6 +27,23 @@ pub struct CollectivePlans {
     pub name: &'static str,
     /// Each power of two that has an element for every segment.
     pub sizes: Vec<SizePlan>,
+    /// What the largest size sends from each GPU of a host to each other. Empty across hosts.
+    pub flows: Vec<Flow>,
+}
+
+/// What one GPU writes to another in a call.
+#[derive(Clone, Debug, Serialize)]
+pub struct Flow {
+    /// The writer.
+    pub from: GpuId,
+    /// The reader.
+    pub to: GpuId,
+    /// As a part of the call's size.
+    pub share: f64,
+    /// Whether it passes through host memory.
+    pub through_host: bool,
+    /// The links that it crosses.
+    pub hops: Vec<Hop>,
 }
 
 /// The plan for one size, and what the cost model predicts of it.
@@ -62,15 +81,17 @@ pub struct Alternative {
 }
 
 /// A rank on each GPU of equal hosts.
-pub(crate) struct Planner {
+pub(crate) struct Planner<'a> {
+    placement: Placement<'a>,
+    links: Option<Links>,
     host_limit: String,
     /// With the link that limits it, if the machine has a NIC.
     network: Option<(NetworkCosts, String)>,
     pub cluster: Cluster,
 }
 
-impl Planner {
-    pub fn new(machine: &Machine, hosts: usize) -> Result<Self, Error> {
+impl<'a> Planner<'a> {
+    pub fn new(machine: &'a Machine, hosts: usize, level: Option<PeerLevel>) -> Result<Self, Error> {
         let refuse = |cause: String| Err(Error::Question(cause));
         let gpus = machine.gpu_ids();
         if !(1..=MAX_HOSTS).contains(&hosts) {
@@ -80,14 +101,20 @@ impl Planner {
             return refuse(format!("plans need 1 to {MAX_RANKS} GPUs on a host, and this one has {}", gpus.len()));
         }
         let layout = HostLayout::uniform(hosts, gpus.len())?;
-        let domain = oxccl_gpu::team_on(machine, &gpus, oxccl_plan::net::staging_bytes(&layout)).domain(machine);
-        let modelled_to_each_peer = 1.0 / (f64::from(domain.costs.zero_copy_byte) * (gpus.len() - 1) as f64);
-        let host_limit = match machine.bottleneck(machine.paths().iter().flatten()) {
+        let (count, placement) = (gpus.len(), Placement::new(machine, gpus, level));
+        let team = oxccl_gpu::team_on(placement, oxccl_plan::net::staging_bytes(&layout));
+        let (domain, placement) = (team.domain(), &team.placement);
+        let modelled_to_each_peer = 1.0 / (f64::from(domain.costs.zero_copy_byte) * (count - 1) as f64);
+        let pairs = (0..count * count).map(|pair| [pair / count, pair % count]).filter(|[from, to]| from != to);
+        let route = if placement.uses_host_memory() { Machine::host_path } else { Machine::path };
+        let paths: Vec<_> = pairs.map(|[from, to]| route(machine, GpuId(from), GpuId(to))).collect();
+        let host_limit = match machine.bottleneck(&paths) {
             Some((hop, to_each_peer)) if modelled_to_each_peer > 0.99 * to_each_peer => machine.link_name(hop.link),
-            _ => "the GPU's blocks or memory".to_owned(),
+            _ => GPU_LIMIT.to_owned(),
         };
         let network = NetworkCosts::of(machine).map(|(costs, limit)| (costs, machine.link_name(limit.link)));
-        let alone = Self { host_limit, network, cluster: Cluster::of_host(domain) };
+        let links = placement.links(Vec::new());
+        let alone = Self { placement: team.placement, links, host_limit, network, cluster: Cluster::of_host(domain) };
         if hosts == 1 {
             return Ok(alone);
         }
@@ -99,7 +126,7 @@ impl Planner {
 
     /// What the library would choose with, if GIN had this back end.
     pub fn selector(&self, back_end: GinBackEnd, filter: &AlgorithmFilter) -> Selector {
-        let selector = Selector::new(self.cluster.clone(), filter.clone());
+        let selector = Selector::new(self.cluster.clone(), filter.clone()).with_links(self.links.clone());
         let nic_byte =
             if back_end == GinBackEnd::Gda { self.network.as_ref().map(|(costs, _)| costs.byte) } else { Some(0.0) };
         nic_byte.map(|nic_byte| selector.with_gin(GinMeans { back_end, nic_byte })).unwrap_or(selector)
@@ -124,6 +151,9 @@ impl Planner {
             Some(domain) => within_host(domain, call),
             None => self.programs(call).map(of_program).collect(),
         };
+        let scheduled = selector.best_schedule(call);
+        alternatives
+            .extend(scheduled.map(|plan| Alternative { name: plan.schedule.name.to_owned(), seconds: plan.seconds }));
         let over_gin = selector.estimate(call, &Path::Gin);
         alternatives.extend(over_gin.map(|gin| Alternative { name: gin.algorithm, seconds: gin.seconds[0] }));
         alternatives
@@ -150,10 +180,14 @@ impl Planner {
         };
         let sizes = self.calls(collective).map(|(size, call)| {
             let Estimate { algorithm, protocol, channels, seconds, limit } = selector.predict(&call);
-            let limit = match (limit, &self.network) {
-                (Limit::Latency, _) => "latency",
-                (Limit::Network, Some((_, link))) => link,
-                _ => &self.host_limit,
+            let scheduled = selector.scheduled(&call).filter(|_| !selector.goes_over_gin(&call));
+            let limit = match (limit, &self.network, scheduled) {
+                (Limit::Latency, ..) => "latency".to_owned(),
+                (Limit::Network, Some((_, link)), _) => link.clone(),
+                (.., Some(plan)) => {
+                    plan.limit.map_or(GPU_LIMIT.to_owned(), |edge| self.placement.machine.link_name(LinkId(edge / 2)))
+                }
+                _ => self.host_limit.clone(),
             };
             let bus_bytes = bus_segments * call.segment_bytes() as f64;
             SizePlan {
@@ -165,11 +199,32 @@ impl Planner {
                 seconds_in_windows: seconds[1],
                 bus_bandwidth: bus_bytes / seconds[0],
                 bus_bandwidth_in_windows: bus_bytes / seconds[1],
-                limit: limit.to_owned(),
+                limit,
                 alternatives: self.alternatives(selector, &call),
             }
         });
-        CollectivePlans { name: collective.name(), sizes: sizes.collect() }
+        CollectivePlans { name: collective.name(), sizes: sizes.collect(), flows: self.flows(collective, selector) }
+    }
+
+    fn flows(&self, collective: Collective, selector: &Selector) -> Vec<Flow> {
+        let (Some(domain), Some((size, call))) = (selector.single_host(), self.calls(collective).last()) else {
+            return Vec::new();
+        };
+        let (scheduled, direct) = (selector.scheduled(&call), domain.plan(&call));
+        let pairs = (0..domain.ranks).flat_map(|from| (0..domain.ranks).map(move |to| [from, to]));
+        let flow = |[from, to]: [usize; 2]| {
+            let segments = scheduled
+                .as_ref()
+                .map_or_else(|| direct.segments_sent(from, to), |it| it.schedule.segments_sent(from, to));
+            let through_host = match scheduled {
+                Some(_) => !self.placement.peers[from].contains(to),
+                None => self.placement.uses_host_memory(),
+            };
+            let route = if through_host { Machine::host_path } else { Machine::path };
+            let (from, to, share) = (GpuId(from), GpuId(to), segments * call.segment_bytes() as f64 / size as f64);
+            Flow { from, to, share, through_host, hops: route(self.placement.machine, from, to).hops }
+        };
+        pairs.filter(|[from, to]| from != to).map(flow).filter(|flow| flow.share > 0.0).collect()
     }
 }
 

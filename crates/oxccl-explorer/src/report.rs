@@ -3,7 +3,7 @@
 use oxccl_plan::AlgorithmFilter;
 use oxccl_plan::cluster::GinBackEnd;
 use oxccl_plan::program::tree_parent;
-use oxccl_topo::{Branch, Machine, NearestNic, Path, Rings, Warning};
+use oxccl_topo::{Branch, Machine, NearestNic, Path, PeerLevel, Rings, Warning};
 use serde::Serialize;
 
 use crate::planner::Planner;
@@ -31,13 +31,15 @@ pub struct Question {
     pub algorithms: AlgorithmFilter,
     /// What collectives over GIN would run on.
     pub gin: GinBackEnd,
+    /// How far apart GPUs may map one another's memory, unless the machine decides.
+    pub peer_level: Option<PeerLevel>,
 }
 
 impl Question {
     /// About one whole host.
     pub fn about(source: &str) -> Self {
         let (algorithms, gin) = Default::default();
-        Self { source: source.to_owned(), hosts: 1, without: Vec::new(), algorithms, gin }
+        Self { source: source.to_owned(), hosts: 1, without: Vec::new(), algorithms, gin, peer_level: None }
     }
 }
 
@@ -60,9 +62,9 @@ pub struct Report {
     pub device_tree: Vec<Branch>,
     /// From each of its GPUs to each.
     pub paths: Vec<Vec<Path>>,
-    /// Each GPU's NIC.
+    /// Each GPU's NICs.
     pub nics: Vec<NearestNic>,
-    /// What each GPU can send when all send straight to one another, as the library's plans do.
+    /// What each GPU can send when all send straight to one another by loads and stores.
     pub direct_bandwidth: Option<f64>,
     /// The rings within a host, with their bandwidths and bound.
     pub host_rings: Option<Rings>,
@@ -104,9 +106,12 @@ impl Report {
         Ok(Self { losses: losses.collect(), ..report })
     }
 
-    fn of(machine: Machine, Question { source, hosts, algorithms, gin, .. }: &Question) -> Result<Self, Error> {
+    fn of(
+        machine: Machine,
+        Question { source, hosts, algorithms, gin, peer_level, .. }: &Question,
+    ) -> Result<Self, Error> {
         let (hosts, gpus) = (*hosts, machine.gpu_ids());
-        let (collectives, caveats) = match Planner::new(&machine, hosts) {
+        let (collectives, caveats) = match Planner::new(&machine, hosts, *peer_level) {
             Ok(planner) => {
                 let selector = planner.selector(*gin, algorithms);
                 let plans = COLLECTIVES.map(|collective| planner.plans(collective, &selector));
@@ -127,7 +132,7 @@ impl Report {
             caveats,
             warnings: machine.warnings(),
             device_tree: machine.tree(),
-            nics: machine.nearest_nics(),
+            nics: machine.nic_shares(),
             direct_bandwidth: to_each_peer.map(|(_, bandwidth)| bandwidth * (gpus.len() - 1) as f64),
             rings: match host_chains.as_ref().or(host_rings.as_ref()) {
                 Some(found) => through_all_hosts(found, hosts),
@@ -154,9 +159,9 @@ impl Report {
             ("rings within a host", self.host_rings.as_ref().map(|found| found.bandwidth)),
             ("rings between hosts", self.host_chains.as_ref().map(|found| found.bandwidth)),
             ("each GPU straight to its peers", self.direct_bandwidth),
-            ("each GPU to the network", nics.map(|(_, bandwidth)| bandwidth)),
+            ("each GPU to the network", nics.map(|(_, each)| each * (self.nics.len() / self.paths.len()) as f64)),
         ];
-        let predicted = self.collectives.iter().filter_map(|CollectivePlans { name, sizes }| {
+        let predicted = self.collectives.iter().filter_map(|CollectivePlans { name, sizes, .. }| {
             let plan = sizes.iter().find(|plan| plan.size == LOSS_SIZE && plan.bus_bandwidth > 0.0)?;
             Some((format!("{name} of {}, predicted bus bandwidth", words::size(LOSS_SIZE)), plan.bus_bandwidth))
         });

@@ -2,9 +2,10 @@
 
 use std::collections::HashMap;
 
+use oxccl_plan::cluster::GinBackEnd;
 use oxccl_plan::program::{Defect, Recipe, Variant, check};
-use oxccl_plan::{Call, Collective, DataType};
-use oxccl_topo::Machine;
+use oxccl_plan::{AlgorithmFilter, Call, Collective, DataType};
+use oxccl_topo::{Machine, PeerLevel};
 use serde::Serialize;
 
 use crate::planner::Planner;
@@ -35,15 +36,22 @@ pub struct Checked {
 
 impl Sweep {
     /// Checks each collective at each size with every algorithm, chosen or not, staged and zero-copy, and the first and last rank as root.
-    pub fn check(&mut self, machine: &Machine, hosts: usize) -> Result<Checked, Error> {
-        let planner = Planner::new(machine, hosts)?;
+    pub fn check(&mut self, machine: &Machine, hosts: usize, level: Option<PeerLevel>) -> Result<Checked, Error> {
+        let planner = Planner::new(machine, hosts, level)?;
         let (ranks, layout) = (planner.ranks(), planner.cluster.layout());
         let sized = COLLECTIVES.into_iter().flat_map(|collective| planner.calls(collective)).map(|(_, call)| call);
         let calls = sized.chain([Call::new(Collective::Barrier, 0, DataType::U8)]).flat_map(|call| {
             [call].into_iter().chain(call.collective.is_rooted().then_some(Call { root: ranks - 1, ..call }))
         });
         let mut checked = Checked { hosts, ranks, plans: 0, defects: Vec::new() };
+        let (selector, mut schedules) =
+            (planner.selector(GinBackEnd::default(), &AlgorithmFilter::default()), HashMap::new());
         for call in calls {
+            if let Some(plan) = selector.best_schedule(&call) {
+                checked.plans += 1;
+                let verdict = schedules.entry(plan.schedule.recipe).or_insert_with(|| plan.schedule.check());
+                checked.defects.extend(verdict.as_ref().err().map(|defect| format!("{call} on a schedule: {defect}")));
+            }
             let one_lane = Recipe::of(&call, layout);
             let recipes: Vec<_> = match hosts {
                 1 => [Recipe { lanes: ranks, ..one_lane }]

@@ -82,7 +82,13 @@ impl Report {
     pub(crate) fn ring_tables(&self) -> impl Iterator<Item = (&'static str, String, Table)> {
         let direct = self.direct_bandwidth.map(rate).unwrap_or_default();
         let searches = [
-            ("Rings within a host", &self.host_rings, format!("Plans go direct instead, where links allow {direct}.")),
+            (
+                "Rings within a host",
+                &self.host_rings,
+                format!(
+                    "Sending straight to every peer gets {direct}; large calls follow the links where that is faster."
+                ),
+            ),
             ("Rings between hosts", &self.host_chains, "Plans give each GPU its own rail instead.".to_owned()),
         ];
         searches.into_iter().filter_map(|(title, found, plans)| {

@@ -1,5 +1,6 @@
 // The executor: one launch for all of a group's collectives, sends and receives, on one host or many.
-// Each block runs its tasks in order, and a task is a program looped over chunks.
+// Each block runs its tasks in order, and a task is a program looped over chunks. A schedule is one phase, whose moves
+// lag behind one another by whole chunks.
 constexpr bool kMayTransfer = true, kMaySpanHosts = true;
 #include "backlog.h"
 #include "moves.h"
@@ -32,11 +33,10 @@ class TaskRun {
           !__syncthreads_or(threadIdx.x < group_team.ranks && headers[threadIdx.x][kInputAddress] == kNeedsStaging);
       knows_outcome_ = true;
     }
-    u64 begin = task_.begin;
+    u32 number = 0;
     do {
-      if (!run_chunk(begin, is_last)) return false;
-      begin += u64(job_.chunk_pieces) * task_.piece_bytes[is_zero_copy_];
-    } while (begin < task_.end);
+      if (!run_chunk(number++, is_last)) return false;
+    } while (number <= job_.lag || begin_of(number - job_.lag) < task_.end);
     if (!receive_headers()) return false;
     // A peer that gave up after its signal may have poisoned a buffer while it was being read.
     if (is_zero_copy_ && __syncthreads_or(threadIdx.x == 0 && has_failed(group_team))) return false;
@@ -51,6 +51,10 @@ class TaskRun {
 
  private:
   static OXCCL_INLINE bool spans_hosts() { return group().port.net != 0; }
+
+  OXCCL_INLINE u64 begin_of(u32 chunk_number) const {
+    return task_.begin + u64(chunk_number) * job_.chunk_pieces * task_.piece_bytes[is_zero_copy_];
+  }
 
   OXCCL_INLINE Introduction introduce() const {
     u64 scale = job_.scale_bytes ? load_unit(job_.scale, job_.scale_bytes) : job_.scale;
@@ -71,12 +75,12 @@ class TaskRun {
     return !__syncthreads_or(!channel_.receive_headers<kHeaderFields>());
   }
 
-  OXCCL_INLINE bool run_chunk(u64 begin, bool is_last) {
+  OXCCL_INLINE bool run_chunk(u32 number, bool is_last) {
     const PhaseArgs* phase = group_at<PhaseArgs>(job_.phases[is_zero_copy_]);
     u32 exchanges = 0;
     for (const PhaseArgs* end = phase + job_.phase_counts[is_zero_copy_]; phase < end;
          exchanges += phase++->exchanges != 0) {
-      if (threadIdx.x == kThreads - 1) place_chunk(begin, exchanges);
+      if (threadIdx.x == kThreads - 1) place_chunk(number, exchanges);
       if (!await_signals(*phase)) return false;
       // Every counterpart is resident by now, so a kernel that starts early cannot keep one out.
       bool waits_no_more = is_last && phase + 1 == end && !phase->exchanges && chunk.end == task_.end && !backlog;
@@ -95,7 +99,7 @@ class TaskRun {
     return true;
   }
 
-  OXCCL_INLINE void place_chunk(u64 begin, u32 exchanges) const {
+  OXCCL_INLINE void place_chunk(u32 number, u32 exchanges) const {
     const Team& team = group_team;
     u32 piece = task_.piece_bytes[is_zero_copy_];
     u64 inbox = channel_.staging_area(team.rank, true), outbox = channel_.staging_area(team.rank, false);
@@ -104,12 +108,17 @@ class TaskRun {
       outbox = channel_.packet_area(team.rank) + team.headers_bytes + exchanges * exchange_bytes;
       inbox = outbox - exchange_bytes;
     }
-    u64 end = least(task_.end, begin + u64(job_.chunk_pieces) * piece);
+    u64 begin = begin_of(number), end = least(task_.end, begin + u64(job_.chunk_pieces) * piece);
     u64 net = group().port.net + net_area() + group().port.signals_bytes;
-    chunk = {&job_, begin,
-             end,   inbox,
-             net,   outbox - heap_of(team, team.rank),
-             piece, task_.in_packets ? channel_.flag() : 0};
+    chunk = {&job_,
+             begin,
+             end,
+             number,
+             inbox,
+             net,
+             outbox - heap_of(team, team.rank),
+             piece,
+             task_.in_packets ? channel_.flag() : 0};
   }
 
   // Its offset in every rank's net buffer, and what its signals are set to.

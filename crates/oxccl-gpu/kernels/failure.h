@@ -20,6 +20,10 @@ OXCCL_INLINE u64 heap_of(const Team& team, u32 rank) {
 OXCCL_INLINE u64 heap_gap_after(const Team& team, u32 rank) {
   return kPeersMayBeScattered ? heap_of(team, rank + 1) - heap_of(team, rank) : team.heap_stride;
 }
+// How much further than in its heap the rank `at` keeps the large messages between this rank and `peer`.
+OXCCL_INLINE u64 link_offset(const Team& team, u32 at, u32 peer) {
+  return team.links ? load_constant(team.links + 16 * peer + (at == team.rank ? 0 : 8)) : 0;
+}
 OXCCL_INLINE u64 failed_flag(const Team& team, u32 rank) { return heap_of(team, rank) + kControlFailed; }
 OXCCL_INLINE bool has_failed(const Team& team) { return load_relaxed(failed_flag(team, team.rank)) != 0; }
 

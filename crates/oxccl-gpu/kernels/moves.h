@@ -6,6 +6,7 @@
 #pragma once
 
 #include "group.h"
+#include "multicast.h"
 #include "reduce_copy.h"
 #include "transfers.h"
 
@@ -20,6 +21,8 @@ constexpr u32 kMostInRun = 16;
 struct Chunk {
   const JobArgs* job;
   u64 begin, end;
+  // How many chunks of its task have come before it.
+  u32 number;
   // The addresses of this rank's staged data and of its net area, and the offset of the staging area in a peer's heap.
   u64 inbox, net, outbox;
   u32 piece_bytes;
@@ -55,7 +58,9 @@ class Cursor {
         call_(call_at(start(move) + in_move)),
         in_call_(start(move) + in_move - call_.start) {}
 
-  static OXCCL_INLINE u64 start(const MoveStep& move) { return chunk.begin + move.first * chunk.piece_bytes; }
+  static OXCCL_INLINE u64 start(const MoveStep& move) {
+    return chunk.begin + move.first * chunk.piece_bytes - u64(move.lag * chunk.job->chunk_pieces) * chunk.piece_bytes;
+  }
 
   // The bytes from here to the end of the call, or `most`.
   OXCCL_INLINE u32 left(u32 most) const {
@@ -69,8 +74,11 @@ class Cursor {
   OXCCL_INLINE u64 address(PlaceArgs place, u32 growth) const {
     u32 staged = place.offset * chunk.piece_bytes + in_move_ * growth, spread = chunk.flag ? 2 : 1;
     if (place.area == kAreaNet) return chunk.net + staged;
-    if (place.area == kAreaInbox) return chunk.inbox + spread * staged;
-    if (place.area == kAreaOutbox) return heap_of(group_team, place.rank) + chunk.outbox + spread * staged;
+    if (place.area == kAreaInbox || place.area == kAreaOutbox) {
+      u32 at = place.area == kAreaInbox ? group_team.rank : place.rank;
+      u64 area = place.area == kAreaInbox ? chunk.inbox : heap_of(group_team, at) + chunk.outbox;
+      return area + spread * staged + (chunk.flag ? 0 : link_offset(group_team, at, place.rank));
+    }
     u64 buffer = place.area == kAreaInput ? call_.input : call_.output;
     if (place.rank != group_team.rank)
       buffer = headers[place.rank][place.area == kAreaInput ? kInputAddress : kOutputAddress];
@@ -97,6 +105,28 @@ class Cursor {
     sync_lanes(kAllLanes);
     bool is_in_place = !(move_.flags & kMoveFolds) && move_.destinations == 1 && run.sources[0] == run.destinations[0];
     if (!is_in_place) run.run(reduction(), Passage(move_.passage));
+  }
+
+  // By one wave: the switch's sum of staged data, to the output or to every rank's staging memory.
+  OXCCL_INLINE void sum_in_switch(u32 bytes) const {
+    constexpr u32 kBatch = 4, kRow = 16 * kWave;
+    PlaceArgs to = place(1);
+    u64 from = chunk.inbox + chunk.job->multicast + place(0).offset * chunk.piece_bytes + in_move_;
+    u64 copies = heap_of(group_team, group_team.rank) + chunk.outbox + chunk.job->multicast;
+    u64 target = to.area == kAreaOutput ? address(to, 1) : copies + to.offset * chunk.piece_bytes + in_move_;
+    fence_aliases();
+    OXCCL_ROLLED for (u32 at = 16 * lane_index(); at < bytes; at += kBatch * kRow) {
+      Pack sums[kBatch] = {};
+      OXCCL_UNROLL for (u32 i = 0; i < kBatch; i++) {
+        if (at + i * kRow < bytes) sums[i] = sum_of_copies(data_type_of(call_.call), from + at + i * kRow);
+      }
+      OXCCL_ROLLED for (u32 row = at; row < least(bytes, at + kBatch * kRow); row += kRow) {
+        to.area == kAreaOutput ? store_pack(target + row, least(bytes - row, 16u), sums[0])
+                               : store_to_copies(target + row, sums[0]);
+        OXCCL_UNROLL for (u32 i = 1; i < kBatch; i++) sums[i - 1] = sums[i];
+      }
+    }
+    fence_aliases();
   }
 
   // By one thread. False if a wait has failed.
@@ -139,7 +169,14 @@ class Cursor {
   OXCCL_INLINE bool fold_sources(Arithmetic arithmetic, u32 offset, u32 bytes, Fold& fold) const {
     constexpr u32 kBatch = 4;
     fold = {};
-    OXCCL_ROLLED for (u32 first = 0; first < move_.sources; first += kBatch) {
+    u32 carried = move_.growths[2];
+    if (carried) {
+      u64 at = address(place(0), carried);
+      OXCCL_UNROLL for (u32 word = 0; word < 4; word++) {
+        if (word < carried) fold.words[word] = load<u64>(at + 8 * word);
+      }
+    }
+    OXCCL_ROLLED for (u32 first = carried != 0; first < move_.sources; first += kBatch) {
       u32 count = least<u32>(move_.sources - first, kBatch);
       Units units = {};
       Pack packets[kBatch] = {};
@@ -173,7 +210,11 @@ class Cursor {
 
 // By one wave: bytes [at, end) of a move. False for a thread whose wait has failed.
 OXCCL_INLINE bool move_tile(const MoveStep& move, u32 at, u32 end) {
-  bool ok = true, has_runs = !chunk.flag && move.growths[0] == 1 && move.growths[1] == 1 &&
+  if (kHasMulticast && chunk.job->multicast && move.flags & kMoveFolds) {
+    Cursor(move, at).sum_in_switch(end - at);
+    return true;
+  }
+  bool ok = true, has_runs = !chunk.flag && move.growths[0] == 1 && move.growths[1] == 1 && !move.growths[2] &&
                              move.sources <= kMostInRun && move.destinations <= kMostInRun;
   while (at < end) {
     u32 run = 0;
@@ -198,7 +239,7 @@ OXCCL_INLINE bool run_moves(const PhaseArgs& phase) {
   bool ok = true;
   OXCCL_ROLLED for (u32 number = 0; number < phase.move_count; number++) {
     const MoveStep& move = group_at<MoveStep>(phase.moves)[number];
-    u64 start = least(Cursor::start(move), chunk.end);
+    u64 start = move.lag > chunk.number ? chunk.end : least(Cursor::start(move), chunk.end);
     u32 bytes = u32(least<u64>(chunk.end - start, move.pieces * chunk.piece_bytes)),
         tiles = (bytes + tile - 1) >> lowest_bit(tile);
     OXCCL_ROLLED for (; index < tiles; index += kWaves) ok &=

@@ -81,6 +81,9 @@ class PacketCollective {
  private:
   OXCCL_INLINE bool is_two_shot() const { return kIsGeneral ? args_.two_shot : kShape == kTwoShot; }
   OXCCL_INLINE bool reduces_or_relays() const { return kIsGeneral ? combines(args_) : kShape != kConcatenation; }
+  OXCCL_INLINE bool multicasts(u32 hop) const {
+    return kHasMulticast && !kIsJoined && (hop || kShape != kTwoShot) && route_.multicast[hop];
+  }
   OXCCL_INLINE u32 batched_ranks() const { return kIsGeneral ? team_.ranks : 1; }
   OXCCL_INLINE u32 piece_bytes() const { return is_two_shot() ? least(bytes_, args_.slot_bytes) : bytes_; }
 
@@ -150,6 +153,11 @@ class PacketCollective {
         // Opening the channel behind the loads lets the two overlap.
         if (!kIsJoined || at == 8 * threadIdx.x) ok_ &= channel_.open();
         if (!ok_) return;
+        if (multicasts(0)) {
+          multicast_packet(channel_.packet_area(rank) + route_.multicast[0] + place(0, rank, at), units[0],
+                           channel_.flag());
+          break;
+        }
         u64 to = channel_.packet_area(first) + place(0, rank, at);
         OXCCL_UNROLL for (u32 i = 0; i < kBatch; to += heap_gap_after(team_, first + i), i++) {
           if (batch >> i & 1) send_packet(to, units[i], channel_.flag());
@@ -250,6 +258,10 @@ class PacketCollective {
   }
 
   OXCCL_INLINE void pass_on(u32 at, u64 unit) const {
+    if (multicasts(1)) {
+      u64 to = channel_.packet_area(team_.rank) + route_.multicast[1] + place(1, team_.rank, at);
+      return multicast_packet(to, unit, channel_.flag());
+    }
     OXCCL_ROLLED for (u32 first = 0; first < batched_ranks(); first += kBatch) {
       u64 to = channel_.packet_area(first) + place(1, team_.rank, at);
       OXCCL_UNROLL for (u32 i = 0; i < kBatch; to += heap_gap_after(team_, first + i), i++) {

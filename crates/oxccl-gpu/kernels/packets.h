@@ -16,6 +16,12 @@ OXCCL_INLINE void send_packet(u64 address, u64 unit, u32 flag) {
   store_halves_relaxed(address, {u64(flag) << 32 | u32(unit), u64(flag) << 32 | unit >> 32});
 }
 
+// To every rank at once.
+OXCCL_INLINE void multicast_packet(u64 address, u64 unit, u32 flag) {
+  u32 words[4] = {u32(unit), flag, u32(unit >> 32), flag};
+  multicast_store<4>(address, words);
+}
+
 OXCCL_INLINE bool has_arrived(Pack packet, u32 flag) { return packet.low >> 32 == flag && packet.high >> 32 == flag; }
 
 OXCCL_INLINE u64 unit_of(Pack packet) { return packet.high << 32 | u32(packet.low); }

@@ -61,10 +61,12 @@ inline T* aligned(u64 address) {
 }
 template <class T>
 inline T load(u64 address) {
+  if (oxccl_host_is_metered) oxccl_host_meter(address, sizeof(T), false);
   return *aligned<T>(address);
 }
 template <class T>
 inline void store(u64 address, T value) {
+  if (oxccl_host_is_metered) oxccl_host_meter(address, sizeof(T), true);
   *aligned<T>(address) = value;
 }
 inline u64 load_relaxed(u64 address) { return __atomic_load_n(aligned<u64>(address), __ATOMIC_RELAXED); }

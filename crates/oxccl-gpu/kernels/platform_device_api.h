@@ -1,4 +1,4 @@
-// The part of platform.h that only the device API needs: atomic adds, groups of lanes and waves, and multicast.
+// The part of platform.h that the device API needs most: atomic adds, groups of lanes and waves, and multicast.
 #pragma once
 
 #if defined(__CUDACC__) && !defined(__HIP__)
@@ -180,6 +180,11 @@ OXCCL_INLINE u32 read_lane(Lanes lanes, u32 value, u32 lane) { return __shfl_syn
 
 #if __CUDA_ARCH__ >= 900 && __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1202
 
+constexpr bool kHasMulticast = true;
+
+// Orders accesses to the same memory through its multicast address and through its own.
+OXCCL_INLINE void fence_aliases() { asm volatile("fence.proxy.alias;" ::: "memory"); }
+
 OXCCL_INLINE void multicast_increment(u64 address) {
   asm volatile("multimem.red.relaxed.sys.global.add.u64 [%0], 1;" ::"l"(address) : "memory");
 }
@@ -236,12 +241,30 @@ OXCCL_INLINE void multicast_sum(const T*, u64 address, u32* words) {
 
 #else
 
+OXCCL_INLINE void fence_aliases() {}
+
 // No multicast address exists for this target, so an access through one is a fault.
 OXCCL_INLINE void multicast_increment(u64) { store_relaxed(0, 0); }
+#ifdef OXCCL_HOST
+// The test driver has stores, and what the built-in kernels make their sums of.
+constexpr bool kHasMulticast = true;
+template <int kWords>
+OXCCL_INLINE void multicast_store(u64 address, const u32* words) {
+  u64 copies[64];
+  for (u32 copy = oxccl_host_find_copies(address, copies); copy-- > 0;) {
+    for (int word = 0; word < kWords; word += 2) {
+      kWords == 1 ? store(copies[copy], words[0])
+                  : store_relaxed(copies[copy] + 4 * word, u64(words[word + 1]) << 32 | words[word]);
+    }
+  }
+}
+#else
+constexpr bool kHasMulticast = false;
 template <int kWords>
 OXCCL_INLINE void multicast_store(u64, const u32*) {
   multicast_increment(0);
 }
+#endif
 template <int kWords>
 OXCCL_INLINE void multicast_sum(const void*, u64, u32* words) {
   for (int word = 0; word < kWords; ++word) words[word] = u32(load_relaxed(0));

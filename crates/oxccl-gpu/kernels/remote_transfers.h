@@ -129,7 +129,8 @@ class RemoteQueue {
       state_.value = in_round(bytes_of(transfer_->call), ++state_.chunks);
       state_.granted = least(state_.moved + grant % (1u << 24), share().bytes);
     }
-    return state_.is_open = 1;
+    state_.is_open = 1;
+    return true;
   }
 
   OXCCL_INLINE bool prepare_send(Move& move, NetPut& put) {

@@ -1,4 +1,5 @@
 // The kernels that go from one rank to another.
+#include "multicast.h"
 #include "one_sided.h"
 #include "transfers.h"
 
@@ -27,8 +28,18 @@ OXCCL_KERNEL(oxccl_wait, WaitArgs) {
   count_finished_block(args.team);
 }
 
-// Leaves this rank's mark in every heap, for the check of each link at set-up.
-OXCCL_KERNEL(oxccl_probe, Team) {
-  if (threadIdx.x < args.ranks)
-    store_release(heap_of(args, threadIdx.x) + kControlMarks + 8 * args.rank, args.rank + 1);
+// Leaves this rank's mark in its peers' heaps, for the check of each link at set-up. A multicast mark is a pack in the
+// first staging area, and the sum of all copies of it goes behind those of all ranks.
+OXCCL_KERNEL(oxccl_probe, ProbeArgs) {
+  const Team& team = args.team;
+  if (!args.multicast && threadIdx.x < team.ranks && args.peers >> threadIdx.x & 1)
+    store_release(heap_of(team, threadIdx.x) + kControlMarks + 8 * team.rank, team.rank + 1);
+  if (!kHasMulticast || !args.multicast || threadIdx.x != 0) return;
+  u64 mark = kControlBytes + team.staging_offset + 16 * team.rank;
+  if (args.sums) {
+    store(heap_of(team, team.rank) + mark + 16 * team.ranks, sum_of_copies(kTypeF32, args.multicast + mark));
+  } else {
+    u64 pair = bit_cast<u32>(float(team.rank + 1)) * 0x100000001ull;
+    store_to_copies(args.multicast + mark, {pair, pair});
+  }
 }

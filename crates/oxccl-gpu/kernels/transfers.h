@@ -121,7 +121,8 @@ class Queue {
 
   // Holds what `from` sends to `at`, and the credits for what `at` sends to `from`.
   OXCCL_INLINE u64 p2p_area(u32 at, u32 from) const {
-    return channel_area(*team_, at) + team_->p2p_offset + index_among_peers(from, at) * team_->p2p_bytes;
+    u64 area = channel_area(*team_, at) + link_offset(*team_, at, at ^ from ^ team_->rank);
+    return area + team_->p2p_offset + index_among_peers(from, at) * team_->p2p_bytes;
   }
   OXCCL_INLINE u32 parity() const { return u32(messages_) % 2; }
   OXCCL_INLINE u64 header(u64 p2p_area) const { return p2p_area + 32 * parity(); }

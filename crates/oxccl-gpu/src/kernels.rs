@@ -22,6 +22,7 @@ static HEADERS: LazyLock<Vec<(&str, &str)>> = LazyLock::new(|| {
         "group.h",
         "joined.h",
         "moves.h",
+        "multicast.h",
         "norm.h",
         "one_sided.h",
         "packet_collective.h",

@@ -132,6 +132,7 @@ shared_constants! {
     AREA_INBOX = 2;
     AREA_OUTBOX = 3;
     AREA_NET = 4;
+    AREA_MULTICAST = 5;
     /// A move's flags.
     MOVE_FOLDS = 1;
     MOVE_READS_INPUTS = 2;
@@ -175,6 +176,19 @@ shared_structs! {
         least_transfer_share: u32,
         /// Whether the heaps are there, and not on the GPUs.
         is_in_host_memory: u64,
+        /// Zero, unless the heaps are in host memory and some pairs also map second heaps on their GPUs. Then a table
+        /// with two words for each peer: how much further this rank's second heap lies, and the peer's.
+        links: u64,
+    }
+
+    /// The check of the links, at set-up.
+    ProbeArgs {
+        team: Team,
+        /// The ranks whose heaps are mapped.
+        peers: u64,
+        /// The multicast address of the heaps, to check that; and whether to check its sums.
+        multicast: u64,
+        sums: u64,
     }
 
     /// One collective. Senders and receivers are ranges of ranks.
@@ -233,6 +247,9 @@ shared_structs! {
         own_output: u32,
         /// Whether this rank's own piece goes to its output.
         keeps_own: u64,
+        /// For each hop in which all peers get the same packets: how much further than this rank's heap the multicast
+        /// address of all heaps lies. Otherwise zero.
+        multicast: u64[2],
         call: CollectiveArgs,
     }
 
@@ -384,7 +401,11 @@ shared_structs! {
         call_count: u32,
         chunk_pieces: u32,
         staging_pieces: u32,
-        output_segments: u64,
+        output_segments: u32,
+        /// The greatest lag of its moves. The program runs that many times more than there are chunks.
+        lag: u32,
+        /// As in `PacketArgs`.
+        multicast: u64,
     }
 
     CallArgs {
@@ -423,8 +444,10 @@ shared_structs! {
         destinations: u8,
         flags: u8,
         passage: u8,
-        /// Of its sources, and of its destinations.
-        growths: u16[2],
+        /// Of its sources, and of its destinations; and of a first source that is a wide running sum, or else zero.
+        growths: u8[3],
+        /// How many chunks it is behind.
+        lag: u8,
     }
 
     PlaceArgs {

@@ -11,7 +11,7 @@ use crate::driver::{Address, Device, DriverError, Result};
 use crate::launch::Engine;
 use crate::launch::collective::{Buffer, Collective, Scale};
 use crate::memory::allocation::Allocation;
-use crate::memory::heap::first_complaint;
+use crate::memory::first_complaint;
 
 /// Sizes for packets and for staging. The third call of each comes to a slot that was used before, and so would meet a
 /// stale cache.

@@ -57,6 +57,8 @@ pub struct AlgorithmFilter {
     rules: Vec<(Option<Collective>, Vec<NetworkAlgorithm>)>,
     /// What each rule says of GIN.
     gin: Vec<GinWish>,
+    /// Whether each names NVLS.
+    nvls: Vec<bool>,
 }
 
 /// What a user says of a collective over GIN.
@@ -84,8 +86,16 @@ impl AlgorithmFilter {
 
     /// What the user says of `collective` over GIN, which has a kernel of its own.
     pub fn gin(&self, collective: Collective) -> GinWish {
-        let rule = self.rules.iter().rposition(|(only, _)| only.is_none_or(|only| only == collective));
-        rule.map_or(GinWish::Allowed, |rule| self.gin[rule])
+        self.rule_for(collective).map_or(GinWish::Allowed, |rule| self.gin[rule])
+    }
+
+    /// Whether the user asks for NVSwitch to make the sums of `collective`.
+    pub fn names_nvls(&self, collective: Collective) -> bool {
+        self.rule_for(collective).is_some_and(|rule| self.nvls[rule])
+    }
+
+    fn rule_for(&self, collective: Collective) -> Option<usize> {
+        self.rules.iter().rposition(|(only, _)| only.is_none_or(|only| only == collective))
     }
 }
 
@@ -95,12 +105,14 @@ impl FromStr for AlgorithmFilter {
     fn from_str(text: &str) -> Result<Self, PlanError> {
         let texts = text.split(';').filter(|rule| !rule.trim().is_empty());
         let lists = texts.clone().map(|rule| rule.rsplit(':').next().unwrap_or_default().trim());
-        let gin = lists.map(gin_in).collect();
+        let gin = lists.clone().map(gin_in).collect();
+        let names_nvls = |list: &str| !list.starts_with('^') && list.split(',').any(|name| folded(name) == "nvls");
+        let nvls = lists.map(names_nvls).collect();
         let rules = texts.map(|rule| match rule.split_once(':') {
             Some((collective, list)) => Ok((Some(collective_named(collective)?), algorithms_listed(list)?)),
             None => Ok((None, algorithms_listed(rule)?)),
         });
-        Ok(Self { rules: rules.collect::<Result<_, _>>()?, gin })
+        Ok(Self { rules: rules.collect::<Result<_, _>>()?, gin, nvls })
     }
 }
 

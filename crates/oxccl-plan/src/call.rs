@@ -8,7 +8,7 @@ use crate::{DataType, Op};
 pub const MAX_COUNT: usize = (1 << Fingerprint::COUNT_BITS) - 1;
 
 /// The kind of a call.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
 #[repr(u8)]
 #[allow(missing_docs)]
 pub enum Collective {

@@ -8,8 +8,8 @@ use std::ops::Range;
 
 use crate::cluster::ProgramPlan;
 use crate::net::ALIGNMENT;
-use crate::program::Recipe;
-use crate::{Call, Domain, Fingerprint, Part, Protocol, Selector};
+use crate::program::{Footprint, Recipe};
+use crate::{Call, Domain, Fingerprint, HostLayout, Part, Protocol, ScheduledPlan, Selector};
 
 /// From this size of its larger buffer on, a call is a job of its own, which can go zero-copy.
 const JOINED_BYTES: usize = 256 << 10;
@@ -19,7 +19,7 @@ const LEAST_TASK_BYTES: usize = 64 << 10;
 const MOST_PACKET_BYTES: usize = 8 << 10;
 
 /// One or more calls that run as one.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Job {
     /// Its program, and the channels that it would take alone.
     pub plan: ProgramPlan,
@@ -29,6 +29,15 @@ pub struct Job {
     pub bytes: usize,
     /// Whether a host's ranks use one another's buffers if their headers show that all can.
     pub may_share: bool,
+    /// What it runs in place of its recipe's own programs. It then has one call.
+    pub scheduled: Option<ScheduledPlan>,
+}
+
+impl Job {
+    /// What its programs use.
+    pub fn footprint(&self, layout: &HostLayout) -> Footprint {
+        self.scheduled.as_ref().map_or_else(|| self.plan.recipe.footprint(layout), |plan| plan.schedule.footprint)
+    }
 }
 
 /// One channel's share of a job.
@@ -47,7 +56,7 @@ pub struct Task {
 }
 
 /// What one launch does for a group's collectives. Only the protocols may differ between hosts.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct GroupPlan {
     /// The jobs, in the order of their first calls.
     pub jobs: Vec<Job>,
@@ -56,7 +65,7 @@ pub struct GroupPlan {
 }
 
 /// How collectives run together.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq)]
 pub enum GroupPath {
     /// By the hand-written code.
     Parts(Vec<Part>),
@@ -88,7 +97,8 @@ impl Selector {
 
     /// The path on `rank`'s host of collectives that do not depend on one another, on at most `channels`.
     pub fn select_group(&self, calls: &[Call], channels: usize, rank: usize) -> GroupPath {
-        let parts = self.plan_parts(calls, channels).map(GroupPath::Parts);
+        let has_schedule = calls.iter().any(|call| self.scheduled(call).is_some());
+        let parts = (!has_schedule).then(|| self.plan_parts(calls, channels)).flatten().map(GroupPath::Parts);
         parts.unwrap_or_else(|| GroupPath::Programs(self.plan_group(calls, channels, rank)))
     }
 
@@ -97,9 +107,10 @@ impl Selector {
         let (cluster, channels) = (self.cluster(), channels.min(self.cluster().channels()));
         let mut jobs = self.join(calls);
         for job in &mut jobs {
-            job.plan = match self.single_host() {
-                Some(_) => cluster.plan_within_host(job.plan.recipe, job.bytes, channels, job.may_share),
-                None => self.across_hosts(job.plan.recipe, job.bytes),
+            job.plan = match (&job.scheduled, self.single_host()) {
+                (Some(plan), _) => ProgramPlan { recipe: plan.schedule.recipe, channels: plan.channels },
+                (None, Some(_)) => cluster.plan_within_host(job.plan.recipe, job.bytes, channels, job.may_share),
+                (None, None) => self.across_hosts(job.plan.recipe, job.bytes),
             };
             job.plan.channels = job.plan.channels.min(channels);
             job.may_share &= job.bytes > 0;
@@ -107,9 +118,14 @@ impl Selector {
         let domain = &cluster.kind_of(rank).domain;
         let task = |(channel, job, range): (usize, usize, Range<usize>)| {
             let (plan, bytes) = (&jobs[job].plan, range.len());
-            let staged = self.piece_bytes(&plan.recipe, bytes, cluster.most_piece_bytes(&plan.recipe));
+            let pieces = jobs[job].footprint(cluster.layout()).chunk;
+            if let Some(scheduled) = &jobs[job].scheduled {
+                let piece_bytes = [piece_bytes(pieces, bytes, scheduled.piece_bytes); 2];
+                return Task { channel, job, range, piece_bytes, protocol: Protocol::Staged };
+            }
+            let staged = piece_bytes(pieces, bytes, cluster.most_piece_bytes(&plan.recipe));
             // Other hosts may stage, and all must cut alike.
-            let shared = self.single_host().map_or(staged, |_| self.piece_bytes(&plan.recipe, bytes, 1 << 24));
+            let shared = self.single_host().map_or(staged, |_| piece_bytes(pieces, bytes, 1 << 24));
             let is_small = !jobs[job].may_share && self.protocol_of(domain, plan, jobs[job].bytes) == Protocol::Packets;
             let protocol = if is_small && self.fits_packets(domain, &plan.recipe, bytes) {
                 Protocol::Packets
@@ -131,7 +147,10 @@ impl Selector {
         let launch = f64::from(self.cluster().kinds()[0].domain.costs.call);
         let seconds = |task: &Task| {
             let job = &plan.jobs[task.job];
-            self.cluster().predict(&job.plan, task.range.len() * job.plan.channels).seconds - launch
+            match &job.scheduled {
+                Some(plan) => (plan.seconds - launch) * (task.range.len() * plan.channels) as f64 / job.bytes as f64,
+                None => self.cluster().predict(&job.plan, task.range.len() * job.plan.channels).seconds - launch,
+            }
         };
         let by_channel = plan.tasks.chunk_by(|a, b| a.channel == b.channel);
         by_channel.map(|tasks| launch + tasks.iter().map(seconds).sum::<f64>()).fold(0.0, f64::max)
@@ -141,14 +160,21 @@ impl Selector {
         let (mut jobs, mut open) = (Vec::<Job>::new(), HashMap::new());
         for (number, call) in calls.iter().enumerate() {
             let (recipe, is_small) = (Recipe::of(call, self.cluster().layout()), self.joins(call));
+            let scheduled = self.scheduled(call);
             // A job has one scalar for each rank.
-            let index = match is_small && !recipe.scales {
+            let index = match is_small && !recipe.scales && scheduled.is_none() {
                 true => *open.entry(Recipe { is_ordered: false, ..recipe }).or_insert(jobs.len()),
                 false => jobs.len(),
             };
             if index == jobs.len() {
                 let plan = ProgramPlan { recipe, channels: 1 };
-                jobs.push(Job { plan, calls: Vec::new(), bytes: 0, may_share: !is_small });
+                jobs.push(Job {
+                    plan,
+                    calls: Vec::new(),
+                    bytes: 0,
+                    may_share: !is_small && scheduled.is_none(),
+                    scheduled,
+                });
             }
             let job = &mut jobs[index];
             let start = job.bytes.next_multiple_of(ALIGNMENT);
@@ -163,7 +189,7 @@ impl Selector {
     fn deal(&self, jobs: &[Job], channels: usize) -> Vec<(usize, usize, Range<usize>)> {
         let have_their_own = jobs.iter().map(|job| job.plan.channels).sum::<usize>() <= channels;
         let cost = |job: &Job| {
-            let passes = job.plan.recipe.footprint(self.cluster().layout());
+            let passes = job.footprint(self.cluster().layout());
             let weight = (passes.staging + passes.net).max(passes.chunk) as f64 / passes.chunk as f64;
             job.bytes as f64 * weight + LEAST_TASK_BYTES as f64 / 4.0
         };
@@ -191,13 +217,6 @@ impl Selector {
         parts
     }
 
-    /// Cuts `bytes` into as few equal chunks as may be, with pieces of at most `most`.
-    fn piece_bytes(&self, recipe: &Recipe, bytes: usize, most: usize) -> usize {
-        let pieces = recipe.footprint(self.cluster().layout()).chunk;
-        let piece = bytes.div_ceil(bytes.div_ceil(most * pieces).max(1) * pieces);
-        piece.next_multiple_of(if piece >= 1024 { 128 } else { ALIGNMENT }).min(most)
-    }
-
     /// Whether a task is one chunk, whose exchanges all fit in a channel's packet slots.
     fn fits_packets(&self, domain: &Domain, recipe: &Recipe, bytes: usize) -> bool {
         let (layout, most) = (self.cluster().layout(), self.cluster().most_piece_bytes(recipe));
@@ -205,7 +224,8 @@ impl Selector {
             (recipe.footprint(layout), domain.costs.packets.map_or(0, |it| it.slot_bytes * domain.ranks));
         let exchanges =
             if layout.hosts() == 1 && (recipe.lanes == 1 || !recipe.shape().has_one_result()) { 1 } else { 2 };
-        bytes <= most * footprint.chunk && exchanges * footprint.staging * self.piece_bytes(recipe, bytes, most) <= room
+        bytes <= most * footprint.chunk
+            && exchanges * footprint.staging * piece_bytes(footprint.chunk, bytes, most) <= room
     }
 
     /// How a job of `bytes` is best staged on a host with this domain.
@@ -223,6 +243,12 @@ impl Selector {
             Protocol::Staged
         }
     }
+}
+
+/// Cuts `bytes` into as few equal chunks as may be, each of so many `pieces` of at most `most` bytes.
+fn piece_bytes(pieces: usize, bytes: usize, most: usize) -> usize {
+    let piece = bytes.div_ceil(bytes.div_ceil(most * pieces).max(1) * pieces);
+    piece.next_multiple_of(if piece >= 1024 { 128 } else { ALIGNMENT }).min(most)
 }
 
 impl Call {

@@ -124,7 +124,8 @@ pub(crate) fn least_staging_bytes(layout: &HostLayout) -> usize {
 
 /// The staging memory that a channel should have, so that its messages are long enough; zero on a single host.
 pub fn staging_bytes(layout: &HostLayout) -> usize {
-    if layout.hosts() > 1 { least_staging_bytes(layout).max(256 << 10) } else { 0 }
+    let wanted = (layout.most_ranks() * (64 << 10)).clamp(256 << 10, 512 << 10);
+    if layout.hosts() > 1 { least_staging_bytes(layout).max(wanted) } else { 0 }
 }
 
 /// The most pieces that any collective's direct recipe with a lane for each rank takes. That is the one to fall back on.

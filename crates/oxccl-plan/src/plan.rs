@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use crate::{RankSet, Route};
+use crate::{Combine, RankSet, Route};
 
 /// How segments travel.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -39,6 +39,22 @@ pub struct Plan {
     pub owners: RankSet,
     /// Independent lanes, each with a share of every segment. On a GPU, a channel is a block.
     pub channels: usize,
+}
+
+impl Plan {
+    /// The segments, or the part of one, that staging moves from one rank to another.
+    pub fn segments_sent(&self, from: usize, to: usize) -> f64 {
+        let Route { senders, receivers, combine, .. } = self.route;
+        let has = |first: RankSet, second: RankSet| f64::from(u8::from(first.contains(from) && second.contains(to)));
+        match self.algorithm {
+            Algorithm::OneShot => has(senders, receivers),
+            // A broadcast's root has its result already.
+            Algorithm::TwoShot => {
+                let receivers = if combine == Combine::Reduce { receivers } else { RankSet(receivers.0 & !senders.0) };
+                (has(senders, self.owners) + has(self.owners, receivers)) / self.owners.len() as f64
+            }
+        }
+    }
 }
 
 impl fmt::Display for Algorithm {

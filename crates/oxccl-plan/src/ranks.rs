@@ -8,7 +8,7 @@ pub const MAX_RANKS: usize = 64;
 pub const MAX_WORLD: usize = 1 << 15;
 
 /// A set of ranks below [`MAX_RANKS`]; bit `r` stands for rank `r`.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct RankSet(pub u64);
 
 impl RankSet {

@@ -1,8 +1,13 @@
 //! The one choice of a path for each call.
 
+use std::sync::Arc;
+
 use crate::cluster::{Cluster, GIN_COLLECTIVES, GinBackEnd, GinMeans, Limit, ProgramPlan};
 use crate::program::Recipe;
-use crate::{AlgorithmFilter, Call, DataType, Domain, GinWish, MAX_RANKS, NetworkAlgorithm, Op, Plan};
+use crate::schedule::Schedules;
+use crate::{
+    AlgorithmFilter, Call, DataType, Domain, GinWish, Links, MAX_RANKS, NetworkAlgorithm, Op, Plan, ScheduledPlan,
+};
 
 /// Segments of these powers of two in bytes tell whether GIN ever wins.
 const TRIED_BITS: std::ops::RangeInclusive<u32> = 10..=30;
@@ -50,6 +55,7 @@ enum GinRule {
 pub struct Selector {
     cluster: Cluster,
     single_host: Option<Domain>,
+    schedules: Option<Arc<Schedules>>,
     filter: AlgorithmFilter,
     gin: Option<GinMeans>,
     /// For each of [`GIN_COLLECTIVES`].
@@ -60,13 +66,20 @@ impl Selector {
     /// One that never chooses GIN.
     pub fn new(cluster: Cluster, filter: AlgorithmFilter) -> Self {
         let single_host = (cluster.layout().hosts() == 1).then(|| cluster.kinds()[0].domain);
-        Self { cluster, single_host, filter, gin: None, gin_rules: Default::default() }
+        Self { cluster, single_host, schedules: None, filter, gin: None, gin_rules: Default::default() }
+    }
+
+    /// The same with schedules that follow a single host's links.
+    pub fn with_links(self, links: Option<Links>) -> Self {
+        let schedules = links.zip(self.single_host).map(|(links, domain)| Arc::new(Schedules::new(links, domain)));
+        Self { schedules, ..self }
     }
 
     /// The same with GIN, unless there are too many ranks for its kernel, or only one. Unless it is forced, it is
     /// used only where kernels drive a NIC. Its other back ends add staging to the way that programs take too.
     pub fn with_gin(&self, means: GinMeans) -> Self {
-        let (layout, mut selector) = (self.cluster.layout(), Self::new(self.cluster.clone(), self.filter.clone()));
+        let (layout, mut selector) =
+            (self.cluster.layout(), Self { gin: None, gin_rules: Default::default(), ..self.clone() });
         if !(2..=MAX_RANKS).contains(&layout.ranks()) {
             return selector;
         }
@@ -118,10 +131,22 @@ impl Selector {
     #[inline(always)]
     pub fn usual_path(&self, call: &Call) -> Path {
         match self.single_host() {
+            Some(_) if self.schedules.is_some() && self.scheduled(call).is_some() => Path::Program,
             Some(domain) if call.max_blocks == 0 => Path::Kernel(domain.plan(call)),
             Some(domain) => Path::Kernel(capped(domain, call)),
             None => Path::Program,
         }
+    }
+
+    /// The schedule of a call that runs on one.
+    #[inline(never)]
+    pub fn scheduled(&self, call: &Call) -> Option<ScheduledPlan> {
+        self.schedules.as_ref()?.choose(call)
+    }
+
+    /// The best schedule for a call, whether or not it is chosen.
+    pub fn best_schedule(&self, call: &Call) -> Option<ScheduledPlan> {
+        self.schedules.as_ref()?.cheapest(call)
     }
 
     /// The cheapest program that the user allows. Every collective has room to go direct.
@@ -179,6 +204,12 @@ impl Selector {
                 let is_fixed = f64::from(domain.predict(&empty, false)) > seconds[0] / 2.0;
                 let limit = if is_fixed { Limit::Latency } else { Limit::Host };
                 estimate(&plan.algorithm, &plan.protocol, plan.channels, seconds, limit)
+            }
+            Path::Program if self.single_host.is_some() => {
+                let ScheduledPlan { schedule, channels, seconds, .. } = self.best_schedule(call)?;
+                let fixed = self.best_schedule(&Call { count: 1, ..*call })?.seconds;
+                let limit = if fixed > seconds / 2.0 { Limit::Latency } else { Limit::Host };
+                estimate(&schedule.name, &crate::Protocol::Staged, channels, [seconds; 2], limit)
             }
             Path::Program => {
                 let (bytes, kinds) = (call.segment_bytes(), self.cluster.kinds());

@@ -77,4 +77,28 @@ impl Machine {
         chosen.sort_by_key(|choice| choice.gpu);
         chosen
     }
+
+    /// Every NIC that each GPU uses: its nearest, and then as many more for all GPUs alike as are just as near and would
+    /// otherwise be idle. Large messages are striped over them.
+    pub fn nic_shares(&self) -> Vec<NearestNic> {
+        let nearest = self.nearest_nics();
+        let mut shares = nearest.clone();
+        loop {
+            let mut next = shares.clone();
+            for first in &nearest {
+                let idle = self.data_nics().into_iter().filter(|&nic| next.iter().all(|taken| taken.nic != nic));
+                let mut choices =
+                    idle.map(|nic| NearestNic { gpu: first.gpu, nic, path: self.nic_path(first.gpu, nic) });
+                let is_as_good =
+                    |it: &NearestNic| (it.path.kind, it.path.bandwidth) == (first.path.kind, first.path.bandwidth);
+                let found = choices.find(is_as_good);
+                next.extend(found);
+            }
+            if nearest.is_empty() || next.len() < shares.len() + nearest.len() {
+                shares.sort_by_key(|share| share.gpu);
+                return shares;
+            }
+            shares = next;
+        }
+    }
 }

@@ -82,7 +82,7 @@ impl Hop {
     }
 
     /// A number below twice the count of links, distinct for each direction of each.
-    pub(crate) fn edge(self) -> usize {
+    pub fn edge(self) -> usize {
         self.link.0 * 2 + usize::from(self.from > self.to)
     }
 }
@@ -233,21 +233,28 @@ impl Machine {
             up.pop();
             down.pop();
         }
-        let (top_a, top_b) = (up[up.len() - 1].to, down[down.len() - 1].to);
-        let bridge = |node| self.slot(node).and_then(|slot| slot.host_bridge.as_deref());
-        let kind = match top_a {
+        let kind = match up[up.len() - 1].to {
             Node::PciSwitch(_) if up.len() + down.len() == 2 => PathKind::Pix,
             Node::PciSwitch(_) => PathKind::Pxb,
-            _ if top_a != top_b => PathKind::Sys,
-            _ if bridge(a).zip(bridge(b)).is_some_and(|(a, b)| a != b) => PathKind::Node,
-            _ => PathKind::Phb,
+            _ => return self.path_through_cpus(a, b),
         };
-        if kind >= PathKind::Phb {
-            up = self.cpu_shortcut(a).map_or(up, |hop| vec![hop]);
-            down = self.cpu_shortcut(b).map_or(down, |hop| vec![hop]);
-        }
+        up.extend(down.into_iter().rev().map(Hop::reversed));
+        self.path_over(kind, up)
+    }
+
+    pub(crate) fn path_through_cpus(&self, a: Node, b: Node) -> Path {
+        let [(cpu_a, mut up), (cpu_b, down)] = [a, b].map(|node| {
+            let ascent = self.ascent(node);
+            (ascent[ascent.len() - 1].to, self.cpu_shortcut(node).map_or(ascent, |hop| vec![hop]))
+        });
+        let bridge = |node| self.slot(node).and_then(|slot| slot.host_bridge.as_deref());
+        let kind = match () {
+            () if cpu_a != cpu_b => PathKind::Sys,
+            () if bridge(a).zip(bridge(b)).is_some_and(|(a, b)| a != b) => PathKind::Node,
+            () => PathKind::Phb,
+        };
         if kind == PathKind::Sys {
-            up.extend(self.hop(top_a, top_b));
+            up.extend(self.hop(cpu_a, cpu_b));
         }
         up.extend(down.into_iter().rev().map(Hop::reversed));
         self.path_over(kind, up)

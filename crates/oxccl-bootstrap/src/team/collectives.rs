@@ -24,6 +24,23 @@ impl Team {
         self.collective(step, "all-gather", |step| step.gather(value))
     }
 
+    /// Rank 0's `value`, of any length. The other ranks give none.
+    pub fn broadcast<T: Serialize + DeserializeOwned>(&self, step: &str, value: Option<&T>) -> Result<T, Failure> {
+        self.collective(step, "broadcast", |step| {
+            let (whole, mut bytes) = (value.map(encode).unwrap_or_default(), Vec::new());
+            loop {
+                let rest = whole.get(bytes.len()..).unwrap_or_default();
+                let own = (whole.len(), rest[..rest.len().min(MAX_VALUE - 16)].to_vec());
+                let (len, part) = step.gather(&own)?.swap_remove(0);
+                bytes.extend(part);
+                if bytes.len() == len {
+                    let block = step.block;
+                    return decode_value(&bytes, &step.title, block.world_rank(0), || block.describe_rank(0));
+                }
+            }
+        })
+    }
+
     /// Returns once every rank has called it.
     pub fn barrier(&self, step: &str) -> Result<(), Failure> {
         self.collective(step, "barrier", |step| step.gather(&()).map(drop))

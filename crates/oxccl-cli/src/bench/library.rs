@@ -101,7 +101,7 @@ impl<'a> Oxccl<'a> {
         let estimate = selector.predict(&call);
         let mut words = match selector.select(&call, false) {
             raw::Path::Kernel(plan) if is_mapped && plan.zero_copy => "zero-copy".into(),
-            raw::Path::Program => format!("{} between hosts", estimate.algorithm),
+            raw::Path::Program if selector.single_host().is_none() => format!("{} between hosts", estimate.algorithm),
             _ => format!("{}, {}", estimate.algorithm, estimate.protocol),
         };
         if self.stream.is_some() {

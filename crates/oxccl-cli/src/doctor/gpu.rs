@@ -111,7 +111,9 @@ fn peer_access(gpus: &Gpus, settings: &Settings) -> Result<Answer> {
     }
     Ok(match gpus.len() {
         1 => Absent("there is one GPU, so none is needed".into()),
-        _ if !settings.allows_peer_access() => Absent("NCCL_P2P_DISABLE or NCCL_P2P_LEVEL turns it off".into()),
+        _ if settings.peer_level() == Some(oxccl_topo::PeerLevel::Loc) => {
+            Absent("NCCL_P2P_DISABLE or NCCL_P2P_LEVEL turns it off".into())
+        }
         _ if !unreached.is_empty() => Absent(format!("there is none from GPU {}", unreached.join(", "))),
         count => Present(format!("between all {count} GPUs")),
     })

@@ -74,7 +74,7 @@ impl Reach {
         if let Some(engine) = engine {
             let device = engine.device();
             let probed = device.multicast().inspect_err(|error| tracing::info!("cannot probe for multicast: {error}"));
-            let own = (device.info().uuid, probed.ok().map(|found| found.is_some()), settings.allows_multimem);
+            let own = (device.info().uuid, probed.ok().map(|found| found.is_some()), settings.nvls != 0);
             let gpus = team.all_gather("compare GPUs", &own)?;
             let is_shared =
                 (1..gpus.len()).any(|local_rank| gpus[..local_rank].iter().any(|other| other.0 == gpus[local_rank].0));

@@ -63,10 +63,15 @@ impl CallOptions {
                 logged(|| tracing::info!("{} uses a kernel and not the copy engines: {reason}", work.call))
             });
         }
-        let (Some(cap), Path::Kernel(plan)) = (self.max_blocks.map(NonZeroUsize::get), work.usual_path) else { return };
+        let Some(cap) = self.max_blocks.map(NonZeroUsize::get) else { return };
+        let channels = match work.usual_path {
+            Path::Kernel(plan) => Some(plan.channels),
+            _ => shared.selector(true).scheduled(&work.call).map(|plan| plan.channels),
+        };
+        let Some(channels) = channels else { return };
         work.most_blocks = cap;
         // Only a cap that changes the plan goes in the call, where the ranks compare it.
-        if cap < plan.channels {
+        if cap < channels {
             work.call.max_blocks = cap.min(Call::MOST_CAPPED_BLOCKS) as u8;
             work.usual_path = shared.selector(true).usual_path(&work.call);
         }

@@ -89,7 +89,7 @@ impl Communicator {
             health.device_status.get_or_init(|| engine.device_status().clone());
             let (info, blocks, mib) =
                 (engine.device().info(), engine.domain().channels, engine.device_bytes().iter().sum::<usize>() >> 20);
-            let staging = if engine.is_through_host() { ", staging in host memory" } else { "" };
+            let staging = engine.describe_links(&state.team);
             format!("GPU {} ({}, {}) with {blocks} blocks and {mib} MiB{staging}", info.ordinal, info.name, info.bus_id)
         });
         let (version, name, elapsed) = (env!("CARGO_PKG_VERSION"), &health.rank_table.name, started.elapsed());

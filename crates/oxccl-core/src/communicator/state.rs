@@ -8,9 +8,9 @@ use oxccl_gpu::Engine;
 use oxccl_gpu::driver::Device;
 use oxccl_os::SharedMemory;
 use oxccl_plan::cluster::Cluster;
-use oxccl_plan::{AlgorithmFilter, HostLayout, Selector};
+use oxccl_plan::{AlgorithmFilter, Collective, HostLayout, Selector};
 use oxccl_proxy::Proxy;
-use oxccl_topo::Machine;
+use oxccl_topo::{GpuId, Machine};
 use rustix::thread::{CpuSet, sched_getaffinity};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -61,7 +61,7 @@ impl CommState {
                 None => HostLayout::uniform(1, team.size()),
             };
             let (layout, settings) = (&layout.map_err(network::misuse)?, &config.settings);
-            let mut engine = device.map(|device| connect_gpu(&team, health, &device, layout, settings)).transpose()?;
+            let mut engine = device.map(|device| connect_gpu(&team, health, &device, layout, config)).transpose()?;
             let windows = Windows::new(&team, engine.as_ref())?;
             let signals = Signals::new(&team)?;
             let mut access = Access::new(&team, health, engine.as_ref(), config)?;
@@ -77,7 +77,8 @@ impl CommState {
             let finish = |mut engine: Engine| {
                 let selector = match &network {
                     Some(network) => network.for_gpu(&mut engine)?,
-                    None => Selector::new(Cluster::of_host(*engine.domain()), network::filter(settings)),
+                    None => Selector::new(Cluster::of_host(*engine.domain()), network::filter(settings))
+                        .with_links(engine.links().cloned()),
                 };
                 Ok::<_, Failure>(Gpu::new(engine, selector, copy_engines))
             };
@@ -168,21 +169,31 @@ fn connect_gpu(
     health: &Arc<Health>,
     device: &Arc<dyn Device>,
     layout: &HostLayout,
-    settings: &Settings,
+    config: &Config,
 ) -> Result<Engine, Failure> {
+    let (settings, filter) = (&config.settings, network::filter(&config.settings));
     let (min_channels, max_channels) = settings.blocks();
+    let summed_in_switch = [Collective::AllReduce, Collective::ReduceScatter]
+        .into_iter()
+        .filter(|&collective| layout.hosts() == 1 && (settings.nvls == 1 || filter.names_nvls(collective)));
     let options = oxccl_gpu::Options {
         min_channels,
         max_channels,
-        peer_access: settings.allows_peer_access(),
+        peer_level: settings.peer_level(),
+        multicast: (settings.nvls != 0).then(|| summed_in_switch.collect()),
         least_staging_bytes: oxccl_plan::net::staging_bytes(layout),
-        machine: &|bus_ids| machine(bus_ids, settings, health.rank_table.rank),
+        machine: &|bus_ids| match &config.machine {
+            Some(machine) => {
+                Ok((Machine::clone(machine), machine.gpu_ids().into_iter().cycle().take(bus_ids.len()).collect()))
+            }
+            None => machine(bus_ids, settings, health.rank_table.rank),
+        },
     };
     Engine::connect(device, team, &options)
 }
 
 /// Each host's first rank calls this.
-fn machine(bus_ids: &[&str], settings: &Settings, rank: usize) -> Result<Machine, Failure> {
+fn machine(bus_ids: &[&str], settings: &Settings, rank: usize) -> Result<(Machine, Vec<GpuId>), Failure> {
     let file = settings.topology_file.as_deref();
     let machine = Machine::discover_with(file, Some(bus_ids)).map_err(|error| match file {
         Some(_) => Failure::new(FailureKind::InvalidArgument, Vec::new(), format!("NCCL_TOPO_FILE: {error}")),
@@ -193,7 +204,13 @@ fn machine(bus_ids: &[&str], settings: &Settings, rank: usize) -> Result<Machine
     {
         tracing::warn!("cannot write NCCL_TOPO_DUMP_FILE {}: {error}", path.display());
     }
-    Ok(machine)
+    let find = |bus_id: &&str| {
+        let absent =
+            || Failure::new(FailureKind::InvalidUsage, Vec::new(), format!("the topology has no GPU at {bus_id}"));
+        machine.gpu_by_bus_id(bus_id).ok_or_else(absent)
+    };
+    let gpus = bus_ids.iter().map(find).collect::<Result<_, _>>()?;
+    Ok((machine, gpus))
 }
 
 pub fn engine_of(state: &CommState) -> &Engine {

@@ -34,6 +34,7 @@ pub struct Config {
     /// A malformed setting is reported after the ranks have met, so that all of them hear of it.
     pub(crate) malformed: Option<Error>,
     pub(crate) driver: Option<Arc<dyn Driver>>,
+    pub(crate) machine: Option<Arc<oxccl_topo::Machine>>,
     pub(crate) transport: Option<Arc<dyn oxccl_transport::Transport>>,
     pub(crate) cancel: Arc<AtomicBool>,
 }
@@ -51,6 +52,7 @@ impl Default for Config {
             malformed: settings.as_ref().err().cloned(),
             settings: settings.cloned().unwrap_or_default(),
             driver: None,
+            machine: None,
             transport: None,
             cancel: Arc::default(),
         }

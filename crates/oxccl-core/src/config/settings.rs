@@ -6,6 +6,7 @@ use std::sync::LazyLock;
 use std::time::Duration;
 
 use oxccl_bootstrap::{IpFamily, JoinOptions};
+use oxccl_topo::PeerLevel;
 use oxccl_transport::verbs::{GidPreference, PortFilter, Subnet};
 use tracing::level_filters::LevelFilter;
 
@@ -100,10 +101,10 @@ settings! {
     "NCCL_NET" => network: Option<String> = None, text::<String>;
     "NCCL_NET_GDR_LEVEL" => gpu_direct_level: GpuDirectLevel = GpuDirectLevel::P2c, gpu_direct_level;
     "NCCL_NET_PLUGIN" => net_plugins: Option<String> = None, text::<String>;
-    "NCCL_NVLS_ENABLE" => allows_multimem: bool = true, nonzero;
+    "NCCL_NVLS_ENABLE" => nvls: i64 = 2, |value| within::<i64>(value, .., "a number");
     "NCCL_NVTX_DISABLE" => no_nvtx: bool = false, nonzero;
     "NCCL_P2P_DISABLE" => no_peer_access: bool = false, zero_or_one;
-    "NCCL_P2P_LEVEL" => has_peer_level: bool = true, reaches_others;
+    "NCCL_P2P_LEVEL" => given_peer_level: Option<PeerLevel> = None, peer_level;
     "NCCL_PROFILER_PLUGIN" => profiler_plugin: Option<String> = None, text::<String>;
     "NCCL_SOCKET_FAMILY" => ip_family: Option<IpFamily> = None, ip_family;
     "NCCL_SOCKET_IFNAME" => interfaces: Option<String> = None, text::<String>;
@@ -165,9 +166,9 @@ impl Settings {
         GidPreference { is_ipv6, is_version_1, subnet: self.gid_subnet }
     }
 
-    /// Whether GPUs may map one another's memory.
-    pub fn allows_peer_access(&self) -> bool {
-        self.has_peer_level && !self.no_peer_access
+    /// How far apart GPUs may be and still map one another's memory, if the user has said.
+    pub fn peer_level(&self) -> Option<PeerLevel> {
+        if self.no_peer_access { Some(PeerLevel::Loc) } else { self.given_peer_level }
     }
 }
 
@@ -214,7 +215,8 @@ mod tests {
             ("NCCL_NET_GDR_LEVEL", "C2C", "LOC"),
             ("NCCL_NET_GDR_LEVEL", "10", "SYS"),
             ("NCCL_NET_GDR_LEVEL", "0x0", "LOC"),
-            ("NCCL_P2P_LEVEL", "NVL", "SYS"),
+            ("NCCL_P2P_LEVEL", "NVB", "NVL"),
+            ("NCCL_P2P_LEVEL", "3", "PHB"),
             ("NCCL_IB_TC", "0x60", "96"),
             ("NCCL_IB_SL", "-1", ""),
             ("NCCL_IB_DISABLE", "2", "1"),

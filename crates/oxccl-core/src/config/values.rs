@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use oxccl_bootstrap::IpFamily;
+use oxccl_topo::PeerLevel;
 use tracing::level_filters::LevelFilter;
 
 use crate::{Error, Result};
@@ -127,12 +128,14 @@ pub fn algorithms(value: &str) -> Parsed<String> {
     value.parse::<oxccl_plan::AlgorithmFilter>().map(|_| value.into()).map_err(|_| expected)
 }
 
-/// Whether one of NCCL's distances, by name or by number, reaches past a device itself.
-pub fn reaches_others(value: &str) -> Parsed<bool> {
-    let levels = ["loc", "nvl", "xgmi", "nvb", "c2c", "pix", "pxb", "p2c", "pxn", "phb", "sys"];
+/// One of NCCL's distances, by name or by number. The numbers leave out the newer levels.
+pub fn peer_level(value: &str) -> Parsed<PeerLevel> {
+    use PeerLevel::*;
+    let near = ["nvl", "xgmi", "nvb", "c2c"].map(|name| (name, Nvl));
+    let others = [("loc", Loc), ("pix", Pix), ("pxb", Pxb), ("p2c", Pxb), ("pxn", Pxb), ("phb", Phb), ("sys", Sys)];
     let expected = "LOC, NVL, NVB, C2C, PIX, PXB, P2C, PXN, PHB, SYS or a number";
-    let by_number = within::<u64>(value, .., expected).map(|level| level > 0);
-    by_number.or_else(|_| choice(value, &levels.map(|level| (level, level != "loc")), expected))
+    let by_number = within::<u64>(value, .., expected).map(|level| [Loc, Pix, Pxb, Phb, Sys][level.min(4) as usize]);
+    by_number.or_else(|_| choice(value, &[&near[..], &others].concat(), expected))
 }
 
 /// How far from a GPU a NIC may be, and still reach its memory.
@@ -157,7 +160,7 @@ impl GpuDirectLevel {
 /// No NIC is as near as NVLink, and NCCL's numbers leave out the newer levels.
 pub fn gpu_direct_level(value: &str) -> Parsed<GpuDirectLevel> {
     use GpuDirectLevel::*;
-    reaches_others(value)?;
+    peer_level(value)?;
     let by_number = integer(value).map(|level| [Loc, Pix, Pxb, Phb, Sys][level.min(4) as usize]);
     let names = [("pix", Pix), ("pxb", Pxb), ("p2c", P2c), ("pxn", P2c), ("phb", Phb), ("sys", Sys)];
     Ok(by_number.or_else(|_| choice(value, &names, "")).unwrap_or(Loc))

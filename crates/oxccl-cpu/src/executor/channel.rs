@@ -292,6 +292,7 @@ impl Channel {
                         memory.staging(rank.into(), self.number, self.exchanges + 1).wrapping_add(staged(offset))
                     }
                     Place::Net(offset) => (net_data + staged(offset)) as *mut u8,
+                    Place::Multicast(_) => unreachable!("only GPUs have schedules"),
                 }
             };
             // An output that has just been read as the input is in the cache anyway.

@@ -45,7 +45,7 @@ impl Calculator {
     #[inline]
     pub unsafe fn apply(&mut self, run: &Run<'_>) {
         let Run { call: &Call { data_type, op, .. }, sources, targets, bytes, .. } = *run;
-        let Some(Fold { reads_inputs, is_final }) = run.fold else {
+        let Some(Fold { reads_inputs, is_final, .. }) = run.fold else {
             // SAFETY: passed on from the caller.
             return targets.iter().for_each(|&(target, store)| unsafe { copy(sources[0], target, bytes, store) });
         };
@@ -76,7 +76,7 @@ impl Calculator {
 
     /// A fold whose sources or targets, or both, are f32 in place of the call's small float.
     unsafe fn fold_wide<E: Element<Wide = f32>>(&mut self, run: &Run<'_>, op: Op) {
-        let Fold { reads_inputs, is_final } = run.fold.expect("only a fold has partial results");
+        let Fold { reads_inputs, is_final, .. } = run.fold.expect("only a fold has partial results");
         let (count, ranks) = (run.bytes / size_of::<E::Bits>(), f32::from(self.reducer.ranks.get()));
         for first in (0..count).step_by(BATCH) {
             let totals = &mut self.wide[..BATCH.min(count - first)];

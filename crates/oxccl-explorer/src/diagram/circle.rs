@@ -6,8 +6,8 @@ use std::f64::consts::TAU;
 use maud::{Markup, html};
 use oxccl_topo::{GpuId, Link, Node, PathKind, Ring};
 
-use super::TOP;
-use crate::{Report, words};
+use super::{TOP, stroke};
+use crate::{Flow, Report, words};
 
 const GPU_RADIUS: f64 = 23.0;
 /// Around the circle, for the GPUs and the names of a chain's NICs.
@@ -95,22 +95,45 @@ impl<'a> Circle<'a> {
         }
     }
 
+    /// An arrow for each pair, bent to its right so that both directions show. It is dashed over PCIe.
+    pub fn flows(&self, flows: &[Flow]) -> Markup {
+        let widest = flows.iter().map(|flow| flow.share).fold(0.0, f64::max);
+        html! {
+            @for flow in flows {
+                @let [from, to] = [flow.from, flow.to].map(Node::Gpu);
+                @let (a, b) = (self.places[&from], self.places[&to]);
+                @let aside = 14.0 / distance(a, b);
+                @let bend = (((a.0 + b.0) / 2.0 - (b.1 - a.1) * aside).round(), ((a.1 + b.1) / 2.0 + (b.0 - a.0) * aside).round());
+                @let bend = if flow.hops[0].to == Node::GpuSwitch { self.centre } else { bend };
+                @let is_over_pcie = flow.through_host || self.report.paths[flow.from.0][flow.to.0].kind >= PathKind::Pix;
+                path.step.pcie[is_over_pcie] d=(self.arrow(from, Some(bend), to)) style=(stroke(flow.share / widest)) {
+                    title {
+                        (self.report.machine.name(from)) " to " (self.report.machine.name(to)) ": "
+                        (format!("{:.1}% of the call's size", 100.0 * flow.share))
+                        @if flow.through_host { ", through host memory" }
+                    }
+                }
+            }
+        }
+    }
+
+    fn arrow(&self, a: Node, bend: Option<Point>, b: Node) -> String {
+        let (a, b) = (self.places[&a], self.places[&b]);
+        let bend = bend.unwrap_or(((a.0 + b.0) / 2.0, (a.1 + b.1) / 2.0));
+        let (start, end) = (along(a, bend, GPU_RADIUS), along(b, bend, GPU_RADIUS + 5.0));
+        format!("M{} {}Q{} {} {} {}", start.0, start.1, bend.0, bend.1, end.0, end.1)
+    }
+
     /// Follows the links, bends in to a switch, and is dashed over PCIe.
     fn step(&self, from: GpuId, to: GpuId) -> Markup {
         let path = &self.report.paths[from.0][to.0];
-        let arrow = |a: Node, bend: Option<Point>, b: Node| {
-            let (a, b) = (self.places[&a], self.places[&b]);
-            let bend = bend.unwrap_or(((a.0 + b.0) / 2.0, (a.1 + b.1) / 2.0));
-            let (start, end) = (along(a, bend, GPU_RADIUS), along(b, bend, GPU_RADIUS + 5.0));
-            format!("M{} {}Q{} {} {} {}", start.0, start.1, bend.0, bend.1, end.0, end.1)
-        };
         html! {
             @if path.kind >= PathKind::Pix {
-                path.step.pcie d=(arrow(Node::Gpu(from), None, Node::Gpu(to))) {}
+                path.step.pcie d=(self.arrow(Node::Gpu(from), None, Node::Gpu(to))) {}
             } @else if path.hops[0].to == Node::GpuSwitch {
-                path.step d=(arrow(Node::Gpu(from), Some(self.centre), Node::Gpu(to))) {}
+                path.step d=(self.arrow(Node::Gpu(from), Some(self.centre), Node::Gpu(to))) {}
             } @else {
-                @for hop in &path.hops { path.step d=(arrow(hop.from, None, hop.to)) {} }
+                @for hop in &path.hops { path.step d=(self.arrow(hop.from, None, hop.to)) {} }
             }
         }
     }

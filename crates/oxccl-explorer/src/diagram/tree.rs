@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use maud::{Markup, html};
 use oxccl_topo::{Branch, LinkId, LinkKind, Node, Ring};
 
-use super::{MARGIN, TOP};
-use crate::{Report, words};
+use super::{MARGIN, TOP, stroke};
+use crate::{Flow, Report, words};
 
 const ROW: f64 = 32.0;
 const BOX_HEIGHT: f64 = 24.0;
@@ -94,6 +94,16 @@ impl<'a> Tree<'a> {
 
     pub fn ring(&self, ring: &Ring) -> Markup {
         html! { @for line in ring.hops.iter().filter_map(|hop| self.line(hop.link)) { path d=(line) {} } }
+    }
+
+    pub fn flows(&self, flows: &[Flow]) -> Markup {
+        let mut shares = BTreeMap::<_, f64>::new();
+        for flow in flows {
+            flow.hops.iter().for_each(|hop| *shares.entry(hop.link).or_default() += flow.share);
+        }
+        let lines: Vec<_> = shares.into_iter().filter_map(|(link, share)| Some((self.line(link)?, share))).collect();
+        let widest = lines.iter().map(|line| line.1).fold(0.0, f64::max);
+        html! { @for (line, share) in lines { path d=(line) style=(stroke(share / widest)) {} } }
     }
 
     pub fn nodes(&self) -> Markup {

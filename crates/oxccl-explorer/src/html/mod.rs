@@ -6,12 +6,12 @@ use maud::{DOCTYPE, Markup, PreEscaped, html};
 use oxccl_topo::PathKind;
 
 use crate::tables::{self, PATH_LEGEND, PLAN_LEGEND, Table};
-use crate::{Error, Report, words};
+use crate::{Drawn, Error, Report, words};
 
 impl Report {
-    /// The page, which opens with one of [`Report::rings`] drawn.
-    pub fn to_html(&self, ring: usize) -> Result<String, Error> {
-        self.require_ring(ring)?;
+    /// The page, which opens with one plan or ring drawn.
+    pub fn to_html(&self, drawn: Drawn) -> Result<String, Error> {
+        let layer = self.layer_of(drawn)?;
         let page = html! {
             (DOCTYPE)
             html lang="en" {
@@ -29,7 +29,7 @@ impl Report {
                     (remarks("warning", self.warnings.iter().map(|warning| &warning.message)))
                     (remarks("note", self.machine.notes().iter()))
                     @if !self.losses.is_empty() { section { h2 { "What is lost" } (table(&self.loss_table())) } }
-                    (self.diagram_section(ring))
+                    (self.diagram_section(layer))
                     @if !self.collectives.is_empty() { (self.plan_section()) }
                     @if self.paths.len() > 1 { (self.path_section()) }
                     div.pair {
@@ -49,10 +49,12 @@ impl Report {
 
     fn diagram_section(&self, chosen: usize) -> Markup {
         let rings = self.listed_rings().map_or(0, |found| found.rings.len());
+        let plans = self.drawn_plans().map(|plans| plans.name.to_owned());
+        let labels: Vec<_> = plans.chain((0..rings).map(|ring| format!("ring {ring}"))).collect();
         html! {
             section {
                 h2 { "One host" }
-                (switches("ring", (0..rings).map(|ring| format!("ring {ring}")), chosen))
+                (switches("layer", labels.into_iter(), chosen))
                 div.scroll { (self.diagram(|_| true)) }
             }
         }

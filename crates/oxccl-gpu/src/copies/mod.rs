@@ -22,8 +22,9 @@ use crate::launch::collective::plain_sum_factor;
 use crate::layout::{
     self, CollectiveArgs, STATE_FINISHED_BLOCKS, STATUS_BARRIER_OPEN, STATUS_BARRIER_REACHED, SlotArgs,
 };
+use crate::memory::device_heaps::DeviceHeaps;
+use crate::memory::first_complaint;
 use crate::memory::geometry::even_share;
-use crate::memory::heap::Heaps;
 
 /// Both sets of a rank's slots.
 const STAGING_BYTES: usize = 32 << 20;
@@ -37,7 +38,7 @@ pub struct Copier {
 }
 
 enum Staging {
-    OneHost { staging: Arc<Mutex<Heaps>>, reduce: Kernel },
+    OneHost { staging: Arc<Mutex<DeviceHeaps>>, reduce: Kernel },
     Hosts(Rails),
 }
 
@@ -58,11 +59,13 @@ impl Engine {
         let (program, names) = slots_program(self.device.info().block_threads);
         let reduce = self.device.load(&program, names)?[0];
         let stride = STAGING_BYTES.next_multiple_of(self.device.info().granularity);
-        let heaps = Heaps::on_devices(&self.device, team, &self.stream, stride)?
-            .map_err(|reason| Failure::new(FailureKind::Device, Vec::new(), reason))?;
+        let heaps = DeviceHeaps::new(&self.device, team, &self.stream, stride, self.mapped_peers)?;
+        if let Some(reason) = first_complaint(team, "map staging slots", heaps.complaint.clone())? {
+            return Err(Failure::new(FailureKind::Device, Vec::new(), reason));
+        }
         let (rank, ranks) = (team.rank(), team.size());
         let slot_bytes = STAGING_BYTES / 2 / ranks / SLOT_ALIGNMENT * SLOT_ALIGNMENT;
-        let slots = Slots { start: heaps.start, stride, slot_bytes, rank, ranks };
+        let slots = Slots { start: heaps.start(), stride, slot_bytes, rank, ranks };
         let staging = Arc::new(Mutex::new(heaps));
         self.keep_for_graphs(Box::new(staging.clone()));
         self.device_bytes[0] += stride;

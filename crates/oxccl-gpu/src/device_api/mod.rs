@@ -4,15 +4,14 @@ mod abi;
 mod collectives;
 mod kernel_queue;
 mod kernels;
-mod multicast;
 mod table;
 
+pub use crate::memory::multicast::MulticastWindow;
 pub use abi::*;
 pub use collectives::{GinLauncher, gin_collective_program};
 pub use kernel_queue::*;
 use kernels::built_in_on_device_api;
 pub use kernels::{ProxyKernels, RemoteCall, proxy_program, user_program};
-pub use multicast::MulticastWindow;
 pub use table::WindowTable;
 
 use crate::driver::{Address, Result};

@@ -76,6 +76,8 @@ pub struct DeviceInfo {
     pub memory_bandwidth: f64,
     /// Physical memory, its mappings and their addresses are multiples of this.
     pub granularity: usize,
+    /// Whether it has physical memory that peers can map. Without, as under WSL, it has only [`PhysicalApi::allocate`].
+    pub shares_memory: bool,
     /// Whether kernels of different processes run at the same time, as under MPS.
     pub runs_processes_together: bool,
 }
@@ -174,6 +176,14 @@ pub trait PhysicalApi {
     fn create_coherent(&self, len: usize) -> Result<Physical> {
         self.create_physical(len)
     }
+    /// Memory at an address of the driver's choice, on a device that [shares none](DeviceInfo::shares_memory).
+    fn allocate(&self, _len: usize) -> Result<Address> {
+        Err(DriverError("this device has only physical memory".into()))
+    }
+    /// Undoes [`Self::allocate`]. It may wait for running kernels.
+    unsafe fn free(&self, _address: Address) -> Result<()> {
+        Ok(())
+    }
     /// A descriptor that keeps the memory alive and that [`Self::import`] takes, in any process.
     unsafe fn export(&self, physical: Physical) -> Result<OwnedFd>;
     /// A dma-buf of a whole mapping, through which another device can reach it.
@@ -262,6 +272,10 @@ pub trait CopyApi {
     unsafe fn upload_past_kernels(&self, to: Address, from: Address, len: usize, stream: Stream) -> Result<()> {
         // SAFETY: the caller's promises are the same.
         unsafe { self.copy(to, from, len, stream) }
+    }
+    /// A stream for short copies that no spinning kernel may hold up, if an ordinary one will not do.
+    fn stream_past_kernels(&self) -> Result<Option<Stream>> {
+        Ok(None)
     }
     /// As [`Self::copy`], on a copy engine even where the driver would rather use a kernel.
     unsafe fn copy_on_engine(&self, to: Address, from: Address, len: usize, stream: Stream) -> Result<()> {

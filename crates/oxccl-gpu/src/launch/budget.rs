@@ -9,6 +9,9 @@ use parking_lot::Mutex;
 /// Users want the rest of a GPU of their own for compute.
 const BLOCKS_ON_OWN_GPU: usize = 32;
 
+/// The most that a rank can ask for, as in NCCL, or that fast links give it.
+pub const MOST_CHANNELS: usize = 64;
+
 /// The most ranks of one communicator on a GPU.
 pub const MAX_RANKS_ON_GPU: usize = 8;
 

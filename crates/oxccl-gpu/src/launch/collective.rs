@@ -86,7 +86,13 @@ impl Engine {
             // A thread for each unit, and a wave more for the headers.
             let units = arguments.slot_bytes as usize / 8;
             let threads = (units.next_multiple_of(WIDEST_WAVE) + WIDEST_WAVE).min(most_threads);
-            self.launch(self.packet_kernel(work), [blocks, threads], stream, |team| with_hops(argument(team), route))
+            // Only a call alone multicasts its packets. It gets a copy too, which must land before the slot is used again.
+            let sends_whole =
+                !route.split_input && arguments.two_shot == 0 && route.senders.contains(arguments.team.rank as usize);
+            let is_for_all = [sends_whole, true].map(|it| it && route.receivers.len() > 2);
+            let multicast = is_for_all.map(|is_for_all| if is_for_all { self.multicast_offset } else { 0 });
+            let argument = |team| PacketArgs { multicast, ..with_hops(argument(team), route) };
+            self.launch(self.packet_kernel(work), [blocks, threads], stream, argument)
         }
     }
 
@@ -235,6 +241,7 @@ pub(crate) fn with_hops(call: CollectiveArgs, route: &Route) -> PacketArgs {
         own_input: rank * input_step,
         own_output: rank * output_step,
         keeps_own: (receives && (sends || two_shot)).into(),
+        multicast: [0; 2],
         call,
     }
 }

@@ -51,7 +51,8 @@ impl Engine {
     /// Waits until every eager call so far has finished, and says so; or until `deadline`.
     pub fn drain(&self, deadline: Option<Instant>) -> Result<bool> {
         let calls = self.eager_calls();
-        poll(deadline, || calls.have_finished(&self.stream))
+        let past_kernels = OwnStream::past_kernels(&self.device)?;
+        poll(deadline, || calls.have_finished(past_kernels.as_ref().unwrap_or(&self.stream)))
     }
 
     /// Keeps `value` until the eager calls so far have finished, without waiting for them.
@@ -99,11 +100,12 @@ impl BehindCalls {
 
     /// If the GPU cannot say, the value leaks.
     fn release(self, device: &Arc<dyn Device>) {
-        let waited = unless_exiting(|| OwnStream::new(device)).and_then(|stream| {
-            let waited = poll(None, || unless_exiting(|| self.calls.have_finished(&stream)));
-            unless_exiting(|| drop(stream));
-            waited
-        });
+        let waited = unless_exiting(|| OwnStream::past_kernels(device)?.map_or_else(|| OwnStream::new(device), Ok))
+            .and_then(|stream| {
+                let waited = poll(None, || unless_exiting(|| self.calls.have_finished(&stream)));
+                unless_exiting(|| drop(stream));
+                waited
+            });
         match waited {
             Ok(_) => unless_exiting(|| drop(self)),
             Err(_) => std::mem::forget(self),

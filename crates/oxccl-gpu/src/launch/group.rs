@@ -128,6 +128,9 @@ impl Engine {
             let buffers = [input, output].map(|buffer| (buffer.address as usize, buffer.window.is_some()));
             arguments.can_share = (job.may_share && recipe.can_share(layout, call, buffers)).into();
         }
+        for job in template.plan.jobs.iter().filter(|job| job.scheduled.iter().any(|it| it.schedule.is_in_switch())) {
+            description.at::<JobArgs>(template.slots[job.calls[0].0][1]).multicast = self.multicast_offset;
+        }
         template.plan.channels()
     }
 

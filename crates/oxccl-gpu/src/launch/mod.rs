@@ -17,7 +17,7 @@ use std::sync::{Arc, OnceLock};
 
 use bytemuck::Pod;
 use oxccl_bootstrap::{Failure, Team};
-use oxccl_plan::Domain;
+use oxccl_plan::{Domain, Links, RankSet};
 use parking_lot::Mutex;
 
 use crate::driver::owned::{OwnEvent, OwnStream};
@@ -52,7 +52,13 @@ pub struct Engine {
     pub(crate) kernels: Kernels,
     pub(crate) geometry: Geometry,
     pub(crate) domain: Domain,
+    pub(crate) links: Option<Links>,
     pub(crate) through_host: bool,
+    /// The peers that this rank maps, itself included, and those of them that are across PCIe.
+    pub(crate) mapped_peers: RankSet,
+    pub(crate) pcie_peers: RankSet,
+    /// How much further than this rank's heap the multicast address of all heaps lies; zero without one.
+    pub(crate) multicast_offset: u64,
     pub(crate) shares_gpu: bool,
     pub(crate) device_bytes: [usize; 2],
     pub(crate) resources: Arc<Resources>,
@@ -78,13 +84,28 @@ impl Engine {
         &self.domain
     }
 
+    /// What schedules follow, where any can serve.
+    pub fn links(&self) -> Option<&Links> {
+        self.links.as_ref()
+    }
+
+    /// How this rank reaches those on its host, as the end of a sentence about it. Empty for plain loads and stores.
+    pub fn describe_links(&self, team: &Team) -> String {
+        match self.mapped_peers.without(team.rank()) {
+            _ if self.multicast_offset != 0 => ", using multicast".into(),
+            _ if !self.through_host => String::new(),
+            peers if peers.is_empty() => ", staging in host memory".into(),
+            peers => format!(", staging in host memory for all but {}", team.name_ranks(peers.iter())),
+        }
+    }
+
     /// The line to this rank's kernels.
     #[inline]
     pub fn device_status(&self) -> &Arc<DeviceStatus> {
         &self.resources.device_status
     }
 
-    /// Whether data is staged in host memory.
+    /// Whether some pair of ranks stages its data in host memory.
     pub fn is_through_host(&self) -> bool {
         self.through_host
     }

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use bytemuck::{Pod, Zeroable};
 use oxccl_plan::program::{self, Move, Phase, Place, Recipe, Variant};
-use oxccl_plan::{Call, GroupPlan, HostLayout, Protocol};
+use oxccl_plan::{Call, GroupPlan, HostLayout, Protocol, Schedule};
 
 use crate::layout::*;
 
@@ -64,6 +64,23 @@ impl Description {
         self.push(&phases)
     }
 
+    /// One phase that has the moves of all.
+    fn push_schedule(&mut self, Schedule { recipe, programs, .. }: &Schedule, rank: usize) -> u32 {
+        let mut moves = Vec::new();
+        for (lag, phase) in programs[rank].phases.iter().enumerate() {
+            let encode = |step| MoveStep { lag: lag as u8, ..self.push_move(recipe, Variant::default(), step) };
+            moves.extend(phase.moves.iter().map(encode));
+        }
+        let phase = PhaseArgs {
+            moves: self.push(&moves),
+            move_count: moves.len() as u32,
+            pieces: moves.iter().map(|step| step.pieces).sum(),
+            exchanges: 1,
+            ..PhaseArgs::zeroed()
+        };
+        self.push(&[phase])
+    }
+
     fn push_move(&mut self, recipe: &Recipe, variant: Variant, step: &Move) -> MoveStep {
         let places: Vec<_> = step.sources.iter().chain(&step.destinations).map(place_args).collect();
         let flags = step.fold.map_or(0, |fold| {
@@ -77,6 +94,8 @@ impl Description {
             [_, Place::Output { .. }] => INTO_STAGING,
             _ => 0,
         };
+        let [from, to] = step.growths(recipe.growth.into()).map(|growth| growth as u8);
+        let carries_wide_sum = recipe.growth > 1 && step.fold.is_some_and(|fold| fold.continues);
         MoveStep {
             first: step.first,
             pieces: step.pieces,
@@ -85,7 +104,8 @@ impl Description {
             destinations: step.destinations.len() as u8,
             flags: flags as u8,
             passage,
-            growths: step.growths(recipe.growth.into()).map(|growth| growth as u16),
+            growths: [from, to, if carries_wide_sum { recipe.growth } else { 0 }],
+            lag: 0,
         }
     }
 }
@@ -97,6 +117,7 @@ fn place_args(place: &Place) -> PlaceArgs {
         Place::Inbox { rank, offset } => (AREA_INBOX, rank, offset),
         Place::Outbox { rank, offset } => (AREA_OUTBOX, rank, offset),
         Place::Net(offset) => (AREA_NET, 0, offset),
+        Place::Multicast(offset) => (AREA_MULTICAST, 0, offset),
     };
     PlaceArgs { offset, area: area as u16, rank: rank.into() }
 }
@@ -119,7 +140,11 @@ impl Template {
         for job in &plan.jobs {
             let recipe = job.plan.recipe;
             let [staged, shared] = [false, job.may_share].map(|is_zero_copy| {
-                *programs.entry((recipe, is_zero_copy)).or_insert_with(|| {
+                let schedule = job.scheduled.as_ref().map(|plan| &*plan.schedule);
+                *programs.entry((recipe, is_zero_copy, schedule.map(|it| it.name))).or_insert_with(|| {
+                    if let Some(schedule) = schedule {
+                        return (description.push_schedule(schedule, rank), 1);
+                    }
                     let variant = Variant { is_zero_copy, puts_input: false };
                     let phases = recipe.program(layout, rank, variant).phases;
                     (description.push_program(&recipe, variant, &phases), phases.len() as u32)
@@ -130,7 +155,7 @@ impl Template {
                 CallArgs { call, start: start as u64, ..CallArgs::zeroed() }
             };
             let (entries, footprint) =
-                (description.push(&job.calls.iter().map(entry).collect::<Vec<_>>()), recipe.footprint(layout));
+                (description.push(&job.calls.iter().map(entry).collect::<Vec<_>>()), job.footprint(layout));
             jobs.push(description.push(&[JobArgs {
                 phases: [staged.0, shared.0],
                 phase_counts: [staged.1, shared.1],
@@ -138,7 +163,8 @@ impl Template {
                 call_count: job.calls.len() as u32,
                 chunk_pieces: footprint.chunk as u32,
                 staging_pieces: footprint.staging as u32,
-                output_segments: recipe.shape().segments(rank, recipe.root, layout.ranks())[1] as u64,
+                output_segments: recipe.shape().segments(rank, recipe.root, layout.ranks())[1] as u32,
+                lag: job.scheduled.as_ref().map_or(0, |plan| plan.schedule.programs[rank].phases.len() as u32 - 1),
                 ..JobArgs::zeroed()
             }]));
             for (offset, &(number, _)) in (entries..).step_by(size_of::<CallArgs>()).zip(&job.calls) {

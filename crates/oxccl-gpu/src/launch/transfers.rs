@@ -64,6 +64,7 @@ impl Engine {
             let peer = call.root;
             let remote = match (is_send(transfer), peer == rank) {
                 (true, true) => from_self.next().expect("the caller paired them").buffer.address,
+                (true, false) if self.pcie_peers.contains(peer) => 0,
                 (true, false) => buffer.window.map_or(0, |(slot, offset)| self.views[slot][peer] + offset as u64),
                 (false, true) => continue,
                 (false, false) => 0,

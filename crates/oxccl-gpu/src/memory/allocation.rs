@@ -112,7 +112,26 @@ impl Drop for Range {
 }
 
 /// Device memory that can be registered as a window. Its content starts undefined.
-pub struct Allocation(Range, Address);
+pub struct Allocation {
+    address: Address,
+    len: usize,
+    owner: Owner,
+}
+
+enum Owner {
+    Range(Range),
+    /// On a device that shares no memory.
+    Driver(Arc<dyn Device>),
+}
+
+impl Drop for Allocation {
+    fn drop(&mut self) {
+        if let Owner::Driver(device) = &self.owner {
+            // SAFETY: the memory is this allocation's own, and its owner waits until no kernel uses it.
+            log_if_failed(unsafe { device.free(self.address) });
+        }
+    }
+}
 
 impl Allocation {
     /// At least `len` bytes on `device`.
@@ -128,26 +147,29 @@ impl Allocation {
     fn with(device: &Arc<dyn Device>, len: usize, create: impl FnOnce(usize) -> Result<Physical>) -> Result<Self> {
         let len = len.max(1).checked_next_multiple_of(device.info().granularity);
         let len = len.ok_or_else(|| DriverError("the size to allocate overflows".into()))?;
+        if !device.info().shares_memory {
+            return Ok(Self { address: device.allocate(len)?, len, owner: Owner::Driver(device.clone()) });
+        }
         let memory = Handle(&**device, create(len)?);
         let mut range = Range::reserve(device, len)?;
         range.map(0, len, &memory)?;
-        let address = range.at(0);
-        Ok(Self(range, address))
+        Ok(Self { address: range.at(0), len, owner: Owner::Range(range) })
     }
 
     /// Lets the process's other devices use it too, where they reach this one.
     pub fn open_to_peers(&self) -> Result<()> {
+        let Owner::Range(range) = &self.owner else { return Ok(()) };
         // SAFETY: the range is one whole mapping.
-        unsafe { self.0.device.open_to_peers(self.0.start, self.0.len) }
+        unsafe { range.device.open_to_peers(range.start, range.len) }
     }
 
     /// Its first byte.
     pub fn address(&self) -> Address {
-        self.1
+        self.address
     }
 
     /// Its length, which is a multiple of the granularity.
     pub fn bytes(&self) -> usize {
-        self.0.len
+        self.len
     }
 }

@@ -1,7 +1,7 @@
 //! How a rank's heap and state are divided. Every size follows from the numbers of ranks and channels.
 
 use bytemuck::Zeroable;
-use oxccl_plan::PacketSizes;
+use oxccl_plan::{PacketSizes, SCHEDULE_STAGING_BYTES};
 
 use crate::layout::{self, *};
 
@@ -26,6 +26,30 @@ const HOST_SLOT_BYTES: usize = 32 * KIB;
 
 /// The most buffers of one rank that its peers map at once. Their slots follow those of the windows.
 pub const MAX_BUFFERS: usize = 1024;
+
+/// What a host's ranks have agreed on before they map their heaps.
+#[derive(Clone, Copy)]
+pub struct Needs {
+    pub ranks: usize,
+    pub channels: usize,
+    /// The most ranks on one GPU.
+    pub sharers: usize,
+    /// What calls across hosts need of each staging area.
+    pub staging_bytes: usize,
+    /// Whether large calls may run on schedules.
+    pub is_uneven: bool,
+}
+
+impl Needs {
+    /// For heaps on the GPUs if `all_map` one another's memory, and otherwise for heaps in host memory.
+    pub fn geometry(&self, rank: usize, all_map: bool) -> Geometry {
+        let staging = self.staging_bytes.max(if self.is_uneven { SCHEDULE_STAGING_BYTES } else { 0 });
+        match all_map || self.ranks == 1 {
+            true => Geometry::new(rank, self.ranks, self.channels, self.sharers, staging),
+            false => Geometry::in_host_memory(rank, self.ranks, self.channels, staging),
+        }
+    }
+}
 
 /// A [`Team`] without its addresses, and the sizes that follow from it.
 #[derive(Clone, Copy, Debug)]

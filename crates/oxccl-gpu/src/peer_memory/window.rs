@@ -6,7 +6,7 @@ use super::flat::{self, Flat};
 use crate::driver::{self, Address, Backing, Device};
 use crate::launch::Engine;
 use crate::memory::allocation::{Handle, Range};
-use crate::memory::heap::first_complaint;
+use crate::memory::first_complaint;
 
 /// This rank's mappings of its peers' parts of a window. It must outlive every call on any of them.
 pub struct PeerWindow {

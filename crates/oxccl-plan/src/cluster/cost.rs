@@ -251,7 +251,9 @@ impl Cluster {
         let one_posting = (posting / chunks - traffic.hops * network.message).max(0.0);
         let copying = host.max((2.0 + traffic.reduced) * whole * network.channel_byte);
         let one_chunk = latency + one_posting + (copying + wire) / chunks;
-        let steady = if network.shares_links { host + wire + posting } else { host.max(wire + posting) };
+        // A NIC sends while the next message is posted, but a socket's bytes and its calls take the same thread.
+        let sending = if network.socket_channels.is_some() { wire + posting } else { wire.max(posting) };
+        let steady = if network.shares_links { host + sending } else { host.max(sending) };
         // One chunk goes all the way on its own and the rest follow at the pace of the slowest stage, but a channel has
         // only one under way.
         let seconds = launch + (one_chunk + steady * (chunks - 1.0) / chunks).max(rounds * one_chunk);

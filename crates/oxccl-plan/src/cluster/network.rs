@@ -61,8 +61,9 @@ impl NetworkCosts {
 
     /// For a rank on each GPU of `machine`, with the link that limits them. `None` without a GPU or a NIC.
     pub fn of(machine: &Machine) -> Option<(Self, Hop)> {
-        let nics = machine.nearest_nics();
+        let nics = machine.nic_shares();
         let (limit, bandwidth) = machine.bottleneck(nics.iter().map(|nearest| &nearest.path))?;
+        let bandwidth = bandwidth * (nics.len() / machine.gpus().len()) as f64;
         let has_rdma = nics.iter().all(|nearest| machine.nics()[nearest.nic.0].gpu_direct());
         let hop = if has_rdma { RDMA_HOP_SECONDS } else { SOCKET_HOP_SECONDS };
         let mut leads_to_nic = vec![false; machine.links().len()];

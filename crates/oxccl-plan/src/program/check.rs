@@ -58,18 +58,26 @@ pub fn check(recipe: &Recipe, layout: &HostLayout, program_of: impl FnMut(usize)
         return Err(Defect::TooManyRanks(layout.ranks()));
     }
     let programs: Vec<_> = (0..layout.ranks()).map(program_of).collect();
-    let mut run = Run::new(recipe, layout, &programs);
-    let mut has_moved = true;
-    while std::mem::take(&mut has_moved) {
-        for (rank, program) in programs.iter().enumerate() {
-            while let (phase, Some(next)) = (run.ranks[rank].phase, program.phases.get(run.ranks[rank].phase))
-                && run.advance(rank, next).map_err(|cause| Defect::BadStep { rank, phase, cause: cause.into() })?
-            {
-                has_moved = true;
-            }
+    Run::new(recipe, layout, recipe.footprint(layout), &programs).prove(&programs)
+}
+
+/// The same for programs whose phases all run at once, each on its own chunk. No two may then use the same staging memory.
+pub(crate) fn check_pipeline(
+    recipe: &Recipe,
+    layout: &HostLayout,
+    footprint: Footprint,
+    programs: &[Program],
+) -> Result<(), Defect> {
+    let mut run = Run::new(recipe, layout, footprint, programs);
+    run.prove(programs)?;
+    for (rank, state) in run.ranks.iter().enumerate() {
+        let mut cells: Vec<_> = state.inbox.keys().map(|&(exchange, offset)| (offset, exchange)).collect();
+        cells.sort_unstable();
+        if let Some(pair) = cells.windows(2).find(|pair| pair[0].0 == pair[1].0) {
+            return Err(Defect::BadStep { rank, phase: pair[1].1, cause: "shares staging memory with another".into() });
         }
     }
-    run.check_ends(&programs).and_then(|()| run.check_outputs())
+    Ok(())
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -113,8 +121,8 @@ struct Rank {
     output: Vec<Option<Value>>,
     /// Each cell, and whether a put may still be reading it.
     net: Vec<Option<(Value, bool)>>,
-    /// By exchange and offset.
-    inbox: HashMap<(usize, u32), Value>,
+    /// By exchange and offset, with the number on its host of the rank that wrote it, unless the switch did.
+    inbox: HashMap<(usize, u32), (Value, Option<u8>)>,
     /// By receiver, the cells of puts that no signal has followed yet.
     unsignalled: HashMap<usize, Vec<(usize, Value)>>,
     /// By signal: its sender, the cells that it vouches for, and what the sender knew.
@@ -131,8 +139,7 @@ struct Run<'a> {
 }
 
 impl<'a> Run<'a> {
-    fn new(recipe: &'a Recipe, layout: &'a HostLayout, programs: &[Program]) -> Self {
-        let footprint = recipe.footprint(layout);
+    fn new(recipe: &'a Recipe, layout: &'a HostLayout, footprint: Footprint, programs: &[Program]) -> Self {
         // An exchange after all use of the net buffers tells a host's ranks that they are done with the chunk before.
         let ends_together = |rank: &usize| {
             let last_phases = programs[*rank].phases.iter().rev().take_while(|phase| !phase.exchanges);
@@ -149,6 +156,20 @@ impl<'a> Run<'a> {
             state
         };
         Self { recipe, layout, footprint, ranks: (0..layout.ranks()).map(rank).collect(), exchanges: HashMap::new() }
+    }
+
+    fn prove(&mut self, programs: &[Program]) -> Result<(), Defect> {
+        let mut has_moved = true;
+        while std::mem::take(&mut has_moved) {
+            for (rank, program) in programs.iter().enumerate() {
+                while let (phase, Some(next)) = (self.ranks[rank].phase, program.phases.get(self.ranks[rank].phase))
+                    && self.advance(rank, next).map_err(|cause| Defect::BadStep { rank, phase, cause: cause.into() })?
+                {
+                    has_moved = true;
+                }
+            }
+        }
+        self.check_ends(programs).and_then(|()| self.check_outputs())
     }
 
     /// Says whether the rank could go on.
@@ -206,7 +227,17 @@ impl<'a> Run<'a> {
                 ((segment as usize) < segments && piece < self.footprint.chunk)
                     .then(|| input(owner, segment as usize, piece))
             }
-            Place::Inbox { offset, .. } => own.inbox.get(&(own.exchanges, offset)).copied(),
+            // Each pair of ranks may stage in memory of its own, so a read must name the writer.
+            Place::Inbox { rank: local, offset } => {
+                let cell = |offset| own.inbox.get(&(own.exchanges, offset));
+                let is_whole = |first: &&_| (offset + 1..offset + growth).all(|next| cell(next) == Some(*first));
+                cell(offset).filter(is_whole).filter(|cell| cell.1.is_none_or(|it| it == local)).map(|cell| cell.0)
+            }
+            Place::Multicast(offset) => {
+                let term = |peer: &Rank| peer.inbox.get(&(own.exchanges, offset)).map(|cell| cell.0.0);
+                let terms: Option<Vec<_>> = self.ranks.iter().map(term).collect();
+                terms.map(|terms| (self.fold(terms.into_iter()), Stage::Input))
+            }
             Place::Net(offset) => own.net.get(offset as usize..(offset + growth) as usize).and_then(|cells| {
                 let (value, _) = cells[0]?;
                 cells.iter().all(|cell| cell.is_some_and(|(other, _)| other == value)).then_some(value)
@@ -219,9 +250,10 @@ impl<'a> Run<'a> {
     fn compute(&self, rank: usize, step: &Move) -> Outcome<Vec<Value>> {
         let [growth, _] = step.growths(self.recipe.growth.into());
         let piece = |index| {
+            let (carried, sources) = step.sources.split_at(step.fold.is_some_and(|fold| fold.continues).into());
             let read = |&place| self.read(rank, place, step.first, index, growth);
-            let terms = step.sources.iter().map(read).collect::<Outcome<Vec<_>>>()?;
-            let Some(Fold { reads_inputs, is_final }) = step.fold else {
+            let terms = sources.iter().map(read).collect::<Outcome<Vec<_>>>()?;
+            let Some(Fold { reads_inputs, is_final, .. }) = step.fold else {
                 return if let [value] = terms[..] { Ok(value) } else { Err("copies from several places") };
             };
             let input_is_partial = self.recipe.growth == 1 && !self.recipe.scales;
@@ -231,7 +263,15 @@ impl<'a> Run<'a> {
                 Stage::Final => false,
             };
             require(!terms.is_empty() && terms.iter().all(fits), "reduces values of the wrong kind")?;
-            Ok((self.fold(terms.iter().map(|term| term.0)), if is_final { Stage::Final } else { Stage::Partial }))
+            let terms = terms.iter().map(|term| term.0);
+            let carried =
+                carried.first().map(|&place| self.read(rank, place, step.first, index, self.recipe.growth.into()));
+            let hash = match carried.transpose()? {
+                Some((sum, Stage::Partial)) if !self.recipe.scales => terms.fold(sum, mix),
+                Some(_) => return Err("carries on what is no running sum"),
+                None => self.fold(terms),
+            };
+            Ok((hash, if is_final { Stage::Final } else { Stage::Partial }))
         };
         (0..step.pieces).map(piece).collect()
     }
@@ -257,12 +297,12 @@ impl<'a> Run<'a> {
                     require(cell.replace(value).is_none(), "writes a piece of an output twice")?;
                 }
                 Place::Outbox { rank: local, offset } => {
-                    let (peer, exchange) = (self.neighbour(rank, local)?, self.ranks[rank].exchanges + 1);
-                    require((offset as usize) < self.footprint.staging, "writes past a peer's staging memory")?;
-                    require(
-                        self.ranks[peer].inbox.insert((exchange, offset), value).is_none(),
-                        "overwrites staged data",
-                    )?;
+                    let (peer, writer) = (self.neighbour(rank, local)?, Some(self.layout.local_rank(rank) as u8));
+                    (offset..offset + growth)
+                        .try_for_each(|offset| self.stage([rank, peer], offset, (value, writer)))?;
+                }
+                Place::Multicast(offset) => {
+                    (0..self.ranks.len()).try_for_each(|peer| self.stage([rank, peer], offset, (value, None)))?;
                 }
                 Place::Net(offset) => {
                     let cells = self.ranks[rank].net.get_mut(offset as usize..(offset + growth) as usize);
@@ -275,6 +315,12 @@ impl<'a> Run<'a> {
             }
         }
         Ok(())
+    }
+
+    fn stage(&mut self, [from, to]: [usize; 2], offset: u32, cell: (Value, Option<u8>)) -> Outcome<()> {
+        require((offset as usize) < self.footprint.staging, "writes past a peer's staging memory")?;
+        let exchange = self.ranks[from].exchanges + 1;
+        require(self.ranks[to].inbox.insert((exchange, offset), cell).is_none(), "overwrites staged data")
     }
 
     fn put(&mut self, rank: usize, put: &Put) -> Outcome<()> {

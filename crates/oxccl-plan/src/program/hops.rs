@@ -214,7 +214,7 @@ impl Lane<'_, '_> {
     }
 
     fn fold(&mut self, position: usize, sources: Vec<Place>, is_final: bool, to: Vec<Place>) {
-        let fold = Fold { reads_inputs: false, is_final };
+        let fold = Fold { reads_inputs: false, continues: false, is_final };
         self.program.add_move(self.now, self.pieces[position].index, Some(fold), sources, to);
     }
 

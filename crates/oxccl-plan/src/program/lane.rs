@@ -133,10 +133,12 @@ impl<'a, 'b> Lane<'a, 'b> {
             let sources: Vec<_> = senders.map(|from| self.program.collect(from, leader, place, slot(from))).collect();
             let is_alone = locals == 1 && recipe.growth == 1 && !recipe.scales;
             if shape.reduces && layout.hosts() == 1 {
-                let (fold, to) = (Fold { reads_inputs: true, is_final: true }, self.deliveries(position));
+                let (fold, to) =
+                    (Fold { reads_inputs: true, continues: false, is_final: true }, self.deliveries(position));
                 self.program.add_move(FIRST_HOP, index, Some(fold), sources, to);
             } else if shape.reduces && !is_alone {
-                let (fold, partial) = (Fold { reads_inputs: true, is_final: false }, self.partial(position));
+                let (fold, partial) =
+                    (Fold { reads_inputs: true, continues: false, is_final: false }, self.partial(position));
                 self.program.add_move(FIRST_HOP, index, Some(fold), sources, vec![partial]);
                 self.held[position] = Some(partial);
             } else if let Some(&source) = sources.first() {

@@ -16,6 +16,7 @@ mod recipe;
 mod steps;
 mod tree;
 
+pub(crate) use check::check_pipeline;
 pub use check::{Defect, MAX_CHECKED_RANKS, check};
 pub use recipe::{Footprint, Recipe, Variant};
 pub use steps::{Fold, Move, Phase, Place, Program, Put, Wait};

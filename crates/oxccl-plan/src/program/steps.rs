@@ -14,6 +14,8 @@ pub enum Place {
     Outbox { rank: u8, offset: u32 },
     /// This rank's net buffer.
     Net(u32),
+    /// The same place in every rank's staging memory. A write reaches them all, and a read gives their sum.
+    Multicast(u32),
 }
 
 /// How a move reduces its sources, which it does in their order.
@@ -22,6 +24,8 @@ pub struct Fold {
     /// Whether the sources are the inputs of the host's ranks, so that a scaled sum scales them. Otherwise they are
     /// partial results, in the type that travels between hosts.
     pub reads_inputs: bool,
+    /// Whether the first source is the running sum of the earlier ranks' inputs, which the others carry on.
+    pub continues: bool,
     /// Whether it gives the call's result, so that an average divides. Otherwise it gives a partial result.
     pub is_final: bool,
 }
@@ -93,6 +97,7 @@ impl Place {
             Self::Inbox { rank, offset } => Self::Inbox { rank, offset: offset + pieces },
             Self::Outbox { rank, offset } => Self::Outbox { rank, offset: offset + pieces },
             Self::Net(offset) => Self::Net(offset + pieces),
+            Self::Multicast(offset) => Self::Multicast(offset + pieces),
         }
     }
 }

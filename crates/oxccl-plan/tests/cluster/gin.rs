@@ -49,7 +49,8 @@ fn sizes() -> impl Iterator<Item = Call> {
 fn it_is_chosen_exactly_where_it_is_cheaper() {
     for (hosts, transport) in [(&[8; 8][..], RDMA), (&[1; 32], RDMA), (&[2, 1], TCP), (&[4; 4], TCP)] {
         let gin = by_gda(hosts, transport, "");
-        assert!(gin.uses_gin() && gin.goes_over_gin(&call(AllToAll, LARGE, 0)), "{hosts:?}");
+        // Hosts of many ranks join their messages, which over RDMA is better still.
+        assert_eq!(gin.goes_over_gin(&call(AllToAll, LARGE, 0)), hosts != [8; 8], "{hosts:?}");
         for call in sizes() {
             let seconds = over_gin(&gin, &call).unwrap();
             assert_eq!(gin.goes_over_gin(&call), seconds < usual(&gin, &call), "{hosts:?}, {call}");

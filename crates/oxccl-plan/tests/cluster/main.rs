@@ -5,6 +5,7 @@ mod costs;
 mod gin;
 mod groups;
 mod layouts;
+mod schedules;
 
 use oxccl_plan::cluster::{Cluster, HostCosts, NetworkCosts, ProgramPlan};
 use oxccl_plan::program::Recipe;

@@ -29,8 +29,11 @@ const COVERING: [(&str, usize, Version); 12] = [
 pub fn jobs(others: &[Job]) -> Vec<Job> {
     let on_host = || others.iter().filter(|job| job.target == HOST);
     let mut jobs: Vec<_> = if std::env::var_os("OXCCL_TEST_STAND_IN").is_some() {
-        // Threads share plain allocations without a mapping that could lose writes.
-        on_host().filter(|job| !job.drops_peer_writes).map(|job| job.clone().moved_to(STAND_IN)).collect()
+        // Threads share plain allocations without a mapping that could lose writes, or that a machine could refuse.
+        on_host()
+            .filter(|job| !job.drops_peer_writes && job.machine.is_none() && !job.has_multicast && job.shares_memory)
+            .map(|job| job.clone().moved_to(STAND_IN))
+            .collect()
     } else {
         let find = |(name, ranks, release)| {
             let job = on_host().find(|job| job.name == name && job.ranks == ranks).expect(name);

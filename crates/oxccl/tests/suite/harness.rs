@@ -10,8 +10,9 @@ use std::time::{Duration, Instant};
 use libtest_mimic::{Arguments, Failed, Trial};
 use oxccl::UniqueId;
 use oxccl_core::raw::driver::hip::{self, Version, stand_in};
-use oxccl_core::raw::driver::host::HostOptions;
+use oxccl_core::raw::driver::host::{HostOptions, Traffic};
 use oxccl_core::raw::driver::{self, CompilerOptions, Driver};
+use oxccl_core::raw::topo::Machine;
 
 use crate::rank::Seat;
 
@@ -58,6 +59,10 @@ pub struct Job {
     pub scenario: fn(&Seat),
     variables: Vec<(&'static str, &'static str)>,
     pub drops_peer_writes: bool,
+    pub machine: Option<fn() -> Machine>,
+    is_metered: bool,
+    pub has_multicast: bool,
+    pub shares_memory: bool,
     pub needs_cuda: bool,
     is_on_real_hip: bool,
     rocm: Version,
@@ -86,6 +91,10 @@ impl Job {
             scenario,
             variables,
             drops_peer_writes: false,
+            machine: None,
+            is_metered: false,
+            has_multicast: false,
+            shares_memory: true,
             needs_cuda: false,
             is_on_real_hip: false,
             rocm: Version(7, 2),
@@ -121,6 +130,24 @@ impl Job {
 
     pub fn dropping_peer_writes(self) -> Self {
         Self { drops_peer_writes: true, ..self }
+    }
+
+    /// The ranks plan for this machine's first GPUs, and the test driver refuses what it would.
+    pub fn on(self, machine: fn() -> Machine) -> Self {
+        Self { machine: Some(machine), ..self }
+    }
+
+    /// The test driver counts the bytes over that machine's links.
+    pub fn metered(self) -> Self {
+        Self { is_metered: true, ..self }
+    }
+
+    pub fn with_multicast(self) -> Self {
+        Self { has_multicast: true, ..self }
+    }
+
+    pub fn without_virtual_memory(self) -> Self {
+        Self { shares_memory: false, ..self }
     }
 
     pub fn needing_cuda(self) -> Self {
@@ -233,6 +260,8 @@ impl Job {
         }));
         (self.preparation)();
         crate::reference::HOSTS.get_or_init(|| self.hosts);
+        let machine = self.machine.map(|machine| Arc::new(machine()));
+        let traffic = machine.clone().filter(|_| self.is_metered).map(|machine| Arc::new(Traffic::new(machine)));
         let driver: Option<Arc<dyn Driver>> = match self.target {
             Target::Cpu => None,
             Target::Host { devices, wave } => {
@@ -240,6 +269,10 @@ impl Job {
                     devices,
                     wave,
                     seed: self.seed,
+                    topology: machine.clone(),
+                    traffic: traffic.clone(),
+                    has_multicast: self.has_multicast,
+                    shares_memory: self.shares_memory,
                     drop_peer_writes: self.drops_peer_writes,
                     has_one_connection: self.variables.contains(&("CUDA_DEVICE_MAX_CONNECTIONS", "1")),
                     ..Default::default()
@@ -256,7 +289,8 @@ impl Job {
         let id = UniqueId::from_bytes(&std::fs::read(folder.join("id")).unwrap().try_into().unwrap()).unwrap();
         std::thread::scope(|scope| {
             for rank in first..self.ranks.min(first + self.ranks_in_process) {
-                let seat = Seat { job: self, rank, id, driver: driver.clone(), folder };
+                let (driver, machine, traffic) = (driver.clone(), machine.clone(), traffic.clone());
+                let seat = Seat { job: self, rank, id, driver, machine, traffic, folder };
                 let thread = std::thread::Builder::new().name(format!("rank {rank}"));
                 thread.spawn_scoped(scope, move || (self.scenario)(&seat)).unwrap();
             }

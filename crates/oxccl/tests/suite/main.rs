@@ -24,6 +24,7 @@ mod kernel_queues;
 mod last_calls;
 mod late_writes;
 mod lifecycle;
+mod links;
 mod networks;
 mod one_sided;
 mod rank;
@@ -40,6 +41,7 @@ fn main() {
     let modules = [
         results::jobs,
         groups::jobs,
+        links::jobs,
         rms_norm::jobs,
         copy_engines::jobs,
         streams::jobs,

@@ -17,6 +17,8 @@ pub struct Seat<'a> {
     pub rank: usize,
     pub id: UniqueId,
     pub driver: Option<Arc<dyn Driver>>,
+    pub machine: Option<Arc<raw::topo::Machine>>,
+    pub traffic: Option<Arc<driver::host::Traffic>>,
     pub folder: &'a Path,
 }
 
@@ -29,6 +31,9 @@ impl Seat<'_> {
         let mut config = Config::new().name("test");
         if let Some(host) = self.job.hosts.get(rank) {
             raw::settings_of(&mut config).host_id = Some(format!("host-{host}"));
+        }
+        if let Some(machine) = &self.machine {
+            config = raw::with_machine(config, machine.clone());
         }
         match &self.driver {
             Some(driver) => {

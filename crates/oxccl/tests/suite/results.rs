@@ -58,9 +58,10 @@ pub fn most_bytes(seat: &Seat) -> usize {
     }
 }
 
-/// A third of the rounds, where a job is only repeated with wider waves or across hosts.
+/// A third of the rounds, where a job is only repeated with wider waves, on other links or across hosts.
 fn rounds(seat: &Seat, all: usize) -> usize {
-    if !seat.job.hosts.is_empty() || matches!(seat.job.target, Target::Host { wave: 64, .. }) && seat.job.ranks < 8 {
+    let is_repeated = !seat.job.hosts.is_empty() || seat.machine.is_some();
+    if is_repeated || matches!(seat.job.target, Target::Host { wave: 64, .. }) && seat.job.ranks < 8 {
         all / 3
     } else {
         all

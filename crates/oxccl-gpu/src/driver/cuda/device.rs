@@ -59,7 +59,7 @@ impl CudaDevice {
         let memory = probe.memory(ordinal)?;
         let context = Context::retain(device)?;
         let _entered = context.enter_relaxed()?;
-        let info = probe.info(ordinal, memory.granularity()?)?;
+        let info = probe.info(ordinal, &memory)?;
         let launch_attributes = match probe.number(Attribute::CapabilityMajor)? {
             ..9 => 0,
             // Graphs cannot hold launches that overlap before then.
@@ -180,6 +180,14 @@ impl PhysicalApi for CudaDevice {
         self.memory.create(len)
     }
 
+    fn allocate(&self, len: usize) -> Result<Address> {
+        in_context!(relaxed self, fetch!(cuMemAlloc_v2(len)))
+    }
+
+    unsafe fn free(&self, address: Address) -> Result<()> {
+        in_context!(relaxed self, call!(cuMemFree_v2(address)))
+    }
+
     unsafe fn export(&self, physical: Physical) -> Result<OwnedFd> {
         let mut descriptor: c_int = -1;
         let descriptor = in_context!(relaxed self, {
@@ -212,7 +220,7 @@ impl PhysicalApi for CudaDevice {
 
     fn find_physical(&self, address: Address) -> Result<Option<Backing>> {
         let _entered = self.context.enter_relaxed()?;
-        self.memory.find(address)
+        if self.info.shares_memory { self.memory.find(address) } else { Ok(None) }
     }
 }
 

@@ -6,7 +6,7 @@ use cudarc::driver::sys::{CUdevice, CUdevice_P2PAttribute, CUresult};
 
 use super::abi::{Attribute, Functions, call, check, fetch};
 use super::memory::Memory;
-use crate::driver::{DeviceInfo, DriverError, Result};
+use crate::driver::{DeviceInfo, Result};
 
 /// The devices that this process sees, by ordinal.
 pub(super) fn devices() -> Result<Vec<CUdevice>> {
@@ -77,13 +77,11 @@ impl Probe<'_> {
         text(|buffer, len| unsafe { call!(cuDeviceGetName(buffer, len, self.device)) })
     }
 
+    fn shares_memory(&self) -> Result<bool> {
+        Ok(self.has(Attribute::VirtualMemory)? && self.has(Attribute::DescriptorHandles)?)
+    }
+
     pub fn memory(&self, ordinal: usize) -> Result<Memory> {
-        if !self.has(Attribute::VirtualMemory)? || !self.has(Attribute::DescriptorHandles)? {
-            return Err(DriverError(format!(
-                "CUDA device {ordinal} ({}) cannot share memory by file descriptor (virtual memory management)",
-                self.name()?
-            )));
-        }
         Ok(Memory {
             device: self.device,
             ordinal: ordinal as c_int,
@@ -92,12 +90,13 @@ impl Probe<'_> {
         })
     }
 
-    pub fn info(&self, ordinal: usize, granularity: usize) -> Result<DeviceInfo> {
+    pub fn info(&self, ordinal: usize, memory: &Memory) -> Result<DeviceInfo> {
         // SAFETY: the buffer has this length.
         let bus_id = text(|buffer, len| unsafe { call!(cuDeviceGetPCIBusId(buffer, len, self.device)) })?;
         let (major, minor) = (self.number(Attribute::CapabilityMajor)?, self.number(Attribute::CapabilityMinor)?);
         // The memory transfers on both edges of its clock.
         let transfers_a_second = 2e3 * f64::from(self.number(Attribute::MemoryKilohertz)?);
+        let shares_memory = self.shares_memory()?;
         Ok(DeviceInfo {
             ordinal,
             uuid: uuid(self.device)?,
@@ -107,7 +106,8 @@ impl Probe<'_> {
             multiprocessors: self.number(Attribute::Multiprocessors)? as usize,
             block_threads: 512,
             memory_bandwidth: transfers_a_second * f64::from(self.number(Attribute::MemoryBusBits)?) / 8.0,
-            granularity,
+            granularity: if shares_memory { memory.granularity()? } else { 2 << 20 },
+            shares_memory,
             runs_processes_together: self.has(Attribute::MpsEnabled)?,
         })
     }

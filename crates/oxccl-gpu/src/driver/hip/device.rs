@@ -214,11 +214,16 @@ impl MappingApi for HipDevice {
         unsafe { self.mappings.unmap(start, len) }
     }
 
-    /// Such memory is fine-grained unless a flag says otherwise, so a running kernel sees the host's writes.
+    /// Such memory is fine-grained unless a flag says otherwise, so a running kernel sees the host's writes. From ROCm 7,
+    /// a data-centre GPU can also keep it out of its caches, as it does for RCCL.
     unsafe fn pin(&self, start: *mut c_void, len: usize) -> Result<Address> {
+        // ROCm 6's headers lack `hipExtHostRegisterUncached`.
+        const UNCACHED: u32 = 1 << 31;
         let runtime = self.runtime;
+        let is_uncached = runtime.version >= super::Version(7, 0) && self.info.architecture.starts_with("gfx9");
+        let flags = hipHostRegisterPortable | hipHostRegisterMapped | if is_uncached { UNCACHED } else { 0 };
         let seen_at: *mut c_void = on_gpu!(relaxed self.gpu, {
-            call!(runtime, hipHostRegister(start, len, hipHostRegisterPortable | hipHostRegisterMapped))?;
+            call!(runtime, hipHostRegister(start, len, flags))?;
             fetch!(runtime, hipHostGetDevicePointer(start, 0))
                 .inspect_err(|_| _ = call!(runtime, hipHostUnregister(start)))
         })?;
@@ -283,6 +288,10 @@ impl CopyApi for HipDevice {
         on_gpu!(relaxed self.gpu, {
             call!(self.runtime, hipMemcpyAsync(to as _, from as _, len, hipMemcpyDefault, stream.0))
         })
+    }
+
+    fn stream_past_kernels(&self) -> Result<Option<Stream>> {
+        self.create_urgent_stream().map(Some)
     }
 
     /// HIP takes a peer's memory, once it is opened here, for this device's own, and would copy it with a kernel.

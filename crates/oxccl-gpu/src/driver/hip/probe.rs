@@ -105,6 +105,7 @@ impl Gpu {
             // The cost model divides by this, and a hypervisor may hide the clock.
             memory_bandwidth: (transfers_a_cycle * cycles_a_second * bus_bytes).max(1e10),
             granularity: GRANULARITY,
+            shares_memory: true,
             // The hardware's scheduler does that by itself, for up to eight processes.
             runs_processes_together: true,
         })

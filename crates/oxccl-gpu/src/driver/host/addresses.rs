@@ -5,10 +5,12 @@ use std::ffi::c_void;
 use std::ptr;
 use std::sync::Arc;
 
+use oxccl_os::SharedMemory;
 use rustix::mm::{self, MapFlags, ProtFlags};
 
 use super::GRANULARITY;
 use super::physical::Allocation;
+use super::traffic::Home;
 use crate::driver::{Address, DriverError, Result};
 
 /// Ranges that do not overlap, by their start.
@@ -46,6 +48,8 @@ pub(super) struct Addresses {
     reserved: Ranges<()>,
     mapped: Ranges<Mapping>,
     pinned: Ranges<()>,
+    /// These stay as reserved, so that a plain access faults.
+    multicast: Ranges<Vec<SharedMemory>>,
 }
 
 fn refusal(verb: &str, start: Address, len: usize, why: impl std::fmt::Display) -> DriverError {
@@ -113,6 +117,10 @@ impl Addresses {
     ///
     /// Nothing uses the range.
     pub unsafe fn unmap(&mut self, start: Address, len: usize) -> Result<()> {
+        if self.multicast.has_exactly(start, len) {
+            self.multicast.0.remove(&start);
+            return Ok(());
+        }
         if !self.mapped.has_exactly(start, len) {
             return Err(refusal("unmap", start, len, "that is not one whole mapping"));
         }
@@ -121,6 +129,22 @@ impl Addresses {
             .map_err(|error| refusal("unmap", start, len, error))?;
         self.mapped.0.remove(&start);
         Ok(())
+    }
+
+    pub fn map_multicast(&mut self, start: Address, len: usize, copies: Vec<SharedMemory>) {
+        self.multicast.0.insert(start, (len, copies));
+    }
+
+    /// Where the copies of a multicast address are.
+    pub fn copies_of(&self, address: Address) -> Vec<Address> {
+        let (start, _, copies) =
+            self.multicast.overlapping(address, 1).expect("a kernel's multicast address is mapped");
+        copies.iter().map(|copy| copy.as_ptr() as Address + (address - start)).collect()
+    }
+
+    pub fn home_of(&self, address: Address) -> Option<Home> {
+        let pinned = || self.pinned.overlapping(address, 1).map(|(start, len, ())| Home::Host(len, address - start));
+        self.mapping(address).map(|(_, mapping)| Home::Device(mapping.allocation.owner)).or_else(pinned)
     }
 
     pub fn open(&mut self, start: Address, len: usize) -> Result<()> {

@@ -4,17 +4,18 @@ use std::ffi::c_void;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::Arc;
 
+use oxccl_topo::{GpuId, PathKind};
 use parking_lot::{Mutex, MutexGuard};
 use rustix::mm::MapFlags;
 
 use super::addresses::Mapping;
 use super::compile::Compiler;
 use super::connection::{Connection, Entrance};
-use super::kernel::{self, Grid, MAX_THREADS};
+use super::kernel::{self, Grid, MAX_THREADS, Surroundings};
 use super::op::{Op, Task};
 use super::physical::Allocation;
 use super::streams::Streams;
-use super::{BLOCKS_PER_MULTIPROCESSOR, GRANULARITY, Machine};
+use super::{BLOCKS_PER_MULTIPROCESSOR, GRANULARITY, Machine, multicast};
 use crate::driver::api::*;
 use crate::driver::cache::Key;
 use crate::driver::cuda::ENGINE_UPLOAD_BYTES;
@@ -55,6 +56,7 @@ impl HostDevice {
             block_threads: 128,
             memory_bandwidth: 10e9,
             granularity: GRANULARITY,
+            shares_memory: machine.options.shares_memory,
             runs_processes_together: true,
         };
         let connection = machine.options.has_one_connection.then(Mutex::default);
@@ -107,8 +109,23 @@ impl HostDevice {
         }
     }
 
+    fn check_shares_memory(&self) -> Result<()> {
+        self.info.shares_memory.then_some(()).ok_or_else(|| DriverError("the device has no virtual memory".into()))
+    }
+
+    fn create_allocation(&self, len: usize) -> Result<Physical> {
+        self.streams().check_not_capturing("allocating memory")?;
+        check_granular(len)?;
+        Allocation::create(len, self.info.ordinal)
+            .and_then(|allocation| self.machine.handles.lock().adopt(allocation))
+            .map_err(|error| DriverError(format!("cannot allocate {len} bytes: {error}")))
+    }
+
     fn reaches(&self, ordinal: usize) -> bool {
-        ordinal == self.info.ordinal || self.machine.options.peer_access
+        let (options, own) = (&self.machine.options, self.info.ordinal);
+        let is_near =
+            |machine: &Arc<oxccl_topo::Machine>| machine.path(GpuId(own), GpuId(ordinal)).kind < PathKind::Phb;
+        ordinal == own || options.peer_access && options.topology.as_ref().is_none_or(is_near)
     }
 
     /// Whether one side of a copy is pageable memory. If not, all of it must be there.
@@ -128,6 +145,35 @@ impl Device for HostDevice {
 
     fn can_reach(&self, peer: &[u8; 16]) -> Result<Option<bool>> {
         Ok((0..self.machine.options.devices).find(|&ordinal| uuid(ordinal) == *peer).map(|peer| self.reaches(peer)))
+    }
+
+    fn multicast(&self) -> Result<Option<&dyn Multicast>> {
+        Ok(self.machine.options.has_multicast.then_some(self))
+    }
+}
+
+fn multicast_error(error: std::io::Error) -> DriverError {
+    DriverError(format!("multicast: {error}"))
+}
+
+impl Multicast for HostDevice {
+    fn create(&self, devices: usize, len: usize) -> Result<Physical> {
+        check_granular(len)?;
+        multicast::create(devices, len).and_then(|it| self.machine.handles.lock().adopt(it)).map_err(multicast_error)
+    }
+
+    unsafe fn add_device(&self, object: Physical) -> Result<()> {
+        multicast::add_device(&*self.machine.handles.lock().get(object)?, self.info.ordinal).map_err(multicast_error)
+    }
+
+    unsafe fn bind(&self, object: Physical, memory: Physical, _len: usize) -> Result<()> {
+        let handles = self.machine.handles.lock();
+        multicast::bind(&*handles.get(object)?, &*handles.get(memory)?).map_err(multicast_error)
+    }
+
+    unsafe fn unbind(&self, object: Physical, _len: usize) -> Result<()> {
+        // SAFETY: the caller's promise is the same.
+        unsafe { self.add_device(object) }
     }
 }
 
@@ -151,8 +197,9 @@ impl KernelApi for HostDevice {
     }
 
     unsafe fn launch(&self, launch: &Launch<'_>) -> Result<()> {
+        let (addresses, traffic) = (self.machine.addresses.clone(), self.machine.options.traffic.clone());
         // SAFETY: the caller vouches for the kernel and its argument.
-        let grid = unsafe { Grid::new(launch, self.info.ordinal) }?;
+        let grid = unsafe { Grid::new(launch, self.info.ordinal, Surroundings { addresses, traffic }) }?;
         self.enqueue(Entrance::Connection, launch.stream, Op::Kernel(Arc::new(grid)))
     }
 
@@ -164,11 +211,20 @@ impl KernelApi for HostDevice {
 
 impl PhysicalApi for HostDevice {
     fn create_physical(&self, len: usize) -> Result<Physical> {
-        self.streams().check_not_capturing("allocating memory")?;
-        check_granular(len)?;
-        Allocation::create(len, self.info.ordinal)
-            .and_then(|allocation| self.machine.handles.lock().adopt(allocation))
-            .map_err(|error| DriverError(format!("cannot allocate {len} bytes: {error}")))
+        self.check_shares_memory().and_then(|()| self.create_allocation(len))
+    }
+
+    fn allocate(&self, len: usize) -> Result<Address> {
+        let (physical, start) = (self.create_allocation(len)?, self.machine.addresses.write().reserve(len)?);
+        // SAFETY: both were just made.
+        unsafe { self.map(start, len, physical).and(self.release(physical)) }.map(|()| start)
+    }
+
+    unsafe fn free(&self, address: Address) -> Result<()> {
+        self.machine.scheduler.wait_for_kernels(self.info.ordinal);
+        let len = self.machine.addresses.read().mapping(address).map_or(0, |(_, mapping)| mapping.allocation.len);
+        // SAFETY: the caller no longer uses the range.
+        unsafe { self.unmap(address, len).and_then(|()| self.unreserve(address, len)) }
     }
 
     unsafe fn export(&self, physical: Physical) -> Result<OwnedFd> {
@@ -193,6 +249,9 @@ impl PhysicalApi for HostDevice {
     }
 
     fn find_physical(&self, address: Address) -> Result<Option<Backing>> {
+        if !self.info.shares_memory {
+            return Ok(None);
+        }
         let addresses = self.machine.addresses.read();
         let own = addresses.mapping(address).filter(|(_, mapping)| mapping.allocation.owner == self.info.ordinal);
         Ok(own.map(|(start, Mapping { allocation, .. })| Backing {
@@ -205,7 +264,7 @@ impl PhysicalApi for HostDevice {
 
 impl MappingApi for HostDevice {
     fn reserve(&self, len: usize) -> Result<Address> {
-        check_granular(len)?;
+        self.check_shares_memory().and(check_granular(len))?;
         self.machine.addresses.write().reserve(len)
     }
 
@@ -217,12 +276,19 @@ impl MappingApi for HostDevice {
     unsafe fn map(&self, start: Address, len: usize, physical: Physical) -> Result<()> {
         let allocation = self.machine.handles.lock().get(physical)?;
         let (device, owner) = (self.info.ordinal, allocation.owner);
+        let options = &self.machine.options;
+        if owner == multicast::OWNER {
+            let mut copies = multicast::map_copies(&allocation).map_err(multicast_error)?;
+            copies.truncate(if options.drop_peer_writes { 1 } else { usize::MAX });
+            self.machine.addresses.write().map_multicast(start, len, copies);
+            return Ok(());
+        }
         if !self.reaches(owner) {
             return Err(DriverError(format!(
                 "device {device} cannot map the memory of device {owner}: no peer access"
             )));
         }
-        let loses_writes = owner != device && self.machine.options.drop_peer_writes;
+        let loses_writes = owner != device && options.drop_peer_writes && !options.has_multicast;
         let sharing = if loses_writes { MapFlags::PRIVATE } else { MapFlags::SHARED };
         self.machine.addresses.write().map(
             start,

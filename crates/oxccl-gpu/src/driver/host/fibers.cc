@@ -8,6 +8,7 @@
 #include <unistd.h>
 
 __thread OxcclHostIndex threadIdx, blockIdx, blockDim, gridDim;
+__thread bool oxccl_host_is_metered;
 
 // Mirrors `BlockJob` in kernel.rs.
 struct OxcclHostBlockJob {
@@ -17,6 +18,9 @@ struct OxcclHostBlockJob {
   char* stacks;
   size_t stack_bytes;
   uint64_t seed;
+  const void* grid;
+  unsigned (*find_copies)(const void* grid, unsigned long long address, unsigned long long* copies);
+  void (*meter)(const void* grid, unsigned long long address, unsigned bytes, bool is_write);
   unsigned index, blocks, threads;
 };
 
@@ -141,6 +145,8 @@ class Block {
     Suspend();
   }
 
+  const OxcclHostBlockJob& job() const { return job_; }
+
   static __thread Block* current;
 
  private:
@@ -242,8 +248,15 @@ unsigned long long oxccl_host_clock() {
   clock_gettime(CLOCK_MONOTONIC, &now);
   return (now.tv_sec + 1000ull) * 1000000000 + now.tv_nsec;
 }
+unsigned oxccl_host_find_copies(unsigned long long address, unsigned long long* copies) {
+  return Block::current->job().find_copies(Block::current->job().grid, address, copies);
+}
+void oxccl_host_meter(unsigned long long address, unsigned bytes, bool is_write) {
+  Block::current->job().meter(Block::current->job().grid, address, bytes, is_write);
+}
 
 extern "C" void oxccl_host_run_block(const OxcclHostBlockJob* job) {
+  oxccl_host_is_metered = job->meter != nullptr;
   blockIdx.x = job->index;
   gridDim.x = job->blocks;
   blockDim.x = job->threads;

@@ -3,11 +3,15 @@
 use std::cell::OnceCell;
 use std::ffi::{CString, c_char, c_uint, c_void};
 use std::ptr;
+use std::sync::Arc;
 
+use parking_lot::RwLock;
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 
+use super::addresses::Addresses;
+use super::traffic::Traffic;
 use crate::driver::library::{Library, c_string};
-use crate::driver::{DriverError, Kernel, Launch, Result};
+use crate::driver::{Address, DriverError, Kernel, Launch, Result};
 
 pub(super) const MAX_THREADS: usize = 1024;
 const MAX_ARGUMENT_BYTES: usize = 4096;
@@ -25,6 +29,9 @@ struct BlockJob {
     stacks: *mut c_void,
     stack_bytes: usize,
     seed: u64,
+    grid: *const c_void,
+    find_copies: unsafe extern "C" fn(*const c_void, Address, *mut Address) -> c_uint,
+    meter: Option<unsafe extern "C" fn(*const c_void, Address, c_uint, bool)>,
     index: c_uint,
     blocks: c_uint,
     threads: c_uint,
@@ -51,13 +58,37 @@ pub(super) struct Grid {
     threads: usize,
     kernel: &'static Loaded,
     argument: Vec<u128>,
+    surroundings: Surroundings,
+}
+
+/// What a running kernel asks about.
+#[derive(Clone)]
+pub(super) struct Surroundings {
+    pub addresses: Arc<RwLock<Addresses>>,
+    pub traffic: Option<Arc<Traffic>>,
+}
+
+unsafe extern "C" fn find_copies(grid: *const c_void, address: Address, copies: *mut Address) -> c_uint {
+    // SAFETY: `run_block` passed its grid.
+    let found = unsafe { &*grid.cast::<Grid>() }.surroundings.addresses.read().copies_of(address);
+    // SAFETY: the kernel has room for as many copies as a multicast object can have.
+    unsafe { copies.copy_from_nonoverlapping(found.as_ptr(), found.len()) };
+    found.len() as c_uint
+}
+
+unsafe extern "C" fn meter(grid: *const c_void, address: Address, bytes: c_uint, is_write: bool) {
+    // SAFETY: `run_block` passed its grid.
+    let Grid { kernel, surroundings: Surroundings { addresses, traffic }, .. } = unsafe { &*grid.cast::<Grid>() };
+    if let Some((traffic, home)) = traffic.as_ref().zip(addresses.read().home_of(address)) {
+        traffic.count(kernel.device, home, bytes.into(), is_write);
+    }
 }
 
 impl Grid {
     /// # Safety
     ///
     /// The kernel comes from [`load`], and is safe to run with the argument.
-    pub unsafe fn new(launch: &Launch<'_>, device: usize) -> Result<Self> {
+    pub unsafe fn new(launch: &Launch<'_>, device: usize, surroundings: Surroundings) -> Result<Self> {
         let &Launch { blocks, threads, argument: bytes, .. } = launch;
         // SAFETY: `load` leaked it.
         let kernel = unsafe { &*(launch.kernel.0 as *const Loaded) };
@@ -73,7 +104,7 @@ impl Grid {
         }
         let mut argument = vec![0; bytes.len().div_ceil(size_of::<u128>())];
         bytemuck::cast_slice_mut(&mut argument)[..bytes.len()].copy_from_slice(bytes);
-        Ok(Self { blocks, threads, kernel, argument })
+        Ok(Self { blocks, threads, kernel, argument, surroundings })
     }
 
     /// Runs one block to its end on this thread.
@@ -85,6 +116,9 @@ impl Grid {
             stacks: fiber_stacks(),
             stack_bytes: STACK_BYTES,
             seed,
+            grid: ptr::from_ref(self).cast(),
+            find_copies,
+            meter: self.surroundings.traffic.is_some().then_some(meter),
             index: index as c_uint,
             blocks: self.blocks as c_uint,
             threads: self.threads as c_uint,

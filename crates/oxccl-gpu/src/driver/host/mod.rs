@@ -11,11 +11,13 @@ mod connection;
 mod device;
 mod graph;
 mod kernel;
+mod multicast;
 mod op;
 mod physical;
 mod pool;
 mod scheduler;
 mod streams;
+mod traffic;
 
 use std::cell::Cell;
 use std::path::PathBuf;
@@ -28,6 +30,7 @@ use self::device::HostDevice;
 use self::physical::Handles;
 use self::scheduler::Scheduler;
 use self::streams::Streams;
+pub use self::traffic::Traffic;
 use super::{Device, Driver, DriverError, Result};
 
 const GRANULARITY: usize = 64 << 10;
@@ -36,7 +39,7 @@ const BLOCKS_PER_MULTIPROCESSOR: usize = 2;
 /// The machine to simulate.
 #[derive(Clone, Debug)]
 pub struct HostOptions {
-    /// How many devices it has, at most 256.
+    /// How many devices it has, at most 255.
     pub devices: usize,
     /// How many multiprocessors each has. A multiprocessor holds two blocks.
     pub multiprocessors: usize,
@@ -46,6 +49,14 @@ pub struct HostOptions {
     pub seed: u64,
     /// Whether devices can map one another's memory.
     pub peer_access: bool,
+    /// Whether they have physical memory at all.
+    pub shares_memory: bool,
+    /// A machine whose GPUs the devices are. Those that it joins only across a host bridge then cannot map each other.
+    pub topology: Option<Arc<oxccl_topo::Machine>>,
+    /// Where kernels' accesses are counted.
+    pub traffic: Option<Arc<Traffic>>,
+    /// Whether devices have multicast. With `drop_peer_writes` its stores are lost, and no others.
+    pub has_multicast: bool,
     /// Whether writes to another device's memory are silently lost, as behind a misconfigured PCIe switch.
     pub drop_peer_writes: bool,
     /// Whether all streams of a device share one queue of launches, as under `CUDA_DEVICE_MAX_CONNECTIONS=1`.
@@ -64,6 +75,10 @@ impl Default for HostOptions {
             wave: 32,
             seed: 0,
             peer_access: true,
+            shares_memory: true,
+            topology: None,
+            traffic: None,
+            has_multicast: false,
             drop_peer_writes: false,
             has_one_connection: false,
             reuses_stream_handles: false,
@@ -79,13 +94,13 @@ impl Default for HostOptions {
 /// If an option is out of its range.
 pub fn load(options: HostOptions) -> Arc<dyn Driver> {
     assert!(
-        options.devices <= 256 && options.multiprocessors > 0 && matches!(options.wave, 32 | 64),
-        "the host driver has at most 256 devices, at least one multiprocessor, and waves of 32 or 64: {options:?}"
+        options.devices <= 255 && options.multiprocessors > 0 && matches!(options.wave, 32 | 64),
+        "the host driver has at most 255 devices, at least one multiprocessor, and waves of 32 or 64: {options:?}"
     );
     let scheduler = Scheduler::new(options.devices, options.multiprocessors * BLOCKS_PER_MULTIPROCESSOR, options.seed);
     let streams = Mutex::new(Streams::new(Arc::clone(&scheduler), options.devices));
     let machine =
-        Arc::new(Machine { options, scheduler, streams, handles: Mutex::default(), addresses: RwLock::default() });
+        Arc::new(Machine { options, scheduler, streams, handles: Mutex::default(), addresses: Arc::default() });
     let open = |ordinal| Arc::new(HostDevice::new(Arc::clone(&machine), ordinal)) as _;
     Arc::new(Host { devices: (0..machine.options.devices).map(open).collect() })
 }
@@ -103,7 +118,7 @@ struct Machine {
     scheduler: Arc<Scheduler>,
     streams: Mutex<Streams>,
     handles: Mutex<Handles>,
-    addresses: RwLock<Addresses>,
+    addresses: Arc<RwLock<Addresses>>,
 }
 
 struct Host {

@@ -136,7 +136,11 @@ pub unsafe extern "C" fn hipMemUnmap(start: Pointer, len: usize) -> hipError_t {
     status(current().unmap(start as Address, len))
 }
 
-pub unsafe extern "C" fn hipHostRegister(start: Pointer, len: usize, _: c_uint) -> hipError_t {
+pub unsafe extern "C" fn hipHostRegister(start: Pointer, len: usize, flags: c_uint) -> hipError_t {
+    // ROCm 6 refuses the flag for uncached memory, and oxccl must use it from ROCm 7 on.
+    if (flags >> 31 == 1) != (super::stand_in().options.version >= crate::driver::hip::Version(7, 0)) {
+        return hipErrorInvalidValue;
+    }
     status(relaxed().pin(start, len).map(drop))
 }
 
