@@ -11,7 +11,7 @@ from ._errors import (
     SystemCallError,
 )
 from ._home import home, preload
-from ._native import Collectives, Communicator, Group, Window, __version__, unique_id
+from ._native import Collectives, Communicator, ExpertBuffer, Group, Window, __version__, unique_id
 
 __all__ = [
     "AbortedError",
@@ -19,6 +19,7 @@ __all__ = [
     "Communicator",
     "DeviceError",
     "Error",
+    "ExpertBuffer",
     "Group",
     "InvalidArgumentError",
     "InvalidUsageError",

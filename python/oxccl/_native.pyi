@@ -7,6 +7,7 @@ from typing_extensions import Buffer, Self, disjoint_base
 __all__ = [
     "Collectives",
     "Communicator",
+    "ExpertBuffer",
     "Group",
     "Mail",
     "Outcome",
@@ -22,6 +23,7 @@ class _DLPack(Protocol):
     def __dlpack_device__(self) -> tuple[Any, int]: ...
 
 _Array: TypeAlias = Buffer | _DLPack
+_Layout: TypeAlias = Literal["expert-major", "rank-major", "flat"]
 _Op: TypeAlias = Literal["sum", "prod", "max", "min", "avg"]
 
 def unique_id() -> bytes:
@@ -48,11 +50,21 @@ class Collectives:
     def all_reduce(self, array: _Array, out: _Array | None = None, *, op: _Op = "sum") -> None:
         """Every rank gets the reduction of all arrays, in `out` or else in place."""
     def all_reduce_rms_norm(
-        self, array: _Array, out: _Array | None = None, *, residual: _Array, weight: _Array, eps: float
+        self,
+        array: _Array,
+        out: _Array | None = None,
+        *,
+        residual: _Array,
+        weight: _Array,
+        eps: float,
+        fp8: tuple[_Array, _Array] | None = None,
+        scales_by_column: bool = False,
     ) -> None:
         """Adds the sum of all arrays to `residual`, and writes the RMSNorm of that to `out` or else to `array`.
 
-        A row is as long as `weight`. The type is float32, float16 or bfloat16.
+        A row is as long as `weight`. The type is float32, float16 or bfloat16. For the last two, the result also
+        goes to `fp8`, as float8_e4m3fn and a float32 scale for each 128 channels. The scales are [tokens, groups], or
+        with `scales_by_column` [groups, at least tokens].
         """
     def reduce(self, array: _Array, out: _Array | None = None, *, root: int, op: _Op = "sum") -> None:
         """The root gets the reduction of all arrays, in `out` or else in place."""
@@ -105,6 +117,50 @@ class Window:
     def __array_interface__(self) -> dict[str, Any]: ...
 
 @final
+class ExpertBuffer:
+    """Dispatch to experts and combine, into the caller's arrays. `oxccl.experts` has them for PyTorch.
+
+    The output has a matrix for each of this rank's experts, for each sender, or one in all, and its length gives the
+    rows in each. With `send_only` a call waits for no peer, and `receive` must be the buffer's next call.
+    """
+
+    def route_length(self, layout: _Layout) -> int:
+        """The int32 elements of a route, which a dispatch writes and its combine reads."""
+    def dispatch(
+        self,
+        layout: _Layout,
+        *,
+        input: _Array,
+        ids: _Array,
+        output: _Array,
+        counts: _Array,
+        route: _Array,
+        scales: _Array | None = None,
+        weights: _Array | None = None,
+        output_scales: _Array | None = None,
+        output_ids: _Array | None = None,
+        output_weights: _Array | None = None,
+        sources: _Array | None = None,
+        round_scales: bool = False,
+        scales_by_column: bool = False,
+        send_only: bool = False,
+    ) -> None:
+        """Sends each token to the ranks of its int64 `ids`. With `output_scales`, the rows arrive as FP8."""
+    def combine(
+        self,
+        layout: _Layout,
+        *,
+        input: _Array,
+        route: _Array,
+        output: _Array,
+        weights: _Array | None = None,
+        send_only: bool = False,
+    ) -> None:
+        """Returns the rows of `input` to their tokens' ranks, and writes each token's sum to `output`."""
+    def receive(self) -> None:
+        """Completes the call that was made with `send_only`."""
+
+@final
 class Communicator(Collectives):
     """One rank of a group of processes or threads. As a context manager it closes, or aborts after an exception."""
 
@@ -144,6 +200,10 @@ class Communicator(Collectives):
 
         `dtype` is a name such as "bfloat16", or a type of NumPy's, CuPy's or PyTorch's.
         """
+    def expert_buffer(
+        self, *, experts: int, top_k: int, hidden: int, max_tokens: int, dtype: object, device: object = None
+    ) -> ExpertBuffer:
+        """With all ranks: allocates what tokens of bfloat16 or float16 pass through on their way to experts."""
     def split(self, color: int | None, key: int = 0, *, name: str | None = None) -> Communicator | None:
         """With all ranks: makes a communicator for each color, with ranks in the order of their keys."""
     def shrink(self, excluded: Sequence[int], *, name: str | None = None) -> Communicator:

@@ -442,11 +442,9 @@ OXCCL_DECLARE(void, ncclParamDumpAll, (void));
 /* Changes nothing: settings are read once. */
 OXCCL_DECLARE(void, ncclResetDebugInit, (void));
 
-/* ---- Not offered ----
- * These return ncclInvalidUsage, and ncclGetLastError says why. */
-
 /* Has this process use TLS, and so only TCP, between hosts. All of a job's processes give the same key. */
 OXCCL_API(ncclSetEncryption, (const ncclEncryptionConfig_t* config));
+/* RCCL's allreduce, after which this rank folds acc into its result. acc must not overlap recvbuff. */
 OXCCL_API(ncclAllReduceWithBias, (const void* sendbuff, void* recvbuff, size_t count, ncclDataType_t datatype,
                                   ncclRedOp_t op, ncclComm_t comm, cudaStream_t stream, const void* acc));
 

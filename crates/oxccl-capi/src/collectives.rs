@@ -198,3 +198,19 @@ macro_rules! all_to_all_v {
 }
 
 all_to_all_v!(ncclAlltoAllv, ncclAllToAllv);
+
+export! {
+    fn ncclAllReduceWithBias(
+        input: Input,
+        output: Output,
+        count: usize,
+        kind: c_int,
+        op: c_int,
+        comm: Handle,
+        stream: usize,
+        bias: Input,
+    ) {
+        let arguments = Arguments { collective: Collective::AllReduce, input, output, count, kind, op, stream, ..UNUSED };
+        batched(comm, |comm, core, batch| Ok(batch.push_with_bias(core, &arguments.request(comm, core)?, bias)?))
+    }
+}

@@ -33,6 +33,7 @@ pub struct Comm {
     /// A buffer that is staged has a handle, but no id.
     pub buffers: Registry<Option<raw::BufferId>>,
     pub scalars: Registry<Scalar>,
+    pub expert_buffers: Registry<Arc<Mutex<raw::ExpertBuffer>>>,
 }
 
 impl Comm {
@@ -48,6 +49,7 @@ impl Comm {
             windows: Registry::new("win", "a window"),
             buffers: Registry::new("handle", "a registered buffer"),
             scalars: Registry::new("op", "an operator"),
+            expert_buffers: Registry::new("buffer", "an expert buffer"),
         }
     }
 

@@ -13,6 +13,7 @@ mod comm;
 mod device_api;
 mod device_release;
 mod error;
+mod experts;
 mod group;
 mod handle;
 mod memory;

@@ -18,7 +18,6 @@ macro_rules! refuse {
 }
 
 refuse! {
-    "oxccl does not offer an all-reduce with a bias: add the bias after ncclAllReduce" => ncclAllReduceWithBias;
     NO_CFT => ncclGetCftDeviceLeInfo, ncclGetMultimemDeviceLeInfo, ncclGetPeerDeviceLeInfo;
     "oxccl does not offer the GIN inboxes and outboxes of NCCL's own kernels" =>
         ncclGinInboxA2ACreateRequirement, ncclGinOutboxCreateRequirement;

@@ -10,6 +10,7 @@ mod config;
 mod device_api;
 mod error;
 mod exec;
+mod experts;
 mod health;
 mod memory;
 mod observe;

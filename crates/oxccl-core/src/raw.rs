@@ -8,7 +8,9 @@ pub use oxccl_gpu::device_api as device_abi;
 pub use oxccl_gpu::driver;
 pub use oxccl_gpu::driver::Stream;
 pub use oxccl_gpu::{SIGNALS, Scale};
-pub use oxccl_plan::{Call, Collective, DataType, Op, Path, Selector, Shape};
+pub use oxccl_plan::{
+    Call, Collective, DataType, ExpertLayout, Fp8Output, Op, Path, Selector, Shape, TokenFormat, experts,
+};
 
 pub use oxccl_topo as topo;
 
@@ -33,6 +35,7 @@ pub use crate::device_api::{create_device_comm, destroy_device_comm, gin_type_of
 pub use crate::exec::Request;
 pub use crate::exec::background::Background;
 pub use crate::exec::check::refusal;
+pub use crate::experts::{ExpertBuffer, ExpertWork, Operand};
 pub use crate::health::interrupt::interrupt_waits_with;
 pub use crate::health::survey::{Seat, Survey, describe_call};
 pub use crate::memory::allocation::Memory;

@@ -138,6 +138,7 @@ class FusedNorm {
     announce_failure(team_);
     poison(args_.output + begin(), bytes(), args_.data_type);
     poison(args_.new_residual + begin(), bytes(), args_.data_type);
+    if constexpr (Access::kQuantizes) poison(args_.fp8 + begin() / 2, bytes() / 2, kTypeF8E4M3);
   }
 };
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "accumulator.h"
+#include "quantize.h"
 
 #ifdef OXCCL_HOST
 extern "C" float sqrtf(float) noexcept;
@@ -97,6 +98,8 @@ OXCCL_INLINE void write_by_two_bytes(u64 address, u32 left, Pack pack) {
 // Accesses to rows, which are aligned if all are whole packs on multiples of 16 bytes.
 template <bool kIsAligned>
 struct Rows {
+  static constexpr bool kQuantizes = false;
+
   static OXCCL_INLINE Pack read(u64 address, u32 left, bool is_read_again = false) {
     return !kIsAligned ? read_by_two_bytes(address, left) : is_read_again ? load_lasting(address) : load<Pack>(address);
   }
@@ -120,6 +123,27 @@ struct Rows {
     u32 left = args.row_bytes - at;
     OXCCL_UNROLL for (u32 i = 0; i < kLanePacks; i++) {
       if (i == 0 || i * kLaneStride < left) write(row + at + i * kLaneStride, left - i * kLaneStride, packs.of[i]);
+    }
+  }
+};
+
+// Aligned rows of 16-bit floats and whole groups, whose output also goes to FP8.
+struct QuantizedRows : Rows<true> {
+  static constexpr bool kQuantizes = true;
+
+  // Sixteen neighbouring lanes have a group, and come here together.
+  static OXCCL_INLINE void write_fp8(const NormArgs& args, u64 row, u32 at, const LanePacks& packs) {
+    constexpr u32 kGroupBytes = 2 * kScaleGroup;
+    OXCCL_UNROLL for (u32 i = 0; i < kLanePacks; i++, at += kLaneStride) {
+      if (at >= args.row_bytes) break;
+      float values[8];
+      widen_pack(args.data_type, packs.of[i], values);
+      float scale = scale_to_fp8(values, false, Lanes(0xffff) << lane_index() / 16 * 16);
+      store(args.fp8 + (row + at) / 2, Fp8::narrow(values));
+      if (at % kGroupBytes) continue;
+      u64 place = (row + at) / kGroupBytes;
+      if (args.column_len) place = at / kGroupBytes * args.column_len + row / args.row_bytes;
+      store(args.scales + 4 * place, bit_cast<u32>(scale));
     }
   }
 };
@@ -156,6 +180,7 @@ OXCCL_INLINE bool normalize_token(const NormArgs& args, u64 row, bool ok, Source
       }
       scale_rounded(args, values, factor, weights);
       Access::write_lane(args, args.output + row, at, values);
+      if constexpr (Access::kQuantizes) Access::write_fp8(args, row, at, values);
     }
   }
   return true;

@@ -334,6 +334,17 @@ OXCCL_INLINE void store_passing(u64 address, Pack value) {
 #endif
 }
 
+// For a word in shared memory.
+OXCCL_INLINE void add_in_block(u32& word, u32 value) {
+#if defined(OXCCL_HOST)
+  word += value;
+#elif defined(OXCCL_AMD)
+  __scoped_atomic_fetch_add(&word, value, __ATOMIC_RELAXED, __MEMORY_SCOPE_WRKGRP);
+#else
+  atomicAdd(&word, value);
+#endif
+}
+
 OXCCL_INLINE u32 lane_index() { return threadIdx.x % kWave; }
 OXCCL_INLINE u32 wave_index() { return threadIdx.x / kWave; }
 

@@ -15,7 +15,10 @@ static HEADERS: LazyLock<Vec<(&str, &str)>> = LazyLock::new(|| {
         "backlog.h",
         "bulk_collective.h",
         "channel.h",
+        "combine.h",
         "copy.h",
+        "dispatch.h",
+        "expert_block.h",
         "failure.h",
         "formats.h",
         "fused_norm.h",
@@ -30,6 +33,7 @@ static HEADERS: LazyLock<Vec<(&str, &str)>> = LazyLock::new(|| {
         "parts.h",
         "platform.h",
         "platform_device_api.h",
+        "quantize.h",
         "reduce_copy.h",
         "remote_transfers.h",
         "route.h",
@@ -72,13 +76,13 @@ programs! {
     "executor.cu": group;
     "parts.cu": parts;
     "small_parts.cu": small_parts_2, small_parts_8;
-    "norm.cu": norm_2, norm_8, local_norm, any_norm_2, any_norm_8, any_local_norm;
+    "norm.cu": norm_2, norm_8, local_norm, any_norm_2, any_norm_8, any_local_norm, fp8_norm_2, fp8_norm_8, fp8_local_norm, fold_bias;
     "transfers.cu": few_transfers, many_transfers, put, wait, probe;
 }
 
 /// The programs that hold the built-in kernels, each with its kernels' names, for blocks of up to `threads` threads.
 pub fn programs(threads: usize) -> Vec<(Program<'static>, &'static [&'static str])> {
-    SOURCES.iter().chain([&SLOTS]).map(|source| program(source, threads)).collect()
+    SOURCES.iter().chain([&SLOTS, &EXPERTS]).map(|source| program(source, threads)).collect()
 }
 
 /// Only communicators that use the copy engines load it.
@@ -86,6 +90,13 @@ const SLOTS: (&str, &[&str]) = (include_str!("../kernels/slots.cu"), &["oxccl_re
 
 pub(crate) fn slots_program(threads: usize) -> (Program<'static>, &'static [&'static str]) {
     program(&SLOTS, threads)
+}
+
+/// It is compiled when a program makes its first expert buffer.
+const EXPERTS: (&str, &[&str]) = (include_str!("../kernels/experts.cu"), &["oxccl_dispatch", "oxccl_combine"]);
+
+pub(crate) fn experts_program(threads: usize) -> (Program<'static>, &'static [&'static str]) {
+    program(&EXPERTS, threads)
 }
 
 /// The executor needs twice the registers that other kernels do, so its blocks have half of their threads. It still has

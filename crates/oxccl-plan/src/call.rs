@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use crate::{DataType, Op};
+use crate::{DataType, ExpertCall, Op};
 
 /// The most elements in one rank's segment of a call.
 pub const MAX_COUNT: usize = (1 << Fingerprint::COUNT_BITS) - 1;
@@ -122,6 +122,21 @@ impl Call {
         Self { op: Op::Prod, ..self }
     }
 
+    /// A fingerprint has room for no more kinds of call, so this is a barrier with an operator, which it does not take.
+    pub const fn of_experts(call: ExpertCall) -> Self {
+        Self { op: Op::Prod, root: call.pack(), ..Self::new(Collective::Barrier, 0, DataType::U8) }
+    }
+
+    /// The name used in messages.
+    pub fn name(&self) -> &'static str {
+        self.experts().map_or(self.collective.name(), ExpertCall::name)
+    }
+
+    /// The dispatch or combine that this stands for, if any.
+    pub fn experts(&self) -> Option<ExpertCall> {
+        ExpertCall::unpack(self.root).filter(|_| (self.collective, self.op) == (Collective::Barrier, Op::Prod))
+    }
+
     /// Bytes in one segment.
     #[inline]
     pub const fn segment_bytes(&self) -> usize {
@@ -166,7 +181,10 @@ impl fmt::Display for Call {
         let name = collective.name();
         match collective {
             _ if max_blocks > 0 => write!(f, "{} with maxCTAs {max_blocks}", Self { max_blocks: 0, ..*self }),
-            Collective::Barrier => write!(f, "{name}()"),
+            Collective::Barrier => match self.experts() {
+                Some(call) => call.fmt(f),
+                None => write!(f, "{name}()"),
+            },
             Collective::AllToAllV => write!(f, "{name}({data_type})"),
             Collective::WaitSignal => write!(f, "{name}({count}, from {root})"),
             Collective::Send | Collective::Put => write!(f, "{name}({count} x {data_type}, to {root})"),

@@ -1,6 +1,6 @@
 //! Why a plan stopped before its end.
 
-use crate::Fingerprint;
+use crate::{ExpertFault, Fingerprint};
 
 /// What a rank met while it ran a plan, on the CPU or the GPU.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -36,6 +36,8 @@ pub enum Fault {
     /// As [`Self::PeerLeft`], likewise.
     #[allow(missing_docs)]
     RemotePeerLeft { peer: usize, call: Fingerprint },
+    /// This rank's dispatch or combine has met bad data.
+    Experts(ExpertFault),
     /// The communicator had already failed, for a cause recorded elsewhere.
     Aborted,
 }

@@ -1,6 +1,7 @@
-//! The residual add and RMSNorm that follow a fused allreduce, and the order of their arithmetic.
+//! What follows a fused allreduce: a bias, or a residual add and an RMSNorm with the order of their arithmetic.
 
-use crate::{Call, Collective, DataType, MAX_WORLD};
+use crate::experts::SCALE_GROUP;
+use crate::{Call, Collective, DataType, MAX_WORLD, Op};
 
 /// One rank's norm of `tokens` rows of `hidden` elements. With every operation in f32:
 ///
@@ -25,6 +26,17 @@ pub struct Norm {
     pub hidden: usize,
     pub epsilon: f32,
     pub data_type: DataType,
+    pub fp8: Option<Fp8Output>,
+}
+
+/// Where a norm's rounded output also goes as FP8, with an `f32` scale for each 128 channels.
+#[derive(Clone, Copy, Debug)]
+#[allow(missing_docs)]
+pub struct Fp8Output {
+    pub values: usize,
+    pub scales: usize,
+    /// Zero for a row of scales for each token. Otherwise they are column-major, with this many in a column.
+    pub column_len: usize,
 }
 
 impl Norm {
@@ -40,9 +52,30 @@ impl Norm {
         self.hidden * self.data_type.size()
     }
 
+    /// How many scales its FP8 output has room for.
+    pub const fn scales(&self) -> usize {
+        let column_len = match self.fp8 {
+            Some(Fp8Output { column_len: len @ 1.., .. }) => len,
+            _ => self.tokens,
+        };
+        column_len * (self.hidden / SCALE_GROUP)
+    }
+
     /// What all ranks must agree on. The engines run it as an allreduce.
     pub const fn call(&self) -> Call {
         let call = Call::new(Collective::AllReduceRmsNorm, self.tokens * self.hidden, self.data_type);
         Call { root: self.hidden - 1, ..call }
     }
+}
+
+/// What is folded into one rank's result of an allreduce, after that has been rounded.
+#[derive(Clone, Copy, Debug)]
+#[allow(missing_docs)]
+pub struct Bias {
+    pub output: usize,
+    pub bias: usize,
+    pub bytes: usize,
+    pub data_type: DataType,
+    /// Neither an average nor a scaled sum.
+    pub op: Op,
 }

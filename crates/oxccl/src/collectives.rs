@@ -6,7 +6,7 @@ use oxccl_core::raw::{self, Call, Collective, Op, RmsNorm, Scale, Segments, refu
 
 use crate::buffer::{Lent, Loans};
 use crate::modes::{Issue, Work};
-use crate::{Buffer, BufferMut, CallOptions, Communicator, Element, OnStream, Reduction, Result, WithOptions};
+use crate::{Buffer, BufferMut, CallOptions, Communicator, Element, F8E4M3, OnStream, Reduction, Result, WithOptions};
 
 /// The calls of a communicator, with NCCL's semantics. Buffers are borrowed for `'a`, which in a
 /// [`group`](crate::group) is the whole group.
@@ -70,7 +70,7 @@ pub trait Collectives<'a>: Issue<'a> {
     ) -> Result<()> {
         self.issue(|loans| {
             let rows = [input.lend(loans), residual.lend(loans), output.lend_mut(loans), new_residual.lend_mut(loans)];
-            rms_norm::<T>(rows, weight.lend(loans), epsilon)
+            rms_norm::<T>(rows, weight.lend(loans), epsilon).map(Work::RmsNorm)
         })
     }
 
@@ -94,7 +94,27 @@ pub trait Collectives<'a>: Issue<'a> {
     ) -> Result<()> {
         self.issue(|loans| {
             let (data, residual) = (data.lend_mut(loans), residual.lend_mut(loans));
-            rms_norm::<T>([data, residual, data, residual], weight.lend(loans), epsilon)
+            rms_norm::<T>([data, residual, data, residual], weight.lend(loans), epsilon).map(Work::RmsNorm)
+        })
+    }
+
+    /// As [`Self::all_reduce_rms_norm_in_place`] for `f16` or `bf16`, and the output also goes to `fp8`, with a scale for
+    /// each 128 channels. The scales have a row for each token. With `by_column` they are column-major, and their
+    /// columns may be longer than there are tokens.
+    fn all_reduce_rms_norm_to_fp8<T: Element>(
+        &self,
+        data: &'a mut (impl BufferMut<T> + ?Sized),
+        residual: &'a mut (impl BufferMut<T> + ?Sized),
+        weight: &'a (impl Buffer<T> + ?Sized),
+        epsilon: f32,
+        (fp8, scales): (&'a mut (impl BufferMut<F8E4M3> + ?Sized), &'a mut (impl BufferMut<f32> + ?Sized)),
+        by_column: bool,
+    ) -> Result<()> {
+        self.issue(|loans| {
+            let (data, residual) = (data.lend_mut(loans), residual.lend_mut(loans));
+            let outputs = [fp8.lend_mut(loans), scales.lend_mut(loans)].map(|lent| (lent.start.addr(), lent.len));
+            let norm = rms_norm::<T>([data, residual, data, residual], weight.lend(loans), epsilon)?;
+            norm.with_fp8(outputs, by_column).map(Work::RmsNorm)
         })
     }
 
@@ -280,7 +300,7 @@ fn transfer<T: Element>(collective: Collective, buffer: Lent, peer: usize) -> Wo
     )
 }
 
-fn rms_norm<T: Element>(rows: [Lent; 4], weight: Lent, epsilon: f32) -> Result<Work<'static>> {
+fn rms_norm<T: Element>(rows: [Lent; 4], weight: Lent, epsilon: f32) -> Result<RmsNorm> {
     let (hidden, data_type) = (weight.len, T::DATA_TYPE);
     let tokens = rows[0].len / hidden.max(1);
     let mut named = ["input", "residual", "output", "new residual"].into_iter().zip(rows);
@@ -290,7 +310,7 @@ fn rms_norm<T: Element>(rows: [Lent; 4], weight: Lent, epsilon: f32) -> Result<W
         return Err(refusal(&Call::new(Collective::AllReduceRmsNorm, 0, data_type), flaw));
     }
     let ([input, residual, output, new_residual], weight) = (rows.map(|buffer| buffer.start), weight.start);
-    Ok(Work::RmsNorm(RmsNorm { input, residual, weight, output, new_residual, tokens, hidden, epsilon, data_type }))
+    Ok(RmsNorm { input, residual, weight, output, new_residual, tokens, hidden, epsilon, data_type, fp8: None })
 }
 
 fn own_part<'a, T>(issuer: &(impl Issue<'a> + ?Sized), data: Lent) -> Lent {

@@ -22,7 +22,7 @@
 //! Any other GPU memory and stream, such as HIP's, come in as a [`RawDeviceSlice`] and a [`RawStream`].
 //!
 //! Each way takes [`CallOptions`] too. Large calls skip staging on a [`Window`], a [`DeviceWindow`] or a
-//! [`DeviceBuffer`].
+//! [`DeviceBuffer`]. An [`ExpertBuffer`] takes tokens to the experts of a mixture and back.
 //!
 //! - **Results are exact.** Within a host, reductions fold in rank order, 8- and 16-bit floats in f32, and round once.
 //!   An element's bits depend on neither the message's size nor the device. Across hosts, they also depend on
@@ -37,6 +37,7 @@ mod collectives;
 mod communicator;
 mod device_comm;
 mod element;
+mod experts;
 mod foreign;
 mod group;
 mod modes;
@@ -52,11 +53,14 @@ pub use communicator::Communicator;
 pub use cudarc;
 pub use device_comm::{DeviceComm, DeviceCommHandle, DeviceKernel, WindowHandle};
 pub use element::Element;
+pub use experts::{Combine, Dispatch, ExpertBuffer, ExpertCall};
 pub use float8::{F8E4M3, F8E5M2};
 pub use foreign::{OnRawStream, RawDeviceSlice, RawStream};
 pub use group::{Group, InGroup, group, simulate};
 pub use half::{bf16, f16};
 pub use modes::{OnStream, WithOptions};
+#[doc(inline)]
+pub use oxccl_core::raw::{ExpertLayout, experts::ExpertShape};
 #[doc(inline)]
 pub use oxccl_core::{
     CallOptions, Config, Device, DeviceRequirements, Error, ErrorKind, GinType, MemoryUse, Result, UniqueId,

@@ -2,8 +2,8 @@
 
 use std::fmt::Arguments;
 
-use oxccl_core::Device;
-use oxccl_core::raw::Stream;
+use oxccl_core::raw::{self, DataType, Stream};
+use oxccl_core::{Communicator, Device};
 use pyo3::prelude::*;
 
 use crate::buffer::Buffer;
@@ -66,12 +66,14 @@ pub struct Borrower<'a, 'py> {
     /// The first array's, if that is on the GPU.
     pub stream: Option<Stream>,
     pub loans: Loans,
+    /// Whether the caller checks the types of the arrays from now on.
+    pub mixes_types: bool,
 }
 
 impl<'a, 'py> Borrower<'a, 'py> {
     #[inline]
     pub fn new(call: &'static str, device: Device) -> Self {
-        Self { call, device, first: None, stream: None, loans: Loans::default() }
+        Self { call, device, first: None, stream: None, loans: Loans::default(), mixes_types: false }
     }
 
     #[cold]
@@ -120,6 +122,16 @@ impl<'a, 'py> Borrower<'a, 'py> {
         Ok(array)
     }
 
+    /// Refuses an array of another type, or with the other kind of float8 than the call's device has.
+    pub fn expect_type(&self, array: &Array<'_, '_>, wanted: DataType, comm: &Communicator) -> PyResult<()> {
+        let is_fnuz = || self.stream.and(raw::gpu_of(comm)).is_some_and(|gpu| raw::driver::hip::has_fnuz(gpu.info()));
+        if array.element.real() == Some(wanted) && array.element.is_fnuz().is_none_or(|kind| kind == is_fnuz()) {
+            return Ok(());
+        }
+        let kind = if wanted == DataType::F8E4M3 && is_fnuz() { "fnuz" } else { "" };
+        Err(self.refuse(format_args!("`{}` holds {}, not {wanted}{kind}", array.name, array.type_name())))
+    }
+
     #[inline]
     fn take(&self, name: &str, object: &Bound<'_, PyAny>) -> PyResult<Loan> {
         let buffer_error = match Buffer::of(object) {
@@ -150,7 +162,7 @@ impl<'a, 'py> Borrower<'a, 'py> {
         if stream.is_some() != self.stream.is_some() {
             return Err(self.refuse(format_args!("`{one}` and `{other}` must both be on the GPU, or both on the CPU")));
         }
-        if (first.element, first.item_bytes) != (next.element, next.item_bytes) {
+        if !self.mixes_types && (first.element, first.item_bytes) != (next.element, next.item_bytes) {
             let (this, that) = (first.type_name(), next.type_name());
             return Err(self.refuse(format_args!("`{one}` holds {this}, but `{other}` holds {that}")));
         }

@@ -5,6 +5,7 @@ use oxccl_core::{Communicator, Result};
 use pyo3::prelude::*;
 
 use crate::array::{Array, Borrower};
+use crate::error::raise;
 
 /// A call that is ready to run, for as long as its arrays are borrowed.
 pub enum Work {
@@ -88,6 +89,7 @@ impl Work {
         [input, residual, output]: [Array<'_, '_>; 3],
         weight: Array<'_, '_>,
         epsilon: f32,
+        fp8: Option<([Array<'_, '_>; 2], bool)>,
     ) -> PyResult<Self> {
         let (hidden, tokens) = (weight.elements(), input.elements() / weight.elements().max(1));
         if let Some(array) = [input, residual, output].iter().find(|array| array.elements() != tokens * hidden) {
@@ -98,7 +100,12 @@ impl Work {
         let data_type = input.element.real().ok_or_else(unfit)?;
         let [input, residual, weight, output] = [input, residual, weight, output].map(|it| it.address as *mut u8);
         let new_residual = residual;
-        let norm = RmsNorm { input, residual, weight, output, new_residual, tokens, hidden, epsilon, data_type };
+        let norm =
+            RmsNorm { input, residual, weight, output, new_residual, tokens, hidden, epsilon, data_type, fp8: None };
+        let with_fp8 = |(arrays, by_column): ([Array<'_, '_>; 2], bool)| {
+            norm.with_fp8(arrays.map(|array| (array.address, array.elements())), by_column).map_err(raise)
+        };
+        let norm = fp8.map_or(Ok(norm), with_fp8)?;
         Ok(Self::RmsNorm(norm, borrower.stream))
     }
 

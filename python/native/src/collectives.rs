@@ -3,7 +3,7 @@
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
-use oxccl_core::raw::{Batch, Collective, label_calls};
+use oxccl_core::raw::{Batch, Collective, DataType, label_calls};
 use parking_lot::Mutex;
 use pyo3::prelude::*;
 
@@ -117,7 +117,8 @@ impl Collectives {
         self.between(Collective::AllReduce, (array, 1), (out, 1), Some(op), 0)
     }
 
-    #[pyo3(signature = (array, out = None, *, residual, weight, eps))]
+    #[pyo3(signature = (array, out = None, *, residual, weight, eps, fp8 = None, scales_by_column = false))]
+    #[allow(clippy::too_many_arguments)]
     fn all_reduce_rms_norm<'py>(
         &self,
         array: &Object<'py>,
@@ -125,13 +126,24 @@ impl Collectives {
         residual: &Object<'py>,
         weight: &Object<'py>,
         eps: f32,
+        fp8: Option<(Object<'py>, Object<'py>)>,
+        scales_by_column: bool,
     ) -> PyResult<()> {
         self.issue(array.py(), "all_reduce_rms_norm", |arrays| {
             let input = arrays.borrow("array", array, if out.is_some() { Read } else { Write })?;
             let output = out.map_or(Ok(input), |out| arrays.borrow("out", out, Write))?;
             let (residual, weight) =
                 (arrays.borrow("residual", residual, Write)?, arrays.borrow("weight", weight, Read)?);
-            Work::rms_norm(arrays, [input, residual, output], weight, eps)
+            arrays.mixes_types = true;
+            let mut outputs = None;
+            if let Some((values, scales)) = &fp8 {
+                let (values, scales) =
+                    (arrays.borrow("fp8[0]", values, Write)?, arrays.borrow("fp8[1]", scales, Write)?);
+                arrays.expect_type(&values, DataType::F8E4M3, &self.comm)?;
+                arrays.expect_type(&scales, DataType::F32, &self.comm)?;
+                outputs = Some(([values, scales], scales_by_column));
+            }
+            Work::rms_norm(arrays, [input, residual, output], weight, eps, outputs)
         })
     }
 

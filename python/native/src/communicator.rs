@@ -6,12 +6,14 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+use oxccl_core::raw::experts::ExpertShape;
 use oxccl_core::{Config, Device, UniqueId, raw};
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
 
 use crate::collectives::{Collectives, Group};
 use crate::error::{bad_argument, raise};
+use crate::experts::ExpertBuffer;
 use crate::waiting::{is_in_handler, on_thread};
 use crate::window::Window;
 
@@ -163,6 +165,21 @@ impl Communicator {
     ) -> PyResult<Window> {
         let request = Window::request(Self::rank_of(this), shape, dtype, device.map(parse_device).transpose()?)?;
         Self::wait_for(this, request)
+    }
+
+    #[pyo3(signature = (*, experts, top_k, hidden, max_tokens, dtype, device = None))]
+    fn expert_buffer(
+        this: &Bound<'_, Self>,
+        experts: usize,
+        top_k: usize,
+        hidden: usize,
+        max_tokens: usize,
+        dtype: &Object<'_>,
+        device: Option<&Object<'_>>,
+    ) -> PyResult<ExpertBuffer> {
+        let (shape, device) =
+            (ExpertShape { experts, top_k, hidden, max_tokens }, device.map(parse_device).transpose()?);
+        Self::wait_for(this, ExpertBuffer::request(Self::rank_of(this), shape, dtype, device)?)
     }
 
     #[pyo3(signature = (color, key = 0, *, name = None))]

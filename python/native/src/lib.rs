@@ -10,6 +10,7 @@ mod dlpack;
 mod element;
 mod error;
 mod exchange;
+mod experts;
 mod mail;
 mod outcome;
 mod script;
@@ -26,6 +27,8 @@ mod _native {
     use crate::collectives::{Collectives, Group};
     #[pymodule_export]
     use crate::communicator::{Communicator, unique_id};
+    #[pymodule_export]
+    use crate::experts::ExpertBuffer;
     #[pymodule_export]
     use crate::mail::Mail;
     #[pymodule_export]

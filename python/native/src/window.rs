@@ -49,7 +49,7 @@ impl Window {
         dtype: &Bound<'_, PyAny>,
         device: Option<Device>,
     ) -> PyResult<impl FnOnce(&Communicator) -> oxccl_core::Result<Self> + Send + use<>> {
-        let element = element_of(dtype)?;
+        let element = element_of("window", dtype)?;
         let shape: Vec<i64> = shape.extract().map(|len| vec![len]).or_else(|_| shape.extract())?;
         let times = |bytes: usize, &len: &i64| bytes.checked_mul(usize::try_from(len).ok()?);
         let bytes = element.bytes().and_then(|bytes| shape.iter().try_fold(bytes, times));
@@ -78,10 +78,10 @@ impl Window {
 }
 
 /// From a name, or from a type of NumPy's, CuPy's or PyTorch's.
-fn element_of(dtype: &Bound<'_, PyAny>) -> PyResult<Element> {
+pub fn element_of(call: &str, dtype: &Bound<'_, PyAny>) -> PyResult<Element> {
     let name = dtype.getattr_opt("__name__")?.as_ref().unwrap_or(dtype).str()?.to_string();
     Element::named(name.trim_start_matches("torch."))
-        .ok_or_else(|| refusal("window", format_args!("`dtype` is {name}, not one of {}", Element::names())))
+        .ok_or_else(|| refusal(call, format_args!("`dtype` is {name}, not one of {}", Element::names())))
 }
 
 #[pymethods]

@@ -147,6 +147,71 @@ RANK_CASE(fused_norm, 2) {
   CHECK(in[0] == 2.5 && in[1] == 3 && in[2] == 3 && residual[1] == 16);
 }
 
+RANK_CASE(all_reduce_with_bias, 2) {
+  float *in = floats(5, 1), *bias = floats(5, 100 * self->rank), *out = floats(5, 0);
+  OK(ncclAllReduceWithBias(in, out, 5, ncclFloat, ncclSum, self->comm, 0, bias));
+  OK(finished(self->comm));
+  for (int i = 0; i < 5; i++) CHECK(out[i] == 2 * in[i] + bias[i]);
+}
+
+// bf16's 1, 3 and 5.
+enum { kOne = 0x3f80, kThree = 0x4040, kFive = 0x40a0 };
+
+static uint16_t* rows_of(size_t rows, uint16_t value) {
+  uint16_t* data = (uint16_t*)floats(64 * rows, 0);
+  for (size_t i = 0; i < 128 * rows; i++) data[i] = value;
+  return data;
+}
+
+RANK_CASE(fused_norm_to_fp8, 2) {
+  uint16_t *data = rows_of(1, kOne), *residual = rows_of(1, kOne), *weight = rows_of(1, kFive);
+  float* scale = floats(1, 0);
+  uint8_t* fp8 = (uint8_t*)floats(32, 0);
+  OK(oxcclAllReduceRmsNormFp8(data, residual, weight, data, residual, fp8, scale, 0, 1, 128, 0, ncclBfloat16,
+                              self->comm, 0));
+  OK(finished(self->comm));
+  CHECK(residual[127] == kThree && data[127] == kFive && fp8[127] == 0x7e && *scale == 5.0f / 448);
+}
+
+// Each rank has one expert and one token, which goes to the other rank.
+RANK_CASE(dispatch_and_combine, 2) {
+  ncclComm_t comm = self->comm;
+  oxcclExpertBuffer_t buffer;
+  size_t length;
+  FAILS(oxcclExpertBufferCreate(2, 2, 100, 4, ncclBfloat16, comm, &buffer), ncclInvalidArgument, "hidden is 100");
+  OK(oxcclExpertBufferCreate(2, 2, 128, 4, ncclBfloat16, comm, &buffer));
+  OK(oxcclExpertRouteLength(oxcclFlat, buffer, comm, &length));
+  int64_t* ids = (int64_t*)floats(4, 0);
+  ids[0] = -1, ids[1] = 1 - self->rank;
+  uint16_t *token = rows_of(1, self->rank ? kThree : kOne), *rows = rows_of(1, 0), *sums = rows_of(1, 0);
+  oxcclDispatch_t call = {.layout = oxcclFlat,
+                          .tokens = 1,
+                          .room = 1,
+                          .input = token,
+                          .ids = ids,
+                          .weights = floats(2, 4),
+                          .output = rows,
+                          .outputIds = (int64_t*)floats(4, 0),
+                          .outputWeights = floats(2, 0),
+                          .sources = (int32_t*)floats(1, 0),
+                          .counts = (int32_t*)floats(2, 0),
+                          .route = (int32_t*)floats(length, 0)};
+  FAILS(oxcclDispatch(&call, 4, buffer, comm, 0), ncclInvalidArgument, "flags is 0x4");
+  OK(oxcclDispatch(&call, OXCCL_SEND_ONLY, buffer, comm, 0));
+  OK(oxcclExpertReceive(buffer, comm, 0));
+  OK(oxcclCombine(&call, rows, NULL, sums, 0, buffer, comm, 0));
+  OK(finished(comm));
+  CHECK(rows[127] == (self->rank ? kOne : kThree) && sums[127] == token[0] && *call.sources == 4 * ids[1]);
+  CHECK(call.counts[ids[1]] == 1 && call.outputIds[0] == -1 && call.outputIds[1] == 0 && call.outputWeights[1] == 5);
+  OK(ncclGroupStart());
+  FAILS(oxcclDispatch(&call, 0, buffer, comm, 0), ncclInvalidUsage, "cannot join a group");
+  FAILS(ncclGroupEnd(), ncclInvalidUsage, "cannot join a group");
+  // The other rank's ends with its communicator.
+  if (self->rank == 0) return;
+  OK(oxcclExpertBufferDestroy(buffer, comm));
+  FAILS(oxcclExpertReceive(buffer, comm, 0), ncclInvalidArgument, "is not an expert buffer");
+}
+
 // Only the copy engines need the ranks' buffers at one offset.
 RANK_CASE(the_config_picks_the_copy_engines, 2) {
   ncclConfig_t config = NCCL_CONFIG_INITIALIZER;

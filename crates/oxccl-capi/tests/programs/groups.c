@@ -22,14 +22,14 @@ CASE(an_error_discards_the_group) {
   OK(ncclAllGather(in, out, 1, ncclFloat, comm, 0));
   OK(ncclCommInitRank(&unborn, 2, new_id(), 0));
   FAILS(ncclSend(in, 1, ncclFloat, 9, comm, 0), ncclInvalidArgument, "peer is 9");
-  FAILS(ncclAllReduceWithBias(in, out, 1, ncclFloat, ncclSum, comm, 0, in), ncclInvalidUsage, "bias");
+  FAILS(ncclAllReduceWithBias(in, out, 1, ncclFloat, ncclSum, comm, 0, out), ncclInvalidArgument, "bias");
   FAILS(ncclGroupEnd(), ncclInvalidArgument, "peer is 9");
   FAILS(settled(unborn), ncclInvalidUsage, "group was discarded");
   OK(ncclCommDestroy(unborn));
 
   OK(ncclGroupStart());
-  FAILS(ncclAllReduceWithBias(in, out, 1, ncclFloat, ncclSum, comm, 0, in), ncclInvalidUsage, "bias");
-  FAILS(ncclGroupEnd(), ncclInvalidUsage, "bias");
+  FAILS(ncclAllReduceWithBias(in, out, 1, ncclFloat, ncclSum, comm, 0, out), ncclInvalidArgument, "bias");
+  FAILS(ncclGroupEnd(), ncclInvalidArgument, "bias");
   check_members(&comm, 1);
   CHECK(*out == 0);
 }

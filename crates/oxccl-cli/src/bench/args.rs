@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use anyhow::{Result, bail, ensure};
 use clap::ValueEnum;
 use clap::builder::RangedU64ValueParser;
-use oxccl_core::raw::{DataType, Op};
+use oxccl_core::raw::{DataType, ExpertLayout, Op};
 use oxccl_plan::MAX_RANKS;
 
 use super::case::Kind;
@@ -20,8 +20,8 @@ const LONG_TYPE_NAMES: [&str; 12] =
 
 #[derive(clap::Args, Clone)]
 pub struct Args {
-    /// all-reduce, reduce, broadcast, all-gather, reduce-scatter, all-to-all, all-to-all-v, gather, scatter, send-recv
-    /// or barrier
+    /// all-reduce, reduce, broadcast, all-gather, reduce-scatter, all-to-all, all-to-all-v, gather, scatter, send-recv,
+    /// barrier or experts
     #[arg(value_parser = kind, value_name = "COLLECTIVE")]
     pub kind: Kind,
     /// How many ranks to start [default: one for each GPU, and at least 2]
@@ -97,6 +97,32 @@ pub struct Args {
     /// Draw time and bus bandwidth
     #[arg(long, value_name = "FILE.svg")]
     pub plot: Option<PathBuf>,
+    #[command(flatten)]
+    pub experts: ExpertArgs,
+}
+
+#[derive(clap::Args, Clone, serde::Serialize)]
+#[command(next_help_heading = "For experts")]
+pub struct ExpertArgs {
+    /// Each rank's tokens, with commas
+    #[arg(long, value_name = "N", default_value = "16,128", value_delimiter = ',', value_parser = at_least(1))]
+    #[serde(skip)]
+    pub tokens: Vec<usize>,
+    /// The elements of a token
+    #[arg(long, value_name = "N", default_value_t = 7168, value_parser = at_least(1))]
+    pub hidden: usize,
+    /// The experts on all ranks together
+    #[arg(long, value_name = "N", default_value_t = 256, value_parser = at_least(1))]
+    pub experts: usize,
+    /// The experts of each token
+    #[arg(long, value_name = "N", default_value_t = 8, value_parser = at_least(1))]
+    pub top_k: usize,
+    /// How a rank's rows are laid out
+    #[arg(long, default_value = "expert-major", value_parser = ExpertLayout::ALL.map(ExpertLayout::name))]
+    pub layout: String,
+    /// Dispatch as FP8
+    #[arg(long)]
+    pub fp8: bool,
 }
 
 /// To clap, a plain `Vec` would mean a repeated option.
@@ -144,6 +170,12 @@ impl Args {
             bail!("the root (-r) is {root}, but the ranks are 0 to {}", ranks - 1);
         }
         ensure!(on_gpu || self.replays == 0, "graphs (-G) need a GPU, and this run is on the CPU");
+        if let Kind::Experts(_) = self.kind {
+            let is_plain = self.against.is_none() && !self.predict && self.registration == Registration::None;
+            ensure!(is_plain, "experts takes neither --against, --predict nor -R");
+            ensure!(self.minbytes.or(self.maxbytes).is_none(), "experts takes --tokens in place of -b and -e");
+            ensure!(self.experts.top_k <= self.experts.experts, "--top-k is above --experts");
+        }
         let is_empty = self.sizes()?.iter().all(|&size| size == 0);
         ensure!(self.plot.is_none() || !is_empty, "--plot draws time against size, and these calls carry no data");
         Ok(())

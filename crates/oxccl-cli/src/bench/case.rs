@@ -18,12 +18,14 @@ pub enum Kind {
     /// Each rank sends to the next, in a ring.
     SendRecv,
     Barrier,
+    /// A dispatch to experts and its combine, with the elements that each token sends.
+    Experts(usize),
 }
 
 use Kind::*;
 
 impl Kind {
-    pub const ALL: [Self; 11] = [
+    pub const ALL: [Self; 12] = [
         AllReduce,
         Reduce,
         Broadcast,
@@ -35,6 +37,7 @@ impl Kind {
         Scatter,
         SendRecv,
         Barrier,
+        Experts(0),
     ];
 
     fn identity(self) -> (&'static str, Collective) {
@@ -50,6 +53,7 @@ impl Kind {
             Scatter => ("scatter", Collective::Scatter),
             SendRecv => ("send-recv", Collective::Send),
             Barrier => ("barrier", Collective::Barrier),
+            Experts(_) => ("experts", Collective::AllToAllV),
         }
     }
 
@@ -63,14 +67,14 @@ impl Kind {
 
     /// The values of `in_place` for which NCCL defines a result.
     pub fn placements(self) -> &'static [bool] {
-        if matches!(self, AllToAll | AllToAllV | SendRecv | Barrier) { &[false] } else { &[false, true] }
+        if matches!(self, AllToAll | AllToAllV | SendRecv | Barrier | Experts(_)) { &[false] } else { &[false, true] }
     }
 
     /// Bus bandwidth over algorithm bandwidth.
     pub fn bus_factor(self, ranks: usize) -> f64 {
         let remote_share = (ranks - 1) as f64 / ranks as f64;
         match self {
-            AllReduce => 2.0 * remote_share,
+            AllReduce | Experts(_) => 2.0 * remote_share,
             AllGather | ReduceScatter | AllToAll | AllToAllV | Gather | Scatter => remote_share,
             Reduce | Broadcast | SendRecv | Barrier => 1.0,
         }
@@ -88,7 +92,7 @@ pub struct Case {
     pub data_type: DataType,
     pub op: Op,
     pub root: usize,
-    /// NCCL's `count` argument; for an all-to-all-v, all the elements that a rank sends.
+    /// NCCL's `count` argument; for an all-to-all-v, all the elements that a rank sends; for experts, its tokens.
     pub count: usize,
     pub in_place: bool,
     pub rank: usize,
@@ -118,7 +122,12 @@ impl Case {
 
     /// The size of the larger buffer.
     pub fn bytes(&self) -> usize {
-        self.count * self.data_type.size() * if self.kind.is_segmented() { self.ranks } else { 1 }
+        let width = match self.kind {
+            Experts(width) => width,
+            kind if kind.is_segmented() => self.ranks,
+            _ => 1,
+        };
+        self.count * self.data_type.size() * width
     }
 
     pub fn call(&self) -> Call {
@@ -139,7 +148,7 @@ impl Case {
     pub fn inputs(&self) -> Vec<Piece> {
         let (sender, all) = (Some(self.rank), 0..self.ranks);
         match self.kind {
-            Barrier => Vec::new(),
+            Barrier | Experts(_) => Vec::new(),
             Broadcast | Scatter if self.rank != self.root => Vec::new(),
             AllReduce | Reduce | Broadcast | AllGather => self.side_by_side([(sender, None)]),
             ReduceScatter | AllToAll | AllToAllV | Scatter => self.side_by_side(all.map(|peer| (sender, Some(peer)))),
@@ -151,7 +160,7 @@ impl Case {
     pub fn outputs(&self) -> Vec<Piece> {
         let (receiver, all) = (Some(self.rank), 0..self.ranks);
         match self.kind {
-            Barrier => Vec::new(),
+            Barrier | Experts(_) => Vec::new(),
             Reduce | Gather if self.rank != self.root => Vec::new(),
             AllReduce | Reduce => self.side_by_side([(None, None)]),
             ReduceScatter => self.side_by_side([(None, receiver)]),

@@ -3,19 +3,12 @@
 use anyhow::Result;
 
 use super::case::Piece;
-use super::library::Library;
+use super::library::{Library, Wrong};
 use super::place::Place;
 use super::values::{PERIOD, Values};
 
 /// About how many bytes go to or from a buffer at once.
 const TILE_BYTES: usize = 512 << 10;
-
-/// The wrong elements in one rank's outputs.
-#[derive(Default)]
-pub struct Wrong {
-    pub count: u64,
-    pub first: Option<String>,
-}
 
 pub struct Check<'a> {
     pub place: &'a Place,
@@ -54,7 +47,7 @@ impl Check<'_> {
                 }
             }
         }
-        Ok(())
+        self.library.verify(wrong)
     }
 
     fn tally(&self, first_index: usize, found: &[u8], expected: &[u8], wrong: &mut Wrong) {

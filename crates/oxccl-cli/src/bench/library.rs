@@ -8,6 +8,13 @@ use super::args::Registration;
 use super::case::{Case, Kind};
 use crate::output;
 
+/// The wrong elements in one rank's outputs.
+#[derive(Default)]
+pub struct Wrong {
+    pub count: u64,
+    pub first: Option<String>,
+}
+
 /// One rank of a communicator, with an input and an output buffer that hold every case of the run.
 pub trait Library {
     fn name(&self) -> &str;
@@ -16,9 +23,13 @@ pub trait Library {
     fn buffers(&self) -> [*mut u8; 2];
     /// Makes the same call `calls` times.
     fn enqueue(&self, case: &Case, calls: usize) -> Result<()>;
+    /// For a library that fills its own buffers: checks the last call, and spoils its outputs for the next.
+    fn verify(&self, _wrong: &mut Wrong) -> Result<()> {
+        Ok(())
+    }
 }
 
-enum Buffer {
+pub enum Buffer {
     /// What programs usually pass on the CPU. Shared memory has other page sizes.
     Heap {
         _owner: Vec<u8>,
@@ -37,7 +48,7 @@ pub struct Oxccl<'a> {
 }
 
 impl Buffer {
-    fn new(comm: &Communicator, bytes: usize, for_window: bool) -> Result<Self> {
+    pub fn new(comm: &Communicator, bytes: usize, for_window: bool) -> Result<Self> {
         const PAGE: usize = 4096;
         let gpu = raw::gpu_of(comm);
         if gpu.is_some() || for_window {
@@ -49,7 +60,7 @@ impl Buffer {
         Ok(Self::Heap { _owner: owner, start })
     }
 
-    fn address(&self) -> *mut u8 {
+    pub fn address(&self) -> *mut u8 {
         match self {
             Self::Heap { start, .. } => *start,
             Self::Mappable(memory) => memory.address(),

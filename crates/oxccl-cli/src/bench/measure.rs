@@ -8,8 +8,8 @@ use rustix::time::{ClockId, clock_gettime};
 
 use super::args::Args;
 use super::case::{Case, Kind};
-use super::check::{Check, Wrong};
-use super::library::Library;
+use super::check::Check;
+use super::library::{Library, Wrong};
 use super::place::{Place, Recording};
 use super::values::Values;
 use crate::output::note;
@@ -48,7 +48,7 @@ struct Batch<'a> {
 
 impl<'a> Meter<'a> {
     /// The libraries' batches alternate, so that a drift in the machine's speed touches all alike.
-    pub fn measure(&mut self, case: Case, libraries: &[&'a dyn Library]) -> Result<Vec<Measurement>> {
+    pub fn measure(&mut self, case: Case, libraries: &[&dyn Library]) -> Result<Vec<Measurement>> {
         let mut runs = Vec::new();
         for &library in libraries {
             let mut wrong = Wrong::default();
@@ -71,7 +71,9 @@ impl<'a> Meter<'a> {
         if let Some(first) = wrong.first.filter(|_| !std::mem::replace(&mut self.has_shown_wrong, true)) {
             let (name, case) = (batch.library.name(), batch.case);
             let placement = if case.in_place { " in place" } else { "" };
-            note(format_args!("{name} is wrong on rank {} in {}{placement}: {first}", case.rank, case.call()));
+            let is_experts = matches!(case.kind, Kind::Experts(_));
+            let call = if is_experts { format!("experts({} tokens)", case.count) } else { case.call().to_string() };
+            note(format_args!("{name} is wrong on rank {} in {}{placement}: {first}", case.rank, call));
         }
         let mut total = [wrong.count];
         self.team.all_reduce_in_place(&mut total, Op::Sum)?;
@@ -79,13 +81,16 @@ impl<'a> Meter<'a> {
         Ok(Measurement { seconds: times[times.len() / 2], wrong: total[0] })
     }
 
-    fn prepare(&mut self, library: &'a dyn Library, case: Case) -> Result<Check<'a>> {
+    fn prepare<'l>(&mut self, library: &'l dyn Library, case: Case) -> Result<Check<'l>>
+    where
+        'a: 'l,
+    {
         self.salt += 1;
         let check = Check { place: self.place, library, values: Values { case, salt: self.salt } };
         check.prepare().map(|()| check)
     }
 
-    fn check_one_call(&mut self, library: &'a dyn Library, case: Case, wrong: &mut Wrong) -> Result<()> {
+    fn check_one_call(&mut self, library: &dyn Library, case: Case, wrong: &mut Wrong) -> Result<()> {
         let (check, batch) = (self.prepare(library, case)?, self.batch(library, case, 1)?);
         if case.kind == Kind::Barrier {
             return self.check_barrier(&batch, wrong);
@@ -110,7 +115,10 @@ impl<'a> Meter<'a> {
         Ok(())
     }
 
-    fn warm_batch(&mut self, library: &'a dyn Library, case: Case) -> Result<Batch<'a>> {
+    fn warm_batch<'l>(&mut self, library: &'l dyn Library, case: Case) -> Result<Batch<'l>>
+    where
+        'a: 'l,
+    {
         if self.args.checks == 0 {
             // Pages that were never written would all be one page of zeros, and read too fast.
             self.prepare(library, case)?;
@@ -132,7 +140,10 @@ impl<'a> Meter<'a> {
         Ok(batch)
     }
 
-    fn batch(&self, library: &'a dyn Library, case: Case, calls: usize) -> Result<Batch<'a>> {
+    fn batch<'l>(&self, library: &'l dyn Library, case: Case, calls: usize) -> Result<Batch<'l>>
+    where
+        'a: 'l,
+    {
         let mut batch = Batch { library, case, calls, recording: None };
         if self.args.replays > 0 {
             // A capture restricts every thread of its process, so all ranks capture at the same time.

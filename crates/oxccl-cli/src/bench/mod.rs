@@ -3,6 +3,7 @@
 mod args;
 mod case;
 mod check;
+mod experts;
 mod foreign;
 mod library;
 mod measure;

@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 
-use super::args::Registration;
+use super::args::{ExpertArgs, Registration};
 use super::case::{Case, Kind};
 use super::measure::Measurement;
 
@@ -19,6 +19,8 @@ pub struct Report {
     pub registration: Registration,
     pub graph_replays: usize,
     pub against: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub experts: Option<ExpertArgs>,
     /// Wrong elements in all results; none if nothing was checked.
     pub wrong: Option<u64>,
     pub results: Vec<Row>,
@@ -73,7 +75,16 @@ impl Report {
         };
         let windows = if self.registration == Registration::Window { ", in windows" } else { "" };
         let graphs = if self.graph_replays > 0 { ", from graphs" } else { "" };
-        format!("{}, {ranks} on {}{windows}{graphs}", self.collective, self.device)
+        let shape = self.experts.as_ref().map_or_else(
+            String::new,
+            |ExpertArgs { top_k, experts, hidden, layout, fp8, .. }| {
+                format!(
+                    " (top {top_k} of {experts}, hidden {hidden}, {layout}{})",
+                    if *fp8 { ", FP8 dispatch" } else { "" }
+                )
+            },
+        );
+        format!("{}{shape}, {ranks} on {}{windows}{graphs}", self.collective, self.device)
     }
 }
 

@@ -5,10 +5,11 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result};
 use oxccl::{Collectives, Communicator};
-use oxccl_core::raw::{self, DataType};
+use oxccl_core::raw::{self, DataType, Op};
 
 use super::args::Args;
 use super::case::{Case, Kind};
+use super::experts::ExpertStep;
 use super::foreign::{Foreign, Interface};
 use super::library::{Library, Oxccl};
 use super::measure::Meter;
@@ -20,7 +21,8 @@ use crate::output;
 /// Only rank 0's status tells of wrong results.
 pub fn run(args: &Args, comm: &Communicator, other: Option<&Interface>, ranks_are: &'static str) -> Result<ExitCode> {
     let (sizes, place) = (args.sizes()?, Place::of(comm)?);
-    let bytes = sizes[sizes.len() - 1].max(16);
+    let is_experts = matches!(args.kind, Kind::Experts(_));
+    let bytes = if is_experts { 16 } else { sizes[sizes.len() - 1].max(16) };
     let own = Oxccl::new(comm, place.stream(), bytes, args.registration)?;
     let mut foreign = other.map(|other| Foreign::join(other, comm, place.stream(), own.buffers())).transpose()?;
     foreign.as_mut().map_or(Ok(()), |foreign| foreign.register(args.registration, bytes))?;
@@ -36,11 +38,14 @@ pub fn run(args: &Args, comm: &Communicator, other: Option<&Interface>, ranks_ar
         registration: args.registration,
         graph_replays: args.replays,
         against: foreign.as_ref().map(|foreign| foreign.name().into()),
+        experts: is_experts.then(|| args.experts.clone()),
         wrong: None,
         results: Vec::new(),
     };
     let mut meter = Meter { args, team: comm, place: &place, salt: 0, has_shown_wrong: false };
     for case in cases(args, comm, &sizes) {
+        let step = is_experts.then(|| ExpertStep::new(&args.experts, comm, &place, &case)).transpose()?;
+        let libraries = step.as_ref().map_or_else(|| libraries.clone(), |step| vec![step]);
         let time = |&in_place: &bool| {
             let measurements = meter.measure(Case { in_place, ..case }, &libraries)?;
             Ok(Timing::new(&case, &measurements, args.checks > 0))
@@ -66,6 +71,14 @@ pub fn run(args: &Args, comm: &Communicator, other: Option<&Interface>, ranks_ar
 
 fn cases(args: &Args, comm: &Communicator, sizes: &[usize]) -> Vec<Case> {
     let (kind, rank, ranks) = (args.kind, comm.rank(), comm.size());
+    if let Kind::Experts(_) = kind {
+        // The default type is one that tokens never have.
+        let types = if args.data_types == [DataType::F32] { &[DataType::Bf16] } else { &args.data_types[..] };
+        let kind = Kind::Experts(args.experts.top_k * args.experts.hidden);
+        let case =
+            |data_type, &count| Case { kind, data_type, op: Op::Sum, root: 0, count, in_place: false, rank, ranks };
+        return types.iter().flat_map(|&it| args.experts.tokens.iter().map(move |count| case(it, count))).collect();
+    }
     let mut cases = Vec::new();
     for &data_type in if kind == Kind::Barrier { &[DataType::U8] } else { &args.data_types[..] } {
         for &op in args.ops() {

@@ -24,7 +24,7 @@ fn groups(report: &Report, row: &Row) -> Vec<Group> {
     let has_data = report.kind != Kind::Barrier;
     let call = [
         has_data.then(|| cell("size", "", 10, output::bytes(row.bytes as u64))),
-        has_data.then(|| cell("count", "", 10, row.count)),
+        has_data.then(|| cell(if report.experts.is_some() { "tokens" } else { "count" }, "", 10, row.count)),
         row.data_type.map(|name| cell("type", "", 6, name)),
         row.op.map(|name| cell("op", "", 4, name)),
         row.root.map(|root| cell("root", "", 4, root)),

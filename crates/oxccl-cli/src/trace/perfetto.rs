@@ -78,7 +78,7 @@ fn write_calls(timeline: &Timeline, at: usize, tracks: [[usize; 2]; 2], events: 
     for (step, wait) in timeline.steps(at) {
         let (first, label) = (&step[0], timeline.traces[at].labels.get(&step[0].label));
         let own = label.map(|label| &*label.name).filter(|name| !name.is_empty());
-        let name = own.unwrap_or(if step.len() == 1 { first.call.collective.name() } else { "group" });
+        let name = own.unwrap_or(if step.len() == 1 { first.call.name() } else { "group" });
         let mut args = json!({ "call": describe(step), "number": first.number, "bytes": timeline.bytes(at, step) });
         let listed = || step.iter().take(MOST_LISTED).map(|TracedCall { call, .. }| call.to_string()).collect();
         let optional = [

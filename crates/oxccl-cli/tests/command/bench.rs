@@ -38,6 +38,18 @@ fn every_collective_is_right_and_has_the_bandwidths_of_nccl_tests() {
 }
 
 #[test]
+fn a_step_of_experts_is_right_in_every_layout() {
+    let shape = format!("bench experts --threads --ranks 3 --experts 12 --top-k 4 --hidden 256 --tokens 1,9 {BRIEFLY}");
+    for options in ["--fp8", "--layout rank-major -d f16", "--layout flat --fp8"] {
+        let report = oxccl(&format!("{shape} {options} --json")).finish().exited(0).json();
+        assert_eq!(report["wrong"], 0, "{options}");
+        assert_eq!(column(&report, "bytes"), [2048, 9 * 2048]);
+        assert_eq!(report["experts"]["fp8"], options.contains("fp8"));
+    }
+    oxccl(&shape).finish().exited(0).printed("experts (top 4 of 12, hidden 256, expert-major), 3 ranks");
+}
+
+#[test]
 fn every_type_and_operator_is_right_even_with_more_ranks_than_fp8_can_count() {
     for ranks in [1, 3, 18] {
         let words = format!("bench all-reduce --threads --ranks {ranks} -d all -o all -b 200 -e 200 --json {BRIEFLY}");

@@ -49,6 +49,8 @@ pub struct Access {
     /// Made with the first window on the GPU.
     pub table: Option<WindowTable>,
     pub device_comms: Vec<Held>,
+    /// What the windows of expert buffers need, which must outlast their kernels and graphs.
+    pub kept: Vec<(WindowId, Box<dyn Send>)>,
     pub registry: Option<Registry>,
     /// Whether windows get multicast mappings.
     pub uses_multicast: bool,
@@ -69,6 +71,7 @@ impl Access {
             reach: Reach::new(team, health, engine, settings)?,
             table: None,
             device_comms: Vec::new(),
+            kept: Vec::new(),
             registry: None,
             uses_multicast: false,
             has_local_sockets: false,

@@ -4,10 +4,11 @@ use std::cell::Cell;
 use std::sync::Arc;
 
 use oxccl_gpu::driver::Stream;
-use oxccl_plan::{Call, Collective, DataType, Path};
+use oxccl_plan::{Bias, Call, Collective, DataType, Path};
 use parking_lot::MappedMutexGuard;
 use smallvec::SmallVec;
 
+use super::bias;
 use super::one_sided::{self, Checked, OneSided};
 use super::rms_norm::{self, RmsNorm};
 use crate::communicator::Shared;
@@ -34,6 +35,7 @@ struct Member {
     comm: Option<Communicator>,
     calls: Calls,
     one_sided: Vec<Checked>,
+    biases: Vec<(Bias, Option<Stream>)>,
 }
 
 /// Checked calls that have not run yet. It keeps its room between groups.
@@ -119,6 +121,15 @@ impl Batch {
         Ok(())
     }
 
+    /// As [`Self::push`], for an allreduce into whose result this rank folds `bias`.
+    pub fn push_with_bias(&mut self, comm: &Communicator, request: &Request, bias: *const u8) -> Result<()> {
+        let (work, bias) = bias::check(&comm.0, request, bias)?;
+        let member = self.member(comm);
+        member.calls.collectives.push(work);
+        member.biases.push((bias, request.stream));
+        Ok(())
+    }
+
     /// Gives options to the collective that was last added for `comm`.
     pub fn set_options(&mut self, comm: &Communicator, options: CallOptions) {
         self.member(comm).calls.collectives.last_mut().into_iter().for_each(|work| options.apply(&comm.0, work));
@@ -144,6 +155,7 @@ impl Batch {
             member.calls.transfers.clear();
             member.one_sided.clear();
             member.calls.norms.clear();
+            member.biases.clear();
         }
     }
 
@@ -241,12 +253,13 @@ impl Batch {
 }
 
 impl Member {
-    /// What follows the group's other calls: norms on the host, and waits for signals.
+    /// What follows the group's other calls: norms on the host, biases, and waits for signals.
     #[inline(always)]
     unsafe fn finish(&self, shared: &Shared) -> Result<()> {
         // SAFETY: the calls are checked, and the caller vouches for the memory and the streams.
         unsafe {
             rms_norm::finish(&self.calls.norms);
+            self.biases.iter().try_for_each(|(bias, stream)| bias::finish(shared, bias, *stream))?;
             if self.one_sided.is_empty() {
                 Ok(())
             } else {
@@ -351,11 +364,7 @@ impl Member {
             .chain(&self.calls.transfers)
             .filter(|transfer| transfer.call.collective == Collective::Recv);
         let outputs = self.calls.collectives.iter().map(|work| (work.output, work.call.data_type, work.stream));
-        let of_norm = |it: &Epilogue| {
-            let data_type = it.norm.data_type;
-            it.outputs().into_iter().map(move |(span, stream)| (span, data_type, stream))
-        };
-        let outputs = outputs.chain(self.calls.norms.iter().flat_map(of_norm));
+        let outputs = outputs.chain(self.calls.norms.iter().flat_map(Epilogue::outputs));
         // SAFETY: the outputs are checked, and the caller vouches for them and for their streams.
         unsafe { poison(shared, outputs.chain(receives.map(|one| (one.buffer, one.call.data_type, one.stream)))) }
     }

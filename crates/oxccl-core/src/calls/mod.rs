@@ -1,6 +1,7 @@
 //! A caller's single calls and groups, on their way through a communicator to its engines.
 
 pub mod batch;
+mod bias;
 pub mod one_sided;
 pub mod options;
 pub mod rms_norm;

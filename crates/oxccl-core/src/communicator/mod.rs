@@ -160,15 +160,19 @@ impl Communicator {
     pub fn synchronize(&self) -> Result<()> {
         self.0.check_process()?;
         self.0.background.wait_until_idle();
+        self.await_kernels()?;
+        confirm(&*self.0.lock_even_if_failed()?, &self.0.health);
+        self.check()
+    }
+
+    pub(crate) fn await_kernels(&self) -> Result<()> {
         // The lock is given up between rounds, so that another thread can abort.
         let round = || Instant::now() + Duration::from_millis(50);
         let on_gpu = |wait: &dyn Fn(&oxccl_gpu::Engine) -> driver::Result<bool>| {
             self.0.lock_even_if_failed()?.gpu.as_ref().map_or(Ok(true), |gpu| wait(&gpu.engine)).map_err(Error::of)
         };
         while !on_gpu(&|engine| engine.drain(Some(round())))? {}
-        on_gpu(&|engine| engine.await_replays().map(|()| true))?;
-        confirm(&*self.0.lock_even_if_failed()?, &self.0.health);
-        self.check()
+        on_gpu(&|engine| engine.await_replays().map(|()| true)).map(drop)
     }
 
     /// Ends this rank's calls, from any thread, and leaves.

@@ -26,13 +26,14 @@ pub struct Planned {
 }
 
 impl Planned {
-    /// What an executor does for it. A fused call's norm is done apart.
+    /// What an executor does for it. A fused call's norm is done apart, and so is the data of a call for experts.
     #[inline]
     pub fn carried(&self) -> Call {
         match self.call {
             Call { collective: Collective::AllReduceRmsNorm, data_type, .. } => {
                 Call::new(Collective::AllReduce, self.input.bytes / data_type.size(), data_type)
             }
+            Call { collective: Collective::Barrier, data_type, .. } => Call::new(Collective::Barrier, 0, data_type),
             call => call,
         }
     }
@@ -182,8 +183,8 @@ fn reaches_end(gpu: &dyn Device, address: usize, bytes: usize) -> bool {
 #[inline(always)]
 pub fn refusal(call: &Call, flaw: std::fmt::Arguments<'_>) -> Error {
     #[cold]
-    fn explain(collective: Collective, flaw: std::fmt::Arguments<'_>) -> Error {
-        Error::argument(format!("{}: {flaw}", collective.name()))
+    fn explain(call: Call, flaw: std::fmt::Arguments<'_>) -> Error {
+        Error::argument(format!("{}: {flaw}", call.name()))
     }
-    explain(call.collective, flaw)
+    explain(*call, flaw)
 }

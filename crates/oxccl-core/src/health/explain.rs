@@ -53,6 +53,10 @@ impl RankTable {
             Fault::RemoteTransferMismatch { number, sender, sent, expected } => {
                 self.transfer_mismatch(number, sender, sent, expected)
             }
+            Fault::Experts(flaw) => {
+                let message = format!("{flaw}, on {} of communicator {:?}", self.describe(self.rank), self.name);
+                Failure::new(FailureKind::InvalidUsage, vec![self.rank], message)
+            }
             Fault::RemotePeerLeft { peer, call } => self.departure(peer, call),
             Fault::PeerLeft { peer, call } => self.departure(self.local[peer], self.in_job(call)),
         })

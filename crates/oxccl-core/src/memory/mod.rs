@@ -16,6 +16,10 @@ pub struct Span {
 }
 
 impl Span {
+    pub fn overlaps(self, other: Self) -> bool {
+        self.address.max(other.address) < (self.address + self.bytes).min(other.address + other.bytes)
+    }
+
     /// Where `part` starts in this span, if all of it lies there.
     #[inline]
     pub fn offset_of(self, part: Self) -> Option<usize> {

@@ -119,7 +119,8 @@ impl Observer {
             });
         }
         if let Some(mut profiler) = self.sinks.profiler.as_ref().map(Mutex::lock) {
-            for seen in calls {
+            // NCCL's profilers have no event for dispatch or combine.
+            for seen in calls.iter().filter(|seen| seen.call.experts().is_none()) {
                 // SAFETY: the call's maker vouches for its stream.
                 let capture = self.gpu.as_ref().zip(seen.stream).map(|(gpu, stream)| unsafe { gpu.capture_id(stream) });
                 profiler.add(seen, selector(seen.stream.is_some()), matches!(capture, Some(Ok(Some(_)))));

@@ -46,7 +46,7 @@ impl Recorder {
             self.note_label(control_block);
         }
         let (fingerprint, on_gpu) = (seen.call.fingerprint().0, if seen.stream.is_some() { ON_GPU } else { 0 });
-        let (number, details) = if seen.planned.is_some() {
+        let (number, details) = if seen.planned.is_some() || seen.call.experts().is_some() {
             let slot = (fingerprint.wrapping_mul(oxccl_plan::Fingerprint::ROUND_FACTOR) >> 56) as usize;
             if self.recent[slot].0 != fingerprint || self.recent[slot].1 & ON_GPU != on_gpu {
                 self.recent[slot] =

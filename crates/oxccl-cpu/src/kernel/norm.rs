@@ -1,22 +1,56 @@
-//! The residual add and RMSNorm of a fused allreduce, with the arithmetic that [`Norm`] lays down.
+//! What follows a fused allreduce: a bias, or a residual add and RMSNorm with the arithmetic that [`Norm`] lays down.
+
+use std::slice::{from_raw_parts, from_raw_parts_mut};
 
 use multiversion::multiversion;
-use oxccl_plan::{DataType, Norm};
+use oxccl_plan::experts::SCALE_GROUP;
+use oxccl_plan::{Bias, DataType, Fp8Output, Norm};
 
+use super::copy::Store;
 use super::element::{Bf16, Element, F16};
 use super::float_mode::FloatMode;
+use super::reducer::Reducer;
+use super::tokens::quantize;
 
 /// The elements that are worked on at once. Each tile is read whole before it is written, so outputs may be inputs.
 const TILE: usize = 64;
 
-/// Writes both outputs from the sum.
+/// Writes the outputs from the sum.
 ///
 /// # Safety
 /// The buffers must be valid and aligned for their type, and overlap only where they are the same.
 pub unsafe fn normalize(norm: &Norm) {
     let _standard = FloatMode::current().suspend();
     // SAFETY: passed on from the caller.
-    unsafe { normalize_any(norm) }
+    unsafe { normalize_any(norm) };
+    let Some(Fp8Output { values, scales, column_len }) = norm.fp8 else { return };
+    let (hidden, groups) = (norm.hidden, norm.hidden / SCALE_GROUP);
+    let mut row_scales = vec![0.0; groups];
+    for token in 0..norm.tokens {
+        // SAFETY: each buffer has a row for the token, and the FP8 outputs overlap no other.
+        unsafe {
+            let output = from_raw_parts((norm.output as *const u16).add(token * hidden), hidden);
+            let bytes = from_raw_parts_mut((values as *mut u8).add(token * hidden), hidden);
+            quantize(norm.data_type, output, false, bytes, &mut row_scales);
+            for (group, &scale) in row_scales.iter().enumerate() {
+                let place = if column_len == 0 { token * groups + group } else { group * column_len + token };
+                (scales as *mut f32).add(place).write(scale);
+            }
+        }
+    }
+}
+
+/// Folds the bias into the output.
+///
+/// # Safety
+/// Both must be valid, and aligned for their type.
+pub unsafe fn fold_bias(bias: &Bias) {
+    let (mut reducer, sources) = (Reducer::new(2), [bias.output, bias.bias]);
+    reducer.select(bias.data_type, bias.op);
+    // SAFETY: passed on from the caller.
+    unsafe {
+        reducer.reduce(|index| sources[index] as *const u8, [(bias.output as *mut u8, Store::Cached)], bias.bytes)
+    }
 }
 
 #[multiversion(targets("x86_64+avx+avx512f+avx512bw+avx512dq+avx512vl", "x86_64+avx+avx2"))]

@@ -3,6 +3,7 @@
 pub mod budget;
 pub mod collective;
 pub mod drain;
+pub mod experts;
 pub mod group;
 pub mod norm;
 pub mod one_sided;

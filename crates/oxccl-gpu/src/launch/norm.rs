@@ -1,12 +1,12 @@
 //! The fused allreduce, residual add and RMSNorm: one kernel for few tokens, and an allreduce and a norm for many.
 
 use bytemuck::Zeroable;
-use oxccl_plan::{Norm, Plan};
+use oxccl_plan::{Bias, Norm, Plan};
 
 use crate::driver::{Address, Result, Stream};
 use crate::launch::Engine;
 use crate::launch::collective::Collective;
-use crate::layout::{FUSED_RANKS, NormArgs, SHARE_ALIGNMENT};
+use crate::layout::{BiasArgs, FUSED_RANKS, NormArgs, SHARE_ALIGNMENT};
 use crate::memory::geometry::even_share;
 
 impl Engine {
@@ -24,6 +24,8 @@ impl Engine {
             let grid =
                 [arguments.bytes.div_ceil(arguments.share_bytes.into()) as usize, self.device.info().block_threads];
             let kernel = match (self.geometry.ranks(), is_aligned(&arguments)) {
+                (2, _) if norm.fp8.is_some() => self.kernels.fp8_norm_2,
+                _ if norm.fp8.is_some() => self.kernels.fp8_norm_8,
                 (2, true) => self.kernels.norm_2,
                 (2, false) => self.kernels.any_norm_2,
                 (_, true) => self.kernels.norm_8,
@@ -43,9 +45,27 @@ impl Engine {
         }
         let grid = [norm.tokens.min(self.kernels.resident_blocks), self.device.info().block_threads];
         let arguments = arguments(norm, norm.sum as Address);
-        let kernel = if is_aligned(&arguments) { self.kernels.local_norm } else { self.kernels.any_local_norm };
+        let kernel = match is_aligned(&arguments) {
+            _ if norm.fp8.is_some() => self.kernels.fp8_local_norm,
+            true => self.kernels.local_norm,
+            false => self.kernels.any_local_norm,
+        };
         // SAFETY: the argument is the kernel's; the caller vouches for the rest.
         unsafe { self.launch(kernel, grid, stream, |team| NormArgs { team, ..arguments }) }
+    }
+
+    /// Enqueues the fold of a bias, behind its allreduce.
+    ///
+    /// # Safety
+    /// As for [`Self::enqueue_norm`].
+    pub unsafe fn enqueue_bias(&mut self, bias: &Bias, stream: Stream) -> Result<()> {
+        let threads = self.device.info().block_threads;
+        let grid = [bias.bytes.div_ceil(16 * threads).clamp(1, self.kernels.resident_blocks), threads];
+        let [output, bytes, from] = [bias.output, bias.bytes, bias.bias].map(|value| value as u64);
+        let (data_type, op) = (bias.data_type as u32, bias.op as u32);
+        let argument = |team| BiasArgs { team, output, bias: from, bytes, data_type, op };
+        // SAFETY: the argument is the kernel's; the caller vouches for the rest.
+        unsafe { self.launch(self.kernels.fold_bias, grid, stream, argument) }
     }
 
     /// The one kernel's arguments, if the tokens fit in the packet areas and it is the quicker way. All ranks decide
@@ -87,6 +107,9 @@ fn arguments(norm: &Norm, input: Address) -> NormArgs {
         hidden: norm.hidden as f32,
         epsilon: norm.epsilon,
         data_type: norm.data_type as u32,
+        fp8: norm.fp8.map_or(0, |fp8| fp8.values as u64),
+        scales: norm.fp8.map_or(0, |fp8| fp8.scales as u64),
+        column_len: norm.fp8.map_or(0, |fp8| fp8.column_len as u64),
         ..NormArgs::zeroed()
     }
 }

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::{Arc, OnceLock};
 
 use oxccl_plan::cluster::GIN_BLOCKS;
-use oxccl_plan::{Fault, Fingerprint, MAX_RANKS, RankSet};
+use oxccl_plan::{ExpertFault, Fault, Fingerprint, MAX_RANKS, RankSet};
 
 use crate::driver::{Address, Device, Result};
 use crate::layout::*;
@@ -111,6 +111,10 @@ impl DeviceStatus {
                 Some(Fault::RemoteTransferMismatch { number, sender: peer, sent: calls.next()?, expected: call })
             }
             FAULT_REMOTE_PEER_LEFT => Some(Fault::RemotePeerLeft { peer, call }),
+            FAULT_BAD_ID => Some(Fault::Experts(ExpertFault::BadId { token: peer, id: number as i64 })),
+            FAULT_TOO_MANY_ROWS => Some(Fault::Experts(ExpertFault::TooManyRows { rows: number as usize, room: peer })),
+            FAULT_BAD_ROUTE => Some(Fault::Experts(ExpertFault::BadRoute)),
+            FAULT_OTHER_ROUTE => Some(Fault::Experts(ExpertFault::OtherRoute { peer })),
             _ => None,
         }
     }

@@ -18,13 +18,14 @@ use oxccl_gpu::driver::{CompilerOptions, Program};
 use crate::llvm::LLVM;
 
 /// For the targets after gfx9, these are compiled only with `OXCCL_TEST_SLOW`.
-const SLOW_PROGRAMS: [&str; 7] = [
+const SLOW_PROGRAMS: [&str; 8] = [
     "oxccl_concatenate_2",
     "oxccl_bulk",
     "oxccl_group",
     "oxccl_parts",
     "oxccl_small_parts_2",
     "oxccl_norm_2",
+    "oxccl_dispatch",
     "oxccl_gin_collective",
 ];
 

@@ -14,6 +14,7 @@ mod copy_engines;
 mod cuda;
 mod deadlocks;
 mod device_api;
+mod experts;
 mod failures;
 mod gin_collectives;
 mod gpu_direct;
@@ -43,6 +44,7 @@ fn main() {
         groups::jobs,
         links::jobs,
         rms_norm::jobs,
+        experts::jobs,
         copy_engines::jobs,
         streams::jobs,
         registered::jobs,

@@ -133,3 +133,23 @@ where
     }
     .unwrap()
 }
+
+/// FP8, and a scale for each 128 values.
+pub fn quantize(values: &[f32], is_power_of_two: bool) -> (Vec<u8>, Vec<f32>) {
+    let (kind, mut bytes) = (DataType::F8E4M3, Vec::new());
+    let largest = *finite_fp8(kind).last().unwrap();
+    let scale_group = |group: &[f32]| {
+        let magnitudes = group.iter().map(|value| if value.is_nan() { f32::INFINITY } else { value.abs() });
+        let magnitude = magnitudes.fold(1e-4, f32::max);
+        let power = f64::from(magnitude / largest).log2().ceil().exp2() as f32;
+        let [scale, factor] =
+            if is_power_of_two { [power, 1.0 / power] } else { [magnitude / largest, largest / magnitude] };
+        let nan = if is_fnuz(kind) { 0x80 } else { 0x7f };
+        bytes.extend(
+            group.iter().map(|it| it * factor).map(|it| if it.is_nan() { nan } else { narrow(kind, it) as u8 }),
+        );
+        scale
+    };
+    let scales = values.chunks(128).map(scale_group).collect();
+    (bytes, scales)
+}

@@ -1,7 +1,7 @@
 //! The fused allreduce, residual add and RMSNorm, against a reference that works an element at a time.
 
-use oxccl::{Collectives, ErrorKind, bf16};
-use oxccl_core::raw::{self, Batch, Call, Collective, DataType, Op, RmsNorm};
+use oxccl::{Collectives, ErrorKind, F8E4M3, bf16};
+use oxccl_core::raw::{self, Batch, Call, Collective, DataType, Fp8Output, Op, Request, RmsNorm};
 
 use crate::harness::{EVERYWHERE, GPUS, HOST, Job, Target};
 use crate::rank::{Rank, Seat, assert_fails};
@@ -14,6 +14,8 @@ pub fn jobs() -> Vec<Job> {
     let mut jobs = Vec::new();
     for target in EVERYWHERE {
         jobs.extend([1, 2, 3, 8].map(|ranks| Job::new("rms_norm_results", target, ranks, results)));
+        jobs.extend([2, 3].map(|ranks| Job::new("rms_norm_to_fp8", target, ranks, to_fp8)));
+        jobs.push(Job::new("all_reduce_with_bias", target, 2, with_bias));
         jobs.push(Job::new("rms_norm_arguments", target, 1, arguments));
         jobs.push(Job::new("rms_norm_other_hidden_size", target, 3, other_hidden_size));
         jobs.push(Job::new("rms_norm_beside_all_reduce", target, 2, beside_all_reduce));
@@ -24,6 +26,7 @@ pub fn jobs() -> Vec<Job> {
     jobs.extend(GPUS.map(|target| Job::new("rms_norm_in_graphs", target, 3, in_graphs)));
     jobs.push(Job::new("rms_norm_results", Target::Host { devices: 2, wave: 64 }, 2, results).in_processes());
     jobs.push(Job::new("rms_norm_results", Target::Host { devices: 8, wave: 64 }, 9, results));
+    jobs.push(Job::new("rms_norm_to_fp8", Target::Host { devices: 2, wave: 64 }, 1, to_fp8));
     jobs.push(Job::on_hosts("rms_norm_in_graphs", HOST, &[0, 0, 1], in_graphs));
     jobs.push(Job::new("rms_norm_of_slices", Target::Cpu, 2, of_slices));
     jobs
@@ -94,7 +97,18 @@ impl Case {
         let [input, residual, weight, output, new_residual] =
             [&self.inputs[rank.rank], &self.residual, &self.weight, &blank, &blank].map(|elements| buffer(elements));
         let tokens = blank.len() / hidden;
-        RmsNorm { input, residual, weight, output, new_residual, tokens, hidden, epsilon: EPSILON, data_type }
+        RmsNorm {
+            input,
+            residual,
+            weight,
+            output,
+            new_residual,
+            tokens,
+            hidden,
+            epsilon: EPSILON,
+            data_type,
+            fp8: None,
+        }
     }
 
     #[track_caller]
@@ -142,6 +156,66 @@ fn results(seat: &Seat) {
         }
     }
     rank.sum_ranks().unwrap();
+}
+
+fn to_fp8(seat: &Seat) {
+    let rank = seat.join();
+    for (turn, (tokens, hidden, column_len)) in
+        [(0, 128, 0), (3, 384, 4), (2, 4224, 0), (5, 128, 5)].into_iter().enumerate()
+    {
+        let (case, groups) = (Case::new(&rank, TYPES[turn % 2], tokens, hidden), hidden / 128);
+        let mut expected_scales = vec![7f32; groups * tokens.max(column_len) + 1];
+        let (values, scales) =
+            (rank.buffer(&vec![7u8; tokens * hidden + 1], false), rank.buffer(&expected_scales, false));
+        let fp8 = Fp8Output { values: values.addr(), scales: scales.addr(), column_len };
+        let request = RmsNorm { fp8: Some(fp8), ..case.place(&rank, 0, false) };
+        for (request, phrase) in [
+            (RmsNorm { hidden: 64, ..request }, "a multiple of 128, and not 64"),
+            (RmsNorm { fp8: Some(Fp8Output { column_len: 1, ..fp8 }), ..request }, "a column of 1 scales"),
+            (RmsNorm { fp8: Some(Fp8Output { values: request.input.addr(), ..fp8 }), ..request }, "overlap the input"),
+        ] {
+            (tokens > 0).then(|| assert_fails(submit(&rank, &request), ErrorKind::InvalidArgument, &[phrase]));
+        }
+        rank.finish(submit(&rank, &request)).unwrap();
+        case.check(&rank, &request);
+        let output: Vec<_> = case.expected()[0].iter().map(|&bits| widen(case.data_type, bits)).collect();
+        let (bytes, by_row) = reference::quantize(&output, false);
+        for (index, scale) in by_row.into_iter().enumerate() {
+            expected_scales[if column_len == 0 { index } else { index % groups * column_len + index / groups }] = scale;
+        }
+        assert_eq!(rank.read::<f32>(scales, expected_scales.len()), expected_scales);
+        assert!(rank.read::<u8>(values, bytes.len() + 1) == [bytes, vec![7]].concat());
+    }
+}
+
+/// Rank 1 has no bias, and rank 0 one that is aligned or not.
+fn with_bias(seat: &Seat) {
+    let (rank, mut random) = (seat.join(), seat.random());
+    let kinds = DataType::ALL.iter().zip([Op::Max, Op::Prod, Op::Avg, Op::Min].into_iter().cycle());
+    for (turn, (&data_type, op)) in kinds.chain(TYPES.iter().zip([Op::Sum; 3])).enumerate() {
+        let (count, size) = (1103, data_type.size());
+        let mut elements = || Vec::from_iter((0..count).map(|_| random.u64(..) >> (64 - 8 * size)));
+        let (inputs, bias) = ([elements(), elements()], elements());
+        let bytes =
+            |elements: &[u64]| Vec::from_iter(elements.iter().flat_map(|it| it.to_le_bytes().into_iter().take(size)));
+        let place = |elements: &[u64]| {
+            rank.buffer(&bytes(&[&[0][..turn % 2], elements, &[GUARD]].concat()), false).wrapping_add(turn % 2 * size)
+        };
+        let (data, own_bias) = (place(&inputs[rank.rank]), place(&bias));
+        let request =
+            Request::new(Call { op, ..Call::new(Collective::AllReduce, count, data_type) }, data, data, rank.stream);
+        // SAFETY: as in `submit`.
+        let biased = |bias| unsafe { Batch::with_spare(|batch| batch.push_with_bias(&rank.comm, &request, bias)) };
+        assert_fails(biased(data), ErrorKind::InvalidArgument, &["the bias overlaps recvbuff"]);
+        rank.finish(if rank.rank == 0 { biased(own_bias) } else { rank.submit_request(&request) }).unwrap();
+        let expected = (0..count).map(|at| {
+            let result = reference::reduce(data_type, op, &[inputs[0][at], inputs[1][at]], &[]);
+            let fold = if op == Op::Avg { Op::Sum } else { op };
+            if rank.rank == 0 { reference::reduce(data_type, fold, &[result, bias[at]], &[]) } else { result }
+        });
+        let expected = bytes(&Vec::from_iter(expected.chain([GUARD])));
+        assert!(rank.read::<u8>(data, expected.len()) == expected, "{op} of {data_type}");
+    }
 }
 
 fn in_graphs(seat: &Seat) {
@@ -229,6 +303,13 @@ fn of_slices(seat: &Seat) {
     assert_eq!((output, new_residual), ([0.5, -3.0, 0.5, 3.0], [4.0, -4.0, 8.0, 8.0]));
     oxccl::group(|group| group.of(&comm).all_reduce_rms_norm_in_place(&mut data, &mut residual, &weight, 0.0)).unwrap();
     assert_eq!((data, residual), (output, new_residual));
+    let ([mut rows, mut residuals, weights], mut fp8, mut scales) =
+        ([[bf16::ONE; 128]; 3], [F8E4M3::ZERO; 128], [0.0; 4]);
+    comm.all_reduce_rms_norm_to_fp8(&mut rows, &mut residuals, &weights, 0.0, (&mut fp8, &mut scales), true).unwrap();
+    assert_eq!((rows[9], fp8[9].to_f32(), scales), (bf16::ONE, 448.0, [1.0 / 448.0, 0.0, 0.0, 0.0]));
+    let refused =
+        comm.all_reduce_rms_norm_to_fp8(&mut rows, &mut residuals, &weights, 0.0, (&mut fp8, &mut scales), false);
+    assert_fails(refused, ErrorKind::InvalidArgument, &["4 scales are not for 1 rows"]);
     let refused = comm.all_reduce_rms_norm_in_place(&mut data, &mut residual[..2], &weight, 0.0);
     assert_fails(refused, ErrorKind::InvalidArgument, &["the residual has 2 elements, not 2 rows"]);
 }
