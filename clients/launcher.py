@@ -193,12 +193,12 @@ class Job:
         return [process.poll() for process in self.processes]
 
 
-def run_checks(run: Run, modules: Sequence[str]) -> None:
+def run_checks(run: Run, modules: Sequence[str], start_seconds: float = START_SECONDS) -> None:
     """Runs the modules' checks. After one that may have broken the job, new ranks go on with the next."""
     waiting: list[str] | None = None
     for _ in range(1 + MOST_RESTARTS):
         with Job(run, modules) as job:
-            answers = job.collect(START_SECONDS)
+            answers = job.collect(start_seconds)
             if not run.report("ranks_start", job.problems(answers)):
                 break
             if waiting is None:
