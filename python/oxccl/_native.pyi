@@ -47,6 +47,8 @@ class Collectives:
     @property
     def size(self) -> int:
         """The number of ranks."""
+    def label(self, name: str, site: str = "") -> None:
+        """Has messages, status and traces show the calls from now on as the user's call `name`, made at `site`."""
     def all_reduce(self, array: _Array, out: _Array | None = None, *, op: _Op = "sum") -> None:
         """Every rank gets the reduction of all arrays, in `out` or else in place."""
     def all_reduce_rms_norm(
@@ -210,8 +212,6 @@ class Communicator(Collectives):
         """With all ranks but the excluded: makes a communicator of them. It works after a failure."""
     def rename(self, name: str) -> None:
         """Gives the communicator another name in this rank's messages."""
-    def label(self, name: str, site: str = "") -> None:
-        """Has messages, status and traces show the calls from now on as the user's call `name`, made at `site`."""
     def set_timeout(self, timeout: float) -> None:
         """Changes the seconds that a call waits for a rank, also for calls that are waiting now."""
     def check(self) -> None:
@@ -255,7 +255,7 @@ class Script(Collectives):
 class Mail:
     """Sends and receives on the CPU, beside the calls of `comm`. They match by tag, and then in order."""
 
-    def __new__(cls, comm: Communicator, name: str, timeout: float) -> Self: ...
+    def __new__(cls, comm: Communicator, timeout: float) -> Self: ...
     def send(self, array: _Array, peer: int, tag: int, number: int) -> Outcome: ...
     def recv(self, array: _Array, peer: int | None, tag: int, number: int) -> Outcome:
         """Without a peer, it takes from any that has been named before. The outcome's value is the sender."""

@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::control_block::layout::{age_of, monotonic_nanos};
 use crate::secret::Secret;
-use crate::{MAX_RANKS, Member, encode};
+use crate::{Label, MAX_RANKS, Member, encode};
 
 /// The name by which notices are found under /proc. Raise the version with any change to [`Pending`].
 pub(crate) const FILE_NAME: &str = "oxccl-set-up-1";
@@ -30,8 +30,9 @@ pub(crate) struct Pending {
     pub size: usize,
     /// None at the root.
     pub waiter: Option<(usize, Member)>,
-    /// The first of the ranks that are known not to have come.
-    pub missing: Vec<usize>,
+    pub label: Option<Label>,
+    /// The first of the ranks that are known not to have come, and who they will be.
+    pub missing: Vec<(usize, Member)>,
     /// As [`monotonic_nanos`].
     pub since: u64,
 }

@@ -10,7 +10,7 @@ use crate::notice::{Notice, Pending};
 use crate::process::Process;
 use crate::secret::Secret;
 use crate::step::check_label;
-use crate::{Alias, Failure, FailureKind, InterfaceFilter, IpFamily, Member, name_ranks};
+use crate::{Alias, Failure, FailureKind, InterfaceFilter, IpFamily, Label, Member, name_ranks};
 
 /// How long rank 0 stays after a failure, to tell the cause to ranks that are on their way.
 pub(crate) const LINGER: Duration = Duration::from_millis(500);
@@ -22,6 +22,10 @@ pub struct JoinOptions {
     pub name: String,
     /// What messages call this rank.
     pub alias: Alias,
+    /// The user's call that needs the set-up, which also labels the calls after it.
+    pub label: Option<Label>,
+    /// Who the first ranks will be, if that is known, for [`crate::status`] to name those that have not arrived.
+    pub expected: Vec<Member>,
     /// The library's version, on which all ranks must agree.
     pub version: String,
     /// Ranks with different values count as being on different hosts.
@@ -48,6 +52,8 @@ impl Default for JoinOptions {
         Self {
             name: String::new(),
             alias: Alias::default(),
+            label: None,
+            expected: Vec::new(),
             version: env!("CARGO_PKG_VERSION").into(),
             host_id: None,
             interfaces: None,
@@ -135,7 +141,9 @@ impl<'a> SetUp<'a> {
     pub fn notice(&self, secret: &Secret, missing: &[usize]) -> Notice {
         let (name, Claim { world_rank, size, member, .. }) = (self.options.name.clone(), &self.claim);
         let waiter = Some((*world_rank, member.clone()));
-        Notice::new(Pending { name, size: *size, waiter, missing: missing.into(), ..Pending::of(secret) })
+        let expected = |&rank: &usize| (rank, self.options.expected.get(rank).cloned().unwrap_or_default());
+        let (missing, label) = (missing.iter().map(expected).collect(), self.options.label.clone());
+        Notice::new(Pending { name, size: *size, waiter, label, missing, ..Pending::of(secret) })
     }
 
     pub fn is_late(&self) -> bool {

@@ -16,7 +16,7 @@ use serde::{Deserialize, Serialize};
 pub use crate::control_block::RankState;
 use crate::control_block::layout::{self, Layout, MappedLayout, age_of};
 use crate::notice::{self, Pending};
-use crate::{Alias, ControlBlock, Failure, Label, Member, Wait, Waiting};
+use crate::{ControlBlock, Failure, Label, Member, Wait, Waiting};
 
 const MOST_NOTICE_BYTES: u64 = 1 << 16;
 
@@ -40,7 +40,7 @@ pub struct TeamStatus {
 pub struct RankStatus {
     /// The rank's number in the whole job.
     pub rank: usize,
-    /// Where it runs; all empty if the rank is absent.
+    /// Where it runs; all empty if the rank is absent and nobody knows.
     pub member: Member,
     /// Tells the thread that has made it from the others of its process.
     pub maker: Option<u64>,
@@ -156,6 +156,11 @@ impl Search {
         let keys = BTreeSet::from_iter(self.notices.iter().map(|(pending, _)| &pending.key));
         let set_ups = keys.into_iter().map(|key| self.read_set_up(key)).filter(|team| !team.ranks.is_empty());
         let mut teams: Vec<_> = read.filter(is_live).chain(set_ups).collect();
+        // A rank that is expected has nothing of this team's open.
+        let stopped = teams.iter().flat_map(|team| &team.ranks).filter(|rank| rank.is_stopped);
+        let stopped = BTreeSet::from_iter(stopped.map(|rank| rank.member.process));
+        let absent = teams.iter_mut().flat_map(|team| &mut team.ranks).filter(|rank| rank.state == RankState::Absent);
+        absent.for_each(|rank| rank.is_stopped = stopped.contains(&rank.member.process));
         teams.sort_by_cached_key(|team| (team.name.clone(), team.ranks[0].member.pid));
         teams
     }
@@ -168,12 +173,17 @@ impl Search {
     fn read_set_up(&self, key: &str) -> TeamStatus {
         let parties = || self.notices.iter().filter(|(pending, _)| pending.key == key);
         let here = |rank: &usize| parties().any(|(it, _)| it.waiter.as_ref().is_some_and(|waiter| waiter.0 == *rank));
-        let missing = parties().flat_map(|(pending, _)| pending.missing.iter().copied());
-        let mut ranks = BTreeMap::from_iter(missing.filter(|rank| !here(rank)).map(|rank| (rank, absent(rank))));
-        let missing = Vec::from_iter(ranks.keys().copied());
-        for (Pending { waiter, since, .. }, is_stopped) in parties() {
+        let mut ranks = BTreeMap::<_, RankStatus>::new();
+        for (rank, member) in parties().flat_map(|(pending, _)| &pending.missing).filter(|(rank, _)| !here(rank)) {
+            let known = &mut ranks.entry(*rank).or_insert(absent(*rank)).member;
+            if known.process == 0 {
+                known.clone_from(member);
+            }
+        }
+        let missing = Vec::from_iter(ranks.values().cloned());
+        for (Pending { waiter, label, since, .. }, is_stopped) in parties() {
             if let Some((rank, member)) = waiter.clone() {
-                let (state, waiting) = (RankState::Joined, Some(in_set_up(missing.clone(), age_of(*since))));
+                let (state, waiting) = (RankState::Joined, Some(in_set_up(&missing, label.clone(), age_of(*since))));
                 ranks.insert(rank, RankStatus { member, state, is_stopped: *is_stopped, waiting, ..absent(rank) });
             }
         }
@@ -220,31 +230,42 @@ fn absent(rank: usize) -> RankStatus {
     }
 }
 
-fn in_set_up(awaited: Vec<usize>, age: Duration) -> Waiting {
-    let (aliases, label) = (vec![Alias::default(); awaited.len()], Label { name: "set-up".into(), ..Label::default() });
-    Waiting { wait: Wait { number: 0, call: 0, missing: 0 }, awaited, aliases, age, label: Some(label) }
+fn in_set_up(missing: &[RankStatus], label: Option<Label>, age: Duration) -> Waiting {
+    let (awaited, aliases) = missing.iter().map(|rank| (rank.rank, rank.member.alias)).unzip();
+    let label = label.or(Some(Label { name: "set-up".into(), ..Label::default() }));
+    Waiting { wait: Wait { number: 0, call: 0, missing: 0 }, awaited, aliases, age, label }
 }
 
 fn read_team(block: &Layout, stopped: &[u32]) -> TeamStatus {
-    let states: Vec<_> = (0..block.size()).map(|rank| block.state(rank)).collect();
-    let missing = (0..states.len()).filter(|&rank| states[rank] == RankState::Absent).map(|at| block.world_rank(at));
-    let set_up = block.time_in_set_up().map(|age| in_set_up(missing.collect(), age));
-    let read_rank = |(rank, &state): (usize, &RankState)| {
-        let (member, (call_count, last_calls)) = (block.member(rank).unwrap_or_default(), block.labelled_calls(rank));
+    let read_rank = |rank| {
+        let (state, (call_count, last_calls)) = (block.state(rank), block.labelled_calls(rank));
+        let member = block.expected_member(rank).unwrap_or_default();
         RankStatus {
             rank: block.world_rank(rank),
             is_stopped: state == RankState::Joined && stopped.contains(&member.pid),
             member,
-            maker: Some(block.maker(rank)),
+            maker: (state != RankState::Absent).then(|| block.maker(rank)),
             state,
             has_gpu: block.has_gpu(rank),
             call_count,
             collectives: block.collectives(rank),
             last_calls,
             last_label: block.labels(rank).pop().and_then(|given| Some((given.stamp, given.label?))),
-            waiting: set_up.clone().or_else(|| block.waiting(rank)).filter(|_| state == RankState::Joined),
+            waiting: block.waiting(rank).filter(|_| state == RankState::Joined),
         }
     };
-    let (instance, ranks) = (block.instance(), states.iter().enumerate().map(read_rank).collect());
-    TeamStatus { instance, name: block.name(), size: block.world_size(), failure: block.failure(), ranks }
+    let mut ranks: Vec<_> = (0..block.size()).map(read_rank).collect();
+    if let Some(age) = block.time_in_set_up() {
+        let missing = Vec::from_iter(ranks.iter().filter(|rank| rank.state == RankState::Absent).cloned());
+        for rank in ranks.iter_mut().filter(|rank| rank.state == RankState::Joined) {
+            rank.waiting = Some(in_set_up(&missing, rank.last_label.clone().map(|(_, label)| label), age));
+        }
+    }
+    TeamStatus {
+        instance: block.instance(),
+        name: block.name(),
+        size: block.world_size(),
+        failure: block.failure(),
+        ranks,
+    }
 }

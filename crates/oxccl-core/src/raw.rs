@@ -21,7 +21,7 @@ pub use crate::calls::rms_norm::RmsNorm;
 pub use crate::calls::run::submit;
 pub use crate::communicator::facts::{MAX_WORLD, hash_of, is_growth_id, is_in_call, place_on_host};
 pub use crate::communicator::registered::{deregister_buffer, register_buffer};
-pub use crate::communicator::terms::{label_calls, rename};
+pub use crate::communicator::terms::{label_calls, name_of, name_rank, rename};
 pub use crate::communicator::window::{WindowRegistration, allocate, close_window, open_window};
 pub use crate::communicator::withdrawal::withdraw;
 pub use crate::config::device::driver as load_driver;
@@ -73,6 +73,11 @@ pub fn with_transport(config: Config, transport: Arc<dyn oxccl_transport::Transp
 pub fn with_group_rank(mut config: Config, rank: u32) -> Config {
     config.alias.group = Some(rank);
     config
+}
+
+/// Says which of the user's calls needs the set-up, as [`label_calls`] does for calls.
+pub fn with_label(config: Config, name: &str, site: &str) -> Config {
+    Config { label: Some(oxccl_bootstrap::Label { name: name.into(), site: site.into() }), ..config }
 }
 
 /// Setting the flag ends a set-up that is waiting for ranks to arrive.

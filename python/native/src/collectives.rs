@@ -21,6 +21,7 @@ type Object<'py> = Bound<'py, PyAny>;
 #[derive(Default)]
 pub struct Collected {
     pub work: Vec<Work>,
+    pub label: Option<[String; 2]>,
     pub loans: Vec<Loans>,
 }
 
@@ -49,7 +50,7 @@ impl Collectives {
         let mut borrower = Borrower::new(name, self.comm.device());
         let work = prepare(&mut borrower)?;
         if self.notes_sites.load(Relaxed) {
-            label_calls(&self.comm, "", &site::call_site(py)).map_err(raise)?;
+            self.give_label("", &site::call_site(py))?;
         }
         let Some(collected) = &self.collected else {
             // SAFETY: the borrower outlives the call.
@@ -62,6 +63,15 @@ impl Collectives {
         };
         group.work.push(work);
         group.loans.push(borrower.loans);
+        Ok(())
+    }
+
+    /// Calls that are collected get theirs when they run.
+    fn give_label(&self, name: &str, site: &str) -> PyResult<()> {
+        match &self.collected {
+            Some(collected) => collected.lock().iter_mut().for_each(|it| it.label = Some([name.into(), site.into()])),
+            None => label_calls(&self.comm, name, site).map_err(raise)?,
+        }
         Ok(())
     }
 
@@ -110,6 +120,12 @@ impl Collectives {
     #[getter]
     fn size(&self) -> usize {
         self.comm.size()
+    }
+
+    #[pyo3(signature = (name, site = ""))]
+    fn label(&self, name: &str, site: &str) -> PyResult<()> {
+        self.notes_sites.store(false, Relaxed);
+        self.give_label(name, site)
     }
 
     #[pyo3(signature = (array, out = None, *, op = "sum"))]
@@ -238,8 +254,11 @@ impl Group {
 
     fn __exit__(this: &Bound<'_, Self>, raised: &Object<'_>, _value: &Object<'_>, _trace: &Object<'_>) -> PyResult<()> {
         let collected = Self::collected(this).lock().take();
-        let Some(Collected { work, loans: _loans }) = collected.filter(|_| raised.is_none()) else { return Ok(()) };
+        let Some(Collected { work, label, loans: _loans }) = collected.filter(|_| raised.is_none()) else {
+            return Ok(());
+        };
         let comm = &this.as_super().get().comm;
+        label.map_or(Ok(()), |[name, site]| label_calls(comm, &name, &site)).map_err(raise)?;
         // SAFETY: the loans outlive the calls.
         in_engine(this.py(), || unsafe {
             Batch::with_spare(|batch| work.iter().try_for_each(|work| work.push(comm, batch)))

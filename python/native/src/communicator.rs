@@ -201,12 +201,6 @@ impl Communicator {
         raw::rename(Self::rank_of(this), name).map_err(raise)
     }
 
-    #[pyo3(signature = (name, site = ""))]
-    fn label(this: &Bound<'_, Self>, name: &str, site: &str) -> PyResult<()> {
-        this.as_super().get().notes_sites.store(false, Relaxed);
-        raw::label_calls(Self::rank_of(this), name, site).map_err(raise)
-    }
-
     fn set_timeout(this: &Bound<'_, Self>, timeout: f64) -> PyResult<()> {
         parse_timeout(timeout).map(|limit| raw::set_timeout(Self::rank_of(this), limit))
     }

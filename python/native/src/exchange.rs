@@ -28,6 +28,8 @@ pub struct Transfer {
     pub address: usize,
     pub bytes: usize,
     pub promise: Arc<Promise>,
+    /// Where the user has made it.
+    pub site: String,
     pub since: Instant,
 }
 
@@ -63,16 +65,15 @@ struct State {
 /// One rank's sends and receives.
 pub struct Exchange {
     pub parent: Communicator,
-    name: String,
     is_closed: Arc<AtomicBool>,
     state: Mutex<State>,
     has_ended: Condvar,
 }
 
 impl Exchange {
-    pub fn new(parent: Communicator, name: String, timeout: Duration) -> Self {
+    pub fn new(parent: Communicator, timeout: Duration) -> Self {
         let state = Mutex::new(State { timeout, ..State::default() });
-        Self { parent, name, is_closed: Arc::default(), state, has_ended: Condvar::new() }
+        Self { parent, is_closed: Arc::default(), state, has_ended: Condvar::new() }
     }
 
     /// A forked child lacks the threads, one of which may have held the lock.
@@ -182,7 +183,9 @@ impl Exchange {
     /// A channel's thread.
     fn serve(&self, ends: Ends) {
         // A transfer may time out and be tried again, so set-up itself goes on for as long as the peer is there.
-        let config = self.parent.config().name(format!("{} cpu {}->{}", self.name, ends[0], ends[1]));
+        let config = self.parent.config().name(format!("{} {}->{}", raw::name_of(&self.parent), ends[0], ends[1]));
+        let (name, site) = self.label(&self.state.lock(), ends);
+        let config = raw::with_label(config, name, &site);
         let config = raw::with_group_rank(config, self.parent.rank() as u32);
         let config = raw::with_cancel(config.setup_timeout(Duration::MAX), self.is_closed.clone());
         let failure = match raw::pair(&self.parent, ends, config) {
@@ -198,6 +201,15 @@ impl Exchange {
         state.channel(ends).comm = Some(Err(failure));
     }
 
+    /// The user's call for which a channel works next.
+    fn label(&self, state: &State, ends: Ends) -> (&'static str, String) {
+        let (name, next) = match ends[0] == self.parent.rank() {
+            true => ("send", state.channels.get(&ends).and_then(|channel| channel.sends.front())),
+            false => ("recv", state.receives.iter().find(|it| it.0.is_none_or(|peer| peer == ends[0])).map(|it| &it.1)),
+        };
+        (name, next.map_or(String::new(), |transfer| transfer.site.clone()))
+    }
+
     fn carry(&self, comm: &Communicator, ends: Ends) -> Result<(), Failure> {
         let mut state = self.state.lock();
         raw::set_timeout(comm, state.timeout);
@@ -207,6 +219,7 @@ impl Exchange {
             let wanted = |peer| state.receives.iter().rfind(|(from, _)| is_receiver && *from == peer);
             let (is_named, any_since) = (wanted(Some(ends[0])).is_some(), wanted(None).map(|(_, it)| it.since));
             if let Some(send) = state.channel(ends).sends.pop_front() {
+                raw::label_calls(comm, "send", &send.site)?;
                 let mut header = [send.tag, send.bytes as i64];
                 let parts =
                     [(header.as_mut_ptr().expose_provenance(), size_of_val(&header)), (send.address, send.bytes)];
@@ -224,7 +237,8 @@ impl Exchange {
     }
 
     fn take_message(&self, state: &mut MutexGuard<'_, State>, comm: &Communicator, ends: Ends) -> Result<(), Failure> {
-        let mut header = [0i64; 2];
+        let (mut header, (name, site)) = ([0i64; 2], self.label(state, ends));
+        raw::label_calls(comm, name, &site)?;
         let receive_into =
             |state: &mut _, address, bytes| self.call(state, ends, || transfer(comm, &[(address, bytes)]));
         receive_into(state, header.as_mut_ptr().expose_provenance(), size_of_val(&header))?;
@@ -277,7 +291,8 @@ impl Exchange {
 
     /// Ends the transfers that have no connected channel to end them: when time is up, or the parent has failed.
     fn expire(&self, state: &mut State) {
-        let (rank, name, timeout) = (self.parent.rank(), &self.name, state.timeout);
+        let (rank, timeout) = (self.parent.rank(), state.timeout);
+        let who = |rank| raw::name_rank(&self.parent, rank);
         self.fail(state, |transfer, ends, is_connected| match ends {
             _ if is_connected => None,
             None if self.parent.check().is_err() => self.parent.check().err().map(Into::into),
@@ -286,12 +301,13 @@ impl Exchange {
                 let peer = ends.map(|[sender, receiver]| if sender == rank { receiver } else { sender });
                 let what = match (ends, peer) {
                     (Some([sender, _]), Some(peer)) if sender == rank && peer != rank => {
-                        format!("send for rank {peer}")
+                        format!("send for {}", who(peer))
                     }
-                    (_, Some(peer)) => format!("recv for rank {peer}"),
+                    (_, Some(peer)) => format!("recv for {}", who(peer)),
                     _ => format!("recv for any rank, with tag {}", transfer.tag),
                 };
-                let message = format!("rank {rank} of {name:?} has waited {timeout:.1?} in {what}");
+                let (own, name) = (who(rank), raw::name_of(&self.parent));
+                let message = format!("{own} of {name:?} has waited {timeout:.1?} in {what}");
                 Some(failure(ErrorKind::Timeout, message, peer))
             }
         });

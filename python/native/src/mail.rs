@@ -11,6 +11,7 @@ use crate::communicator::{Communicator, parse_timeout};
 use crate::error::{raise, refusal};
 use crate::exchange::{Exchange, Transfer};
 use crate::outcome::Outcome;
+use crate::site::call_site;
 
 /// Sends and receives that match by tag, and make progress without the GIL.
 #[pyclass(frozen, module = "oxccl._native")]
@@ -31,11 +32,12 @@ impl Mail {
         post: impl FnOnce(&Arc<Exchange>, Transfer),
     ) -> PyResult<Outcome> {
         self.0.check_process().map_err(raise)?;
+        let site = call_site(array.py());
         let (mut borrower, outcome) = (Borrower::new(call, Device::Cpu), Outcome::default());
         let array = borrower.borrow("array", array, access)?;
         let (address, bytes, promise) = (array.address, array.bytes, outcome.promise.clone());
         outcome.loans.lock().push(borrower.loans);
-        post(&self.0, Transfer { number, tag, address, bytes, promise, since: Instant::now() });
+        post(&self.0, Transfer { number, tag, address, bytes, promise, site, since: Instant::now() });
         Ok(outcome)
     }
 }
@@ -43,8 +45,8 @@ impl Mail {
 #[pymethods]
 impl Mail {
     #[new]
-    fn new(comm: &Bound<'_, Communicator>, name: String, timeout: f64) -> PyResult<Self> {
-        Ok(Self(Arc::new(Exchange::new(Communicator::rank_of(comm).clone(), name, parse_timeout(timeout)?))))
+    fn new(comm: &Bound<'_, Communicator>, timeout: f64) -> PyResult<Self> {
+        Ok(Self(Arc::new(Exchange::new(Communicator::rank_of(comm).clone(), parse_timeout(timeout)?))))
     }
 
     fn send(&self, array: &Bound<'_, PyAny>, peer: i64, tag: i64, number: u64) -> PyResult<Outcome> {

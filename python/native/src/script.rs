@@ -53,11 +53,13 @@ impl Script {
         let comm = &*this.as_super().get().comm;
         let background = raw::background_of(comm).map_err(raise)?;
         let collected = Self::collected(this).lock().take();
-        let Collected { work, loans } = collected.ok_or_else(|| bad_usage(STARTED))?;
+        let Collected { work, label, loans } = collected.ok_or_else(|| bad_usage(STARTED))?;
         let (outcome, to_gather) = (this.get().outcome.get(), this.get().to_gather.lock().take());
         *outcome.loans.lock() = loans;
         let (comm, promise) = (comm.clone(), outcome.promise.clone());
         background.push(Box::new(move || {
+            // Only a forked child is refused, and it has no such thread.
+            let _ = label.map(|[name, site]| raw::label_calls(&comm, &name, &site));
             // SAFETY: the outcome holds the arrays until the promise is kept.
             let result = catch_unwind(AssertUnwindSafe(|| unsafe { run(&comm, &work, to_gather) }));
             raw::background_of(&comm).into_iter().for_each(raw::Background::finish_job);

@@ -16,6 +16,7 @@ from . import calls, patches, profiling, recorder, shapes, sparse
 from .barrier import RollCall
 from .cpu import CPU
 from .errors import InvalidArgumentError, translate
+from .link import labelled
 from .links import Links
 from .work import NO_TIMEOUT, Done, Several, Work
 
@@ -49,7 +50,7 @@ class ProcessGroup(dist.ProcessGroup):
     ) -> None:
         super().__init__(rank, len(global_ranks))
         self._store, self._global_ranks = store, global_ranks
-        self._links = Links(store, rank, len(global_ranks), timeout.total_seconds(), name, comm)
+        self._links = Links(store, rank, global_ranks, timeout.total_seconds(), name, comm)
         self._unread = self._links.unread
         self._roll_call = RollCall(self._links.store, rank, global_ranks, self._links.host.check)
         self._name, self._description = name, ""
@@ -64,6 +65,7 @@ class ProcessGroup(dist.ProcessGroup):
         """Makes the collective that users know as `name`."""
         self._unread.check()
         self._sequence_number += 1
+        job = labelled(name, job)
         if self._is_observed or profiler._is_profiler_enabled:
             return self._observe(name, functools.partial(self._issue, job, results, inputs, opts), results, inputs)
         return self._issue(job, results, inputs, opts)
@@ -369,6 +371,7 @@ class ProcessGroup(dist.ProcessGroup):
         self._renamed()
 
     def _renamed(self) -> None:
+        self._links.rename(self._title)
         if self._track is not None:
             self._track.names = self._name, self._description
 

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from .._errors import Error
-from .._native import Communicator, unique_id
+from .._native import Communicator, call_site, unique_id
 from .errors import AbortedError, InvalidArgumentError, InvalidUsageError, RankTimeoutError, translate
 from .work import GpuWork, Work
 from .worker import Worker
@@ -23,6 +23,17 @@ STOP_SECONDS = 1.0
 # The sends and receives on GPUs that are still with their threads.
 _UNLAUNCHED: set[Future[Any]] = set()
 _GPU_CHANNELS: WeakSet["GpuChannel"] = WeakSet()
+
+
+def labelled(name: str, job: Job) -> Job:
+    """Has messages, status and traces show the calls of `job` as the user's call `name`, which is being made now."""
+    site = call_site()
+
+    def run(comm: Communicator) -> None:
+        comm.label(name, site)
+        job(comm)
+
+    return run
 
 
 def channel_blocks(earlier_channels: int) -> int:
@@ -46,6 +57,9 @@ class Rendezvous(NamedTuple):
     # Checks the group's first communicator, which hears of a rank's death.
     parent: Callable[[], None] | None = None
     max_blocks: int | None = None
+    global_rank: int | None = None
+    # What messages call the communicator, if not `name`.
+    title: str | None = None
 
 
 class Link:
@@ -106,7 +120,7 @@ class Link:
             self.worker.stop(STOP_SECONDS)
 
     def _join(self) -> Communicator:
-        store, name, members, rank, timeout, _, max_blocks = self._rendezvous
+        store, name, members, rank, timeout, _, max_blocks, global_rank, title = self._rendezvous
         if rank > 0:
             if rank == 1:
                 store.set(f"{name} wanted", "")
@@ -125,7 +139,15 @@ class Link:
         try:
             try:
                 comm = Communicator(
-                    id, rank, len(members), device=self.device, name=name, timeout=timeout, max_blocks=max_blocks
+                    id,
+                    rank,
+                    len(members),
+                    device=self.device,
+                    name=title or name,
+                    timeout=timeout,
+                    max_blocks=max_blocks,
+                    global_rank=global_rank,
+                    group_rank=members[rank],
                 )
             finally:
                 if rank == 0:

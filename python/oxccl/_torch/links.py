@@ -16,7 +16,7 @@ from .._native import Communicator
 from . import calls
 from .cpu import CpuLink
 from .errors import InvalidArgumentError
-from .link import STOP_SECONDS, GpuChannel, GpuLink, Link, Rendezvous
+from .link import STOP_SECONDS, GpuChannel, GpuLink, Link, Rendezvous, labelled
 from .mail import Mail
 from .unread import Unread
 from .work import Work
@@ -26,10 +26,18 @@ class Links:
     """A p2p channel serves one direction between two ranks, so that no message waits behind an unrelated call."""
 
     def __init__(
-        self, store: dist.Store, rank: int, size: int, timeout: float, name: str, comm: Communicator | None = None
+        self,
+        store: dist.Store,
+        rank: int,
+        global_ranks: Sequence[int],
+        timeout: float,
+        name: str,
+        comm: Communicator | None = None,
     ) -> None:
         """`comm` is the group's communicator on the CPU, if it has one already."""
-        self._rendezvous = Rendezvous(store, f"torch {name}", range(size), rank, timeout)
+        self._rendezvous = Rendezvous(
+            store, f"torch {name}", range(len(global_ranks)), rank, timeout, global_rank=global_ranks[rank]
+        )
         self.host = CpuLink(self._rendezvous, comm)
         self.gpu: GpuLink | None = None
         self._channels: dict[tuple[int, int], GpuChannel] = {}
@@ -42,12 +50,17 @@ class Links:
         self.host.call(lambda comm: comm.all_reduce(nonce, op="max"))
         self.store = dist.PrefixStore(nonce.hex(), store)
         self._rendezvous = self._rendezvous._replace(store=self.store, parent=self.host.check)
-        self._mail = Mail(self.host.connect(), self.store, self._rendezvous.name, timeout)
+        self._mail = Mail(self.host.connect(), self.store, timeout)
         atexit.register(self._leave_at_exit)
 
     @property
     def timeout(self) -> float:
         return self._rendezvous.timeout
+
+    def rename(self, title: str) -> None:
+        """PyTorch describes a group after it has made it, and before its first call."""
+        self._rendezvous = self._rendezvous._replace(title=title)
+        self.host.connect().rename(title)
 
     def set_timeout(self, timeout: float) -> None:
         if timeout <= 0:
@@ -68,7 +81,9 @@ class Links:
     def send(self, tensor: torch.Tensor, peer: int, tag: int) -> Work:
         if tensor.is_cpu:
             return self._mail.send(tensor, peer, tag)
-        return self._channel(peer, calls.SENDER, tensor).start(lambda comm: calls.send(comm, tensor), [tensor], [])
+        return self._channel(peer, calls.SENDER, tensor).start(
+            labelled("send", lambda comm: calls.send(comm, tensor)), [tensor], []
+        )
 
     def recv(self, tensor: torch.Tensor, peer: int | None, tag: int) -> Work:
         if tensor.is_cpu:
@@ -77,7 +92,9 @@ class Links:
             raise InvalidArgumentError(
                 "only a tensor on the CPU can be received from any rank: name the sender with `src`"
             )
-        return self._channel(peer, calls.RECEIVER, tensor).start(lambda comm: calls.recv(comm, tensor), [tensor], [])
+        return self._channel(peer, calls.RECEIVER, tensor).start(
+            labelled("recv", lambda comm: calls.recv(comm, tensor)), [tensor], []
+        )
 
     def end(self, patience: float | None) -> None:
         """Waits so many seconds for the collectives so far, leaves, and raises any error that is unread."""
@@ -132,7 +149,9 @@ class Links:
         if peer not in group.members:
             raise InvalidArgumentError(f"the peer is {peer}, but the ranks are 0 to {len(group.members) - 1}")
         members: Sequence[int] = (group.rank, peer) if role == calls.SENDER else (peer, group.rank)
-        rendezvous = group._replace(name=f"{group.name} gpu {members[0]}->{members[1]}", members=members, rank=role)
+        ends = f"{members[0]}->{members[1]}"
+        title = f"{group.title or group.name} {ends}"
+        rendezvous = group._replace(name=f"{group.name} gpu {ends}", title=title, members=members, rank=role)
         channel = GpuChannel(rendezvous, self._gpu_of(tensor))
         if self._has_left:
             channel.leave(gently=False)

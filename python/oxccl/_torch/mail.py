@@ -27,8 +27,8 @@ LONG_NAP, SHORT_NAP = 0.1, 0.005
 class Mail:
     """A sender also tells the store of its first message to a rank, which that rank's receives from any rank read."""
 
-    def __init__(self, comm: _native.Communicator, store: dist.Store, name: str, timeout: float) -> None:
-        self._native = _native.Mail(comm, name, timeout)
+    def __init__(self, comm: _native.Communicator, store: dist.Store, timeout: float) -> None:
+        self._native = _native.Mail(comm, timeout)
         self._store, self._rank, self._size = store, comm.rank, comm.size
         self._receivers, self._senders = {comm.rank}, {comm.rank}
         self._numbers = itertools.count()

@@ -171,8 +171,12 @@ impl Layout {
     }
 
     pub fn member(&self, rank: usize) -> Option<Member> {
-        let slot = self.slots.get(rank).filter(|slot| slot.presence.load(Acquire) != 0)?;
-        postcard::from_bytes(&slot.member.read()).ok()
+        self.slots.get(rank).filter(|slot| slot.presence.load(Acquire) != 0).and_then(|_| self.expected_member(rank))
+    }
+
+    /// As [`Self::member`], also for a rank that has not arrived but is known.
+    pub fn expected_member(&self, rank: usize) -> Option<Member> {
+        postcard::from_bytes(&self.slots[rank].member.read()).ok()
     }
 
     /// The count of calls and the last few, oldest first. A rank that is calling meanwhile may overwrite some.

@@ -248,6 +248,11 @@ impl ControlBlock {
         &self.layout.slots[self.rank % MAX_RANKS]
     }
 
+    /// Notes who the first ranks will be. No rank may have the block yet.
+    pub(crate) fn expect<'a>(&self, members: impl Iterator<Item = &'a Member>) {
+        self.layout.slots.iter().zip(members).for_each(|(slot, member)| slot.member.write(&encode(member)));
+    }
+
     /// Joins. From here on, the death of the calling thread is the death of this rank.
     ///
     /// # Safety

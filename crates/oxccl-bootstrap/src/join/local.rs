@@ -153,7 +153,14 @@ impl LocalBootstrap<'_> {
         // Held meanwhile, so that one descriptor is known to be left for admitting ranks.
         let _room = Bell::new()?;
         let file = MappedLayout::create_file(&self.set_up.options.name, self.world_ranks, self.set_up.claim.size)?;
-        Watcher::start(ControlBlock::open(file, 0)?, self.set_up.process, &self.claim.member)
+        let block = ControlBlock::open(file, 0)?;
+        block.expect(self.world_ranks.iter().map_while(|&rank| self.set_up.options.expected.get(rank)));
+        self.take_place(block)
+    }
+
+    fn take_place(&self, block: ControlBlock) -> Result<Watcher, Failure> {
+        self.set_up.options.label.iter().for_each(|label| block.label_calls(&label.name, &label.site));
+        Watcher::start(block, self.set_up.process, &self.claim.member)
     }
 
     /// Without a control block, the ranks learn of `failure` only by asking. So rank 0 waits for them as it would have.
@@ -207,8 +214,7 @@ impl LocalBootstrap<'_> {
     fn attend(&self, answer: Answer<Verdict>) -> Result<Watcher, Failure> {
         answer.value?;
         let file = answer.descriptor.ok_or_else(no_descriptor)?;
-        let watcher =
-            Watcher::start(ControlBlock::open(file, self.claim.rank)?, self.set_up.process, &self.claim.member)?;
+        let watcher = self.take_place(ControlBlock::open(file, self.claim.rank)?)?;
         let block = watcher.control_block();
         // This only wakes rank 0, which would otherwise see the slot a little later.
         let _ = answer.connection.send(b"joined", None);

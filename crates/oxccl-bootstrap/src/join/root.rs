@@ -14,7 +14,7 @@ use crate::net::{Callee, DOZE, Inbox, Listener, Proven, SILENCE, dial, interface
 use crate::notice::{Notice, Pending};
 use crate::process::Process;
 use crate::set_up::SetUp;
-use crate::{InterfaceFilter, MAX_RANKS, UniqueId};
+use crate::{InterfaceFilter, MAX_RANKS, Member, UniqueId};
 
 impl UniqueId {
     /// This id for ranks on any hosts, which meet at this process on the interfaces that `filter` allows, as in
@@ -99,9 +99,8 @@ fn serve(listener: &Listener, inbox: Inbox) {
         if roster.is_some() || registry.is_spent(now) || registry.is_empty() {
             break roster;
         }
-        notice.update(|pending| {
-            (pending.size, pending.missing) = (registry.size(), registry.missing().take(MAX_RANKS).collect())
-        });
+        let missing = || registry.missing().take(MAX_RANKS).map(|rank| (rank, Member::default())).collect();
+        notice.update(|pending| (pending.size, pending.missing) = (registry.size(), missing()));
         let alarms = branches.iter().map(|(branch, _)| branch.connection.alarm());
         sleep_on(alarms.chain(beacon.iter().map(|beacon| beacon.alarm())).chain([inbox.alarm()]), Some(DOZE));
     };

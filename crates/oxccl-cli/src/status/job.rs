@@ -38,7 +38,7 @@ impl Job {
     pub fn all(survey: &Survey) -> Vec<Self> {
         let mut groups: Vec<(BTreeSet<u128>, Vec<usize>)> = Vec::new();
         for (index, team) in survey.teams.iter().enumerate() {
-            let present = team.ranks.iter().filter(|rank| rank.state != RankState::Absent);
+            let present = team.ranks.iter().filter(|rank| rank.member.process != 0);
             let mut joined = (BTreeSet::from_iter(present.map(|rank| rank.member.process)), vec![index]);
             let own = joined.0.clone();
             for (processes, teams) in groups.extract_if(.., |(processes, _)| !processes.is_disjoint(&own)) {
@@ -55,7 +55,8 @@ impl Job {
 
     fn new(survey: &Survey, teams: Vec<usize>) -> Self {
         let seats: Vec<_> = teams.iter().flat_map(|&team| survey.seats(team)).collect();
-        let pids = BTreeSet::from_iter(seats.iter().map(|&seat| survey.rank(seat).member.pid).filter(|&pid| pid != 0));
+        let here = seats.iter().map(|&seat| survey.rank(seat)).filter(|rank| rank.state != RankState::Absent);
+        let pids = BTreeSet::from_iter(here.map(|rank| rank.member.pid));
         let (verdict, reasons) = judge(survey, &teams, &seats);
         let command = pids.iter().find_map(|&pid| command_of(pid)).unwrap_or_default();
         Self { id: pids.first().copied().unwrap_or(0), command, pids, verdict, reasons, teams }

@@ -74,8 +74,15 @@ impl Communicator {
         let cancel = std::mem::take(&mut config.cancel);
         let global = config.alias.global.or_else(launcher::global_rank);
         let alias = Alias { global, group: config.alias.group.take() };
-        let options =
-            oxccl_bootstrap::JoinOptions { name: name.clone(), alias, cancel, ..config.settings.join_options() };
+        let (label, expected) = (config.label.take(), std::mem::take(&mut config.expected));
+        let options = oxccl_bootstrap::JoinOptions {
+            name: name.clone(),
+            alias,
+            label,
+            expected,
+            cancel,
+            ..config.settings.join_options()
+        };
         let (team, control_plane) = oxccl_bootstrap::join_from(parent, &id.0, rank, size, options)
             .map_err(|failure| config.blame(Error::of(failure)))?;
         let health = Arc::new(Health::new(name, &team, control_plane.map(Arc::new)));

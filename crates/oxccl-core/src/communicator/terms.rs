@@ -2,6 +2,11 @@
 
 use crate::{Communicator, Result};
 
+/// What this rank calls the communicator.
+pub fn name_of(comm: &Communicator) -> String {
+    comm.0.health.rank_table.name.get()
+}
+
 /// Gives the communicator another name on this rank, for a caller that learns it only after set-up.
 pub fn rename(comm: &Communicator, name: &str) -> Result<()> {
     comm.0.check_process()?;
@@ -13,4 +18,9 @@ pub fn rename(comm: &Communicator, name: &str) -> Result<()> {
 /// Says that this rank's calls from now on serve the user's call `name`, made at `site`. Either may be empty.
 pub fn label_calls(comm: &Communicator, name: &str, site: &str) -> Result<()> {
     comm.0.check_process().map(|()| comm.0.health.control_block.label_calls(name, site))
+}
+
+/// As "rank 3" or "global rank 3 (group rank 1)".
+pub fn name_rank(comm: &Communicator, rank: usize) -> String {
+    comm.0.health.rank_table.name_ranks(&[rank])
 }

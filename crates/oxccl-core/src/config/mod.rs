@@ -16,7 +16,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Once};
 use std::time::Duration;
 
-use oxccl_bootstrap::Alias;
+use oxccl_bootstrap::{Alias, Label, Member};
 use oxccl_gpu::driver::{self, Driver};
 
 use crate::config::device::{Choice, Device};
@@ -29,6 +29,9 @@ use crate::{Error, Result};
 pub struct Config {
     pub(crate) name: Option<String>,
     pub(crate) alias: Alias,
+    /// These two are for one set-up, and no child inherits them.
+    pub(crate) label: Option<Label>,
+    pub(crate) expected: Vec<Member>,
     pub(crate) device: Choice,
     pub(crate) settings: Settings,
     /// A malformed setting is reported after the ranks have met, so that all of them hear of it.
@@ -48,6 +51,8 @@ impl Default for Config {
         Self {
             name: None,
             alias: Alias::default(),
+            label: None,
+            expected: Vec::new(),
             device: Choice::Current,
             malformed: settings.as_ref().err().cloned(),
             settings: settings.cloned().unwrap_or_default(),

@@ -46,13 +46,15 @@ impl Survey {
     /// made their communicators.
     fn same_program(&self, seat: Seat) -> impl Iterator<Item = Seat> {
         let own = self.rank(seat);
-        let is_in_process =
-            move |other: &RankStatus| other.state != RankState::Absent && other.member.process == own.member.process;
+        let is_in_process = move |other: &RankStatus| is_known(own) && other.member.process == own.member.process;
         let is_alone = move |team: usize| self.teams[team].ranks.iter().filter(|rank| is_in_process(rank)).count() == 1;
         let all = (0..self.teams.len()).flat_map(|team| self.seats(team));
         all.filter(move |&other| {
             let rank = self.rank(other);
-            is_in_process(rank) && (rank.maker == own.maker || is_alone(seat.0) && is_alone(other.0))
+            is_in_process(rank)
+                && (rank.maker.is_some() && rank.maker == own.maker
+                    || other == seat
+                    || is_alone(seat.0) && is_alone(other.0))
         })
     }
 
@@ -104,8 +106,8 @@ impl Survey {
 
     /// As "rank 3 (host node7, pid 4112)".
     pub fn describe(&self, seat: Seat) -> String {
-        let RankStatus { rank, member, state, .. } = self.rank(seat);
-        if *state == RankState::Absent { member.alias.name(*rank) } else { member.describe(*rank) }
+        let status @ RankStatus { rank, member, .. } = self.rank(seat);
+        if is_known(status) { member.describe(*rank) } else { format!("rank {rank}") }
     }
 
     /// As "waits in call 2, barrier(), on "tp" for rank 1", of a seat that is waiting.
@@ -129,12 +131,13 @@ impl Survey {
             site => format!(", last at {site}"),
         });
         match rank.state {
-            RankState::Absent => "has not arrived at set-up".into(),
+            RankState::Absent if !is_known(rank) => "has not arrived at set-up".into(),
             RankState::Left => "has left".into(),
             RankState::Dead => "is dead".into(),
-            RankState::Joined if rank.is_stopped => format!("is stopped{last}"),
-            RankState::Joined if blocked.is_empty() => format!("is not waiting{last}"),
-            RankState::Joined => Vec::from_iter(blocked.iter().map(|&it| self.describe_wait(it))).join(", and "),
+            _ if rank.is_stopped => format!("is stopped{last}"),
+            RankState::Absent if blocked.is_empty() => format!("has not arrived at set-up{last}"),
+            _ if blocked.is_empty() => format!("is not waiting{last}"),
+            _ => Vec::from_iter(blocked.iter().map(|&it| self.describe_wait(it))).join(", and "),
         }
     }
 
@@ -142,7 +145,8 @@ impl Survey {
     pub fn explain(&self, (waiter, seat): (Seat, Seat)) -> String {
         let (who, name, doing) = (self.describe(seat), &self.teams[seat.0].name, self.describe_doing(seat));
         let (own, other) = (self.rank(waiter), self.rank(seat));
-        let Some(waiting) = own.waiting.as_ref().filter(|_| other.state == RankState::Joined) else {
+        let is_alive = is_known(other) && matches!(other.state, RankState::Joined | RankState::Absent);
+        let Some(waiting) = own.waiting.as_ref().filter(|_| is_alive) else {
             return format!("{who} of {name:?} {doing}");
         };
         let identity = |waiting: &Waiting| (waiting.wait.number, waiting.wait.call);
@@ -154,6 +158,11 @@ impl Survey {
             goal(waiting)
         )
     }
+}
+
+/// A rank that has not arrived at set-up is, if it comes from a parent communicator.
+fn is_known(rank: &RankStatus) -> bool {
+    rank.member.process != 0
 }
 
 fn is_pairwise(wait: Wait) -> bool {
@@ -169,7 +178,7 @@ pub fn goal(waiting: &Waiting) -> String {
     let own = waiting.label.as_ref().map(|label| &*label.name).filter(|name| !name.is_empty());
     let name = own.or(Fingerprint(waiting.wait.call).call().map(|call| call.collective.name()));
     match name {
-        Some(name) if is_pairwise(waiting.wait) => format!("its side of {name}"),
+        Some(name) if is_pairwise(waiting.wait) || ["send", "recv"].contains(&name) => format!("its side of {name}"),
         name => name.unwrap_or("that call").into(),
     }
 }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use oxccl_bootstrap::{Failure, Parent};
+use oxccl_bootstrap::{Alias, Failure, MAX_RANKS, Member, Parent};
 
 use crate::config::log::logged;
 use crate::health::Health;
@@ -129,6 +129,11 @@ impl Communicator {
         let parent = Parent { control_block, control_plane, members, ranks, intent, on_wait: &on_wait };
         let rank = ranks.iter().position(|&rank| rank == self.rank()).expect("the caller is a member");
         config.alias.global = config.alias.global.or(self.0.config.alias.global);
+        let expected = |&rank: &usize| {
+            let alias = Alias { group: config.alias.group.map(|_| rank as u32), ..members[rank].alias };
+            Member { alias, ..members[rank].clone() }
+        };
+        config.expected = ranks.iter().take(MAX_RANKS).map(expected).collect();
         let child = logged(|| Self::connect(Some(parent), id, rank, size, config.device(self.device())));
         waits.inspect(|waits| waits.clear(Waiter::Joiner));
         child.map_err(|error| {
