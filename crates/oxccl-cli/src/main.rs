@@ -5,6 +5,7 @@ mod cache;
 mod doctor;
 mod exec;
 mod output;
+mod qualify;
 mod run;
 mod status;
 mod topo;
@@ -30,6 +31,8 @@ enum Command {
     Trace(trace::Args),
     /// Say what this host can do, and try a collective
     Doctor(doctor::Args),
+    /// Check and measure every link and path of this machine, and write a report
+    Qualify(Box<qualify::Args>),
     /// Show a cluster's topology, and the plans and predicted times for it
     Topo(Box<topo::Args>),
 }
@@ -42,6 +45,7 @@ fn main() -> ExitCode {
         Command::Status(args) => status::main(args),
         Command::Trace(args) => trace::main(args),
         Command::Doctor(args) => doctor::main(args),
+        Command::Qualify(args) => qualify::main(*args),
         Command::Topo(args) => topo::main(*args),
     };
     outcome.unwrap_or_else(|error| {

@@ -19,14 +19,16 @@ pub use crate::calls::batch::{Batch, Segments};
 pub use crate::calls::one_sided::{OneSided, Payload};
 pub use crate::calls::rms_norm::RmsNorm;
 pub use crate::calls::run::submit;
-pub use crate::communicator::facts::{MAX_WORLD, hash_of, is_growth_id, is_in_call, place_on_host};
+pub use crate::communicator::facts::{
+    MAX_WORLD, hash_of, is_growth_id, is_in_call, is_through_host, network_of, place_on_host,
+};
 pub use crate::communicator::registered::{deregister_buffer, register_buffer};
 pub use crate::communicator::terms::{label_calls, name_of, name_rank, rename};
 pub use crate::communicator::window::{WindowRegistration, allocate, close_window, open_window};
 pub use crate::communicator::withdrawal::withdraw;
 pub use crate::config::device::driver as load_driver;
 pub use crate::config::launcher::{job_size, size_variables};
-pub use crate::config::log::logged;
+pub use crate::config::log::{logged, take_warnings};
 pub use crate::config::settings::{DeviceKind, Settings};
 pub use crate::config::settings_text::setting_text;
 pub use crate::device_api::kernel_queues::{NoGda, find_nic as find_gda_nic};

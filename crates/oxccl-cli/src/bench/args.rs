@@ -221,7 +221,7 @@ pub fn kind(text: &str) -> Result<Kind, String> {
     found.ok_or_else(|| format!("expected one of {}", Kind::ALL.map(Kind::name).join(", ")))
 }
 
-fn size(text: &str) -> Result<usize, &'static str> {
+pub fn size(text: &str) -> Result<usize, &'static str> {
     const LARGEST: f64 = oxccl_plan::MAX_COUNT as f64;
     let text = text.to_uppercase();
     let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));

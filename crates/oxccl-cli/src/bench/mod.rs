@@ -1,18 +1,18 @@
 //! `oxccl bench`: times a collective and checks its results. This file gets the ranks started.
 
-mod args;
-mod case;
-mod check;
+pub mod args;
+pub mod case;
+pub mod check;
 mod experts;
-mod foreign;
-mod library;
-mod measure;
-mod place;
+pub mod foreign;
+pub mod library;
+pub mod measure;
+pub mod place;
 mod plot;
 mod report;
 mod sweep;
 mod table;
-mod values;
+pub mod values;
 
 use std::os::unix::process::CommandExt;
 use std::process::{Command, ExitCode};
@@ -33,8 +33,15 @@ use crate::output;
 /// With fewer than a queue for each stream, one rank's kernel can wait behind another's, which waits for it.
 const QUEUES: [(&str, &str); 2] = [("CUDA_DEVICE_MAX_CONNECTIONS", "32"), ("GPU_MAX_HW_QUEUES", "24")];
 
-/// The process must have a single thread.
-pub fn main(mut args: Args) -> Result<ExitCode> {
+/// One rank's part in a run, given the options, any other library, and whether ranks are `threads` or `processes`.
+type Work = Box<dyn Fn(&Args, &Communicator, Option<&Interface>, &'static str) -> Result<ExitCode> + Send + Sync>;
+
+pub fn main(args: Args) -> Result<ExitCode> {
+    on_ranks(args, "bench", Box::new(sweep::run))
+}
+
+/// Joins the launcher's job, or starts ranks that run this command again. The process must have a single thread.
+pub fn on_ranks(mut args: Args, name: &'static str, work: Work) -> Result<ExitCode> {
     let job_size = raw::job_size()?;
     args.apply_ranks_per_process(job_size.is_some())?;
     // A job of one task, such as the shell that `srun --pty` gives, is a place to start ranks from.
@@ -48,7 +55,7 @@ pub fn main(mut args: Args) -> Result<ExitCode> {
     }
     let driver = raw::load_driver(Settings::get()?)?;
     let other = args.against.as_deref().map(Interface::load).transpose()?;
-    let bench = Bench { args, driver, other };
+    let bench = Bench { args, driver, other, name, work };
     if is_launched {
         return bench.join_job();
     }
@@ -76,6 +83,9 @@ struct Bench {
     args: Args,
     driver: Option<Arc<dyn Driver>>,
     other: Option<Interface>,
+    /// The communicator's.
+    name: &'static str,
+    work: Work,
 }
 
 impl Bench {
@@ -104,7 +114,7 @@ impl Bench {
 
     fn join_job(&self) -> Result<ExitCode> {
         ensure!(!self.args.threads, "under a launcher each process is one rank: leave out --threads, -g and -t");
-        let comm = Communicator::from_env_with(Config::new().name("bench"))?;
+        let comm = Communicator::from_env_with(Config::new().name(self.name))?;
         if let Some(ranks) = self.args.ranks.filter(|&ranks| ranks != comm.size()) {
             bail!("--ranks is {ranks}, but the launcher started {}", comm.size());
         }
@@ -118,7 +128,7 @@ impl Bench {
         let (sender, outcomes) = mpsc::channel();
         let start = |rank: usize| {
             let (bench, sender) = (bench.clone(), sender.clone());
-            let config = Config::new().name("bench").device(rank.checked_rem(gpus).map_or(Device::Cpu, Device::Gpu));
+            let config = Config::new().name(bench.name).device(rank.checked_rem(gpus).map_or(Device::Cpu, Device::Gpu));
             thread::Builder::new().spawn(move || match Communicator::new(&id, rank, ranks, config) {
                 // The cause is sent before the rank leaves and others fail of that.
                 Ok(comm) => drop(sender.send(bench.run_rank(&comm, "threads"))),
@@ -147,7 +157,7 @@ impl Bench {
             if self.driver.is_none() {
                 take_own_cores(comm.rank(), comm.size());
             }
-            sweep::run(&self.args, comm, self.other.as_ref(), ranks_are)
+            (self.work)(&self.args, comm, self.other.as_ref(), ranks_are)
         };
         run().with_context(|| format!("rank {}", comm.rank()))
     }

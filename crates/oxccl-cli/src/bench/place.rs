@@ -24,6 +24,10 @@ impl Place {
         Ok(Self { gpu: gpu.transpose()? })
     }
 
+    pub fn on_host() -> Self {
+        Self { gpu: None }
+    }
+
     pub fn stream(&self) -> Option<Stream> {
         self.gpu.as_ref().map(|&(_, stream)| stream)
     }
@@ -49,14 +53,21 @@ impl Place {
     }
 
     unsafe fn copy(&self, to: *mut u8, from: *const u8, len: usize) -> Result<()> {
-        // SAFETY: both sides stay valid until the copy has finished, below.
+        // SAFETY: both sides stay valid until the copy has finished.
+        unsafe { self.enqueue_copy(to, from, len) }.and_then(|()| self.finish())
+    }
+
+    /// # Safety
+    /// Both sides must be valid until the copy has finished.
+    pub unsafe fn enqueue_copy(&self, to: *mut u8, from: *const u8, len: usize) -> Result<()> {
+        // SAFETY: the caller's promise is the same.
         unsafe {
             match &self.gpu {
                 Some((gpu, stream)) => gpu.copy(to as u64, from as u64, len, *stream)?,
                 None => to.copy_from_nonoverlapping(from, len),
             }
         }
-        self.finish()
+        Ok(())
     }
 
     /// Captures what `enqueue` puts in the stream.

@@ -5,6 +5,7 @@ mod doctor;
 mod exec;
 mod json_keys;
 mod launched;
+mod qualify;
 mod run;
 mod status;
 mod support;

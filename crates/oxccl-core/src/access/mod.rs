@@ -44,6 +44,8 @@ pub struct Held {
 pub struct Access {
     /// There is one once the communicator spans hosts, or uses GIN or the copy engines.
     pub proxy: Option<Proxy>,
+    /// What `NCCL_NET` calls the transport between hosts.
+    pub network: Option<String>,
     pub remote: Option<RemoteSignals>,
     pub reach: Reach,
     /// Made with the first window on the GPU.
@@ -67,6 +69,7 @@ impl Access {
         let (settings, device) = (&config.settings, engine.map(Engine::device));
         let mut access = Self {
             proxy: None,
+            network: None,
             remote: None,
             reach: Reach::new(team, health, engine, settings)?,
             table: None,
@@ -81,6 +84,7 @@ impl Access {
         if let Some(control_plane) = &health.control_plane {
             let choose = || port::transport::choose(control_plane, settings, device.map(|it| it.info()));
             let network = config.transport.clone().map_or_else(choose, |given| Ok(given.into()))?;
+            access.network = Some(network.transport.name());
             let proxy = access.proxy.insert(port::start(health, network, device)?);
             access.remote = Some(RemoteSignals::new(proxy, control_plane.rank(), control_plane.size(), engine)?);
         }

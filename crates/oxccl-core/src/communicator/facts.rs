@@ -1,4 +1,6 @@
-//! What the C interface tells its callers about communicators.
+//! What the C interface and the command tell their users about communicators.
+
+use oxccl_bootstrap::Interface;
 
 use crate::{Communicator, UniqueId};
 
@@ -24,4 +26,15 @@ pub fn place_on_host(comm: &Communicator) -> (usize, usize) {
 /// Whether `id` is the one for the communicator's next growth, from any of its ranks.
 pub fn is_growth_id(comm: &Communicator, id: &UniqueId) -> bool {
     comm.next_growth().0.is_for_same_team(&id.0)
+}
+
+/// What `NCCL_NET` calls the transport between its hosts, and this rank's interfaces to them.
+pub fn network_of(comm: &Communicator) -> Option<(String, Vec<Interface>)> {
+    let name = comm.0.lock_even_if_failed().ok()?.access.network.clone()?;
+    Some((name, comm.0.health.control_plane.as_ref()?.interfaces()))
+}
+
+/// Whether its GPUs stage data in host memory, since they do not all map one another's.
+pub fn is_through_host(comm: &Communicator) -> bool {
+    comm.0.lock_even_if_failed().is_ok_and(|state| state.gpu.as_ref().is_some_and(|gpu| gpu.engine.is_through_host()))
 }

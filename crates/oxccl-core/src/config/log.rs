@@ -5,10 +5,11 @@ use std::fs::File;
 use std::io::Write as _;
 use std::sync::LazyLock;
 
+use parking_lot::Mutex;
 use tracing::field::Field;
 use tracing::level_filters::LevelFilter;
 use tracing::subscriber::NoSubscriber;
-use tracing::{Dispatch, Event, Metadata, Subscriber, dispatcher, span};
+use tracing::{Dispatch, Event, Level, Metadata, Subscriber, dispatcher, span};
 
 use crate::config::settings::Settings;
 
@@ -16,6 +17,15 @@ use crate::config::settings::Settings;
 pub fn logged<T>(work: impl FnOnce() -> T) -> T {
     static OWN: LazyLock<Dispatch> = LazyLock::new(|| Dispatch::new(Lines::new()));
     if dispatcher::get_default(Dispatch::is::<NoSubscriber>) { dispatcher::with_default(&OWN, work) } else { work() }
+}
+
+/// The first few since they were last taken.
+static WARNINGS: Mutex<Vec<String>> = Mutex::new(Vec::new());
+const MOST_WARNINGS: usize = 16;
+
+/// The warnings that our own log has had since this was last asked, whatever its level.
+pub fn take_warnings() -> Vec<String> {
+    std::mem::take(&mut WARNINGS.lock())
 }
 
 struct Lines {
@@ -41,13 +51,20 @@ impl Lines {
 
 impl Subscriber for Lines {
     fn enabled(&self, metadata: &Metadata<'_>) -> bool {
-        metadata.is_event() && self.level >= *metadata.level()
+        metadata.is_event() && self.level.max(LevelFilter::WARN) >= *metadata.level()
     }
 
     fn event(&self, event: &Event<'_>) {
-        let mut line = format!("{}:{} oxccl {}", self.host, std::process::id(), event.metadata().level());
-        event.record(&mut |_: &Field, value: &dyn std::fmt::Debug| write!(line, " {value:?}").unwrap_or_default());
-        line.push('\n');
+        let (level, mut text) = (*event.metadata().level(), String::new());
+        event.record(&mut |_: &Field, value: &dyn std::fmt::Debug| write!(text, " {value:?}").unwrap_or_default());
+        // In a forked child, it may be locked for good.
+        if let Some(mut kept) = WARNINGS.try_lock().filter(|kept| level == Level::WARN && kept.len() < MOST_WARNINGS) {
+            kept.push(text.trim_start().into());
+        }
+        if self.level < level {
+            return;
+        }
+        let line = format!("{}:{} oxccl {level}{text}\n", self.host, std::process::id());
         // A full disk or a closed pipe must not stop the job.
         let _ = match self.file.as_ref() {
             Some(mut file) => file.write_all(line.as_bytes()),

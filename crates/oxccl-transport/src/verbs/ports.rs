@@ -172,6 +172,11 @@ impl Device {
 }
 
 impl Port {
+    /// As `NCCL_IB_HCA` would name it.
+    pub fn address(&self) -> String {
+        format!("{}:{}", self.name, self.number)
+    }
+
     fn new(device: &Arc<Device>, name: &str, number: u8, options: &Options) -> io::Result<Self> {
         let mut attributes = PortAttr::default();
         // SAFETY: the device is open.
