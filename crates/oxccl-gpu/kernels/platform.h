@@ -66,7 +66,7 @@ inline T load(u64 address) {
 }
 template <class T>
 inline void store(u64 address, T value) {
-  if (oxccl_host_is_metered) oxccl_host_meter(address, sizeof(T), true);
+  if (oxccl_host_is_metered && !oxccl_host_meter(address, sizeof(T), true)) return;
   *aligned<T>(address) = value;
 }
 inline u64 load_relaxed(u64 address) { return __atomic_load_n(aligned<u64>(address), __ATOMIC_RELAXED); }

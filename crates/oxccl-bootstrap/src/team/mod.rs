@@ -8,7 +8,7 @@ use std::fmt;
 use std::sync::{Arc, Mutex};
 
 use self::watcher::Watcher;
-use crate::{ControlBlock, Failure, Member, UniqueId};
+use crate::{Alias, ControlBlock, Failure, Member, UniqueId};
 
 /// One rank's membership of a team. Dropping it leaves cleanly, as does a normal exit of the process.
 pub struct Team {
@@ -45,9 +45,9 @@ impl Team {
         self.control_block().world_rank(rank)
     }
 
-    /// The team's `ranks` for a message, by their numbers in the whole job.
+    /// The team's `ranks` for a message, by their numbers in the whole job and under the launcher.
     pub fn name_ranks(&self, ranks: impl IntoIterator<Item = usize>) -> String {
-        crate::name_ranks(&Vec::from_iter(ranks.into_iter().map(|rank| self.world_rank(rank))))
+        Alias::name_all(ranks.into_iter().map(|rank| (self.world_rank(rank), self.members[rank].alias)))
     }
 
     /// The id that the team joined with.

@@ -114,7 +114,9 @@ impl Report {
             // A failure ends the test of both directions.
             let is_told = |other: &Link| (other.from, other.to, &other.error) == (link.to, link.from, &link.error);
             if let Some(error) = link.error.as_ref().filter(|_| !self.links[..index].last().is_some_and(is_told)) {
-                findings.push(about(Severity::Faulty, index, &format!("or back has failed: {error}")));
+                let [one, other] = [0, 1].map(|side| self.name_end(link, side));
+                let message = format!("the link between {one} and {other} has failed: {error}");
+                findings.push(Finding { severity: Severity::Faulty, link: Some(index), message });
             }
             if let (Some(figures), Some(rated)) = (&link.measured, link.rated_gb_s) {
                 let best = best_of_kind.entry(&link.kind).or_insert((0.0, rated));

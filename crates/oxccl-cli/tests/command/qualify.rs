@@ -53,6 +53,26 @@ fn a_sound_host_has_no_fault() {
         .complained("cannot write /no/such/folder/report.html");
 }
 
+fn on_test_driver(words: &str, faults: &str) -> (Outcome, Value, String) {
+    let mut command = oxccl(&format!("qualify --threads --rounds 1 {words}"));
+    qualify(command.env("OXCCL_DEVICE", "host").env("OXCCL_TEST_LINKS", faults).env("NCCL_MAX_CTAS", "1"))
+}
+
+#[test]
+fn a_slow_link_of_the_test_driver_is_named() {
+    let (outcome, report, _) = on_test_driver("--ranks 2 --only links -e 256K", "1-0:slow");
+    outcome.exited(3).printed("slow: the link from rank 1 (host");
+    assert_eq!(blamed(&report, "slow")[0], json!([1, 0, null]));
+}
+
+#[test]
+fn links_of_the_test_driver_that_lose_some_writes_or_all_are_named() {
+    let (outcome, report, page) = on_test_driver("--ranks 3 --only links -e 64K", "2-0:lossy,1-2:dead");
+    outcome.exited(1).printed("lost or reordered writes in ").printed("writes from global rank 1 (group rank 0) to");
+    assert_eq!(blamed(&report, "faulty"), [json!([2, 0, null]), json!([1, 2, null])]);
+    assert!(page.contains(r#"<td class="faulty">"#));
+}
+
 #[test]
 #[ignore = "it needs root for namespaces, and .ci/network runs it"]
 fn a_throttled_nic_between_namespaces_is_named() {

@@ -49,7 +49,10 @@ pub fn driver(settings: &Settings) -> Result<Option<Arc<dyn Driver>>> {
         #[cfg(feature = "host-driver")]
         DeviceKind::Host => {
             static HOST: std::sync::OnceLock<Arc<dyn Driver>> = std::sync::OnceLock::new();
-            let options = driver::host::HostOptions { cache_dir: compiler.cache_dir, ..Default::default() };
+            let link_faults = std::env::var("OXCCL_TEST_LINKS").unwrap_or_default().parse().map(Arc::new);
+            let link_faults = link_faults.map_err(|flaw| Error::argument(format!("OXCCL_TEST_LINKS: {flaw}")))?;
+            let options =
+                driver::host::HostOptions { cache_dir: compiler.cache_dir, link_faults, ..Default::default() };
             Ok(Some(HOST.get_or_init(|| driver::host::load(options)).clone()))
         }
     }

@@ -199,7 +199,13 @@ impl KernelApi for HostDevice {
     unsafe fn launch(&self, launch: &Launch<'_>) -> Result<()> {
         let (addresses, traffic) = (self.machine.addresses.clone(), self.machine.options.traffic.clone());
         // SAFETY: the caller vouches for the kernel and its argument.
-        let grid = unsafe { Grid::new(launch, self.info.ordinal, Surroundings { addresses, traffic }) }?;
+        let grid = unsafe {
+            Grid::new(
+                launch,
+                self.info.ordinal,
+                Surroundings { addresses, traffic, link_faults: self.machine.options.link_faults.clone() },
+            )
+        }?;
         self.enqueue(Entrance::Connection, launch.stream, Op::Kernel(Arc::new(grid)))
     }
 
@@ -289,7 +295,11 @@ impl MappingApi for HostDevice {
             )));
         }
         let loses_writes = owner != device && options.drop_peer_writes && !options.has_multicast;
-        let sharing = if loses_writes { MapFlags::PRIVATE } else { MapFlags::SHARED };
+        let sharing = if loses_writes || options.link_faults.is_dead([device, owner]) {
+            MapFlags::PRIVATE
+        } else {
+            MapFlags::SHARED
+        };
         self.machine.addresses.write().map(
             start,
             len,

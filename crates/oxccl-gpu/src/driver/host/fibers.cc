@@ -20,7 +20,7 @@ struct OxcclHostBlockJob {
   uint64_t seed;
   const void* grid;
   unsigned (*find_copies)(const void* grid, unsigned long long address, unsigned long long* copies);
-  void (*meter)(const void* grid, unsigned long long address, unsigned bytes, bool is_write);
+  bool (*meter)(const void* grid, unsigned long long address, unsigned bytes, bool is_write);
   unsigned index, blocks, threads;
 };
 
@@ -251,8 +251,8 @@ unsigned long long oxccl_host_clock() {
 unsigned oxccl_host_find_copies(unsigned long long address, unsigned long long* copies) {
   return Block::current->job().find_copies(Block::current->job().grid, address, copies);
 }
-void oxccl_host_meter(unsigned long long address, unsigned bytes, bool is_write) {
-  Block::current->job().meter(Block::current->job().grid, address, bytes, is_write);
+bool oxccl_host_meter(unsigned long long address, unsigned bytes, bool is_write) {
+  return Block::current->job().meter(Block::current->job().grid, address, bytes, is_write);
 }
 
 extern "C" void oxccl_host_run_block(const OxcclHostBlockJob* job) {

@@ -9,7 +9,8 @@ use parking_lot::RwLock;
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 
 use super::addresses::Addresses;
-use super::traffic::Traffic;
+use super::link_faults::LinkFaults;
+use super::traffic::{Home, Traffic};
 use crate::driver::library::{Library, c_string};
 use crate::driver::{Address, DriverError, Kernel, Launch, Result};
 
@@ -31,7 +32,7 @@ struct BlockJob {
     seed: u64,
     grid: *const c_void,
     find_copies: unsafe extern "C" fn(*const c_void, Address, *mut Address) -> c_uint,
-    meter: Option<unsafe extern "C" fn(*const c_void, Address, c_uint, bool)>,
+    meter: Option<unsafe extern "C" fn(*const c_void, Address, c_uint, bool) -> bool>,
     index: c_uint,
     blocks: c_uint,
     threads: c_uint,
@@ -66,6 +67,7 @@ pub(super) struct Grid {
 pub(super) struct Surroundings {
     pub addresses: Arc<RwLock<Addresses>>,
     pub traffic: Option<Arc<Traffic>>,
+    pub link_faults: Arc<LinkFaults>,
 }
 
 unsafe extern "C" fn find_copies(grid: *const c_void, address: Address, copies: *mut Address) -> c_uint {
@@ -76,12 +78,17 @@ unsafe extern "C" fn find_copies(grid: *const c_void, address: Address, copies: 
     found.len() as c_uint
 }
 
-unsafe extern "C" fn meter(grid: *const c_void, address: Address, bytes: c_uint, is_write: bool) {
+/// Says whether the access arrives.
+unsafe extern "C" fn meter(grid: *const c_void, address: Address, bytes: c_uint, is_write: bool) -> bool {
     // SAFETY: `run_block` passed its grid.
-    let Grid { kernel, surroundings: Surroundings { addresses, traffic }, .. } = unsafe { &*grid.cast::<Grid>() };
-    if let Some((traffic, home)) = traffic.as_ref().zip(addresses.read().home_of(address)) {
+    let Grid { kernel, surroundings: Surroundings { addresses, traffic, link_faults }, .. } =
+        unsafe { &*grid.cast::<Grid>() };
+    let home = addresses.read().home_of(address);
+    if let Some((traffic, home)) = traffic.as_ref().zip(home) {
         traffic.count(kernel.device, home, bytes.into(), is_write);
     }
+    let Some(Home::Device(owner)) = home else { return true };
+    link_faults.carry([kernel.device, owner], bytes.into(), is_write)
 }
 
 impl Grid {
@@ -118,7 +125,7 @@ impl Grid {
             seed,
             grid: ptr::from_ref(self).cast(),
             find_copies,
-            meter: self.surroundings.traffic.is_some().then_some(meter),
+            meter: (self.surroundings.traffic.is_some() || !self.surroundings.link_faults.is_empty()).then_some(meter),
             index: index as c_uint,
             blocks: self.blocks as c_uint,
             threads: self.threads as c_uint,

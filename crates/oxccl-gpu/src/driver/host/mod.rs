@@ -11,6 +11,7 @@ mod connection;
 mod device;
 mod graph;
 mod kernel;
+mod link_faults;
 mod multicast;
 mod op;
 mod physical;
@@ -27,6 +28,7 @@ use parking_lot::{Mutex, RwLock};
 
 use self::addresses::Addresses;
 use self::device::HostDevice;
+pub use self::link_faults::LinkFaults;
 use self::physical::Handles;
 use self::scheduler::Scheduler;
 use self::streams::Streams;
@@ -59,6 +61,8 @@ pub struct HostOptions {
     pub has_multicast: bool,
     /// Whether writes to another device's memory are silently lost, as behind a misconfigured PCIe switch.
     pub drop_peer_writes: bool,
+    /// Single links that are slow or lose writes.
+    pub link_faults: Arc<LinkFaults>,
     /// Whether all streams of a device share one queue of launches, as under `CUDA_DEVICE_MAX_CONNECTIONS=1`.
     pub has_one_connection: bool,
     /// Whether a new stream gets the handle of the last one destroyed, as in CUDA.
@@ -80,6 +84,7 @@ impl Default for HostOptions {
             traffic: None,
             has_multicast: false,
             drop_peer_writes: false,
+            link_faults: Arc::default(),
             has_one_connection: false,
             reuses_stream_handles: false,
             cache_dir: None,

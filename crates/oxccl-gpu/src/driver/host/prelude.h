@@ -24,8 +24,8 @@ void oxccl_host_yield();
 unsigned long long oxccl_host_clock();
 // The addresses of the copies that a multicast address stands for, and their number, which is at most 64.
 unsigned oxccl_host_find_copies(unsigned long long address, unsigned long long* copies);
-// Counts a plain access, which a kernel must do if the flag is set.
+// Counts a plain access, which a kernel must do if the flag is set, and says whether it arrives.
 extern __thread bool oxccl_host_is_metered;
-void oxccl_host_meter(unsigned long long address, unsigned bytes, bool is_write);
+bool oxccl_host_meter(unsigned long long address, unsigned bytes, bool is_write);
 
 #pragma GCC visibility pop
