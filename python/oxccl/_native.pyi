@@ -10,6 +10,7 @@ __all__ = [
     "ExpertBuffer",
     "Group",
     "Mail",
+    "Notice",
     "Outcome",
     "Script",
     "Window",
@@ -101,6 +102,12 @@ class Group(Collectives):
     def __exit__(
         self, kind: type[BaseException] | None, value: BaseException | None, trace: TracebackType | None, /
     ) -> None: ...
+
+@final
+class Notice:
+    """A wait that `oxccl status` shows, until it is closed."""
+
+    def close(self) -> None: ...
 
 @final
 class Window:
@@ -212,6 +219,8 @@ class Communicator(Collectives):
         """With all ranks but the excluded: makes a communicator of them. It works after a failure."""
     def rename(self, name: str) -> None:
         """Gives the communicator another name in this rank's messages."""
+    def show_wait(self, name: str, peer: int) -> Notice:
+        """Has `oxccl status` show that the user's call `name` waits for `peer` by other means, such as a store."""
     def set_timeout(self, timeout: float) -> None:
         """Changes the seconds that a call waits for a rank, also for calls that are waiting now."""
     def check(self) -> None:

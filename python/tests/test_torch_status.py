@@ -6,11 +6,16 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
+import torch
+import torch.distributed as dist
 from ranks import TIMEOUT
 
 import oxccl
+from oxccl._torch.link import Link, Rendezvous
 
 COMMAND = os.environ.get("OXCCL_TEST_COMMAND", str(oxccl.home() / "bin" / "oxccl"))
 
@@ -34,6 +39,10 @@ train(2 * (os.fork() == 0) + (os.fork() == 0), os.path.dirname(__file__))
 """
 
 
+def status(job: object) -> str:
+    return subprocess.run([COMMAND, "status", "--job", str(job)], capture_output=True, text=True, check=False).stdout
+
+
 def await_text(read: Callable[[], str], phrases: list[str]) -> str:
     deadline = time.monotonic() + TIMEOUT
     while not all(map((text := read()).__contains__, phrases)):
@@ -50,9 +59,8 @@ def test_a_hang_in_a_mesh_is_told_in_the_programs_own_terms(tmp_path: Path) -> N
     with subprocess.Popen([sys.executable, program], env=os.environ | settings, start_new_session=True) as job:
         try:
             cause = 'has not reached all_reduce on "mesh_tp"; it is stopped, last at train.py:7'
-            status = [COMMAND, "status", "--job", str(job.pid)]
             text = await_text(
-                lambda: subprocess.run(status, capture_output=True, text=True, check=False).stdout,
+                lambda: status(job.pid),
                 [
                     cause,
                     'has not reached its side of recv on "mesh_dp 1->0"; it is stopped',
@@ -66,3 +74,21 @@ def test_a_hang_in_a_mesh_is_told_in_the_programs_own_terms(tmp_path: Path) -> N
             )
         finally:
             os.killpg(job.pid, signal.SIGKILL)
+
+
+def test_a_channel_that_waits_in_the_store_shows_for_whom() -> None:
+    """Those of GPUs meet there."""
+    id, name = oxccl.unique_id(), f"pp {os.getpid()}"
+    with ThreadPoolExecutor(2) as pool:
+        comms = list(pool.map(lambda rank: oxccl.Communicator(id, rank, 2, device="cpu", name=name), range(2)))
+        rendezvous = Rendezvous(
+            dist.HashStore(), "1->0", (1, 0), 1, TIMEOUT, show_wait=partial(comms[0].show_wait, "recv")
+        )
+        link = Link(rendezvous, torch.device("cpu"))
+        joining = pool.submit(link.connect)
+        try:
+            await_text(lambda: status(name), [f'has not reached its side of recv on "{name}"', "in recv, for rank 1"])
+        finally:
+            link.leave(gently=False)
+        assert isinstance(joining.exception(), oxccl.AbortedError)
+        assert "in recv" not in status(name)

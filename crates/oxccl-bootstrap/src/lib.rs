@@ -43,6 +43,7 @@ pub use net::encryption::{is_encrypted, set_encryption};
 pub use net::interfaces::Interface;
 pub use net::interfaces::{InterfaceFilter, IpFamily};
 pub use net::socket::is_stuck;
+pub use notice::Notice;
 pub use set_up::JoinOptions;
 pub use team::Team;
 pub use team::export::DescriptorExports;

@@ -44,25 +44,35 @@ impl Pending {
 }
 
 /// It is shown until it is dropped. Set-up goes on without it if it cannot be made.
-pub(crate) struct Notice {
+pub struct Notice {
     pending: RefCell<Pending>,
     file: OnceCell<Option<File>>,
 }
 
 impl Notice {
-    pub fn new(pending: Pending) -> Self {
+    /// Shows at once that `waiter` waits for `missing` in something that comes before a set-up, on behalf of the
+    /// communicator `name` with `size` ranks.
+    pub fn of_wait(name: String, size: usize, label: Label, [waiter, missing]: [(usize, Member); 2]) -> Self {
+        let since = monotonic_nanos() - SHOWN_AFTER.as_nanos() as u64;
+        let (key, waiter, missing) = (format!("{} {since}", waiter.1.process), Some(waiter), vec![missing]);
+        let notice = Self::new(Pending { key, name, size, waiter, label: Some(label), missing, since });
+        notice.keep_up();
+        notice
+    }
+
+    pub(crate) fn new(pending: Pending) -> Self {
         Self { pending: pending.into(), file: OnceCell::new() }
     }
 
     /// To be called on each turn of the wait.
-    pub fn keep_up(&self) {
+    pub(crate) fn keep_up(&self) {
         if self.file.get().is_none() {
             self.update(|_| {});
         }
     }
 
     /// As [`Self::keep_up`], with news.
-    pub fn update(&self, change: impl FnOnce(&mut Pending)) {
+    pub(crate) fn update(&self, change: impl FnOnce(&mut Pending)) {
         let mut pending = self.pending.borrow_mut();
         if age_of(pending.since) < SHOWN_AFTER {
             return;
@@ -77,5 +87,12 @@ impl Notice {
             pending.missing.truncate(MAX_RANKS);
             let _ = file.write_all_at(&encode(&*pending), 0);
         }
+    }
+}
+
+impl Drop for Notice {
+    /// A child that was forked meanwhile still has the file open.
+    fn drop(&mut self) {
+        self.file.get().into_iter().flatten().for_each(|file| drop(file.set_len(0)));
     }
 }

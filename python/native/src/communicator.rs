@@ -85,6 +85,17 @@ fn set_up<T: Send + 'static>(
     )
 }
 
+/// A wait that `oxccl status` shows.
+#[pyclass(frozen, module = "oxccl._native")]
+pub struct Notice(parking_lot::Mutex<Option<raw::Notice>>);
+
+#[pymethods]
+impl Notice {
+    fn close(&self) {
+        self.0.lock().take();
+    }
+}
+
 /// One rank of a group of processes or threads.
 #[pyclass(frozen, extends = Collectives, module = "oxccl")]
 pub struct Communicator;
@@ -199,6 +210,10 @@ impl Communicator {
 
     fn rename(this: &Bound<'_, Self>, name: &str) -> PyResult<()> {
         raw::rename(Self::rank_of(this), name).map_err(raise)
+    }
+
+    fn show_wait(this: &Bound<'_, Self>, name: &str, peer: usize) -> PyResult<Notice> {
+        raw::show_wait(Self::rank_of(this), name, peer).map(|notice| Notice(Some(notice).into())).map_err(raise)
     }
 
     fn set_timeout(this: &Bound<'_, Self>, timeout: f64) -> PyResult<()> {

@@ -1,5 +1,6 @@
 """One communicator of a process group, and the thread or stream in which its calls overlap the caller's work."""
 
+import contextlib
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
@@ -10,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from .._errors import Error
-from .._native import Communicator, call_site, unique_id
+from .._native import Communicator, Notice, call_site, unique_id
 from .errors import AbortedError, InvalidArgumentError, InvalidUsageError, RankTimeoutError, translate
 from .work import GpuWork, Work
 from .worker import Worker
@@ -60,6 +61,8 @@ class Rendezvous(NamedTuple):
     global_rank: int | None = None
     # What messages call the communicator, if not `name`.
     title: str | None = None
+    # Shows a wait in the store for a rank of the group.
+    show_wait: Callable[[int], Notice] | None = None
 
 
 class Link:
@@ -120,7 +123,7 @@ class Link:
             self.worker.stop(STOP_SECONDS)
 
     def _join(self) -> Communicator:
-        store, name, members, rank, timeout, _, max_blocks, global_rank, title = self._rendezvous
+        store, name, members, rank, timeout, _, max_blocks, global_rank, title, _ = self._rendezvous
         if rank > 0:
             if rank == 1:
                 store.set(f"{name} wanted", "")
@@ -159,6 +162,11 @@ class Link:
         return comm
 
     def _await_key(self, key: str, setter: int) -> None:
+        show_wait = self._rendezvous.show_wait
+        with contextlib.closing(show_wait(setter)) if show_wait else contextlib.nullcontext():
+            self._poll_key(key, setter)
+
+    def _poll_key(self, key: str, setter: int) -> None:
         started = time.monotonic()
         while self._has_left or not self._rendezvous.store.check([key]):
             rendezvous = self._rendezvous

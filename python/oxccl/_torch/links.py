@@ -3,6 +3,7 @@
 import atexit
 import concurrent.futures
 import contextlib
+import functools
 import os
 import sys
 import threading
@@ -74,7 +75,8 @@ class Links:
     def on_gpu(self, tensor: torch.Tensor) -> GpuLink:
         if self.gpu is None:
             with self._making:
-                rendezvous = self._rendezvous._replace(name=f"{self._rendezvous.name} gpu")
+                show_wait = functools.partial(self.host.connect().show_wait, "set-up")
+                rendezvous = self._rendezvous._replace(name=f"{self._rendezvous.name} gpu", show_wait=show_wait)
                 self.gpu = self.gpu or GpuLink(rendezvous, self._gpu_of(tensor))
         return self.gpu
 
@@ -152,7 +154,8 @@ class Links:
         ends = f"{members[0]}->{members[1]}"
         title = f"{group.title or group.name} {ends}"
         rendezvous = group._replace(name=f"{group.name} gpu {ends}", title=title, members=members, rank=role)
-        channel = GpuChannel(rendezvous, self._gpu_of(tensor))
+        show_wait = functools.partial(self.host.connect().show_wait, "send" if role == calls.SENDER else "recv")
+        channel = GpuChannel(rendezvous._replace(show_wait=show_wait), self._gpu_of(tensor))
         if self._has_left:
             channel.leave(gently=False)
         return channel

@@ -86,6 +86,12 @@ impl Args {
         [".html", ".json"].map(|ending| [&*stem, ending.as_ref()].join("".as_ref()).into())
     }
 
+    fn write(&self, report: &Report) -> Result<()> {
+        let [html, json] = self.files();
+        output::write_file(&json, |file| Ok(serde_json::to_writer_pretty(file, report)?))?;
+        output::write_file(&html, |file| Ok(file.write_all(html::page(report).as_bytes())?))
+    }
+
     /// Finds out before the tests that their report could not be written.
     fn check_output(&self) -> Result<()> {
         let [html, _] = self.files();
@@ -105,6 +111,11 @@ fn run(args: &Args, timing: &bench::Args, world: &Communicator, other: Option<&I
         if args.only.as_deref() != Some("paths") {
             links::test(&team, args.maxbytes, args.rounds, args.all_pairs, &mut report.links)?;
         }
+        if args.only.is_none() && world.rank() == 0 {
+            // If a rank crashes, a launcher may end this one before it can write.
+            report.conclude(Err(anyhow!("it has not got to the end of the collectives")), started.elapsed());
+            args.write(&report)?;
+        }
         if args.only.as_deref() != Some("links") {
             paths::test(&team, timing, (args.maxbytes, args.rounds), other, &mut report.modes)?;
         }
@@ -118,8 +129,7 @@ fn run(args: &Args, timing: &bench::Args, world: &Communicator, other: Option<&I
     report.conclude(outcome, started.elapsed());
     let [html, json] = args.files();
     output::print(format_args!("{report}\nThe report is in {} and {}.", html.display(), json.display()))?;
-    output::write_file(&json, |file| Ok(serde_json::to_writer_pretty(file, &report)?))?;
-    output::write_file(&html, |file| Ok(file.write_all(html::page(&report).as_bytes())?))?;
+    args.write(&report)?;
     Ok(match report.verdict {
         Verdict::Passed => ExitCode::SUCCESS,
         Verdict::Slow => SLOW.into(),

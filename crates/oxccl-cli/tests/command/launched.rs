@@ -37,7 +37,11 @@ impl Drop for Launched {
 
 pub fn barrier(comm: &oxccl_core::Communicator, name: &str, site: &str) {
     raw::label_calls(comm, name, site).unwrap();
-    let request = Request::new(Call::new(Collective::Barrier, 0, DataType::U8), [].as_ptr(), [].as_mut_ptr(), None);
-    // SAFETY: a barrier has no buffers.
-    unsafe { raw::submit(comm, &request) }.unwrap();
+    let gpu = raw::gpu_of(comm).map(|gpu| (gpu, gpu.create_stream().unwrap()));
+    let (call, stream) = (Call::new(Collective::Barrier, 0, DataType::U8), gpu.map(|(_, stream)| stream));
+    // SAFETY: a barrier has no buffers, and the stream is this function's own.
+    unsafe {
+        raw::submit(comm, &Request::new(call, [].as_ptr(), [].as_mut_ptr(), stream)).unwrap();
+        gpu.inspect(|&(gpu, stream)| gpu.synchronize(stream).and_then(|()| gpu.destroy_stream(stream)).unwrap());
+    }
 }

@@ -140,7 +140,16 @@ fn a_circle_through_two_communicators_is_found() {
 
 #[test]
 fn watching_names_a_rank_that_is_a_twentieth_slower() {
-    let job = Launched::new(&[], |world| {
+    watch_a_slow_rank("cpu");
+}
+
+#[test]
+fn watching_names_such_a_rank_by_the_waits_of_kernels() {
+    watch_a_slow_rank("host");
+}
+
+fn watch_a_slow_rank(device: &str) {
+    let job = Launched::new(&[("OXCCL_DEVICE", device.as_ref())], |world| {
         loop {
             thread::sleep(Duration::from_millis(if world.rank() == 2 { 210 } else { 200 }));
             barrier(&world, "step", "");

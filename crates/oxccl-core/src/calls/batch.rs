@@ -326,7 +326,7 @@ impl Member {
         }
     }
 
-    fn seen_one_sided(&self, kind: Collective) -> impl Iterator<Item = Seen<'_>> + Clone {
+    fn seen_one_sided(&self, kind: Collective) -> impl Iterator<Item = Seen> + Clone {
         self.one_sided.iter().filter(move |work| work.call.collective == kind).map(Checked::seen)
     }
 
@@ -371,7 +371,7 @@ impl Member {
 }
 
 #[inline(never)]
-fn begin_observed<'a>(observer: &mut Observer, shared: &'a Shared, calls: impl Iterator<Item = Seen<'a>> + Clone) {
+fn begin_observed(observer: &mut Observer, shared: &Shared, calls: impl Iterator<Item = Seen> + Clone) {
     if calls.clone().next().is_some() {
         observer.begin(calls, |on_gpu| shared.selector(on_gpu));
     }

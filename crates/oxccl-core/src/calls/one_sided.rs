@@ -91,8 +91,8 @@ impl OneSided {
 }
 
 impl Checked {
-    pub fn seen(&self) -> Seen<'_> {
-        Seen { call: self.call, planned: None, address: self.input.address, stream: self.stream }
+    pub fn seen(&self) -> Seen {
+        Seen { call: self.call, path: None, buffers: [self.input.address, 0], stream: self.stream }
     }
 }
 

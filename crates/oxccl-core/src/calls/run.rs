@@ -7,7 +7,6 @@ use crate::calls::batch::{Batch, poison};
 use crate::communicator::Shared;
 use crate::communicator::state::CommState;
 use crate::exec::Request;
-use crate::exec::check::Planned;
 use crate::exec::on_cpu;
 use crate::exec::on_gpu::Surroundings;
 use crate::observe::{Observer, Seen};
@@ -47,7 +46,7 @@ unsafe fn enqueue(shared: &Shared, request: Request, stream: Stream) -> Result<(
     };
     shared.health.control_block.record_call(work.call.fingerprint().0);
     if let Some(observer) = observer {
-        begin_observed(observer, shared, work);
+        observer.begin(std::iter::once(Seen::collective(&work)), |on_gpu| shared.selector(on_gpu));
     }
     // SAFETY: the arguments are checked, and the caller vouches for the memory.
     let outcome = unsafe { gpu.enqueue(Surroundings { windows, access, health: &shared.health }, &work, stream) };
@@ -55,24 +54,26 @@ unsafe fn enqueue(shared: &Shared, request: Request, stream: Stream) -> Result<(
     outcome.map_err(|error| shared.health.fail_here(error))
 }
 
-/// The call comes by value, since one whose address is taken leaves its registers on every path.
-#[inline(always)]
-fn begin_observed(observer: &mut Observer, shared: &Shared, work: Planned) {
-    observer.begin(std::iter::once(Seen::collective(&work)), |on_gpu| shared.selector(on_gpu));
+/// It starts from what the engine has in memory anyway, so that an unobserved call keeps no more values alive.
+#[inline(never)]
+fn begin_observed_on_host(observer: &mut Observer, shared: &Shared, work: &oxccl_cpu::Collective) {
+    let buffers = [work.input, work.output].map(|buffer| buffer.address.addr());
+    let seen = Seen { call: work.call, path: Some((Path::Kernel(work.plan), work.call)), buffers, stream: None };
+    observer.begin(std::iter::once(seen), |on_gpu| shared.selector(on_gpu));
 }
 
 #[inline(always)]
 unsafe fn run_on_host(shared: &Shared, request: &Request) -> Result<()> {
-    let planned = shared.checker(None)?.collective(request)?;
+    let work = shared.checker(None)?.collective(request)?;
     let mut state = shared.lock()?;
     let CommState { cpu, gpu, windows, observer, .. } = &mut *state;
-    let Path::Kernel(plan) = planned.usual_path else { unreachable!("the ranks are on one host") };
+    let Path::Kernel(plan) = work.usual_path else { unreachable!("the ranks are on one host") };
     // SAFETY: the caller vouches for the scalar.
-    let work = unsafe { on_cpu::collective(&planned, plan, windows) };
+    let work = unsafe { on_cpu::collective(&work, plan, windows) };
     let record = || {
         shared.health.control_block.record_call(work.fingerprint.0);
         if let Some(observer) = observer {
-            begin_observed(observer, shared, planned);
+            begin_observed_on_host(observer, shared, &work);
         }
     };
     let shares = work.input.window.is_some() || work.output.window.is_some();

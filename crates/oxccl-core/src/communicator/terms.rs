@@ -1,6 +1,8 @@
 //! The names by which a user knows a communicator and its calls, for messages, `oxccl status` and traces.
 
-use crate::{Communicator, Result};
+use oxccl_bootstrap::{Label, Notice};
+
+use crate::{Communicator, Error, Result};
 
 /// What this rank calls the communicator.
 pub fn name_of(comm: &Communicator) -> String {
@@ -23,4 +25,19 @@ pub fn label_calls(comm: &Communicator, name: &str, site: &str) -> Result<()> {
 /// As "rank 3" or "global rank 3 (group rank 1)".
 pub fn name_rank(comm: &Communicator, rank: usize) -> String {
     comm.0.health.rank_table.name_ranks(&[rank])
+}
+
+/// Has `oxccl status` show that the user's call `name` waits for `peer` by other means, until the result is dropped.
+pub fn show_wait(comm: &Communicator, name: &str, peer: usize) -> Result<Notice> {
+    let members = &comm.0.health.rank_table.members;
+    if peer >= members.len() {
+        return Err(Error::argument(format!("the peer is {peer}, but the ranks are 0 to {}", members.len() - 1)));
+    }
+    let label = Label { name: name.into(), ..Label::default() };
+    Ok(Notice::of_wait(
+        name_of(comm),
+        members.len(),
+        label,
+        [comm.rank(), peer].map(|rank| (rank, members[rank].clone())),
+    ))
 }

@@ -98,7 +98,7 @@ impl ExpertBuffer {
             let call = Call::of_experts(work.call(plan));
             shared.health.control_block.record_call(call.fingerprint().0);
             if let Some(observer) = &mut state.observer {
-                let seen = Seen { call, planned: None, address: 0, stream };
+                let seen = Seen { call, path: None, buffers: [0; 2], stream };
                 observer.begin(std::iter::once(seen), |on_gpu| shared.selector(on_gpu));
             }
         };

@@ -176,7 +176,7 @@ fn is_collective(wait: Wait) -> bool {
 /// What those who are waited for must reach, in a word or two.
 pub fn goal(waiting: &Waiting) -> String {
     let own = waiting.label.as_ref().map(|label| &*label.name).filter(|name| !name.is_empty());
-    let name = own.or(Fingerprint(waiting.wait.call).call().map(|call| call.collective.name()));
+    let name = own.or(Fingerprint(waiting.wait.call).call().map(|call| call.name()));
     match name {
         Some(name) if is_pairwise(waiting.wait) || ["send", "recv"].contains(&name) => format!("its side of {name}"),
         name => name.unwrap_or("that call").into(),
@@ -186,8 +186,7 @@ pub fn goal(waiting: &Waiting) -> String {
 /// Collectives are numbered for each communicator, and messages for each pair of ranks. It ends with a comma.
 pub fn describe_call(wait: Wait, label: Option<&Label>) -> String {
     let call = Fingerprint(wait.call);
-    let collective = call.call().map(|call| call.collective);
-    let plain = match collective {
+    let plain = match call.call().map(|call| call.collective) {
         Some(Collective::WaitSignal) => call.to_string(),
         Some(Collective::Send | Collective::Recv) => format!("message {}, {call}", wait.number),
         None if call.group_size().is_none() => call.to_string(),
@@ -198,7 +197,7 @@ pub fn describe_call(wait: Wait, label: Option<&Label>) -> String {
     match name {
         // The message that carries a user's send may be a header, on a communicator with other numbers.
         _ if !name.is_empty() && !is_collective(wait) => format!("{label},"),
-        _ if name.is_empty() || collective.is_some_and(|own| own.name() == name) => format!("{plain},{at}"),
+        _ if name.is_empty() || call.call().is_some_and(|own| own.name() == name) => format!("{plain},{at}"),
         _ => format!("{name} ({plain}),{at}"),
     }
 }

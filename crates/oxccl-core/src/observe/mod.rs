@@ -40,8 +40,10 @@ pub struct Observer {
     gpu: Option<Arc<dyn Device>>,
     /// Whether calls have begun and not ended.
     is_open: bool,
-    /// The GPU's next launch and its count of calls on the copy engines, as of the last end.
-    marks: (u64, u64),
+    /// The first that those calls can have made.
+    first_launch: u64,
+    /// The GPU's count of them, as of the last end.
+    copy_engine_calls: u64,
 }
 
 /// The part that the watchdog uses too.
@@ -87,30 +89,35 @@ impl Observer {
         health.catch_up.get_or_init(|| {
             Box::new(move |health, occasion| of_watchdog.upgrade().iter().for_each(|it| it.catch_up(health, occasion)))
         });
-        let marks = (health.device_status.get().map_or(0, |status| status.launch_times().next()), 0);
-        Some(Box::new(Self { health: health.clone(), recorder, nvtx, sinks, gpu, is_open: false, marks }))
+        Some(Box::new(Self {
+            health: health.clone(),
+            recorder,
+            nvtx,
+            sinks,
+            gpu,
+            is_open: false,
+            first_launch: 0,
+            copy_engine_calls: 0,
+        }))
     }
 
     /// A call, or a group of them, is about to run. `selector` gives that for the GPU, or for host memory.
     #[inline(never)]
-    pub fn begin<'a>(
-        &mut self,
-        calls: impl Iterator<Item = Seen<'a>> + Clone,
-        selector: impl Fn(bool) -> &'a Selector,
-    ) {
+    pub fn begin<'a>(&mut self, calls: impl Iterator<Item = Seen> + Clone, selector: impl Fn(bool) -> &'a Selector) {
         if let Some(recorder) = &mut self.recorder {
             for seen in calls.clone() {
                 recorder.add(&seen, selector(seen.stream.is_some()), &self.health.control_block);
             }
         }
         self.is_open = true;
+        self.first_launch = self.health.device_status.get().map_or(0, |status| status.launch_times().next());
         if self.nvtx.is_some() || self.sinks.profiler.is_some() {
             self.tell_tools(&Vec::from_iter(calls), &selector);
         }
     }
 
     #[inline(never)]
-    fn tell_tools<'a>(&self, calls: &[Seen<'a>], selector: &dyn Fn(bool) -> &'a Selector) {
+    fn tell_tools<'a>(&self, calls: &[Seen], selector: &dyn Fn(bool) -> &'a Selector) {
         if let Some(nvtx) = self.nvtx {
             let name = &self.health.rank_table.name;
             nvtx.push(match calls {
@@ -134,16 +141,17 @@ impl Observer {
         if !std::mem::take(&mut self.is_open) {
             return;
         }
-        let times = gpu.map(|gpu| (gpu.engine.device_status().launch_times(), gpu.copy_engine_calls));
-        let marks = times.as_ref().map_or((0, 0), |(times, copies)| (times.next(), *copies));
-        let (first_launch, copies) = std::mem::replace(&mut self.marks, marks);
+        let times = gpu.map(|gpu| gpu.engine.device_status().launch_times());
+        let launches = self.first_launch..times.as_ref().map_or(0, |times| times.next());
+        let copy_engine_calls = gpu.map_or(0, |gpu| gpu.copy_engine_calls);
+        let on_copy_engines = std::mem::replace(&mut self.copy_engine_calls, copy_engine_calls) != copy_engine_calls;
         if let Some(recorder) = &mut self.recorder {
-            recorder.end(first_launch..marks.0, copies != marks.1);
+            recorder.end(launches.clone(), on_copy_engines);
         }
-        self.sinks.profiler.iter().for_each(|profiler| profiler.lock().end(first_launch..marks.0));
+        self.sinks.profiler.iter().for_each(|profiler| profiler.lock().end(launches.clone()));
         self.nvtx.iter().for_each(|nvtx| nvtx.pop());
-        if let Some((times, _)) = times {
-            self.sinks.launched.store(marks.0, Release);
+        if let Some(times) = times {
+            self.sinks.launched.store(launches.end, Release);
             if times.is_filling() {
                 self.sinks.catch_up(&self.health, Occasion::Tick);
             }

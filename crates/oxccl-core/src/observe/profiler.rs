@@ -34,9 +34,9 @@ impl Profiler {
     }
 
     /// Starts a call, which is in one group with any others since the last [`Self::end`].
-    pub fn add(&mut self, seen: &Seen<'_>, selector: &Selector, is_captured: bool) {
+    pub fn add(&mut self, seen: &Seen, selector: &Selector, is_captured: bool) {
         let (Call { collective, count, root, .. }, context) = (seen.call, &self.context);
-        let (function, data_type) = (function_name(collective), type_name(seen.call.data_type));
+        let (function, data_type) = (function_name(&seen.call), type_name(seen.call.data_type));
         let (root, stream) = (root as c_int, seen.stream.map_or(0, |stream| stream.0));
         let inner = COLLECTIVE | TRANSFER | KERNEL_CHANNEL;
         if self.frame.is_empty() {
@@ -47,19 +47,19 @@ impl Profiler {
             self.started = nanoseconds(ClockId::Realtime);
         }
         let (group_api, group) = (self.frame[0], self.frame[1]);
-        let (api, kind, details) = match seen.planned {
-            Some(work) => {
+        let (api, kind, details) = match seen.is_collective() {
+            true => {
                 if self.paths.len() == MOST_PATHS {
                     self.paths.clear();
                 }
                 let path = self.paths.entry((seen.call.fingerprint().0, seen.stream.is_some())).or_insert_with(|| {
-                    let (algorithm, protocol, _) = seen.path(selector).unwrap_or_default();
+                    let (algorithm, protocol, _) = seen.describe_path(selector).unwrap_or_default();
                     [algorithm, protocol].map(for_ever)
                 });
                 let event = CollectiveEvent {
                     sequence: *self.sequences.entry(collective).and_modify(|sequence| *sequence += 1).or_insert(0),
                     function,
-                    buffers: [work.input.address, work.output.address],
+                    buffers: seen.buffers,
                     count,
                     root: if collective.is_rooted() { root } else { 0 },
                     data_type,
@@ -74,10 +74,10 @@ impl Profiler {
                     context.start([COLLECTIVE_API, COLLECTIVE | KERNEL_CHANNEL], group_api, Details { collective_api });
                 (api, COLLECTIVE, Details { collective: event })
             }
-            None => {
+            false => {
                 let transfer_api = TransferApi(function, count, data_type, stream, is_captured);
                 let api = context.start([TRANSFER_API, TRANSFER | KERNEL_CHANNEL], group_api, Details { transfer_api });
-                let (buffer, peer) = (seen.address, root);
+                let (buffer, peer) = (seen.buffers[0], root);
                 (
                     api,
                     TRANSFER,
@@ -129,8 +129,9 @@ fn for_ever(text: String) -> &'static CStr {
     TEXTS.lock().entry(text).or_insert_with_key(|text| Box::leak(CString::new(&**text).unwrap_or_default().into()))
 }
 
-fn function_name(collective: Collective) -> *const c_char {
-    let name = match collective {
+fn function_name(call: &Call) -> *const c_char {
+    let name = match call.collective {
+        _ if call.experts().is_some() => for_ever(call.name().into()),
         Collective::AllReduce | Collective::AllReduceRmsNorm => c"AllReduce",
         Collective::Reduce => c"Reduce",
         Collective::Broadcast => c"Broadcast",

@@ -38,7 +38,7 @@ impl Recorder {
 
     /// Records the start of a call, which is in one group with any others since the last [`Self::end`].
     #[inline(always)]
-    pub fn add(&mut self, seen: &Seen<'_>, selector: &Selector, control_block: &ControlBlock) {
+    pub fn add(&mut self, seen: &Seen, selector: &Selector, control_block: &ControlBlock) {
         if self.open.is_empty() {
             self.started = self.file.clock.ticks();
         }
@@ -46,7 +46,7 @@ impl Recorder {
             self.note_label(control_block);
         }
         let (fingerprint, on_gpu) = (seen.call.fingerprint().0, if seen.stream.is_some() { ON_GPU } else { 0 });
-        let (number, details) = if seen.planned.is_some() || seen.call.experts().is_some() {
+        let (number, details) = if seen.is_collective() {
             let slot = (fingerprint.wrapping_mul(oxccl_plan::Fingerprint::ROUND_FACTOR) >> 56) as usize;
             if self.recent[slot].0 != fingerprint || self.recent[slot].1 & ON_GPU != on_gpu {
                 self.recent[slot] =
@@ -90,8 +90,8 @@ impl Recorder {
     }
 
     #[cold]
-    fn note_algorithm(&mut self, seen: &Seen<'_>, selector: &Selector) -> u16 {
-        let Some((algorithm, protocol, channels)) = seen.path(selector) else { return 0 };
+    fn note_algorithm(&mut self, seen: &Seen, selector: &Selector) -> u16 {
+        let Some((algorithm, protocol, channels)) = seen.describe_path(selector) else { return 0 };
         let blocks = seen
             .stream
             .map_or(String::new(), |_| format!(", {channels} block{}", if channels == 1 { "" } else { "s" }));

@@ -6,35 +6,42 @@ use oxccl_plan::{Call, Path, Selector};
 use crate::exec::check::{Planned, Transfer};
 
 #[derive(Clone, Copy)]
-pub struct Seen<'a> {
+pub struct Seen {
     pub call: Call,
-    /// If it is a collective.
-    pub planned: Option<&'a Planned>,
-    /// Its input, or the only buffer of a call that is no collective.
-    pub address: usize,
+    /// Its usual path and what an executor does for it, if the selector has planned it.
+    pub path: Option<(Path, Call)>,
+    /// Its input and its output. A call that is no collective has only the first.
+    pub buffers: [usize; 2],
     pub stream: Option<Stream>,
 }
 
-impl<'a> Seen<'a> {
+impl Seen {
     #[inline(always)]
-    pub fn collective(work: &'a Planned) -> Self {
-        Self { call: work.call, planned: Some(work), address: work.input.address, stream: work.stream }
+    pub fn collective(work: &Planned) -> Self {
+        let buffers = [work.input.address, work.output.address];
+        Self { call: work.call, path: Some((work.usual_path, work.carried())), buffers, stream: work.stream }
     }
 
     pub fn transfer(transfer: &Transfer) -> Self {
-        Self { call: transfer.call, planned: None, address: transfer.buffer.address, stream: transfer.stream }
+        Self { call: transfer.call, path: None, buffers: [transfer.buffer.address, 0], stream: transfer.stream }
+    }
+
+    /// Whether all ranks make it.
+    #[inline(always)]
+    pub fn is_collective(&self) -> bool {
+        self.path.is_some() || self.call.experts().is_some()
     }
 
     /// The algorithm, the protocol and the number of channels that a collective has when it is made alone.
-    pub fn path(&self, selector: &Selector) -> Option<(String, String, usize)> {
-        let work = self.planned?;
-        Some(match work.usual_path {
-            Path::Kernel(plan) if !selector.goes_over_gin(&work.call) => {
+    pub fn describe_path(&self, selector: &Selector) -> Option<(String, String, usize)> {
+        let (path, carried) = self.path?;
+        Some(match path {
+            Path::Kernel(plan) if !selector.goes_over_gin(&self.call) => {
                 let or_zero_copy = if plan.zero_copy { " or zero-copy" } else { "" };
                 (plan.algorithm.to_string(), format!("{}{or_zero_copy}", plan.protocol), plan.channels)
             }
             _ => {
-                let estimate = selector.predict(&work.carried());
+                let estimate = selector.predict(&carried);
                 (estimate.algorithm, estimate.protocol, estimate.channels)
             }
         })
