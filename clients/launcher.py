@@ -206,7 +206,8 @@ def run_checks(run: Run, modules: Sequence[str], start_seconds: float = START_SE
                 if not waiting:
                     run.report("selection", ["--only matches no check"])
             if _run_until_broken(run, job, waiting):
-                ends = enumerate(job.wait_for_exit(EXIT_SECONDS))
+                # What is slow to import is slow to unload.
+                ends = enumerate(job.wait_for_exit(EXIT_SECONDS * start_seconds / START_SECONDS))
                 run.report("ranks_exit", [job.describe(rank, [f"status {end}"]) for rank, end in ends if end != 0])
         if not waiting or time.monotonic() >= run.deadline:
             break

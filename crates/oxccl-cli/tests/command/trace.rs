@@ -83,6 +83,16 @@ fn kernels_are_timed_past_the_end_of_their_ring() {
 }
 
 #[test]
+fn dispatch_and_combine_go_by_their_own_names() {
+    let folder = tempfile::tempdir().unwrap();
+    let mut bench = oxccl("bench experts --threads --ranks 2 --experts 4 --top-k 2 --hidden 128 --tokens 3 -n 2");
+    bench.env("OXCCL_TRACE", folder.path()).finish().exited(0);
+    merge(folder.path(), "").exited(0).printed("dispatch(expert-major, ").printed("combine(expert-major, ");
+    let events = events(folder.path());
+    assert!(["dispatch", "combine"].iter().all(|name| events.iter().any(|event| event["name"] == *name)));
+}
+
+#[test]
 fn what_is_no_trace_is_refused_and_nothing_is_lost() {
     let folder = tempfile::tempdir().unwrap();
     let (folder, bench) = (folder.path(), || oxccl("bench send-recv --threads -b 8 -e 8 -n 2"));
