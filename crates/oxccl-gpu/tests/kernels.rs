@@ -12,7 +12,12 @@ const USER_KERNEL: &str = "#include <nccl_device.h>
     }";
 
 fn compiles(options: &CompilerOptions, architecture: &str) -> Result<(), Failed> {
-    let built_in = oxccl_gpu::kernels::programs(512).into_iter().map(|(program, _)| program);
+    // The kernels for groups take longest, and are made of the same code as the others.
+    let takes_all = architecture == "sm_90" || std::env::var_os("OXCCL_TEST_SLOW").is_some();
+    let is_for_groups = |name: &str| name == "oxccl_group" || name.contains("parts");
+    let built_in =
+        oxccl_gpu::kernels::programs(512).into_iter().filter(|(_, names)| takes_all || !is_for_groups(names[0]));
+    let built_in = built_in.map(|(program, _)| program);
     let on_device_api = [device_api::proxy_program(512), device_api::user_program(USER_KERNEL)];
     // These have nothing that differs between generations, and take long.
     let on_gin = [
@@ -20,7 +25,7 @@ fn compiles(options: &CompilerOptions, architecture: &str) -> Result<(), Failed>
         device_api::user_program(include_str!("kernel_queue_forms.cu")),
         device_api::gin_collective_program(512, false),
     ];
-    let on_gin = on_gin.into_iter().filter(|_| architecture == "sm_90");
+    let on_gin = on_gin.into_iter().filter(|_| takes_all);
     for program in on_device_api.into_iter().chain(on_gin).chain(built_in) {
         let compiled = nvrtc::compile(options, &program, architecture)?;
         assert_eq!(compiled.log.trim(), "", "the compiler has warnings");

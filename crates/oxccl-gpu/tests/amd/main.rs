@@ -17,7 +17,7 @@ use oxccl_gpu::driver::{CompilerOptions, Program};
 
 use crate::llvm::LLVM;
 
-/// For the targets after gfx9, these are compiled only with `OXCCL_TEST_SLOW`.
+/// For targets other than gfx942, these are compiled only with `OXCCL_TEST_SLOW`.
 const SLOW_PROGRAMS: [&str; 8] = [
     "oxccl_concatenate_2",
     "oxccl_bulk",
@@ -88,7 +88,7 @@ fn main() {
         for (compiler, compile, is_there) in compilers {
             let target = code::Target { architecture, compile };
             let mut add = |name: &str, test| {
-                let is_spared = !target.is_gfx9() && SLOW_PROGRAMS.contains(&name) && !runs_slow_tests;
+                let is_spared = architecture != "gfx942" && SLOW_PROGRAMS.contains(&name) && !runs_slow_tests;
                 add(format!("{compiler}::{architecture}::{name}"), is_there && LLVM.is_some() && !is_spared, test);
             };
             // The programs take long, so each target gets them from one compiler: its own, if that knows it.
