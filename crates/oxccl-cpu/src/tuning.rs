@@ -55,7 +55,13 @@ pub fn domain(ranks: usize, spans_hosts: bool) -> Domain {
         zero_copy_bytes: (4 << 10) * peers,
         packets: None,
     };
-    Domain { ranks, channels: program_channels(spans_hosts), staging_bytes: staging_bytes(spans_hosts), costs }
+    Domain {
+        ranks,
+        channels: program_channels(spans_hosts),
+        helpers: 0,
+        staging_bytes: staging_bytes(spans_hosts),
+        costs,
+    }
 }
 
 /// One thread runs them all, so more than one only serve to have chunks on their way between hosts.

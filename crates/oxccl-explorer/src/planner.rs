@@ -102,7 +102,7 @@ impl<'a> Planner<'a> {
         }
         let layout = HostLayout::uniform(hosts, gpus.len())?;
         let (count, placement) = (gpus.len(), Placement::new(machine, gpus, level));
-        let team = oxccl_gpu::team_on(placement, oxccl_plan::net::staging_bytes(&layout));
+        let team = oxccl_gpu::team_on(placement, oxccl_plan::net::Staging::of(&layout));
         let (domain, placement) = (team.domain(), &team.placement);
         let modelled_to_each_peer = 1.0 / (f64::from(domain.costs.zero_copy_byte) * (count - 1) as f64);
         let pairs = (0..count * count).map(|pair| [pair / count, pair % count]).filter(|[from, to]| from != to);

@@ -64,6 +64,19 @@ fn large_calls_are_predicted_near_what_the_rings_carry() {
     assert!(largest(&ask("h100", 2, &[]).unwrap(), AllGather).bus_bandwidth >= 340e9);
 }
 
+/// Every host more makes a chunk's pieces smaller, and with them the messages.
+#[test]
+fn large_calls_keep_the_nics_busy_on_many_hosts() {
+    use Collective::*;
+    for (hosts, least) in [(4, 300e9), (16, 300e9), (64, 250e9)] {
+        let report = ask("h100", hosts, &[]).unwrap();
+        for collective in [AllReduce, AllGather, ReduceScatter] {
+            let predicted = largest(&report, collective).bus_bandwidth;
+            assert!(predicted >= least, "{collective:?} on {hosts} hosts gets {predicted:e}");
+        }
+    }
+}
+
 #[test]
 fn the_plan_that_would_run_is_drawn() {
     let report = ask("mi250x", 1, &[]).unwrap();
@@ -100,7 +113,8 @@ fn a_gpu_uses_all_the_nics_beside_it() {
 #[test]
 fn one_host_has_the_plans_of_the_library() {
     let (machine, report) = (Machine::model("h100").unwrap(), ask("h100", 1, &[]).unwrap());
-    let domain = oxccl_gpu::team_on(oxccl_plan::Placement::new(&machine, machine.gpu_ids(), None), 0).domain();
+    let domain =
+        oxccl_gpu::team_on(oxccl_plan::Placement::new(&machine, machine.gpu_ids(), None), Default::default()).domain();
     for shown in &report.collectives[0].sizes {
         let plan = domain.plan(&Call::new(Collective::AllReduce, shown.size / 4, DataType::F32));
         assert_eq!((&shown.algorithm, shown.channels), (&plan.algorithm.to_string(), plan.channels));
@@ -111,17 +125,20 @@ fn one_host_has_the_plans_of_the_library() {
 #[test]
 fn gin_is_shown_where_the_library_would_use_it() {
     let all_to_all = |hosts, gin, algorithms: &str| {
-        let question = Question { hosts, gin, algorithms: algorithms.parse().unwrap(), ..Question::about("h100") };
+        // With one GPU on each host, a program has no messages to join.
+        let without = (1..8).filter(|_| hosts > 1).map(|gpu| format!("gpu{gpu}")).collect();
+        let question =
+            Question { hosts, gin, without, algorithms: algorithms.parse().unwrap(), ..Question::about("h100") };
         let report = Report::new(Machine::model("h100").unwrap(), &question).unwrap();
         let plans = report.collectives.into_iter().find(|plans| plans.name == "all_to_all").unwrap();
         plans.sizes.into_iter().find(|plan| plan.size == 1 << 30).unwrap()
     };
-    let (chosen, excluded) = (all_to_all(8, GinBackEnd::Gda, ""), all_to_all(8, GinBackEnd::Gda, "^gin"));
+    let (chosen, excluded) = (all_to_all(32, GinBackEnd::Gda, ""), all_to_all(32, GinBackEnd::Gda, "^gin"));
     assert_eq!((&*chosen.algorithm, &*chosen.protocol, &*excluded.algorithm), ("gin", "gda", "direct"));
     assert!(chosen.seconds < excluded.seconds && !chosen.limit.starts_with("NVLink"));
     assert!(excluded.alternatives.iter().any(|other| other.name == "gin" && other.seconds == chosen.seconds));
     assert_eq!(all_to_all(1, GinBackEnd::CopyEngine, "gin").algorithm, "gin");
-    assert_eq!(all_to_all(9, GinBackEnd::Gda, "gin").algorithm, "direct", "its kernel takes 64 ranks");
+    assert_eq!(all_to_all(65, GinBackEnd::Gda, "gin").algorithm, "direct", "its kernel takes 64 ranks");
 }
 
 #[test]

@@ -104,7 +104,7 @@ OXCCL_INLINE bool has_collectives() { return blockIdx.x < group().collective_blo
 // The rest of a kernel. `ok` is false if the block's collectives have failed, or have found an earlier failure.
 OXCCL_INLINE void finish_group(const GroupArgs& args, bool ok) {
   if constexpr (kMayTransfer) {
-    if (!has_collectives()) ok = !__syncthreads_or(!may_start(group_team));
+    if (!has_collectives()) ok = !__syncthreads_or(!ok || !may_start(group_team));
     while (ok && backlog) ok = serve_transfers(false);
     if (ok && uses_port()) ok = !__syncthreads_or(threadIdx.x == 0 && !port_channel.close());
     if (!ok) poison_transfers();

@@ -67,6 +67,12 @@ class Channel {
     return channel_area(team_, rank) + team_.staging_offset + (u32(step_) + arrived) % 2 * team_.staging_area_bytes;
   }
 
+  // As `staging_area` for this rank, where the channel is one of a few with large areas. Those follow all channels.
+  OXCCL_INLINE u64 wide_area(bool arrived) const {
+    u64 areas = heap_of(team_, team_.rank) + kControlBytes + team_.channels * team_.channel_bytes;
+    return areas + (2 * blockIdx.x + (u32(step_) + arrived) % 2) * team_.wide_area_bytes;
+  }
+
   // The kernels before this one are complete, so their writes need no fence ahead of the addresses.
   template <u32 kFields>
   OXCCL_INLINE void send_headers(const Introduction& own, bool is_healthy) const {

@@ -2,8 +2,7 @@
 // Each block runs its tasks in order, and a task is a program looped over chunks. A schedule is one phase, whose moves
 // lag behind one another by whole chunks.
 constexpr bool kMayTransfer = true, kMaySpanHosts = true;
-#include "backlog.h"
-#include "moves.h"
+#include "helpers.h"
 
 using namespace oxccl;
 
@@ -18,24 +17,13 @@ class TaskRun {
   explicit OXCCL_INLINE TaskRun(const TaskArgs& task)
       : task_(task), job_(*group_at<JobArgs>(task.job)), channel_(group_team, group().fingerprint) {}
 
+  // A helper only passes through, on its way to the moves.
   OXCCL_INLINE bool run(bool is_first, bool is_last) {
-    bool ok = channel_.open();
-    if (index_from_last() < group_team.ranks * kHeaderFields) channel_.send_headers<kHeaderFields>(introduce(), ok);
-    if (is_first && spans_hosts() && threadIdx.x == 0) announce_start();
-    if (__syncthreads_or(!ok)) return false;
-    // Once the headers have come, no later wait for them has to serve transfers.
-    if (!serve_until_come(channel_, kArrival)) return false;
-    // A rank that needs staging knows the outcome already, and sends its first chunk before it reads the headers.
-    if (job_.can_share) {
-      if (!receive_headers()) return false;
-      fence_acquire();
-      is_zero_copy_ =
-          !__syncthreads_or(threadIdx.x < group_team.ranks && headers[threadIdx.x][kInputAddress] == kNeedsStaging);
-      knows_outcome_ = true;
-    }
+    if (!is_helper() && !open(is_first)) return false;
     u32 number = 0;
     do {
       if (!run_chunk(number++, is_last)) return false;
+      if (is_helper()) return true;
     } while (number <= job_.lag || begin_of(number - job_.lag) < task_.end);
     if (!receive_headers()) return false;
     // A peer that gave up after its signal may have poisoned a buffer while it was being read.
@@ -50,6 +38,24 @@ class TaskRun {
   }
 
  private:
+  OXCCL_INLINE bool open(bool is_first) {
+    bool ok = channel_.open();
+    if (index_from_last() < group_team.ranks * kHeaderFields) channel_.send_headers<kHeaderFields>(introduce(), ok);
+    if (is_first && spans_hosts() && threadIdx.x == 0) announce_start();
+    if (__syncthreads_or(!ok)) return false;
+    // Once the headers have come, no later wait for them has to serve transfers.
+    if (!serve_until_come(channel_, kArrival)) return false;
+    // A rank that needs staging knows the outcome already, and sends its first chunk before it reads the headers.
+    if (job_.can_share) {
+      if (!receive_headers()) return false;
+      fence_acquire();
+      is_zero_copy_ =
+          !__syncthreads_or(threadIdx.x < group_team.ranks && headers[threadIdx.x][kInputAddress] == kNeedsStaging);
+      knows_outcome_ = true;
+    }
+    return true;
+  }
+
   static OXCCL_INLINE bool spans_hosts() { return group().port.net != 0; }
 
   OXCCL_INLINE u64 begin_of(u32 chunk_number) const {
@@ -78,17 +84,18 @@ class TaskRun {
   OXCCL_INLINE bool run_chunk(u32 number, bool is_last) {
     const PhaseArgs* phase = group_at<PhaseArgs>(job_.phases[is_zero_copy_]);
     u32 exchanges = 0;
-    for (const PhaseArgs* end = phase + job_.phase_counts[is_zero_copy_]; phase < end;
+    for (const PhaseArgs* end = phase + job_.phase_counts[is_zero_copy_]; phase < end || is_helper();
          exchanges += phase++->exchanges != 0) {
-      if (threadIdx.x == kThreads - 1) place_chunk(number, exchanges);
-      if (!await_signals(*phase)) return false;
-      // Every counterpart is resident by now, so a kernel that starts early cannot keep one out.
-      bool waits_no_more = is_last && phase + 1 == end && !phase->exchanges && chunk.end == task_.end && !backlog;
-      if (waits_no_more && has_headers_ && !group_team.counts_blocks) admit_next_kernel();
-      if (phase->move_count) {
-        if (phase->wait_count && threadIdx.x == kThreads - 1) port_channel.refresh();
-        if (__syncthreads_or(!run_moves(*phase))) return false;
+      if (!is_helper()) {
+        if (threadIdx.x == kThreads - 1) place_chunk(number, exchanges);
+        if (!await_signals(*phase)) return false;
+        // Every counterpart is resident by now, so a kernel that starts early cannot keep one out.
+        bool waits_no_more = is_last && phase + 1 == end && !phase->exchanges && chunk.end == task_.end && !backlog;
+        if (waits_no_more && has_headers_ && !group_team.counts_blocks) admit_next_kernel();
+        if (phase->move_count && phase->wait_count && threadIdx.x == kThreads - 1) port_channel.refresh();
       }
+      if ((phase->move_count || is_helper()) && __syncthreads_or(!run_shares(phase))) return false;
+      if (is_helper()) return true;
       if (phase->put_count && !post_puts(*phase)) return false;
       if (phase->exchanges && !exchange(phase->exchanges == kClosingExchange)) return false;
     }
@@ -103,6 +110,7 @@ class TaskRun {
     const Team& team = group_team;
     u32 piece = task_.piece_bytes[is_zero_copy_];
     u64 inbox = channel_.staging_area(team.rank, true), outbox = channel_.staging_area(team.rank, false);
+    if (team.wide_channels) inbox = channel_.wide_area(true), outbox = channel_.wide_area(false);
     if (task_.in_packets) {
       u32 exchange_bytes = 2 * job_.staging_pieces * piece;
       outbox = channel_.packet_area(team.rank) + team.headers_bytes + exchanges * exchange_bytes;
@@ -118,7 +126,9 @@ class TaskRun {
              net,
              outbox - heap_of(team, team.rank),
              piece,
-             task_.in_packets ? channel_.flag() : 0};
+             task_.in_packets ? channel_.flag() : 0,
+             0,
+             kWaves};
   }
 
   // Its offset in every rank's net buffer, and what its signals are set to.
@@ -190,12 +200,14 @@ OXCCL_COLD void poison_task(const TaskArgs& task) {
 }
 
 OXCCL_INLINE bool run_tasks() {
-  const u32* starts = group_at<u32>(group().task_starts) + blockIdx.x;
+  const u32* starts = group_at<u32>(group().task_starts) + (is_helper() ? 0 : blockIdx.x);
   const TaskArgs* tasks = group_at<TaskArgs>(group().tasks);
   for (u32 index = starts[0]; index < starts[1]; index++) {
     bool is_last = index + 1 == starts[1];
     TaskRun task(tasks[index]);
-    if (!task.run(index == starts[0], is_last)) {
+    bool ok = task.run(index == starts[0], is_last);
+    if (is_helper()) return ok;
+    if (!ok) {
       task.withdraw_buffers();
       announce_failure(group_team);
       for (; index < starts[1]; index++) poison_task(tasks[index]);
@@ -210,5 +222,7 @@ OXCCL_INLINE bool run_tasks() {
 OXCCL_KERNEL(oxccl_group, GroupArgs) {
   open_group(args);
   start_group(args.team);
-  finish_group(args, !has_collectives() || run_tasks());
+  bool ok = !(has_collectives() || is_helper()) || run_tasks();
+  leave_helpers();
+  finish_group(args, ok);
 }

@@ -28,6 +28,8 @@ struct Chunk {
   u32 piece_bytes;
   // Of packets; zero if data is staged.
   u32 flag;
+  // Where several blocks share the moves: this one's first wave among them, and all their waves.
+  u32 first_wave, waves;
 };
 
 __shared__ Chunk chunk;
@@ -231,8 +233,9 @@ OXCCL_INLINE bool move_tile(const MoveStep& move, u32 at, u32 end) {
 
 // By the whole block. False for a thread whose wait has failed.
 OXCCL_INLINE bool run_moves(const PhaseArgs& phase) {
-  u32 tile = kRowBytes, index = wave_index();
-  while (!chunk.flag && tile < kLongestTileBytes && u64(2 * tile) * kWaves <= u64(phase.pieces) * chunk.piece_bytes)
+  u32 tile = kRowBytes, index = chunk.first_wave + wave_index();
+  while (!chunk.flag && tile < kLongestTileBytes &&
+         u64(2 * tile) * chunk.waves <= u64(phase.pieces) * chunk.piece_bytes)
     tile *= 2;
   // Waves without a tile leave their issue slots to the others.
   if (index >= u64(phase.pieces) * ((chunk.piece_bytes + tile - 1) >> lowest_bit(tile))) return true;
@@ -242,7 +245,7 @@ OXCCL_INLINE bool run_moves(const PhaseArgs& phase) {
     u64 start = move.lag > chunk.number ? chunk.end : least(Cursor::start(move), chunk.end);
     u32 bytes = u32(least<u64>(chunk.end - start, move.pieces * chunk.piece_bytes)),
         tiles = (bytes + tile - 1) >> lowest_bit(tile);
-    OXCCL_ROLLED for (; index < tiles; index += kWaves) ok &=
+    OXCCL_ROLLED for (; index < tiles; index += chunk.waves) ok &=
         move_tile(move, index * tile, least(bytes, (index + 1) * tile));
     index -= tiles;
   }

@@ -23,6 +23,7 @@ static HEADERS: LazyLock<Vec<(&str, &str)>> = LazyLock::new(|| {
         "formats.h",
         "fused_norm.h",
         "group.h",
+        "helpers.h",
         "joined.h",
         "moves.h",
         "multicast.h",

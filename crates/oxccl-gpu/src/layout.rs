@@ -127,6 +127,13 @@ shared_constants! {
     /// The descriptors in a block's ring, and the distance between the blocks' counts of those that are done.
     PORT_DEPTH = 256;
     PORT_DONE_BYTES = 64;
+    /// A channel's offer to the helpers: its tickets, the shares that are done, its chunk, and the ranks' headers.
+    OFFER_TICKETS = 0;
+    OFFER_DONE = 128;
+    OFFER_CHUNK = 256;
+    OFFER_HEADERS = 384;
+    OFFER_BYTES = OFFER_HEADERS + 32 * MAX_RANKS;
+    HELPER_SHARE_BYTES = net::HELPER_SHARE_BYTES;
     /// The kinds of place in a program.
     AREA_INPUT = 0;
     AREA_OUTPUT = 1;
@@ -197,7 +204,10 @@ shared_structs! {
         p2p_chunk_bytes: u32,
         least_transfer_share: u32,
         /// Whether the heaps are there, and not on the GPUs.
-        is_in_host_memory: u64,
+        is_in_host_memory: u16,
+        /// Across many hosts: the few channels that run programs, and the size of each one's two staging areas.
+        wide_channels: u16,
+        wide_area_bytes: u32,
         /// Zero, unless the heaps are in host memory and some pairs also map second heaps on their GPUs. Then a table
         /// with two words for each peer: how much further this rank's second heap lies, and the peer's.
         links: u64,
@@ -425,6 +435,8 @@ shared_structs! {
         done: u64,
         /// Two counts for each channel, and then a `RemoteState` for each peer, direction and stripe.
         state: u64,
+        /// The counts by which helpers end, and then what each channel offers them.
+        offers: u64,
         pools: u64,
         peers: u64,
         area_bytes: u32,
@@ -461,6 +473,8 @@ shared_structs! {
         /// How many of the remote queues are sends, which come first; and the slots of receives and of sends.
         remote_sends: u32,
         slot_bytes: u32[2],
+        /// How many blocks after those with collectives are helpers.
+        helpers: u64,
     }
 
     /// Where a part's `PartArgs` are, and its calls that one block has a share of.
@@ -533,6 +547,8 @@ shared_structs! {
         pieces: u32,
         /// Zero, one, or `CLOSING_EXCHANGE` for the program's last.
         exchanges: u32,
+        /// The pieces that its moves read.
+        read_pieces: u32,
     }
 
     WaitStep {

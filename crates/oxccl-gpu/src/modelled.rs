@@ -1,23 +1,24 @@
 //! What set-up would arrive at on a machine that is only described.
 
 use oxccl_bootstrap::UniqueId;
+use oxccl_plan::net::Staging;
 use oxccl_plan::{GpuTeam, Placement};
 
 use crate::launch::budget::{Budget, MOST_CHANNELS};
 use crate::memory::geometry::Needs;
 
 /// The team of ranks on distinct GPUs, of which there are from 1 to 64, if every link that is allowed works.
-pub fn team_on(placement: Placement<'_>, staging_bytes: usize) -> GpuTeam<'_> {
+pub fn team_on(placement: Placement<'_>, staging: Staging) -> GpuTeam<'_> {
     // A rank with a GPU to itself holds no share of it, so the identities do not matter.
     let channels = Budget::take([0; 16], &UniqueId::from_name("model"), 1, usize::MAX).blocks;
     let channels = channels.max(placement.blocks_for_links().min(MOST_CHANNELS));
-    let needs =
-        Needs { ranks: placement.gpus.len(), channels, sharers: 1, staging_bytes, is_uneven: placement.is_uneven() };
+    let needs = Needs { ranks: placement.gpus.len(), channels, sharers: 1, staging, is_uneven: placement.is_uneven() };
     let geometry = needs.geometry(0, !placement.uses_host_memory());
     GpuTeam {
         channels: geometry.channels(),
         memory_bandwidth: placement.machine.gpus()[placement.gpus[0].0].memory_bandwidth,
-        staging_bytes: geometry.0.staging_area_bytes as usize,
+        staging_bytes: geometry.staging_bytes(),
+        helpers: geometry.helpers(),
         packets: geometry.packet_sizes(1),
         placement,
     }

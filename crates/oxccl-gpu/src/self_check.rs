@@ -56,7 +56,8 @@ impl Engine {
         self.stream.synchronize()?;
         self.order.launched_blocks = 0;
         self.device_status().take_waits();
-        PASSED.lock().push(info.uuid);
+        // Heaps in host memory say nothing of those on the GPUs.
+        PASSED.lock().extend((!self.through_host).then_some(info.uuid));
         team.barrier("finish the self-check")
     }
 

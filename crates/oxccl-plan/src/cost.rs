@@ -13,6 +13,8 @@ pub struct Domain {
     pub ranks: usize,
     /// The most channels that a call may use.
     pub channels: usize,
+    /// How many of those blocks have no channel in programs across hosts, and take shares of the others' moves.
+    pub helpers: usize,
     /// The staging memory that a channel hands over in one exchange.
     pub staging_bytes: usize,
     /// What one rank's work costs.

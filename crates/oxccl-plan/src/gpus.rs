@@ -51,6 +51,8 @@ pub struct GpuTeam<'a> {
     pub placement: Placement<'a>,
     /// The most blocks that a rank may launch.
     pub channels: usize,
+    /// See [`Domain::helpers`].
+    pub helpers: usize,
     /// Bytes a second between a GPU and its own memory.
     pub memory_bandwidth: f64,
     /// What the packet slots hold.
@@ -179,7 +181,13 @@ impl GpuTeam<'_> {
                 round_bytes,
             }),
         };
-        Domain { ranks: self.placement.gpus.len(), channels: self.channels, staging_bytes: self.staging_bytes, costs }
+        Domain {
+            ranks: self.placement.gpus.len(),
+            channels: self.channels,
+            helpers: self.helpers,
+            staging_bytes: self.staging_bytes,
+            costs,
+        }
     }
 
     fn slowest_rank(&self) -> Limits {

@@ -55,13 +55,15 @@ pub struct Task {
     pub protocol: Protocol,
 }
 
-/// What one launch does for a group's collectives. Only the protocols may differ between hosts.
+/// What one launch does for a group's collectives. Only the protocols and the helpers may differ between hosts.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct GroupPlan {
     /// The jobs, in the order of their first calls.
     pub jobs: Vec<Job>,
     /// By channel, each of which runs its own in order.
     pub tasks: Vec<Task>,
+    /// How many more blocks take shares of their moves.
+    pub helpers: usize,
 }
 
 /// How collectives run together.
@@ -134,8 +136,12 @@ impl Selector {
             };
             Task { channel, job, range, piece_bytes: [staged, shared], protocol }
         };
-        let tasks = self.deal(&jobs, channels).into_iter().map(task).collect();
-        GroupPlan { jobs, tasks }
+        let tasks: Vec<_> = self.deal(&jobs, channels).into_iter().map(task).collect();
+        let wanted =
+            |task: &Task| cluster.shares(&jobs[task.job].plan.recipe, task.range.len(), domain.ranks).saturating_sub(1);
+        let by_channel = tasks.chunk_by(|a, b| a.channel == b.channel).filter(|_| domain.helpers > 0);
+        let helpers = by_channel.filter_map(|tasks| tasks.iter().map(wanted).max()).sum::<usize>().min(domain.helpers);
+        GroupPlan { jobs, tasks, helpers }
     }
 
     /// The model's seconds for a group: those of its busiest channel, with one launch for all.

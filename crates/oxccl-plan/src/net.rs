@@ -30,6 +30,14 @@ pub const POOL_BYTES: usize = 1 << 20;
 #[allow(missing_docs)]
 pub const MOST_SLOT_BYTES: usize = 256 << 10;
 
+/// What a helper reads for one ticket, at least.
+pub const HELPER_SHARE_BYTES: usize = 64 << 10;
+/// A message this long keeps a fast NIC busy while the next is posted.
+const MESSAGE_BYTES: usize = 64 << 10;
+/// What one exchange of all wide channels hands over at most, and how few of them still overlap their work and waits.
+const WIDE_STAGING_BYTES: usize = 32 << 20;
+const LEAST_WIDE_CHANNELS: usize = 4;
+
 /// A peer block opens with a header for each message that can be under way.
 pub const PEER_HEADERS: usize = 0;
 /// How many cells the peer has taken out of its ring.
@@ -41,7 +49,8 @@ pub const PEER_RING: usize = PEER_STRIPES + 32 * MOST_STRIPES + 64;
 
 /// What the channels' areas take together, and the rings, unless there are so many ranks that they need more.
 const AREAS_BYTES: usize = 32 << 20;
-const MOST_AREA_BYTES: usize = 1 << 20;
+/// The largest area with two hosts, and with more.
+const MOST_AREA_BYTES: [usize; 2] = [1 << 20, 4 << 20];
 const RINGS_BYTES: usize = 8 << 20;
 const MOST_CELL_BYTES: usize = 4 << 10;
 
@@ -65,7 +74,10 @@ impl NetLayout {
     pub(crate) fn new(layout: &HostLayout, channels: usize) -> Self {
         let signals_bytes = (8 * Recipe::signals(layout)).next_multiple_of(128);
         let least = ALIGNMENT * widest(layout, |footprint| footprint.net);
-        let data_bytes = (AREAS_BYTES / (2 * channels)).min(MOST_AREA_BYTES).max(least).next_multiple_of(128);
+        let data_bytes = (AREAS_BYTES / (2 * channels))
+            .min(MOST_AREA_BYTES[usize::from(layout.hosts() > 2)])
+            .max(least)
+            .next_multiple_of(128);
         let (stripes, pools) = (channels.min(MOST_STRIPES), 2 * channels * (signals_bytes + data_bytes));
         let cells = RING_CELLS + EAGER_CELLS;
         let cell_bytes = 1 << (RINGS_BYTES / cells / layout.ranks()).clamp(ALIGNMENT, MOST_CELL_BYTES).ilog2();
@@ -122,10 +134,32 @@ pub(crate) fn least_staging_bytes(layout: &HostLayout) -> usize {
     if layout.hosts() > 1 { ALIGNMENT * widest(layout, |footprint| footprint.staging) } else { 0 }
 }
 
-/// The staging memory that a channel should have, so that its messages are long enough; zero on a single host.
-pub fn staging_bytes(layout: &HostLayout) -> usize {
-    let wanted = (layout.most_ranks() * (64 << 10)).clamp(256 << 10, 512 << 10);
-    if layout.hosts() > 1 { least_staging_bytes(layout).max(wanted) } else { 0 }
+/// The staging memory that a GPU's channels should have, so that their messages are long enough.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Staging {
+    /// For each exchange of a channel; zero on a single host.
+    pub bytes: usize,
+    /// Whether there are then only a few channels, and the other blocks help those.
+    pub is_wide: bool,
+}
+
+impl Staging {
+    /// A chunk has a piece for each rank, and a piece may be a message. Two hosts' fit in ordinary channels.
+    pub fn of(layout: &HostLayout) -> Self {
+        let (is_wide, most) = (layout.hosts() > 2, layout.most_ranks());
+        let wanted = match is_wide {
+            true => (most * layout.hosts() * MESSAGE_BYTES).min(WIDE_STAGING_BYTES / LEAST_WIDE_CHANNELS),
+            false => (most * MESSAGE_BYTES).min(512 << 10),
+        };
+        let bytes = if layout.hosts() > 1 { least_staging_bytes(layout).max(wanted).max(256 << 10) } else { 0 };
+        Self { bytes, is_wide }
+    }
+
+    /// How many of a rank's `blocks` have wide channels.
+    pub fn wide_channels(&self, blocks: usize) -> usize {
+        let most = || (WIDE_STAGING_BYTES / self.bytes).clamp(LEAST_WIDE_CHANNELS, 2 * LEAST_WIDE_CHANNELS);
+        if self.is_wide { most().min(blocks.div_ceil(2)) } else { 0 }
+    }
 }
 
 /// The most pieces that any collective's direct recipe with a lane for each rank takes. That is the one to fall back on.

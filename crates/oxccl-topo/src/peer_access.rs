@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::discover::GPU_LINKS;
 use crate::{Capability, GpuId, Machine, Node, Path, PathKind};
 
 /// How far apart two GPUs may be and still map one another's memory, as in `NCCL_P2P_LEVEL`.
@@ -22,10 +23,11 @@ pub enum PeerLevel {
 }
 
 impl Machine {
-    /// Whether the links between GPUs are known. Without the GPUs' driver, discovery sees PCIe alone.
+    /// Whether the links between GPUs are known. Of a GPU that no driver shows, discovery sees PCIe alone.
     pub fn knows_gpu_links(&self) -> bool {
         let mut drivers = self.probes.iter().filter(|probe| matches!(probe.name, "NVML" | "KFD"));
-        self.probes.is_empty() || drivers.any(|probe| probe.capability == Capability::Present)
+        let has_hidden_gpu = self.probes.iter().any(|probe| probe.name == GPU_LINKS);
+        self.probes.is_empty() || !has_hidden_gpu && drivers.any(|probe| probe.capability == Capability::Present)
     }
 
     /// Whether two GPUs may map one another's memory.

@@ -175,13 +175,13 @@ fn connect_gpu(
     let (min_channels, max_channels) = settings.blocks();
     let summed_in_switch = [Collective::AllReduce, Collective::ReduceScatter]
         .into_iter()
-        .filter(|&collective| layout.hosts() == 1 && (settings.nvls == 1 || filter.names_nvls(collective)));
+        .filter(|&collective| settings.nvls == 1 || filter.names_nvls(collective));
     let options = oxccl_gpu::Options {
         min_channels,
         max_channels,
         peer_level: settings.peer_level(),
-        multicast: (settings.nvls != 0).then(|| summed_in_switch.collect()),
-        least_staging_bytes: oxccl_plan::net::staging_bytes(layout),
+        multicast: (settings.nvls != 0 && layout.hosts() == 1).then(|| summed_in_switch.collect()),
+        staging: oxccl_plan::net::Staging::of(layout),
         machine: &|bus_ids| match &config.machine {
             Some(machine) => {
                 Ok((Machine::clone(machine), machine.gpu_ids().into_iter().cycle().take(bus_ids.len()).collect()))

@@ -76,7 +76,7 @@ pub fn connect(comm: &Communicator) -> Result<()> {
         tracing::info!("no collective uses GIN: {reason}");
         return Ok(());
     }
-    let blocks = shared.selector(true).cluster().channels().min(GIN_BLOCKS);
+    let blocks = shared.selector(true).cluster().blocks().min(GIN_BLOCKS);
 
     let wanted =
         DeviceRequirements { gin_signals: reach.size as u32, gin_contexts: blocks as u32, ..Default::default() };

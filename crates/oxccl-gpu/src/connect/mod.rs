@@ -6,6 +6,7 @@ mod probe;
 use std::sync::Arc;
 
 use oxccl_bootstrap::{Failure, FailureKind, Team};
+use oxccl_plan::net::Staging;
 use oxccl_plan::{Collective, Domain, GpuTeam, Links, Placement, RankSet};
 use oxccl_topo::{GpuId, Machine, PeerLevel};
 use serde::{Deserialize, Serialize};
@@ -35,8 +36,8 @@ pub struct Options<'a> {
     pub peer_level: Option<PeerLevel>,
     /// Whether to use multicast where the GPUs have it, and the collectives whose sums the switch may then make.
     pub multicast: Option<Vec<Collective>>,
-    /// What calls across hosts need of each staging area; zero on a single host. All ranks give the same.
-    pub least_staging_bytes: usize,
+    /// What calls across hosts need. All ranks give the same.
+    pub staging: Staging,
     /// Gives the model of a machine that has GPUs with these bus ids, and which ones they are. Only rank 0 calls it.
     pub machine: &'a dyn Fn(&[&str]) -> Result<Described, Failure>,
 }
@@ -115,7 +116,7 @@ impl Engine {
             ranks: team.size(),
             channels: channels.into_iter().min().unwrap_or(1),
             sharers: most_sharers,
-            staging_bytes: options.least_staging_bytes,
+            staging: options.staging,
             is_uneven,
         };
         let (geometry, mut heaps) = linker.map(&mut peers, |all_map| needs.geometry(rank, all_map))?;
@@ -136,7 +137,8 @@ impl Engine {
                 channels: geometry.channels(),
                 memory_bandwidth: info.memory_bandwidth,
                 packets: geometry.packet_sizes(most_sharers),
-                staging_bytes: geometry.0.staging_area_bytes as usize,
+                staging_bytes: geometry.staging_bytes(),
+                helpers: geometry.helpers(),
             };
             Model { domain: team.domain(), links, pcie_peers }
         });

@@ -273,9 +273,10 @@ pub trait CopyApi {
         // SAFETY: the caller's promises are the same.
         unsafe { self.copy(to, from, len, stream) }
     }
-    /// A stream for short copies that no spinning kernel may hold up, if an ordinary one will not do.
-    fn stream_past_kernels(&self) -> Result<Option<Stream>> {
-        Ok(None)
+    /// A stream for short copies that no spinning kernel may hold up, if an ordinary one will not do and
+    /// another can be had.
+    fn stream_past_kernels(&self) -> Option<Stream> {
+        None
     }
     /// As [`Self::copy`], on a copy engine even where the driver would rather use a kernel.
     unsafe fn copy_on_engine(&self, to: Address, from: Address, len: usize, stream: Stream) -> Result<()> {

@@ -16,8 +16,8 @@ impl OwnStream {
     }
 
     /// See [`CopyApi::stream_past_kernels`](super::CopyApi::stream_past_kernels).
-    pub fn past_kernels(device: &Arc<dyn Device>) -> Result<Option<Self>> {
-        Ok(device.stream_past_kernels()?.map(|handle| Self { handle, device: device.clone() }))
+    pub fn past_kernels(device: &Arc<dyn Device>) -> Option<Self> {
+        device.stream_past_kernels().map(|handle| Self { handle, device: device.clone() })
     }
 
     /// Copies between a slice and device memory, and waits for that.

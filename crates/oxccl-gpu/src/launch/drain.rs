@@ -51,7 +51,7 @@ impl Engine {
     /// Waits until every eager call so far has finished, and says so; or until `deadline`.
     pub fn drain(&self, deadline: Option<Instant>) -> Result<bool> {
         let calls = self.eager_calls();
-        let past_kernels = OwnStream::past_kernels(&self.device)?;
+        let past_kernels = OwnStream::past_kernels(&self.device);
         poll(deadline, || calls.have_finished(past_kernels.as_ref().unwrap_or(&self.stream)))
     }
 
@@ -100,7 +100,7 @@ impl BehindCalls {
 
     /// If the GPU cannot say, the value leaks.
     fn release(self, device: &Arc<dyn Device>) {
-        let waited = unless_exiting(|| OwnStream::past_kernels(device)?.map_or_else(|| OwnStream::new(device), Ok))
+        let waited = unless_exiting(|| OwnStream::past_kernels(device).map_or_else(|| OwnStream::new(device), Ok))
             .and_then(|stream| {
                 let waited = poll(None, || unless_exiting(|| self.calls.have_finished(&stream)));
                 unless_exiting(|| drop(stream));

@@ -126,12 +126,13 @@ impl Engine {
             let [inputs, outputs] = [input, output].map(|buffer| self.views_of(buffer));
             (arguments.views, arguments.offsets) = ([inputs.0, outputs.0], [inputs.1, outputs.1]);
             let buffers = [input, output].map(|buffer| (buffer.address as usize, buffer.window.is_some()));
-            arguments.can_share = (job.may_share && recipe.can_share(layout, call, buffers)).into();
+            arguments.can_share =
+                (job.may_share && self.pcie_peers.is_empty() && recipe.can_share(layout, call, buffers)).into();
         }
         for job in template.plan.jobs.iter().filter(|job| job.scheduled.iter().any(|it| it.schedule.is_in_switch())) {
             description.at::<JobArgs>(template.slots[job.calls[0].0][1]).multicast = self.multicast_offset;
         }
-        template.plan.channels()
+        template.plan.channels() + template.plan.helpers
     }
 
     /// Ends a description, and gives the blocks that the transfers take.

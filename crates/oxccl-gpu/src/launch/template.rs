@@ -55,6 +55,7 @@ impl Description {
                 put_count: phase.puts.len() as u32,
                 pieces: phase.moves.iter().map(|step| step.pieces).sum(),
                 exchanges: phase.exchanges.into(),
+                read_pieces: phase.moves.iter().map(|step| step.pieces * step.sources.len() as u32).sum(),
             }
         };
         let mut phases: Vec<_> = phases.iter().map(encode).collect();
@@ -184,6 +185,7 @@ impl Template {
             ranks: layout.ranks() as u32,
             task_starts: description.push(&(0..=plan.channels()).map(first_of).collect::<Vec<_>>()),
             collective_blocks: plan.channels() as u32,
+            helpers: plan.helpers as u64,
             tasks: description.push(&plan.tasks.iter().map(task).collect::<Vec<_>>()),
             ..Group::zeroed()
         };

@@ -1,6 +1,7 @@
 //! How a rank's heap and state are divided. Every size follows from the numbers of ranks and channels.
 
 use bytemuck::Zeroable;
+use oxccl_plan::net::Staging;
 use oxccl_plan::{PacketSizes, SCHEDULE_STAGING_BYTES};
 
 use crate::layout::{self, *};
@@ -34,8 +35,8 @@ pub struct Needs {
     pub channels: usize,
     /// The most ranks on one GPU.
     pub sharers: usize,
-    /// What calls across hosts need of each staging area.
-    pub staging_bytes: usize,
+    /// What calls across hosts need.
+    pub staging: Staging,
     /// Whether large calls may run on schedules.
     pub is_uneven: bool,
 }
@@ -43,11 +44,16 @@ pub struct Needs {
 impl Needs {
     /// For heaps on the GPUs if `all_map` one another's memory, and otherwise for heaps in host memory.
     pub fn geometry(&self, rank: usize, all_map: bool) -> Geometry {
-        let staging = self.staging_bytes.max(if self.is_uneven { SCHEDULE_STAGING_BYTES } else { 0 });
-        match all_map || self.ranks == 1 {
+        let across_hosts = if self.staging.is_wide { 0 } else { self.staging.bytes };
+        let staging =
+            across_hosts.max(if self.is_uneven && !self.staging.is_wide { SCHEDULE_STAGING_BYTES } else { 0 });
+        let Geometry(team) = match all_map || self.ranks == 1 {
             true => Geometry::new(rank, self.ranks, self.channels, self.sharers, staging),
             false => Geometry::in_host_memory(rank, self.ranks, self.channels, staging),
-        }
+        };
+        let wide_channels = self.staging.wide_channels(team.channels as usize) as u16;
+        let wide_area_bytes = if self.ranks > 1 { self.staging.bytes.next_multiple_of(TILE_BYTES) as u32 } else { 0 };
+        Geometry(Team { wide_channels, wide_area_bytes, ..team })
     }
 }
 
@@ -123,7 +129,18 @@ impl Geometry {
     }
 
     pub fn heap_bytes(&self) -> usize {
-        CONTROL_BYTES + self.channels() * self.0.channel_bytes as usize
+        let wide_areas = 2 * usize::from(self.0.wide_channels) * self.0.wide_area_bytes as usize;
+        CONTROL_BYTES + self.channels() * self.0.channel_bytes as usize + wide_areas
+    }
+
+    /// What a program hands over in one exchange.
+    pub fn staging_bytes(&self) -> usize {
+        (if self.0.wide_channels > 0 { self.0.wide_area_bytes } else { self.0.staging_area_bytes }) as usize
+    }
+
+    /// The blocks that have no channel for programs, and so help those that have.
+    pub fn helpers(&self) -> usize {
+        if self.0.wide_channels > 0 { self.channels() - usize::from(self.0.wide_channels) } else { 0 }
     }
 
     /// The state ends with a row for each window and registered buffer, of where every rank sees this rank's part of

@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use super::NetworkCosts;
 use super::traffic::Traffic;
-use crate::net::{ALIGNMENT, NetLayout};
+use crate::net::{ALIGNMENT, HELPER_SHARE_BYTES, NetLayout};
 use crate::program::Recipe;
 use crate::{
     Algorithm, Call, Collective, DataType, Domain, HostLayout, NetworkAlgorithm, Plan, PlanError, Route, Shape,
@@ -17,6 +17,10 @@ const MOST_NETWORK_CHANNELS: usize = 32;
 /// With one rank on each host, channels serve only to keep several sockets busy. Shorter messages than this do not go to
 /// the socket thread pool.
 const SOCKET_CHANNEL_BYTES: usize = 128 << 10;
+/// What it adds to a phase to offer its moves to the helpers, and to hear that they are done.
+const TICKET_SECONDS: f64 = 3e-6;
+/// What a block has in flight at once, and so reads within the latency of its moves.
+const FLIGHT_BYTES: f64 = 65536.0;
 /// Beyond this many hosts, one shot never repays its messages.
 const MOST_HOSTS_IN_ONE_SHOT: usize = 16;
 
@@ -77,7 +81,7 @@ impl Cluster {
             return Err(PlanError(format!("no costs are given for a host of {ranks} ranks")));
         }
         let most = if layout.hosts() > 1 { MOST_NETWORK_CHANNELS } else { usize::MAX };
-        let channels = kinds.iter().map(|kind| kind.domain.channels).min().unwrap_or(1).min(most);
+        let channels = kinds.iter().map(|kind| kind.domain.channels - kind.domain.helpers).min().unwrap_or(1).min(most);
         let staging_bytes =
             kinds.iter().filter(|kind| kind.domain.ranks > 1).map(|kind| kind.domain.staging_bytes).min();
         let staging_bytes = staging_bytes.unwrap_or(usize::MAX);
@@ -114,6 +118,29 @@ impl Cluster {
     /// The most channels that all ranks have.
     pub fn channels(&self) -> usize {
         self.net.channels
+    }
+
+    /// The most blocks that all ranks have.
+    pub fn blocks(&self) -> usize {
+        self.kinds.iter().map(|kind| kind.domain.channels).min().unwrap_or(1)
+    }
+
+    /// How many blocks' worth of moves a chunk has, in a task of `bytes` on a host of so many `ranks`.
+    pub(crate) fn shares(&self, recipe: &Recipe, bytes: usize, ranks: usize) -> usize {
+        let chunk_bytes = bytes.min(self.most_piece_bytes(recipe) * recipe.footprint(&self.layout).chunk);
+        let read = self.led_bytes(recipe, chunk_bytes, ranks) * reads_in_host(recipe, ranks).max(2.0);
+        // A chunk's moves come in two to four phases.
+        (read / 2.0) as usize / HELPER_SHARE_BYTES
+    }
+
+    /// All the data in the lanes that a rank leads, for segments of `bytes`.
+    fn led_bytes(&self, recipe: &Recipe, bytes: usize, ranks: usize) -> f64 {
+        let (layout, led) = (&self.layout, bytes as f64 * recipe.lanes.div_ceil(ranks) as f64 / recipe.lanes as f64);
+        match recipe.collective {
+            Collective::AllToAll => (bytes * layout.ranks()) as f64 * layout.most_ranks() as f64 / ranks as f64,
+            _ if recipe.shape().has_one_result() => led,
+            _ => led * layout.ranks() as f64,
+        }
     }
 
     /// One for each size of host.
@@ -214,12 +241,7 @@ impl Cluster {
         let rounds = bytes.div_ceil(channels * chunk_bytes).max(1) as f64;
         let chunks = rounds * *channels as f64;
         let lanes_led = recipe.lanes.div_ceil(domain.ranks) as f64;
-        let led = bytes as f64 * lanes_led / recipe.lanes as f64;
-        let whole = match recipe.collective {
-            Collective::AllToAll => (bytes * layout.ranks()) as f64 * layout.most_ranks() as f64 / domain.ranks as f64,
-            _ if shape.has_one_result() => led,
-            _ => led * layout.ranks() as f64,
-        };
+        let whole = self.led_bytes(recipe, bytes, domain.ranks);
 
         let phase = |collective, bytes: f64| domain.plan(&Call::new(collective, bytes.ceil() as usize, DataType::U8));
         let (before, after) = match shape {
@@ -249,11 +271,20 @@ impl Cluster {
         let (wire, posting) = (traffic.load * whole * byte, chunks * lanes_led * traffic.messages * network.message);
         // A hop includes its first message. A channel writes its data to the net buffer, and reads what comes there.
         let one_posting = (posting / chunks - traffic.hops * network.message).max(0.0);
-        let copying = host.max((2.0 + traffic.reduced) * whole * network.channel_byte);
+        let reading =
+            (reads_in_host(recipe, domain.ranks) * whole - chunks * FLIGHT_BYTES).max(0.0) * network.block_byte;
+        let by_one_block = reading.max((2.0 + traffic.reduced) * whole * network.channel_byte);
+        let shares = self.shares(recipe, bytes.div_ceil(*channels), domain.ranks).clamp(1, 1 + domain.helpers);
+        let (copying, blocks) =
+            (host.max(by_one_block / shares as f64), (channels * shares).min(channels + domain.helpers));
+        if shares > 1 {
+            latency += (traffic.hops + 2.0) * TICKET_SECONDS;
+        }
         let one_chunk = latency + one_posting + (copying + wire) / chunks;
         // A NIC sends while the next message is posted, but a socket's bytes and its calls take the same thread.
         let sending = if network.socket_channels.is_some() { wire + posting } else { wire.max(posting) };
         let steady = if network.shares_links { host + sending } else { host.max(sending) };
+        let steady = steady.max(reading / blocks as f64);
         // One chunk goes all the way on its own and the rest follow at the pace of the slowest stage, but a channel has
         // only one under way.
         let seconds = launch + (one_chunk + steady * (chunks - 1.0) / chunks).max(rounds * one_chunk);
@@ -265,6 +296,20 @@ impl Cluster {
         // The root of a tree receives on the way up what it sends on the way down.
         let is_two_way = (recipe.collective, recipe.algorithm) == (Collective::AllReduce, NetworkAlgorithm::Tree);
         Prediction { seconds, limit, network_bytes: traffic.load * whole / if is_two_way { 2.0 } else { 1.0 } }
+    }
+}
+
+/// What a rank's moves within its host read, as a multiple of the data in its lanes.
+fn reads_in_host(recipe: &Recipe, ranks: usize) -> f64 {
+    let (shape, ranks) = (recipe.shape(), ranks as f64);
+    let collecting = match shape {
+        Shape { split_output: true, .. } => 0.0,
+        Shape { reduces: true, .. } => 2.0 * ranks - 1.0,
+        _ => ranks,
+    };
+    match recipe.collective {
+        Collective::AllToAll => 3.0,
+        _ => collecting + if shape.split_input { 0.0 } else { ranks },
     }
 }
 

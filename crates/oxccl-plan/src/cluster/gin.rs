@@ -98,7 +98,7 @@ impl GinMeans {
     /// The seconds of a call on the slowest kind of host, what takes most of them, and the kernel's blocks. `first_call` is
     /// the time of the call of one element that goes first.
     pub(crate) fn predict(&self, cluster: &Cluster, call: &Call, first_call: f64) -> (f64, Limit, usize) {
-        let blocks = call.segment_bytes().div_ceil(GIN_SHARE_BYTES).min(GIN_BLOCKS).min(cluster.channels());
+        let blocks = call.segment_bytes().div_ceil(GIN_SHARE_BYTES).min(GIN_BLOCKS).min(cluster.blocks());
         let predict = |kind| self.predict_on(kind, cluster.layout().ranks(), call, blocks, first_call);
         let slowest = cluster.kinds().iter().map(predict).max_by(|a, b| a.0.total_cmp(&b.0));
         slowest.map(|(seconds, limit)| (seconds, limit, blocks)).expect("a cluster has a host")

@@ -32,6 +32,8 @@ pub struct NetworkCosts {
     pub step: f64,
     /// Each byte that one channel moves to or from the net buffer.
     pub channel_byte: f64,
+    /// Each byte that one block reads within the host. On the CPU, one thread runs all channels, and this is zero.
+    pub block_byte: f64,
     /// Each byte to or from a fixed neighbour, while all of the host's ranks use their NICs.
     pub byte: f64,
     /// The same when the peer keeps changing.
@@ -47,7 +49,8 @@ impl NetworkCosts {
     pub fn new([hop, byte]: [f64; 2], on_gpu: bool, shares_links: bool) -> Self {
         let (message, step) = (hop * MESSAGE_SHARE_OF_HOP, if on_gpu { GPU_STEP_SECONDS } else { 0.0 });
         let (channel_byte, scattered_byte) = (1.0 / BLOCK_BANDWIDTH, byte / SCATTERED_EFFICIENCY);
-        Self { hop, message, step, channel_byte, byte, scattered_byte, socket_channels: None, shares_links }
+        let block_byte = if on_gpu { channel_byte } else { 0.0 };
+        Self { hop, message, step, channel_byte, block_byte, byte, scattered_byte, socket_channels: None, shares_links }
     }
 
     /// For a running rank, whose connections use an RDMA port of so many gigabits a second, or else sockets.

@@ -59,7 +59,7 @@ fn chosen(hosts: usize, collective: Collective, count: usize, filter: &str) -> N
 #[test]
 fn each_algorithm_wins_somewhere() {
     assert_eq!(chosen(4, AllReduce, 256, ""), OneShot);
-    assert_eq!(chosen(16, AllReduce, 1 << 18, ""), Direct);
+    assert_eq!(chosen(8, AllGather, 256, ""), Direct);
     assert_eq!(chosen(1024, AllReduce, 1 << 20, ""), HalvingDoubling);
     assert_eq!(chosen(1024, Broadcast, 256, ""), Tree);
     assert_eq!(chosen_plan(&uniform(4, 2), &call(AllGather, 1 << 28, 0), "").recipe.algorithm, Ring);

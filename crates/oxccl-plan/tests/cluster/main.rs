@@ -32,7 +32,7 @@ fn domain(ranks: usize) -> Domain {
         zero_copy_bytes: 0,
         packets: None,
     };
-    Domain { ranks, channels: 32, staging_bytes: 1 << 20, costs }
+    Domain { ranks, channels: 32, helpers: 0, staging_bytes: 1 << 20, costs }
 }
 
 /// Every rank has a NIC of 50 GB/s.

@@ -10,7 +10,8 @@ fn selector(machine: &Machine, gpus: &[usize], level: Option<PeerLevel>, in_swit
     let placement = Placement::new(machine, gpus.iter().map(|&gpu| GpuId(gpu)).collect(), level);
     let links = placement.links(in_switch.into());
     let packets = PacketSizes { slot_bytes: 8 << 10, round_bytes: 1024, cached_bytes: 4 << 20 };
-    let team = GpuTeam { placement, channels: 32, memory_bandwidth: 2e12, packets, staging_bytes: 256 << 10 };
+    let team =
+        GpuTeam { placement, channels: 32, helpers: 0, memory_bandwidth: 2e12, packets, staging_bytes: 256 << 10 };
     Selector::new(Cluster::of_host(team.domain()), AlgorithmFilter::default()).with_links(links)
 }
 

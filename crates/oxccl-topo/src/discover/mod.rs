@@ -43,11 +43,14 @@ impl fmt::Display for Capability {
 /// One source that discovery asked.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 pub struct Probe {
-    /// `PCI`, `KFD`, `UALoE`, `NVML` or `RDMA`.
+    /// `PCI`, `KFD`, `UALoE`, `NVML` or `RDMA`; or `GPU links`, if some of those are unknown.
     pub name: &'static str,
     /// Its answer.
     pub capability: Capability,
 }
+
+/// A probe that is there only if the drivers describe some GPUs and not others, as when each container has one.
+pub(crate) const GPU_LINKS: &str = "GPU links";
 
 /// The `gpu` element of each GPU that a driver knows.
 type Gpus = BTreeMap<BusId, Element>;
@@ -134,6 +137,9 @@ fn discover(
     };
     known.extend(probes.record("NVML", nvidia));
     bus_ids.extend(known.keys());
+    if let Some(hidden) = bus_ids.iter().find(|id| !known.is_empty() && !known.contains_key(id)) {
+        probes.record::<()>(GPU_LINKS, Err(Capability::Absent(format!("no driver here shows the GPU at {hidden}"))));
+    }
 
     let mut system = described.unwrap_or_else(|| sysfs.system());
     if !restricted {

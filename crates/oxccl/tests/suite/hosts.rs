@@ -45,6 +45,7 @@ pub fn jobs() -> Vec<Job> {
             job("scalar_is_read_in_stream_order", PAIR, streams::scalar_is_read_in_stream_order),
             job("through_host", TRIO, long_calls).with("NCCL_P2P_DISABLE", "1"),
             job("every_small_float", PAIR, results::every_small_float),
+            job("helpers", &[0, 1, 2, 1], helpers),
         ]);
     }
     let on_cpu = |name: &str, hosts, scenario| Job::on_hosts(name, Target::Cpu, hosts, scenario);
@@ -96,6 +97,43 @@ fn long_calls(seat: &Seat) {
         &seat.join(),
         [AllReduce, Broadcast, AllGather, ReduceScatter, AllToAll, AllToAllV].into_iter().zip(1..).map(case),
     );
+}
+
+/// On three hosts, the moves of large calls are shared with blocks that have no channel, and that may have sends too.
+fn helpers(seat: &Seat) {
+    use Collective::*;
+    let rank = seat.join();
+    let kinds = [
+        (AllReduce, DataType::Bf16, Op::ScaledSum, 1_500_001),
+        (AllGather, DataType::U8, Op::Sum, 700_001),
+        (ReduceScatter, DataType::F32, Op::Sum, 100_001),
+        (AllToAll, DataType::U64, Op::Sum, 30_001),
+    ];
+    let calls = kinds.map(|(collective, data_type, op, count)| Call { op, ..Call::new(collective, count, data_type) });
+    for call in calls {
+        assert!(raw::selector_of(&rank.comm).plan_group(&[call], usize::MAX, rank.rank).helpers > 0, "{call}");
+    }
+    run_cases(
+        &rank,
+        calls.into_iter().zip(1..).map(|(call, seed)| Case { call, data_seed: seed, placement_seed: seed }),
+    );
+
+    rank.release_all();
+    let exchange = Call::new(AllToAllV, 1 << 17, DataType::U32);
+    let cases = [calls[1], exchange, calls[2]].map(|call| Case { call, data_seed: 1, placement_seed: 7 }.place(&rank));
+    // SAFETY: the buffers are in the rank's arenas.
+    rank.finish(unsafe { Batch::with_spare(|batch| cases.iter().try_for_each(|case| case.push(&rank, batch))) })
+        .unwrap();
+    cases.iter().for_each(|case| case.verify(&rank));
+
+    // Helpers end when their channels give up.
+    let child = failures::child(&rank.comm, seat);
+    let call = Call { count: calls[1].count + usize::from(rank.rank == 2), ..calls[1] };
+    let case = Case { call, data_seed: 1, placement_seed: 1 }.place(&child);
+    failures::parent_barrier(&rank.comm);
+    assert_fails(child.finish(case.submit(&child)), InvalidUsage, &["differs"]);
+    case.verify_failed(&child);
+    failures::parent_barrier(&rank.comm);
 }
 
 fn exchange(seat: &Seat) {

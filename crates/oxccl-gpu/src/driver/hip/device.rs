@@ -290,8 +290,8 @@ impl CopyApi for HipDevice {
         })
     }
 
-    fn stream_past_kernels(&self) -> Result<Option<Stream>> {
-        self.create_urgent_stream().map(Some)
+    fn stream_past_kernels(&self) -> Option<Stream> {
+        self.create_urgent_stream().ok()
     }
 
     /// HIP takes a peer's memory, once it is opened here, for this device's own, and would copy it with a kernel.

@@ -160,6 +160,16 @@ fn nvlink_bridge_on_an_old_nvml() {
     assert_eq!(machine.path(GpuId(0), GpuId(1)).hops.len(), 1);
 }
 
+/// As when each rank has a container that shows one GPU.
+#[test]
+fn a_gpu_that_the_driver_hides_is_not_taken_for_one_without_links() {
+    let host = Host::bare();
+    host.nvml("BRIDGED");
+    let [shown, hidden] = ["0000:20:00.0", "0000:30:00.0"].map(|other| host.discover(Some(&["0000:10:00.0", other])));
+    assert!(shown.knows_gpu_links() && !hidden.knows_gpu_links());
+    assert!(hidden.allows_peer_access(GpuId(0), GpuId(1), Some(crate::PeerLevel::Pxb)));
+}
+
 #[test]
 fn nvlink_pod_member() {
     let host = Host::new();
