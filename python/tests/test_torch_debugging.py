@@ -84,7 +84,8 @@ def test_the_detail_level_compares_shapes(rank: Rank) -> None:
     dist.destroy_process_group(group)
 
 
-def test_the_flight_recorder_shows_the_rank_that_is_behind(new_rank: Rank) -> None:
+@pytest.mark.parametrize("ending", ["timeout", "monitored barrier"])
+def test_the_flight_recorder_shows_the_rank_that_is_behind(new_rank: Rank, ending: str) -> None:
     from torch.distributed.flight_recorder import fr_trace
 
     folder = Path(new_rank.folder) / "dumps"
@@ -112,16 +113,20 @@ def test_the_flight_recorder_shows_the_rank_that_is_behind(new_rank: Rank) -> No
     new_rank.flag(f"ready {new_rank.number}")
     for other in range(new_rank.size):
         new_rank.await_flag(f"ready {other}")
-    if new_rank.number != 2:
+    # The barrier leaves the communicator whole, as a failure on the GPU does, so only the store tells the others.
+    if new_rank.number == 0 and ending == "monitored barrier":
+        with pytest.raises(oxccl.RankTimeoutError):
+            dist.monitored_barrier(timeout=timedelta(milliseconds=10))
+    elif new_rank.number != 2 and ending == "timeout":
         dist.group.WORLD.set_timeout(timedelta(milliseconds=100))
         with pytest.raises(oxccl.RankTimeoutError):
             work.wait()
     while not any("dump is in" in record.getMessage() for record in written.buffer):
         time.sleep(0.005)
     new_rank.flag(f"dumped {new_rank.number}")
+    for other in range(new_rank.size):
+        new_rank.await_flag(f"dumped {other}")
     if new_rank.number == 0:
-        for other in range(new_rank.size):
-            new_rank.await_flag(f"dumped {other}")
         with mock.patch.object(logging.Logger, "handle") as handle:
             fr_trace.main([str(folder)])
         report = "\n".join(call.args[0].getMessage() for call in handle.call_args_list)

@@ -58,7 +58,10 @@ class ProcessGroup(dist.ProcessGroup):
         self._sequence_number = self._splits = 0
         self._is_child = False
         self._compares_shapes = dist.get_debug_level() == dist.DebugLevel.DETAIL
-        self._track = recorder.Track(self, global_ranks, self._links.host.check) if recorder.capacity() else None
+        self._track: recorder.Track | None = None
+        if recorder.capacity():
+            self._track = recorder.Track(self, global_ranks, self._links.store, self._links.host.check)
+            self._links.tell_of_gpu_errors(self._track.note_error)
         self._is_observed = self._compares_shapes or self._track is not None
 
     def _run(self, name: str, job: Job, results: Sequence[Tensor], inputs: Sequence[Tensor], opts: Any) -> dist.Work:
@@ -236,7 +239,12 @@ class ProcessGroup(dist.ProcessGroup):
     def monitored_barrier(self, timeout: timedelta | None = None, wait_all_ranks: bool = False) -> None:
         self._unread.check()
         seconds = self._links.timeout if timeout is None else timeout.total_seconds()
-        self._roll_call.attend(self._title, seconds, wait_all_ranks)
+        try:
+            self._roll_call.attend(self._title, seconds, wait_all_ranks)
+        except Error as error:
+            if self._track is not None:
+                self._track.note_error(error)
+            raise
         # The rank that serves the store must not exit while others still read it.
         self.barrier().wait()
 

@@ -63,6 +63,8 @@ class Rendezvous(NamedTuple):
     title: str | None = None
     # Shows a wait in the store for a rank of the group.
     show_wait: Callable[[int], Notice] | None = None
+    # Hears of each error that a call meets.
+    on_error: Callable[[Error], None] | None = None
 
 
 class Link:
@@ -123,7 +125,7 @@ class Link:
             self.worker.stop(STOP_SECONDS)
 
     def _join(self) -> Communicator:
-        store, name, members, rank, timeout, _, max_blocks, global_rank, title, _ = self._rendezvous
+        store, name, members, rank, timeout, _, max_blocks, global_rank, title, *_ = self._rendezvous
         if rank > 0:
             if rank == 1:
                 store.set(f"{name} wanted", "")
@@ -186,6 +188,8 @@ class Link:
         error = translate(error)
         error.ranks = tuple(self._rendezvous.members[rank] for rank in error.ranks)
         self._has_raised |= not isinstance(error, InvalidArgumentError)
+        if self._rendezvous.on_error is not None:
+            self._rendezvous.on_error(error)
         return error
 
 
@@ -206,7 +210,7 @@ class GpuLink(Link):
         return GpuWork(outcome, results, self.device, self.check)
 
     def synchronize(self) -> None:
-        self.connect().synchronize()
+        self.call(Communicator.synchronize)
         torch.cuda.current_stream(self.device).synchronize()
 
     def _hand_over(self, tensors: Sequence[torch.Tensor]) -> torch.cuda.Event:

@@ -8,7 +8,7 @@ import os
 import sys
 import threading
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 import torch.distributed as dist
@@ -62,6 +62,10 @@ class Links:
         """PyTorch describes a group after it has made it, and before its first call."""
         self._rendezvous = self._rendezvous._replace(title=title)
         self.host.connect().rename(title)
+
+    def tell_of_gpu_errors(self, on_error: Callable[[Exception], None]) -> None:
+        """Those come after their calls have returned."""
+        self._rendezvous = self._rendezvous._replace(on_error=on_error)
 
     def set_timeout(self, timeout: float) -> None:
         if timeout <= 0:

@@ -3,6 +3,7 @@
 PyTorch's own recorder takes entries only from C++, so its two functions that dump are made to add these.
 """
 
+import contextlib
 import functools
 import itertools
 import json
@@ -29,6 +30,8 @@ from .work import CpuWork
 FORMAT_VERSION = "2.10"
 # How often a rank that is in no call looks whether its groups have failed.
 WATCH_SECONDS = 0.5
+# A rank sets this key of its group's store when one of its calls has failed.
+FAILED = "dump"
 
 # The calls that `torchfrtrace` knows by other names.
 _NAMES = {
@@ -71,14 +74,14 @@ class Recorder:
         c10d._dump_fr_trace, c10d._dump_fr_trace_json = dump, dump_json
         self._dump = dump
 
-    def write(self, track: "Track") -> None:
-        """Writes this rank's file, at a group's first failure."""
+    def write(self, track: "Track") -> bool:
+        """Writes this rank's file if this is the group's first failure, and says whether it is."""
         cache = _setting("XDG_CACHE_HOME") or "~/.cache"
         prefix = _setting("TORCH_FR_DUMP_TEMP_FILE", "TORCH_NCCL_DEBUG_INFO_TEMP_FILE")
         path = Path(f"{prefix or f'{cache}/torch/comm_lib_trace_rank_'}{track.global_rank}").expanduser()
         with self._dumping:
             if track.has_failed:
-                return
+                return False
             track.has_failed = True
             try:
                 path.parent.mkdir(parents=True, exist_ok=True)
@@ -87,6 +90,7 @@ class Recorder:
                 logging.getLogger("oxccl").error("cannot write the flight recorder's dump: %s", error)
             else:
                 logging.getLogger("oxccl").warning("the flight recorder's dump is in %s", path)
+        return True
 
     def _add_to(self, dump: dict[str, Any], has_entries: Any, has_frames: Any, only_active: Any) -> dict[str, Any]:
         dump["comm_lib_version"] = dump.get("comm_lib_version") or f"oxccl {__version__}"
@@ -105,7 +109,8 @@ _recorder = functools.cache(Recorder)
 class Track:
     """One group's part of the record. `check` raises once the group has failed."""
 
-    def __init__(self, group: Any, global_ranks: Sequence[int], check: Callable[[], None]) -> None:
+    def __init__(self, group: Any, global_ranks: Sequence[int], store: dist.Store, check: Callable[[], None]) -> None:
+        self._store = store
         self.recorder, self.has_failed = _recorder(), False
         self.id, self.global_rank = len(self.recorder.tracks), global_ranks[group.rank()]
         self.names = group.getGroupName(), group.getGroupDesc()
@@ -167,15 +172,29 @@ class Track:
         self.recorder.entries.append(fields)
         return Entry(self, fields, is_on_cpu=all(tensor.is_cpu for tensor in sides["output"]))
 
+    def note_error(self, error: BaseException) -> None:
+        """Has all ranks write their files, if the error is a failure."""
+        is_failure = isinstance(error, Error) and not isinstance(error, (AbortedError, InvalidArgumentError))
+        if is_failure and self.recorder.write(self):
+            with contextlib.suppress(RuntimeError):
+                self._store.set(FAILED, "")
+            # A launcher ends all ranks as soon as this one exits.
+            time.sleep(2 * WATCH_SECONDS)
+
     def _watch(self, check: Callable[[], None]) -> None:
-        try:
-            while True:
-                time.sleep(WATCH_SECONDS)
+        """Only the store tells of a failure on the GPU. It may go away ahead of the group, which is no failure."""
+        while not self.has_failed:
+            time.sleep(WATCH_SECONDS)
+            try:
                 check()
-        except AbortedError:
-            pass
-        except Error:
-            self.recorder.write(self)
+                if self._store.check([FAILED]):
+                    self.recorder.write(self)
+            except AbortedError:
+                return
+            except Error:
+                self.recorder.write(self)
+            except RuntimeError:
+                return
 
 
 class Entry:
@@ -192,8 +211,8 @@ class Entry:
             self._fields.update(state="completed", retired=True, time_discovered_completed_ns=time.time_ns())
             if not self._fields["is_p2p"]:
                 self._track.last_completed = self._fields["collective_seq_id"]
-        elif isinstance(error, Error) and not isinstance(error, (AbortedError, InvalidArgumentError)):
-            self._track.recorder.write(self._track)
+        elif error is not None:
+            self._track.note_error(error)
 
 
 def _with_lists_joined(
