@@ -230,10 +230,11 @@ class ProcessGroup(dist.ProcessGroup):
         if self._links.gpu is not None:
             self._unread.check()
             self._links.gpu.synchronize()
-        has_limit = opts is not None and not opts.asyncOp and opts.timeout > NO_TIMEOUT
-        work = self._run("barrier", lambda comm: comm.barrier(), (), (), None if has_limit else opts)
-        if opts is not None and not opts.asyncOp:
-            work.wait(opts.timeout)
+        limit = NO_TIMEOUT if opts is None or opts.asyncOp else opts.timeout
+        if limit <= NO_TIMEOUT:
+            return self._run("barrier", lambda comm: comm.barrier(), (), (), opts)
+        work = self._run("barrier", lambda comm: comm.barrier(), (), (), None)
+        work.wait(limit)
         return work
 
     def monitored_barrier(self, timeout: timedelta | None = None, wait_all_ranks: bool = False) -> None:
