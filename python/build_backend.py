@@ -20,12 +20,7 @@ HOME = Path("python/oxccl/home")
 
 def lay_out_home() -> None:
     shutil.rmtree(HOME, ignore_errors=True)
-    subprocess.run(["cargo", "xtask", "install", "--prefix", HOME], check=True)
-    # A wheel holds no links. A linker follows a script as well, and `oxccl exec` makes links for the loader.
-    for link in [path for path in HOME.glob("lib/*.so") if path.is_symlink()]:
-        target = link.readlink()
-        link.unlink()
-        link.write_text(f"INPUT({target})\n")
+    subprocess.run(["cargo", "xtask", "install", "--no-links", "--prefix", HOME], check=True)
 
 
 def build_wheel(*arguments: Any, **options: Any) -> str:

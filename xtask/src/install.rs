@@ -1,12 +1,12 @@
-//! Builds the library and the command, and lays them out.
+//! Lays out the library, its headers and the command in a folder.
 
 use std::fs;
-use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
+use std::path::Path;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 
-const WORKSPACE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/..");
+use crate::build::{Built, WORKSPACE};
+
 const HEADERS: &str = "crates/oxccl-capi/include";
 
 const BUILD_SYSTEM_FILES: [(&str, &str); 5] = [
@@ -17,67 +17,33 @@ const BUILD_SYSTEM_FILES: [(&str, &str); 5] = [
     ("lib/cmake/rccl/rccl-config-version.cmake", include_str!("../install/NCCLConfigVersion.cmake")),
 ];
 
-pub fn install(prefix: &Path, library_only: bool) -> Result<()> {
-    let packages: &[&str] = if library_only { &["oxccl-capi"] } else { &["oxccl-capi", "oxccl-cli"] };
-    let built = build(packages)?;
-    let find = |name| built.iter().find(|path| path.ends_with(name)).with_context(|| format!("cargo built no {name}"));
-    if !library_only {
-        let command = find("oxccl")?;
+/// How the names that linkers look for lead to the libraries.
+#[derive(Clone, Copy)]
+pub enum Links {
+    Symbolic,
+    /// A wheel holds no links. A linker follows a script as well, and `oxccl exec` makes links for the loader.
+    Scripts,
+}
+
+pub fn install(built: &Built, prefix: &Path, links: Links) -> Result<()> {
+    if let Some(command) = &built.command {
         place(&prefix.join("bin/oxccl"), |path| fs::copy(command, path).map(drop))?;
     }
-    lay_out_library(prefix, find("libnccl.so")?)?;
-    println!("installed in {}", prefix.display());
-    Ok(())
-}
-
-/// The files that cargo made, wherever its configuration puts them.
-fn build(packages: &[&str]) -> Result<Vec<PathBuf>> {
-    let mut cargo = Command::new(std::env::var_os("CARGO").unwrap_or("cargo".into()));
-    // `cargo run` sets these for this program. ring's build script watches them, so all would be built anew.
-    let is_ours = |name: &str| name.starts_with("CARGO_MANIFEST_") || name.starts_with("CARGO_PKG_");
-    for (name, _) in std::env::vars_os().filter(|(name, _)| name.to_str().is_some_and(is_ours)) {
-        cargo.env_remove(name);
+    for (library, name, soname) in
+        [(&built.nccl, "libnccl.so", "libnccl.so.2"), (&built.rccl, "librccl.so", "librccl.so.1")]
+    {
+        place(&prefix.join("lib").join(soname), |path| fs::copy(library, path).map(drop))?;
+        place(&prefix.join("lib").join(name), |path| match links {
+            Links::Symbolic => std::os::unix::fs::symlink(soname, path),
+            Links::Scripts => fs::write(path, format!("INPUT({soname})\n")),
+        })?;
     }
-    let output = cargo
-        .args(["build", "--release", "--message-format=json-render-diagnostics", "--manifest-path"])
-        .arg(Path::new(WORKSPACE).join("Cargo.toml"))
-        .args(packages.iter().map(|package| format!("--package={package}")))
-        .stderr(Stdio::inherit())
-        .output()
-        .context("cannot run cargo")?;
-    ensure!(output.status.success(), "the release build failed");
-    let mut files = Vec::new();
-    for message in serde_json::Deserializer::from_slice(&output.stdout).into_iter::<serde_json::Value>() {
-        let message = message.context("cannot read cargo's output")?;
-        files.extend(
-            message["filenames"].as_array().into_iter().flatten().filter_map(|name| name.as_str()).map(PathBuf::from),
-        );
-    }
-    Ok(files)
-}
-
-fn lay_out_library(prefix: &Path, library: &Path) -> Result<()> {
-    place(&prefix.join("lib/libnccl.so.2"), |path| fs::copy(library, path).map(drop))?;
-    place(&prefix.join("lib/libnccl.so"), |path| std::os::unix::fs::symlink("libnccl.so.2", path))?;
-    let for_rccl = with_rccl_soname(fs::read(library)?)?;
-    place(&prefix.join("lib/librccl.so.1"), |path| {
-        fs::write(path, for_rccl).and_then(|()| fs::set_permissions(path, library.metadata()?.permissions()))
-    })?;
-    place(&prefix.join("lib/librccl.so"), |path| std::os::unix::fs::symlink("librccl.so.1", path))?;
     copy_tree(&Path::new(WORKSPACE).join(HEADERS), &prefix.join("include"))?;
     let version = nccl_version(&fs::read_to_string(prefix.join("include/nccl.h"))?)?;
     for (name, template) in BUILD_SYSTEM_FILES {
         place(&prefix.join(name), |path| fs::write(path, template.replace("@VERSION@", &version)))?;
     }
     Ok(())
-}
-
-/// The two sonames have the same length, which spares a second link. The dynamic strings come ahead of all others.
-fn with_rccl_soname(mut library: Vec<u8>) -> Result<Vec<u8>> {
-    let [nccl, rccl] = [b"\0libnccl.so.2\0", b"\0librccl.so.1\0"];
-    let at = library.windows(nccl.len()).position(|bytes| bytes == nccl).context("the library has no soname")?;
-    library[at..][..rccl.len()].copy_from_slice(rccl);
-    Ok(library)
 }
 
 fn copy_tree(from: &Path, to: &Path) -> Result<()> {
@@ -113,15 +79,17 @@ mod tests {
     #[test]
     fn installing_again_replaces_the_library_and_spares_its_users() {
         let folder = tempfile::tempdir().unwrap();
-        let (prefix, built) = (folder.path().join("prefix"), folder.path().join("built"));
+        let [prefix, nccl, rccl] = ["prefix", "nccl", "rccl"].map(|name| folder.path().join(name));
+        let built = Built { nccl, rccl, command: None };
         let install = |content| {
-            fs::write(&built, format!("{content}\0libnccl.so.2\0")).unwrap();
-            lay_out_library(&prefix, &built).unwrap();
+            fs::write(&built.nccl, content).unwrap();
+            fs::write(&built.rccl, format!("{content} for RCCL")).unwrap();
+            install(&built, &prefix, Links::Symbolic).unwrap();
             fs::File::open(prefix.join("lib/libnccl.so")).unwrap()
         };
         let opened = [install("old"), install("new")];
-        assert_eq!(opened.map(|file| std::io::read_to_string(file).unwrap()[..3].to_owned()), ["old", "new"]);
-        assert_eq!(fs::read(prefix.join("lib/librccl.so")).unwrap(), b"new\0librccl.so.1\0");
+        assert_eq!(opened.map(|file| std::io::read_to_string(file).unwrap()), ["old", "new"]);
+        assert_eq!(fs::read(prefix.join("lib/librccl.so")).unwrap(), b"new for RCCL");
         assert!(prefix.join("include/oxccl.h").is_file() && prefix.join("include/rccl/rccl.h").is_file());
         assert!(fs::read_to_string(prefix.join("lib/pkgconfig/nccl.pc")).unwrap().contains("Version: 2.32.7\n"));
     }

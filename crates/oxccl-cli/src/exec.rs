@@ -68,11 +68,10 @@ fn check_library(path: &Path) -> Result<()> {
     Ok(())
 }
 
-/// An installed librccl is a copy of the library that differs in its soname alone.
+/// An installed librccl is the same code under another soname. The folder may also hold the real one.
 fn has_all_names(library: &Path) -> bool {
-    let size = |path: &Path| path.metadata().map(|file| file.len()).ok();
     library.with_file_name(NAMES[1]).canonicalize().ok() == library.canonicalize().ok()
-        && RCCL_NAMES.iter().all(|name| size(&library.with_file_name(name)) == size(library))
+        && RCCL_NAMES.iter().all(|name| check_library(&library.with_file_name(name)).is_ok())
 }
 
 /// The loader's variables have separators and substitutions, but no quoting.
