@@ -26,7 +26,7 @@ pub fn create(
         return Ok(Err(refusal));
     }
     let cluster = shared.selector(on_gpu).cluster();
-    let blocks = if on_gpu { cluster.channels() } else { 1 };
+    let blocks = if on_gpu { cluster.blocks() } else { 1 };
     let mut plan = ExpertPlan::new(shape, data_type, cluster.layout(), shared.reach.rank, blocks);
 
     // The queue's counts and the kernels' state follow the window.

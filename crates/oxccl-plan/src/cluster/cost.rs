@@ -39,6 +39,7 @@ pub struct Cluster {
     layout: HostLayout,
     kinds: Vec<HostCosts>,
     net: NetLayout,
+    blocks: usize,
     staging_bytes: usize,
 }
 
@@ -82,6 +83,10 @@ impl Cluster {
         }
         let most = if layout.hosts() > 1 { MOST_NETWORK_CHANNELS } else { usize::MAX };
         let channels = kinds.iter().map(|kind| kind.domain.channels - kind.domain.helpers).min().unwrap_or(1).min(most);
+        // No host may launch more blocks than it has room for, and all hosts plan with the same numbers.
+        let blocks = kinds.iter().map(|kind| kind.domain.channels).min().unwrap_or(1).min(most);
+        let helpers = kinds.iter().map(|kind| kind.domain.helpers).fold(blocks - channels, usize::min);
+        kinds.iter_mut().for_each(|kind| kind.domain.helpers = helpers);
         let staging_bytes =
             kinds.iter().filter(|kind| kind.domain.ranks > 1).map(|kind| kind.domain.staging_bytes).min();
         let staging_bytes = staging_bytes.unwrap_or(usize::MAX);
@@ -93,7 +98,7 @@ impl Cluster {
         }
         kinds.sort_by_key(|kind| kind.domain.ranks);
         kinds.dedup_by_key(|kind| kind.domain.ranks);
-        Ok(Self { net: NetLayout::new(&layout, channels), layout, kinds, staging_bytes })
+        Ok(Self { net: NetLayout::new(&layout, channels), layout, kinds, blocks, staging_bytes })
     }
 
     /// The ranks of a single host. Only GIN's proxy has a use for its network, which is sockets.
@@ -120,9 +125,9 @@ impl Cluster {
         self.net.channels
     }
 
-    /// The most blocks that all ranks have.
+    /// The most blocks in a launch, which all ranks have.
     pub fn blocks(&self) -> usize {
-        self.kinds.iter().map(|kind| kind.domain.channels).min().unwrap_or(1)
+        self.blocks
     }
 
     /// How many blocks' worth of moves a chunk has, in a task of `bytes` on a host of so many `ranks`.

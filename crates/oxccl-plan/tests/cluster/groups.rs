@@ -123,3 +123,22 @@ fn more_kinds_of_small_calls_than_channels_are_left_to_programs() {
     let calls: Vec<_> = (0..3).map(|root| call(Broadcast, 3, root)).collect();
     assert_eq!([2, 3].map(|channels| gpus().plan_parts(&calls, channels).is_some()), [false, true]);
 }
+
+#[test]
+fn channels_and_helpers_fit_in_the_blocks_of_every_host() {
+    use oxccl_plan::cluster::{Cluster, HostCosts, NetworkCosts};
+    let launched = |blocks: [usize; 3]| {
+        let host = |blocks: usize| HostCosts {
+            domain: oxccl_plan::Domain { channels: blocks, helpers: blocks - (blocks / 2).min(8), ..crate::domain(1) },
+            network: NetworkCosts::new([2e-6, 2e-11], true, false),
+        };
+        let cluster = Cluster::new(oxccl_plan::HostLayout::uniform(3, 1).unwrap(), blocks.map(host).into()).unwrap();
+        let plan = Selector::new(cluster, AlgorithmFilter::default()).plan_group(
+            &[call(AllReduce, 1 << 28, 0)],
+            usize::MAX,
+            2,
+        );
+        plan.channels() + plan.helpers
+    };
+    assert_eq!([[132; 3], [32, 32, 4]].map(launched), [32, 4]);
+}
