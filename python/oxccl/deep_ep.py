@@ -174,7 +174,7 @@ class Buffer:
         elif topk_idx is None or num_tokens_per_rank is None or num_tokens_per_expert is None:
             raise InvalidArgumentError("dispatch: give a `handle`, or `topk_idx` and the counts of get_dispatch_layout")
         else:
-            ids, room, most = topk_idx, num_worst_tokens, -(-num_worst_tokens // self.group_size)
+            ids, room, most = topk_idx.clone(), num_worst_tokens, -(-num_worst_tokens // self.group_size)
             if not num_worst_tokens:
                 room, most, per_expert = self._count(len(rows), num_tokens_per_rank, num_tokens_per_expert)
             most = min(max(1 << (most - 1).bit_length(), _LEAST_TOKENS), _MOST_TOKENS)

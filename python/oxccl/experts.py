@@ -113,7 +113,9 @@ class Experts:
             raise InvalidArgumentError(f"dispatch: `ids` holds {ids.dtype}, not integers")
         if weights is not None and layout == "expert-major":
             raise InvalidArgumentError("dispatch: in the expert-major layout, `weights` go to the combine")
-        ids, weights = ids.long().contiguous(), None if weights is None else weights.float()
+        # A backward pass sends by these ids again, and the caller may have refilled its own by then.
+        ids = ids.to(torch.int64, copy=torch.is_grad_enabled()).contiguous()
+        weights = None if weights is None else weights.float()
         is_fp8, is_tracked = fp8 or scales is not None, _is_tracked(rows, weights)
         if is_tracked and (is_fp8 or send_only):
             raise InvalidArgumentError("dispatch: autograd works with neither FP8 nor `send_only`")
@@ -190,8 +192,8 @@ class Experts:
     def return_to_senders(self, values: Tensor, dispatched: Dispatched) -> Tensor:
         """Sums `top_k` float32 values for each row, over the rows of each of this rank's tokens on all ranks."""
         used, tokens = dispatched.used(), self.comm.size * self.max_tokens
-        # Rows without a token go to one more row, which is dropped.
-        places = dispatched.sources.long().where(used, tokens).flatten()
+        # Rows without a token go to one more row, which is dropped. After a failure, the sources may be anything.
+        places = dispatched.sources.long().where(used, tokens).clamp(0, tokens).flatten()
         terms = values.new_zeros(tokens + 1, self.top_k).index_add_(0, places, values.reshape(-1, self.top_k))
         self.comm.reduce_scatter(terms[:tokens], sums := values.new_empty(self.max_tokens, self.top_k))
         return sums[: len(dispatched.sent_ids)]
@@ -295,7 +297,7 @@ class _Combine(torch.autograd.Function):
         own = weights.new_zeros(experts.max_tokens, 2, experts.top_k)
         own[: len(weights)] = torch.stack([got.sent_ids.float(), weights.detach()], 1)
         comm.all_gather(own, everyone := own.new_empty(comm.size * experts.max_tokens, 2, experts.top_k))
-        row_ids, row_weights = everyone[got.sources.long().where(used[..., 0], 0)].unbind(-2)
+        row_ids, row_weights = everyone[got.sources.long().clamp(0, len(everyone) - 1)].unbind(-2)
         own_ids = comm.rank * experts.local_experts + torch.arange(experts.local_experts, device=used.device)
         chosen = used & (row_ids == own_ids[:, None, None])
         products = (of_rows.float() * rows.detach()).sum(-1, keepdim=True)

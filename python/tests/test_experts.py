@@ -45,6 +45,8 @@ def test_a_mixture_and_its_gradients(rank: Rank, layout: Layout) -> None:
         got = experts.dispatch(inputs[0], ids, inputs[1], layout=layout)
         output = experts.combine(mixture(got.rows, got.ids, got.weights, inputs[2]).bfloat16(), got)
         assert layout != "flat" or got.used().all()
+    # As when one buffer holds the ids of every layer.
+    ids.fill_(0)
     output.backward(values.roll(1, 1))
 
     gains = all_gains(rank).requires_grad_()

@@ -65,7 +65,10 @@ impl ExpertBuffer {
     /// # Safety
     /// The stream must be live.
     pub unsafe fn receive(&mut self, stream: Option<Stream>) -> Result<()> {
-        let work = self.sent.ok_or_else(|| Error::usage("receive: the expert buffer has sent nothing"))?;
+        let Some(work) = self.sent else {
+            // A failure makes the buffer forget its call.
+            return self.comm.check().and(Err(Error::usage("receive: the expert buffer has sent nothing")));
+        };
         self.check_device(&work, stream)?;
         // SAFETY: whoever sent the call vouches for its buffers.
         let outcome = unsafe { self.issue(&work, Halves::Receive, stream) };
