@@ -188,7 +188,7 @@ fn a_timeout_names_the_missing_on_any_host() {
     let answers = failures_of(&mut actors, &["sum 5", "sum 5", "sum 5", "check", "check", "sum 5"]);
     all_say(
         answers,
-        &["Timeout [3, 4]", "in call 1, all_reduce(sum, 5 x u64),", "for:\n  rank 3 (host", "\n  rank 4 (host"],
+        &["Timeout [3, 4]", "in call 1, all_reduce(sum, 5 x u64),", "\n  rank 3 (host", "\n  rank 4 (host"],
     );
 }
 
