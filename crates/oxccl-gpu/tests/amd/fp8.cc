@@ -6,12 +6,6 @@
 #include <cmath>
 #include <cstdio>
 
-struct {
-  unsigned x;
-} threadIdx, gridDim;
-void oxccl_host_yield() {}
-#define OXCCL_HOST 1
-#define OXCCL_WAVE 64
 #include "formats.h"
 
 template <class Ours, class Theirs>

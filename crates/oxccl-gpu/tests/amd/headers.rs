@@ -5,7 +5,7 @@ use std::process::Command;
 use oxccl_gpu::driver::hip;
 
 use crate::code::like_built_in;
-use crate::llvm::{lay_out, output, tool};
+use crate::llvm::{FOR_THE_HOST, lay_out, output, tool};
 
 /// Each takes the list of folders that hold `hip/`.
 type Test = fn(&str);
@@ -42,7 +42,7 @@ fn bindings_agree(includes: &str) {
 fn fp8_agrees(includes: &str) {
     let include = includes.rsplit(':').next().unwrap();
     let folder = lay_out(&like_built_in(include_str!("fp8.cc")));
-    let built = output(clang(include, &folder).args(["-O1", "-ffp-contract=off", "-o", "fp8"]));
+    let built = output(clang(include, &folder).args(FOR_THE_HOST).args(["-O1", "-ffp-contract=off", "-o", "fp8"]));
     built.unwrap_or_else(|complaints| panic!("{include}: {complaints}"));
     assert_eq!(output(&mut Command::new(folder.path().join("fp8"))).as_deref(), Ok("4 formats agree\n"), "{include}");
 }

@@ -10,6 +10,15 @@ use tempfile::TempDir;
 
 pub static LLVM: LazyLock<Option<PathBuf>> = LazyLock::new(|| std::env::var_os("OXCCL_TEST_LLVM").map(Into::into));
 
+/// The compiler's arguments with which a program can run the kernels' functions, as the test driver does.
+pub const FOR_THE_HOST: [&str; 5] = [
+    "-DOXCCL_HOST",
+    "-DOXCCL_WAVE=64",
+    "-include",
+    concat!(env!("CARGO_MANIFEST_DIR"), "/src/driver/host/prelude.h"),
+    concat!(env!("CARGO_MANIFEST_DIR"), "/src/driver/host/fibers.cc"),
+];
+
 pub fn tool(name: &str) -> Command {
     Command::new(LLVM.as_ref().expect("OXCCL_TEST_LLVM is set").join(name))
 }

@@ -5,7 +5,7 @@ use std::process::Command;
 use oxccl_gpu::device_api::user_program;
 use oxccl_gpu::driver::{Program, hip};
 
-use crate::llvm::{lay_out, output};
+use crate::llvm::{FOR_THE_HOST, lay_out, output};
 
 pub const KFD_HEADER: &str = "/usr/include/linux/kfd_ioctl.h";
 
@@ -22,8 +22,7 @@ pub fn kfd_calls_agree() {
 /// `include` holds ROCr's `sdma_registers.h`.
 pub fn packets_agree(include: &str) {
     let (folder, mut compiler) = (lay_out(&user_program(include_str!("sdma_packets.cc"))), Command::new("c++"));
-    let prelude = concat!(env!("CARGO_MANIFEST_DIR"), "/src/driver/host/prelude.h");
-    compiler.current_dir(&folder).args(["-std=c++17", "-DOXCCL_HOST", "-DOXCCL_WAVE=64", "-include", prelude, "-I."]);
+    compiler.current_dir(&folder).args(["-std=c++17", "-I."]).args(FOR_THE_HOST);
     output(compiler.args(["-isystem", include, "program.cc", "-o", "packets"])).unwrap_or_else(|text| panic!("{text}"));
     assert_eq!(output(&mut Command::new(folder.path().join("packets"))).as_deref(), Ok("put 1, get 1, add 1\n"));
 }
