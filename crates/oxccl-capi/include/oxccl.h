@@ -29,7 +29,7 @@ ncclResult_t oxcclAllReduceRmsNormFp8(const void* input, const void* residual, c
                                       size_t hidden, float epsilon, ncclDataType_t datatype, ncclComm_t comm,
                                       cudaStream_t stream);
 
-/* Mixture of experts: docs/experts.md explains these calls. None of them can join a group. */
+/* Mixture of experts: docs/reference/experts.md explains these calls. None of them can join a group. */
 
 typedef struct oxcclExpertBuffer* oxcclExpertBuffer_t;
 

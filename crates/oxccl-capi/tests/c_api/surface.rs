@@ -27,7 +27,7 @@ pub fn trials(rig: &Arc<Rig>) -> Vec<Trial> {
 
 /// The status of each name that starts with one of `prefixes` in the first column of the compatibility page.
 fn statuses(prefixes: &[&str]) -> BTreeMap<String, String> {
-    let page = rig::read(format!("{CRATE}/../../docs/compatibility.md"));
+    let page = rig::read(format!("{CRATE}/../../docs/reference/compatibility.md"));
     let mut statuses = BTreeMap::new();
     for [names, status] in find_all(r"(?m)^\| (`[^|]*) \| (works|refused|ignored) \|", &page) {
         for [name] in find_all(r"`(\w+)`", names) {
@@ -92,7 +92,7 @@ fn rccl_s_undeclared_calls_link_and_answer(rig: &Rig) {
 }
 
 fn the_guide_s_example_runs(rig: &Rig) {
-    let guide = rig::read(format!("{CRATE}/../../docs/c-api.md"));
+    let guide = rig::read(format!("{CRATE}/../../docs/reference/c-api.md"));
     let [source] = find_all(r"(?s)```c\n(#include.*?)```", &guide)[0];
     let example = rig.link("example", &[rig.write("example.c", source)]);
     let said = output(&mut rig::program(&example, "cpu"));

@@ -35,7 +35,7 @@ pub enum DeviceKind {
 
 macro_rules! settings {
     ($($variable:literal => $field:ident: $type:ty = $default:expr, $parse:expr;)*) => {
-        /// Every setting; `docs/settings.md` says what each does.
+        /// Every setting; `docs/reference/settings.md` says what each does.
         #[derive(Clone, Debug)]
         pub struct Settings {
             $(#[doc = concat!("`", $variable, "`")] pub $field: $type,)*
