@@ -69,3 +69,7 @@ pub use oxccl_core::{
 pub use reduction::{Op, Reduction, ScaledSum, ScaledSumAt};
 pub use registered::DeviceBuffer;
 pub use window::{DeviceWindow, Window};
+
+#[cfg(doctest)]
+#[doc = include_str!("../../../docs/guides/rust.md")]
+struct Guide;

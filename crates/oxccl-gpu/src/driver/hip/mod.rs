@@ -1,5 +1,5 @@
-//! AMD's HIP runtime, loaded at run time, for ROCm 6.2 and later. It has not yet run on a GPU; `docs/reference/amd.md`
-//! says what was checked instead. Where HIP differs from CUDA, the code says so at that place.
+//! AMD's HIP runtime, loaded at run time, for ROCm 6.2 and later. It has not yet run on a GPU;
+//! `docs/internals/testing.md` says what was checked instead. Where HIP differs from CUDA, the code says so there.
 
 mod abi;
 mod capture;
