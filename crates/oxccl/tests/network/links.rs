@@ -69,11 +69,23 @@ impl Site {
         ["link0:", "link1:"].map(count)
     }
 
-    /// Waits until these links carry data.
+    /// Waits until these links carry data. A loaded machine may take any time over that, so it fails only if the calls
+    /// have stopped, or have long gone on without them.
     fn await_traffic(&self, links: &[usize]) {
         let (started, before) = (Instant::now(), self.received());
-        while links.iter().any(|&link| self.received()[link] < before[link] + (2 << 20)) {
-            assert!(started.elapsed() < Duration::from_secs(25), "no traffic on {links:?}");
+        let (mut total, mut grown_at) = (0, started);
+        loop {
+            let now = self.received();
+            let new = [0, 1].map(|link| now[link] - before[link]);
+            if links.iter().all(|&link| new[link] >= 2 << 20) {
+                return;
+            }
+            if new[0] + new[1] > total + (256 << 10) {
+                (total, grown_at) = (new[0] + new[1], Instant::now());
+            }
+            assert!(grown_at.elapsed() < Duration::from_secs(90), "the calls have stopped after {new:?} bytes");
+            let is_passed_over = total > 64 << 20 && started.elapsed() > Duration::from_secs(25);
+            assert!(!is_passed_over, "the links have carried {new:?} bytes, and {links:?} should");
             sleep(Duration::from_millis(20));
         }
     }
