@@ -29,6 +29,8 @@ const NEWS: u64 = u64::MAX;
 /// A stream that has been the only readable one this often is read without asking, which saves a system call on each
 /// message. The others are then asked about in one poll out of as many.
 const STREAK: u32 = 4;
+/// Streams are asked about as seldom once data has moved this often with none readable, as it does beside a NIC's.
+const QUIET: u32 = 16;
 
 pub struct Peers {
     pub all: Vec<PeerState>,
@@ -49,6 +51,7 @@ pub struct Peers {
     /// The last stream that was readable, and how many times in a row.
     streak: (usize, u32),
     unasked_polls: u32,
+    quiet_moves: u32,
     control_plane: Option<(Arc<ControlPlane>, Arc<Bell>)>,
     transport: Arc<dyn Transport>,
     /// How many rails there are.
@@ -85,6 +88,7 @@ impl Peers {
             epoll,
             streak: (0, 0),
             unasked_polls: 0,
+            quiet_moves: 0,
             control_plane,
             rails: transport.rails(),
             transport,
@@ -248,7 +252,9 @@ impl Peers {
         let has_moved = self.poll_listed(memory, finished)?;
         self.unasked_polls = self.unasked_polls.saturating_add(1);
         // A caller that has just been given its message is kept waiting by the question, so that is put off for longer.
-        let is_spared = has_favourite && self.unasked_polls < STREAK * if has_moved { 2 } else { 1 };
+        self.quiet_moves = self.quiet_moves.saturating_add(has_moved.into());
+        let is_spared =
+            (has_favourite || self.quiet_moves >= QUIET) && self.unasked_polls < STREAK * if has_moved { 2 } else { 1 };
         if is_spared || self.all.is_empty() && self.control_plane.is_none() {
             return Ok(has_moved);
         }
@@ -266,6 +272,7 @@ impl Peers {
                 self.hear_news(memory, finished)?;
             } else {
                 let index = token as usize;
+                self.quiet_moves = 0;
                 self.streak = (index, if self.streak.0 == index { self.streak.1.saturating_add(1) } else { 1 });
                 self.mark_readable(index);
             }

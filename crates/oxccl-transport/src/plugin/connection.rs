@@ -26,6 +26,10 @@ const HELLO_BYTES: usize = MAGIC.len() + 2 * size_of::<Address>();
 const GRACE: Duration = Duration::from_millis(100);
 /// A plugin has nothing to sleep on, so it is polled after an eighth of the time for which it has been idle, within these.
 const NAPS: [Duration; 2] = [Duration::from_micros(50), Duration::from_millis(1)];
+/// Most calls use few of a rank's connections, and each look at one may be a system call. So one that has had nothing to
+/// do for so many polls is looked at only once in a period, unless the thread has slept.
+const WARM_POLLS: u32 = 1 << 10;
+const COLD_PERIOD: u32 = 16;
 
 /// Each array has the channel for cells, and then that for data.
 struct Opening {
@@ -54,6 +58,9 @@ pub struct PluginConnection {
     closed_at: Option<Instant>,
     error: Option<(io::Error, Instant)>,
     idle_since: Option<Instant>,
+    idle_polls: u32,
+    /// Set while it is cold.
+    looked_at: Option<Instant>,
 }
 
 // SAFETY: a plugin's objects may be used by one thread after another.
@@ -108,6 +115,8 @@ impl PluginConnection {
             closed_at: None,
             error: None,
             idle_since: None,
+            idle_polls: 0,
+            looked_at: None,
         })
     }
 
@@ -125,6 +134,18 @@ impl PluginConnection {
             _ => self.closed_at = Some(Instant::now()),
         }
         Ok(())
+    }
+
+    /// Counts a poll, and says whether it is to call the plugin.
+    fn is_due(&mut self) -> bool {
+        self.idle_polls = self.idle_polls.wrapping_add(1);
+        let now = (self.idle_polls > WARM_POLLS).then(Instant::now);
+        let is_fresh = now.zip(self.looked_at).is_some_and(|(now, last)| now - last < NAPS[0]);
+        let is_due = !is_fresh || self.idle_polls.is_multiple_of(COLD_PERIOD);
+        if is_due {
+            self.looked_at = now;
+        }
+        is_due
     }
 
     /// Calls the plugin, and says whether anything moved.
@@ -156,6 +177,7 @@ impl PluginConnection {
 
 impl Connection for PluginConnection {
     unsafe fn send(&mut self, header: Header, source: usize) {
+        self.idle_polls = 0;
         match &mut *self.stage {
             Stage::Opening(opening) => opening.queued.push((header, source)),
             Stage::Open(halves) => halves.0.push(header, source),
@@ -163,6 +185,11 @@ impl Connection for PluginConnection {
     }
 
     fn poll(&mut self, target: &mut dyn Target, may_be_readable: bool) -> Result<Progress, Error> {
+        if !(self.is_due() || may_be_readable)
+            && let Stage::Open(halves) = &*self.stage
+        {
+            return Ok(Progress { sent: halves.0.sent(), has_moved: false, is_idle: false });
+        }
         // This is read before the last look at the plugin, since the thread may be held up at any point.
         let ended_at = self.closed_at.or(self.error.as_ref().map(|(_, since)| *since));
         let is_over = ended_at.is_some_and(|since| since.elapsed() >= GRACE);
@@ -176,7 +203,9 @@ impl Connection for PluginConnection {
             has_moved |= halves.1.deliver(target)?;
             (sent, is_held) = (halves.0.sent(), halves.1.is_held());
         }
-        self.idle_since.take_if(|_| has_moved);
+        if has_moved {
+            (self.idle_since, self.idle_polls) = (None, 0);
+        }
         // After an orderly end, nothing can be on its way.
         let is_over = is_over || self.closed_at.is_some() && self.is_delivered();
         if !is_over || has_moved || is_held {
