@@ -58,7 +58,10 @@ impl Sweep {
                     .into_iter()
                     .chain(one_lane.shape().has_one_result().then_some(one_lane))
                     .collect(),
-                _ => planner.programs(&call).map(|plan| plan.recipe).collect(),
+                _ => {
+                    let ahead = |recipe: Recipe| (call.collective == Collective::Broadcast).then(|| recipe.ahead());
+                    planner.programs(&call).flat_map(|plan| [Some(plan.recipe), ahead(plan.recipe)]).flatten().collect()
+                }
             };
             for recipe in recipes {
                 checked.plans += 1;

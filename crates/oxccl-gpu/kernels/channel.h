@@ -28,6 +28,16 @@ OXCCL_INLINE u64 channel_state(const Team& team) { return team.state + kStateCha
 // The last threads take the bookkeeping, since the first are the likeliest to have data or signals.
 OXCCL_INLINE u32 index_from_last() { return blockDim.x - 1 - threadIdx.x; }
 
+// As `Fingerprint::in_round`.
+OXCCL_INLINE u64 in_round(u64 word, u64 round) { return word ^ round * kRoundFactor; }
+
+// By one thread of block 0. The host compares this with the calls of other hosts.
+OXCCL_INLINE void announce_start(const Team& team, u64 call, u64 number) {
+  store_halves_relaxed(team.device_status + kStatusRecent + 16 * (number % kRecentCalls),
+                       {call, in_round(call, number)});
+  send_packet(team.device_status + kStatusStarted, call, flag_of(number));
+}
+
 // What a rank says of itself.
 struct Introduction {
   u64 fingerprint;

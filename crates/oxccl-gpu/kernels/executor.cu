@@ -41,7 +41,14 @@ class TaskRun {
   OXCCL_INLINE bool open(bool is_first) {
     bool ok = channel_.open();
     if (index_from_last() < group_team.ranks * kHeaderFields) channel_.send_headers<kHeaderFields>(introduce(), ok);
-    if (is_first && spans_hosts() && threadIdx.x == 0) announce_start();
+    // This is the thread that has opened the port channel.
+    if (spans_hosts() && threadIdx.x == kWave) {
+      if (is_first && blockIdx.x == 0) {
+        port_channel.call = call_number(group_team, channel_.number());
+        announce_start(group_team, group().fingerprint, port_channel.call);
+      }
+      port_channel.open_round(task_);
+    }
     if (__syncthreads_or(!ok)) return false;
     // Once the headers have come, no later wait for them has to serve transfers.
     if (!serve_until_come(channel_, kArrival)) return false;
@@ -68,13 +75,6 @@ class TaskRun {
             job_.offsets[0],     job_.views[1], job_.offsets[1]};
   }
 
-  // The host compares this with the calls of other hosts.
-  OXCCL_INLINE void announce_start() const {
-    if (blockIdx.x != 0) return;
-    u64 number = call_number(group_team, channel_.number());
-    send_packet(group_team.device_status + kStatusStarted, group().fingerprint, flag_of(number));
-  }
-
   OXCCL_INLINE bool receive_headers() {
     if (has_headers_) return true;
     has_headers_ = true;
@@ -82,9 +82,9 @@ class TaskRun {
   }
 
   OXCCL_INLINE bool run_chunk(u32 number, bool is_last) {
-    const PhaseArgs* phase = group_at<PhaseArgs>(job_.phases[is_zero_copy_]);
-    u32 exchanges = 0;
-    for (const PhaseArgs* end = phase + job_.phase_counts[is_zero_copy_]; phase < end || is_helper();
+    u32 variant = is_zero_copy_ + 2 * (task_.lead_root && port_channel.runs_ahead()), exchanges = 0;
+    const PhaseArgs* phase = group_at<PhaseArgs>(job_.phases[variant]);
+    for (const PhaseArgs* end = phase + job_.phase_counts[variant]; phase < end || is_helper();
          exchanges += phase++->exchanges != 0) {
       if (!is_helper()) {
         if (threadIdx.x == kThreads - 1) place_chunk(number, exchanges);
@@ -92,7 +92,8 @@ class TaskRun {
         // Every counterpart is resident by now, so a kernel that starts early cannot keep one out.
         bool waits_no_more = is_last && phase + 1 == end && !phase->exchanges && chunk.end == task_.end && !backlog;
         if (waits_no_more && has_headers_ && !group_team.counts_blocks) admit_next_kernel();
-        if (phase->move_count && phase->wait_count && threadIdx.x == kThreads - 1) port_channel.refresh();
+        if (phase->move_count && phase->wait_count && variant < 2 && threadIdx.x == kThreads - 1)
+          port_channel.refresh();
       }
       if ((phase->move_count || is_helper()) && __syncthreads_or(!run_shares(phase))) return false;
       if (is_helper()) return true;
@@ -100,7 +101,7 @@ class TaskRun {
       if (phase->exchanges && !exchange(phase->exchanges == kClosingExchange)) return false;
     }
     if (spans_hosts()) {
-      if (threadIdx.x == 0) port_channel.rounds++;
+      if (threadIdx.x == 0 && chunk.end < task_.end) port_channel.open_round(task_);
       __syncthreads();
     }
     return true;
@@ -117,7 +118,7 @@ class TaskRun {
       inbox = outbox - exchange_bytes;
     }
     u64 begin = begin_of(number), end = least(task_.end, begin + u64(job_.chunk_pieces) * piece);
-    u64 net = group().port.net + net_area() + group().port.signals_bytes;
+    u64 net = group().port.net + port_channel.data;
     chunk = {&job_,
              begin,
              end,
@@ -131,17 +132,11 @@ class TaskRun {
              kWaves};
   }
 
-  // Its offset in every rank's net buffer, and what its signals are set to.
-  static OXCCL_INLINE u64 net_area() {
-    return (2 * blockIdx.x + port_channel.rounds % 2) * u64(group().port.area_bytes);
-  }
-  static OXCCL_INLINE u64 signal_value() { return in_round(group().fingerprint, port_channel.rounds + 1); }
-
   // Looks at this thread's waits from `index` on, and leaves that at the first whose signal has not come.
   static OXCCL_INLINE bool have_come(const PhaseArgs& phase, u32& index, Spin& spin, bool& ok) {
     for (; index < phase.wait_count; index += kThreads) {
       const WaitStep& wait = group_at<WaitStep>(phase.waits)[index];
-      if (load_acquire(group().port.net + net_area() + 8 * wait.signal) == signal_value()) continue;
+      if (load_acquire(group().port.net + port_channel.signals + 8 * wait.signal) == port_channel.value) continue;
       // The host knows the call's number.
       ok = spin.again_for_remote(group_team, group().fingerprint, wait.peer, 1);
       return false;
@@ -166,11 +161,12 @@ class TaskRun {
     if (!receive_headers()) return false;
     // Other hosts must not be sent what a peer has poisoned.
     bool ok = !(is_zero_copy_ && threadIdx.x < phase.put_count && has_failed(group_team));
-    u64 data = net_area() + group().port.signals_bytes, piece = chunk.piece_bytes;
+    u64 data = port_channel.data, piece = chunk.piece_bytes;
     OXCCL_ROLLED for (u32 index = threadIdx.x; ok && index < phase.put_count; index += kThreads) {
       const PutStep& put = group_at<PutStep>(phase.puts)[index];
-      ok = port_channel.post(index, {data + put.from * piece, data + put.to * piece, put.pieces * piece,
-                                     net_area() + 8 * (put.signal - 1), signal_value(), put.peer, put.signal != 0});
+      ok = port_channel.post(
+          index, {data + put.from * piece, data + put.to * piece, put.pieces * piece,
+                  port_channel.signals + 8 * (put.signal - 1), port_channel.value, put.peer, put.signal != 0});
     }
     if (__syncthreads_or(!ok)) return false;
     if (threadIdx.x == 0) port_channel.tickets += phase.put_count;

@@ -44,8 +44,7 @@ class ExpertBlock {
     if (!args_.receives) return is_healthy;
     channel_.send_headers<1 + kFingerprint>(Introduction{args_.fingerprint}, is_healthy);
     if (args_.ring && blockIdx.x == 0 && threadIdx.x == 0) {
-      u32 flag = flag_of(call_number(team_, channel_.number()));
-      send_packet(team_.device_status + kStatusStarted, args_.fingerprint, flag);
+      announce_start(team_, args_.fingerprint, call_number(team_, channel_.number()));
     }
     return is_healthy;
   }

@@ -1,8 +1,8 @@
 // The description of a group, which each block of the executor reads once, and the block's end of its port channel.
 #pragma once
 
+#include "channel.h"
 #include "device/queue.h"
-#include "failure.h"
 
 namespace oxccl {
 
@@ -52,14 +52,41 @@ struct PortChannel {
   u64 rounds, tickets;
   // How many of those are known to be done.
   u64 done;
+  // The rest of `Rounds`, with the root plus one.
+  struct Lead {
+    u64 turn : 1, ahead : 7, root : 24, ahead_bytes : 32;
+  } lead;
+  // The present `Round`, and the number of its call in block 0.
+  u64 signals, data, value, call;
 
-  static OXCCL_INLINE u64 counts_address() { return group().port.state + 16 * blockIdx.x; }
+  static OXCCL_INLINE u64 counts_address() { return group().port.state + kPortStateBytes * blockIdx.x; }
 
-  // By one thread. Every launch ends with a flush.
+  // By one thread.
   OXCCL_INLINE void open() {
-    Pack counts = load_halves_relaxed(counts_address());
-    rounds = counts.low, tickets = done = counts.high;
+    Pack counts = load_halves_relaxed(counts_address()), more = load_halves_relaxed(counts_address() + 16);
+    rounds = counts.low, tickets = counts.high, done = more.low, lead = bit_cast<Lead>(more.high), call = 0;
   }
+
+  // By one thread, as `Rounds::open`. A barrier must follow.
+  OXCCL_INLINE void open_round(const TaskArgs& task) {
+    const Port& port = group().port;
+    Lead now = lead;
+    u64 round = ++rounds;
+    if (task.lead_root && task.lead_root == now.root && now.ahead < port.most_ahead &&
+        now.ahead_bytes + task.lead_bytes <= kAheadBytes) {
+      u32 signals_bytes = port.most_ahead * port.signals_bytes;
+      u64 area = port.backlogs + blockIdx.x * (signals_bytes + kAheadBytes);
+      signals = area + now.ahead++ * port.signals_bytes, data = area + signals_bytes + now.ahead_bytes;
+      now.ahead_bytes += task.lead_bytes, round ^= call << 32;
+    } else {
+      signals = (2 * blockIdx.x + now.turn) * u64(port.area_bytes), data = signals + port.signals_bytes;
+      now.turn ^= 1, now.ahead = 0, now.ahead_bytes = 0;
+      if (task.lead_root) now.root = task.lead_root;
+    }
+    lead = now, value = in_round(group().fingerprint, round);
+  }
+
+  OXCCL_INLINE bool runs_ahead() const { return lead.ahead != 0; }
 
   // By one thread, between two barriers. Reading the count beside other work spares the closing flush a trip.
   OXCCL_INLINE void refresh() { done = load_acquire(group().port.done + kPortDoneBytes * blockIdx.x); }
@@ -89,16 +116,16 @@ struct PortChannel {
     return true;
   }
 
-  // By one thread. A program that exits as soon as its stream is done must not take unsent data with it.
+  // By one thread. A program that exits as soon as its stream is done must not take unsent data with it. The flush
+  // would take as long as a broadcast that runs ahead, so after one of those the host does it, as the rank leaves.
   OXCCL_INLINE bool close() const {
+    u64 flushed = runs_ahead() && !group().remote.queues ? done : tickets;
     store_halves_relaxed(counts_address(), {rounds, tickets});
-    return flush(tickets);
+    store_halves_relaxed(counts_address() + 16, {flushed, bit_cast<u64>(lead)});
+    return flush(flushed);
   }
 };
 
 __shared__ PortChannel port_channel;
-
-// As `Fingerprint::in_round`.
-OXCCL_INLINE u64 in_round(u64 word, u64 round) { return word ^ round * kRoundFactor; }
 
 }  // namespace oxccl

@@ -63,7 +63,7 @@ class RemoteQueue {
     const Group& all = group();
     u64 call = group_at<Transfer>(all.remote.transfers)[group_at<u32>(all.remote.starts)[number]].call;
     u64 index = (u64(peer_of(call)) * 2 + is_send(call)) * all.port.stripes + blockIdx.x;
-    return reinterpret_cast<RemoteState*>(all.port.state + 16 * all.port.channels)[index];
+    return reinterpret_cast<RemoteState*>(all.port.state + kPortStateBytes * all.port.channels)[index];
   }
 
   // For the search for deadlocks, which must not take a message that is on its way for one that was never sent.

@@ -106,7 +106,11 @@ shared_constants! {
     /// A ring with the start and the end of each timed launch, by the GPU's clock.
     STATUS_TIMES = STATUS_ENDED + MAX_WORLD / 8;
     TIMED_LAUNCHES = 2048;
-    STATUS_BYTES = STATUS_TIMES + 16 * TIMED_LAUNCHES;
+    /// A ring of the last calls that have started across hosts, by their numbers: each fingerprint, and that in the round
+    /// of its number. It reaches further back than a root can run ahead.
+    STATUS_RECENT = STATUS_TIMES + 16 * TIMED_LAUNCHES;
+    RECENT_CALLS = 2 * net::MOST_AHEAD;
+    STATUS_BYTES = STATUS_RECENT + 16 * RECENT_CALLS;
     /// A packet with the last collective or group that has started across hosts; its flag is the call's number.
     STATUS_STARTED = 176;
     /// The number of the last eager group that has finished, of those that have one.
@@ -127,6 +131,8 @@ shared_constants! {
     /// The descriptors in a block's ring, and the distance between the blocks' counts of those that are done.
     PORT_DEPTH = 256;
     PORT_DONE_BYTES = 64;
+    PORT_STATE_BYTES = 32;
+    AHEAD_BYTES = net::NetLayout::AHEAD_BYTES;
     /// A channel's offer to the helpers: its tickets, the shares that are done, its chunk, and the ranks' headers.
     OFFER_TICKETS = 0;
     OFFER_DONE = 128;
@@ -433,10 +439,12 @@ shared_structs! {
         rings: u64,
         /// A count for each channel, and then for each peer and direction the transfers that launches have started.
         done: u64,
-        /// Two counts for each channel, and then a `RemoteState` for each peer, direction and stripe.
+        /// The counts of each channel, and then a `RemoteState` for each peer, direction and stripe.
         state: u64,
         /// The counts by which helpers end, and then what each channel offers them.
         offers: u64,
+        backlogs: u32,
+        most_ahead: u32,
         pools: u64,
         peers: u64,
         area_bytes: u32,
@@ -505,6 +513,9 @@ shared_structs! {
         piece_bytes: u32[2],
         job: u32,
         in_packets: u32,
+        /// Its `Lead`, with the root plus one; or zeros.
+        lead_root: u32,
+        lead_bytes: u32,
     }
 
     JobArgs {
@@ -514,8 +525,9 @@ shared_structs! {
         offsets: u64[2],
         scale_bytes: u32,
         can_share: u32,
-        phases: u32[2],
-        phase_counts: u32[2],
+        /// The second pairs are for chunks that run ahead.
+        phases: u32[4],
+        phase_counts: u32[4],
         calls: u32,
         call_count: u32,
         chunk_pieces: u32,

@@ -7,9 +7,9 @@ use std::collections::HashMap;
 use std::ops::Range;
 
 use crate::cluster::ProgramPlan;
-use crate::net::ALIGNMENT;
+use crate::net::{AHEAD_CHANNELS, ALIGNMENT, NetLayout};
 use crate::program::{Footprint, Recipe};
-use crate::{Call, Domain, Fingerprint, HostLayout, Part, Protocol, ScheduledPlan, Selector};
+use crate::{Call, Collective, Domain, Fingerprint, HostLayout, Lead, Part, Protocol, ScheduledPlan, Selector};
 
 /// From this size of its larger buffer on, a call is a job of its own, which can go zero-copy.
 const JOINED_BYTES: usize = 256 << 10;
@@ -53,6 +53,8 @@ pub struct Task {
     pub piece_bytes: [usize; 2],
     /// How staged data moves on this host. In packets, the task is one chunk.
     pub protocol: Protocol,
+    /// Set if its chunks may run ahead.
+    pub lead: Option<Lead>,
 }
 
 /// What one launch does for a group's collectives. Only the protocols and the helpers may differ between hosts.
@@ -79,6 +81,11 @@ impl GroupPlan {
     /// How many channels have tasks.
     pub fn channels(&self) -> usize {
         self.tasks.last().map_or(0, |task| task.channel + 1)
+    }
+
+    /// Whether any chunk may run ahead. The group is then one broadcast.
+    pub fn may_run_ahead(&self) -> bool {
+        self.tasks.iter().any(|task| task.lead.is_some())
     }
 }
 
@@ -123,7 +130,7 @@ impl Selector {
             let pieces = jobs[job].footprint(cluster.layout()).chunk;
             if let Some(scheduled) = &jobs[job].scheduled {
                 let piece_bytes = [piece_bytes(pieces, bytes, scheduled.piece_bytes); 2];
-                return Task { channel, job, range, piece_bytes, protocol: Protocol::Staged };
+                return Task { channel, job, range, piece_bytes, protocol: Protocol::Staged, lead: None };
             }
             let staged = piece_bytes(pieces, bytes, cluster.most_piece_bytes(&plan.recipe));
             // Other hosts may stage, and all must cut alike.
@@ -134,7 +141,9 @@ impl Selector {
             } else {
                 Protocol::Staged
             };
-            Task { channel, job, range, piece_bytes: [staged, shared], protocol }
+            // A rank that leaves confirms its last call only if that is a lone broadcast.
+            let lead = self.lead_of(plan, staged).filter(|_| calls.len() == 1);
+            Task { channel, job, range, piece_bytes: [staged, shared], protocol, lead }
         };
         let tasks: Vec<_> = self.deal(&jobs, channels).into_iter().map(task).collect();
         let wanted =
@@ -160,6 +169,13 @@ impl Selector {
         };
         let by_channel = plan.tasks.chunk_by(|a, b| a.channel == b.channel);
         by_channel.map(|tasks| launch + tasks.iter().map(seconds).sum::<f64>()).fold(0.0, f64::max)
+    }
+
+    /// It pays only if several chunks fit in a backlog area.
+    fn lead_of(&self, ProgramPlan { recipe, channels }: &ProgramPlan, piece_bytes: usize) -> Option<Lead> {
+        let bytes = (recipe.footprint(self.cluster().layout()).net * piece_bytes).next_multiple_of(128);
+        let fits = *channels <= AHEAD_CHANNELS && (1..=NetLayout::AHEAD_BYTES / 4).contains(&bytes);
+        (recipe.collective == Collective::Broadcast && fits).then_some(Lead { root: recipe.root, bytes })
     }
 
     fn join(&self, calls: &[Call]) -> Vec<Job> {

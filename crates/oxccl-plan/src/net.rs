@@ -3,6 +3,7 @@
 //! | Part | For | Holds |
 //! |---|---|---|
 //! | areas | each channel, twice | the signals and the data of one chunk of a collective |
+//! | backlog areas | each of the first channels | the signals, and then the data, of broadcasts that [run ahead](crate::Rounds) |
 //! | pools | each stripe, twice | the staged chunks of sends, and those of receives |
 //! | peer blocks | each rank | what that rank's sends and receives write without being asked |
 //!
@@ -29,6 +30,12 @@ pub const MOST_EAGER_BYTES: usize = EAGER_CELLS * MOST_CELL_BYTES;
 pub const POOL_BYTES: usize = 1 << 20;
 #[allow(missing_docs)]
 pub const MOST_SLOT_BYTES: usize = 256 << 10;
+
+/// The most chunks that a root runs ahead on a channel, and the channels on which it does.
+pub const MOST_AHEAD: usize = 32;
+pub(crate) const AHEAD_CHANNELS: usize = 8;
+/// On thousands of hosts, fewer chunks have room for their signals.
+const AHEAD_SIGNALS_BYTES: usize = 64 << 10;
 
 /// What a helper reads for one ticket, at least.
 pub const HELPER_SHARE_BYTES: usize = 64 << 10;
@@ -62,6 +69,8 @@ pub struct NetLayout {
     /// An area has its signals, and then its data.
     pub signals_bytes: usize,
     pub data_bytes: usize,
+    pub backlogs: usize,
+    pub most_ahead: usize,
     pub stripes: usize,
     pub pools: usize,
     pub peers: usize,
@@ -71,6 +80,9 @@ pub struct NetLayout {
 }
 
 impl NetLayout {
+    /// The data that a backlog area holds.
+    pub const AHEAD_BYTES: usize = 512 << 10;
+
     pub(crate) fn new(layout: &HostLayout, channels: usize) -> Self {
         let signals_bytes = (8 * Recipe::signals(layout)).next_multiple_of(128);
         let least = ALIGNMENT * widest(layout, |footprint| footprint.net);
@@ -78,18 +90,21 @@ impl NetLayout {
             .min(MOST_AREA_BYTES[usize::from(layout.hosts() > 2)])
             .max(least)
             .next_multiple_of(128);
-        let (stripes, pools) = (channels.min(MOST_STRIPES), 2 * channels * (signals_bytes + data_bytes));
+        let (stripes, backlogs) = (channels.min(MOST_STRIPES), 2 * channels * (signals_bytes + data_bytes));
+        let most_ahead = (AHEAD_SIGNALS_BYTES / signals_bytes).min(MOST_AHEAD);
+        let areas = Self { channels, signals_bytes, data_bytes, backlogs, most_ahead, ..Self::default() };
+        let pools = backlogs + channels.min(AHEAD_CHANNELS) * areas.backlog_bytes();
         let cells = RING_CELLS + EAGER_CELLS;
         let cell_bytes = 1 << (RINGS_BYTES / cells / layout.ranks()).clamp(ALIGNMENT, MOST_CELL_BYTES).ilog2();
         let (peers, peer_bytes) = (pools + 2 * stripes * POOL_BYTES, PEER_RING + cells * cell_bytes);
         let total_bytes = peers + layout.ranks() * peer_bytes;
-        Self { channels, signals_bytes, data_bytes, stripes, pools, peers, peer_bytes, cell_bytes, total_bytes }
+        Self { stripes, pools, peers, peer_bytes, cell_bytes, total_bytes, ..areas }
     }
 
-    /// The area of a channel's `round`-th chunk.
+    /// The size of a backlog area.
     #[inline]
-    pub fn area(&self, channel: usize, round: u64) -> usize {
-        (2 * channel + round as usize % 2) * (self.signals_bytes + self.data_bytes)
+    pub fn backlog_bytes(&self) -> usize {
+        self.most_ahead * self.signals_bytes + Self::AHEAD_BYTES
     }
 
     /// The block that `peer` writes.

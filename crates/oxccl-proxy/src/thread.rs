@@ -31,6 +31,8 @@ pub struct Signals {
     is_alerted: AtomicBool,
     /// Set when the thread's list of what to sleep on may be stale.
     is_stale: AtomicBool,
+    /// Set by a rank that leaves, and cleared by the thread once it has nothing more to send.
+    is_flushing: AtomicBool,
     pub is_stopped: AtomicBool,
     holds: AtomicUsize,
     pub has_eager_kernels: OnceLock<Box<dyn Fn() -> bool + Send + Sync>>,
@@ -57,6 +59,7 @@ impl Handle {
             is_asleep: false.into(),
             is_alerted: false.into(),
             is_stale: false.into(),
+            is_flushing: false.into(),
             is_stopped: false.into(),
             holds: 0.into(),
             has_eager_kernels: OnceLock::new(),
@@ -79,6 +82,16 @@ impl Handle {
         self.0.holds.fetch_add(1, SeqCst);
         self.kernel_enqueued();
         KernelsExpected(self.clone())
+    }
+
+    /// Waits, for at most `patience`, until the puts that kernels have posted are done or never will be.
+    pub fn await_puts(&self, patience: Duration) {
+        let (signals, started) = (&self.0, Instant::now());
+        signals.is_flushing.store(true, SeqCst);
+        signals.wake();
+        while signals.is_flushing.load(SeqCst) && !signals.is_stopped.load(SeqCst) && started.elapsed() < patience {
+            std::thread::sleep(NAPS[0]);
+        }
     }
 
     /// Whether `peer` has left or died, and all that it ever sent has been delivered. Ask this before the last look at
@@ -147,6 +160,10 @@ impl Signals {
         while !self.is_stopped.load(SeqCst) {
             if self.is_alerted.load(Relaxed) && self.is_alerted.swap(false, SeqCst) {
                 busy_at = Some(Instant::now());
+            }
+            if self.is_flushing.load(SeqCst) {
+                worker.step();
+                self.is_flushing.store(worker.peers.is_sending() && !worker.halt_if_failed(), SeqCst);
             }
             let idle = busy_at.map_or(Duration::MAX, |since| since.elapsed());
             if idle < ALERT {

@@ -197,6 +197,13 @@ impl ControlPlane {
         self.shared.histories[if on_gpu { Sequence::Gpu } else { Sequence::Host } as usize].call(number)
     }
 
+    /// A neighbour that has said goodbye, and whose last collective had a lower number.
+    pub fn left_before(&self, on_gpu: bool, number: u64) -> Option<usize> {
+        let (state, sequence) = (lock(&self.shared.state), if on_gpu { Sequence::Gpu } else { Sequence::Host });
+        let is_behind = |peer: &usize| state.node.last_heard(sequence, *peer).is_some_and(|last| last < number);
+        state.said_goodbye.iter().copied().find(is_behind)
+    }
+
     /// The round of the last all-gather or barrier that this rank has started.
     pub fn latest_step(&self) -> u64 {
         self.shared.histories[Sequence::Control as usize].latest().unwrap_or(0)

@@ -187,6 +187,11 @@ impl Node {
         self.compare();
     }
 
+    /// The number of the last call that a neighbour has told of.
+    pub fn last_heard(&self, sequence: Sequence, peer: usize) -> Option<u64> {
+        Some(self.heard.get(&(sequence, peer))?.first()?.0)
+    }
+
     fn compare(&mut self) {
         let differences = self.heard.iter().flat_map(|(&(sequence, peer), calls)| {
             let history = &self.histories[sequence as usize];

@@ -56,8 +56,10 @@ fn confirm_across(control_plane: &ControlPlane, on_gpu: bool, health: &Health) {
         if let Some(&(peer, theirs)) = attendance.calls.iter().find(|(_, theirs)| *theirs != call.0) {
             health.publish_mismatch(number, call, peer, Fingerprint(theirs));
         }
-        // A rank that has left has made this check itself, or has no result to doubt.
-        let Some(&peer) = attendance.missing.iter().find(|&&peer| !control_plane.has_left(peer)) else { break };
+        let absent = attendance.missing.iter().find(|&&peer| !control_plane.has_left(peer));
+        // A rank that has left has made this check itself, unless it has left too early, which its neighbours know.
+        control_plane.left_before(on_gpu, number).into_iter().for_each(|peer| health.publish_departure(peer, call));
+        let Some(&peer) = absent else { break };
         control_plane.watch(peer);
         health.waiting_across(number, call, peer);
         if !on_gpu {

@@ -307,6 +307,7 @@ fn hash_of_id(id: &UniqueId) -> u64 {
 
 /// Gives this rank's kernels a moment to end, then leaves. What they use is freed once they, and all graphs, are gone.
 fn leave(mut state: CommState, health: &Health) {
+    health.send_last_call(ABORT_PATIENCE);
     state.access.leave(health);
     let CommState { team, gpu, windows, access, .. } = state;
     let leave_team = |team: Team| {

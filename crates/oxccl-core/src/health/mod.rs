@@ -14,7 +14,7 @@ use std::time::{Duration, Instant};
 
 use oxccl_bootstrap::{ControlBlock, ControlPlane, Failure, FailureKind, Team, Wait};
 use oxccl_gpu::DeviceStatus;
-use oxccl_plan::{Call, Fault, Fingerprint, RankSet};
+use oxccl_plan::{Call, Collective, Fault, Fingerprint, RankSet};
 use parking_lot::Mutex;
 
 use crate::config::log::logged;
@@ -27,6 +27,8 @@ use crate::{Error, Result};
 pub const WAIT_FOR_CAUSE: Duration = Duration::from_millis(500);
 /// How long the ranks on all hosts have to say which call they made, once two are known to differ.
 const WAIT_FOR_CALLS: Duration = Duration::from_millis(150);
+/// How long an exit waits for a peer to take the data of broadcasts that have ended.
+const WAIT_FOR_PUTS: Duration = Duration::from_secs(5);
 
 /// Past this many groups, the calls of all are forgotten.
 const MOST_GROUPS: usize = 512;
@@ -59,8 +61,8 @@ pub struct Health {
     pub new_timeout: Mutex<Option<Duration>>,
     /// The thread that has made this rank.
     pub maker: std::thread::ThreadId,
-    /// The number, modulo 2^31, of the last kernel across hosts that the control plane has been told of.
-    last_started: Mutex<u32>,
+    /// The number of the last kernel across hosts that the control plane has been told of.
+    last_started: Mutex<u64>,
     /// The calls of recent groups, for a mismatch to show.
     groups: Mutex<HashMap<Fingerprint, Arc<[Call]>>>,
     is_closed: AtomicBool,
@@ -169,15 +171,30 @@ impl Health {
         failure
     }
 
-    /// Tells the control plane of the last collective that a kernel has started across hosts, and gives its number.
+    /// Tells the control plane of the last collectives that kernels have started across hosts, and gives the last number.
     pub fn note_started_kernel(&self) -> Option<u64> {
         let (control_plane, mut last) = (self.control_plane.as_ref()?, self.last_started.lock());
-        if let Some((call, number)) = self.device_status.get()?.started().filter(|&(_, number)| number != *last) {
-            // Calls on the copy engines count there too, so only the difference carries over.
-            let calls = number.wrapping_sub(std::mem::replace(&mut *last, number)) % (1 << 31);
-            control_plane.record_collective(true, control_plane.latest_collective(true) + u64::from(calls), call.0);
+        let status = self.device_status.get()?;
+        if let Some((call, number)) = status.started().filter(|&(_, number)| u64::from(number) != *last % (1 << 31)) {
+            let number = *last + u64::from(number).wrapping_sub(*last) % (1 << 31);
+            // Calls on the copy engines count there too, so only the differences carry over.
+            let skew = control_plane.latest_collective(true) - *last;
+            for (number, call) in status.recent(*last + 1..number).chain([(number, call)]) {
+                control_plane.record_collective(true, number + skew, call.0);
+            }
+            *last = number;
         }
         Some(control_plane.latest_collective(true))
+    }
+
+    /// For a rank that leaves without waiting for its peers. They must know its last call, and a broadcast's kernel may have
+    /// ended before its data has left.
+    pub fn send_last_call(&self, patience: Duration) {
+        self.note_started_kernel();
+        let last = self.device_status.get().and_then(|status| status.started()?.0.call());
+        if last.is_some_and(|call| call.collective == Collective::Broadcast) {
+            self.port.get().inspect(|port| port.await_puts(patience));
+        }
     }
 
     /// The ranks of this host's team that have left.
@@ -208,6 +225,7 @@ impl Health {
 
     /// The exiting thread has lost its thread-locals, which logging needs.
     pub fn at_exit(health: Option<Arc<Self>>) {
+        health.iter().for_each(|health| health.send_last_call(WAIT_FOR_PUTS));
         health.iter().for_each(|health| health.catch_up.get().iter().for_each(|it| it(health, Occasion::Exit)));
         if let Some(health) = health.filter(|health| health.has_lost_a_call()) {
             let _ = std::thread::Builder::new().spawn(move || health.log_lost_call()).map(|thread| thread.join());

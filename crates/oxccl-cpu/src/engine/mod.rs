@@ -194,11 +194,11 @@ impl Engine {
             // SAFETY: passed on from the caller.
             unsafe { self.collectives.start(next) };
         } else if let Some(group) = self.group(work) {
-            self.executor.start_group(group);
             if group.layout.hosts() > 1 {
                 self.collectives.number += 1;
                 self.watch.monitor.starts_across(self.collectives.number, group.fingerprint);
             }
+            self.executor.start_group(group, self.collectives.number);
         }
     }
 

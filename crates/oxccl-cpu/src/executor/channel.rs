@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use oxccl_plan::program::{Move, Phase, Place};
-use oxccl_plan::{Fault, GroupPlan, Job, RankSet, Task};
+use oxccl_plan::{Fault, GroupPlan, Job, RankSet, Round, Rounds, Task};
 use oxccl_proxy::{Port, Span, Ticket};
 
 use super::{Context, Group};
@@ -27,7 +27,8 @@ pub(super) struct Channel {
     /// These last from group to group: its tasks with headers, its exchanges, and its chunks across hosts.
     headers: u64,
     exchanges: u64,
-    rounds: u64,
+    rounds: Rounds,
+    round: Round,
     tasks: Range<usize>,
     stage: Stage,
     /// Where the chunk starts in the job, and its next phase.
@@ -52,7 +53,8 @@ impl Channel {
             number,
             headers: 0,
             exchanges: 0,
-            rounds: 0,
+            rounds: Rounds::default(),
+            round: Round::default(),
             tasks: 0..0,
             stage: Stage::Opening,
             begin: 0,
@@ -93,7 +95,8 @@ impl Channel {
         self.sends_input &= !self.unsent.is_empty();
         while let Some(task) = group.compiled.plan.tasks[self.tasks.clone()].first() {
             let job = &group.compiled.jobs[task.job];
-            let phase = job.programs[usize::from(self.is_zero_copy)].phases.get(self.phase);
+            let program = &job.programs[usize::from(self.round.runs_ahead)][usize::from(self.is_zero_copy)];
+            let phase = program.phases.get(self.phase);
             match (self.stage, phase) {
                 (Stage::Opening, _) => self.open(group, task, context, stepper),
                 (Stage::AwaitsHeaders, _) if self.take_headers(group, context, windows) => self.stage = Stage::Running,
@@ -102,15 +105,16 @@ impl Channel {
                     (self.stage, self.phase) = (Stage::Running, self.phase + 1);
                 }
                 // In place, a move could overwrite what a put has yet to read.
-                (Stage::Running, Some(phase)) if self.have_signals_come(group, phase, context) && !self.sends_input => {
+                (Stage::Running, Some(phase)) if self.have_signals_come(phase, context) && !self.sends_input => {
                     // SAFETY: passed on from the caller.
                     unsafe { self.run(group, task, phase, context, port.as_deref_mut(), stepper) }?;
                 }
                 (Stage::Running, None) => {
-                    self.rounds += u64::from(group.layout.hosts() > 1);
                     (self.begin, self.phase) = (self.begin + job.chunk_pieces * self.piece_bytes(task), 0);
                     if self.begin >= task.range.end {
                         (self.tasks.start, self.stage) = (self.tasks.start + 1, Stage::Opening);
+                    } else {
+                        self.open_round(group, task, context);
                     }
                     return Ok(true);
                 }
@@ -125,11 +129,16 @@ impl Channel {
         task.piece_bytes[usize::from(self.is_zero_copy)]
     }
 
+    fn open_round(&mut self, group: &Group<'_>, task: &Task, Context { net, call_number, .. }: &Context) {
+        self.round = self.rounds.open(&net.layout, self.number, task.lead, (group.fingerprint, *call_number));
+    }
+
     /// On a single host the ranks have compared their groups already, so most tasks have no use for headers.
     fn open(&mut self, group: &Group<'_>, task: &Task, context: &Context, stepper: &Stepper) {
         let (job, memory) = (&group.compiled.plan.jobs[task.job], &context.memory);
         let (recipe, own) = (&job.plan.recipe, &group.calls[job.calls[0].0]);
         (self.begin, self.phase, self.is_zero_copy, self.stage) = (task.range.start, 0, false, Stage::Running);
+        self.open_round(group, task, context);
         self.scales.resize(memory.ranks, 0);
         self.scales[memory.rank] = own.scale;
         if memory.ranks == 1 || !(job.may_share || recipe.scales || group.layout.hosts() > 1) {
@@ -187,9 +196,9 @@ impl Channel {
         if is_in_doubt { Err(Fault::Aborted) } else { Ok(()) }
     }
 
-    fn have_signals_come(&mut self, group: &Group<'_>, phase: &Phase, Context { net, .. }: &Context) -> bool {
-        let (area, value) = (net.layout.area(self.number, self.rounds), group.fingerprint.in_round(self.rounds + 1));
-        let absent = phase.waits.iter().find(|wait| net.signal(area + 8 * wait.signal as usize) != value);
+    fn have_signals_come(&mut self, phase: &Phase, Context { net, .. }: &Context) -> bool {
+        let Round { signals, value, .. } = self.round;
+        let absent = phase.waits.iter().find(|wait| net.signal(signals + 8 * wait.signal as usize) != value);
         self.remote_peer = absent.map(|wait| wait.peer as usize);
         absent.is_none()
     }
@@ -214,9 +223,8 @@ impl Channel {
         }
         if let Some(port) = port.filter(|_| !phase.puts.is_empty()) {
             self.distrust_withdrawn(stepper)?;
-            let (net, value) = (&context.net, group.fingerprint.in_round(self.rounds + 1));
-            let area = net.layout.area(self.number, self.rounds);
-            let data = |pieces: u32| area + net.layout.signals_bytes + pieces as usize * piece;
+            let (net, round) = (&context.net, self.round);
+            let data = |pieces: u32| round.data + pieces as usize * piece;
             for put in &phase.puts {
                 let source = match put.source {
                     Place::Net(offset) => {
@@ -232,7 +240,7 @@ impl Channel {
                         }
                     }
                 };
-                let signal = put.signal.map(|signal| (area + 8 * signal as usize, value));
+                let signal = put.signal.map(|signal| (round.signals + 8 * signal as usize, round.value));
                 // SAFETY: the channel is busy until the put is done, and the checker has proved that its source stays.
                 self.unsent
                     .push(unsafe { net.put(port, [put.peer as usize, self.number], source, data(put.to), signal) });
@@ -258,11 +266,8 @@ impl Channel {
         piece: usize,
         context: &mut Context,
     ) {
-        let Context { memory, net, calculator, sources, targets } = context;
-        let (growth, net_data) = (
-            job.plan.recipe.growth,
-            net.address + net.layout.area(self.number, self.rounds) + net.layout.signals_bytes,
-        );
+        let Context { memory, net, calculator, sources, targets, .. } = context;
+        let (growth, net_data) = (job.plan.recipe.growth, net.address + self.round.data);
         let [source_growth, target_growth] = step.growths(growth.into()).map(|growth| growth as usize);
         let first = job.calls.partition_point(|&(_, at)| at <= start).saturating_sub(1);
         for &(number, at) in job.calls[first..].iter().take_while(|&&(_, at)| at < end) {

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use oxccl_plan::program::{Program, Variant};
+use oxccl_plan::program::{Program, Recipe, Variant};
 use oxccl_plan::{Call, Fingerprint, GroupPlan, HostLayout};
 
 use crate::Buffer;
@@ -19,9 +19,9 @@ pub struct GroupCall {
     pub scale: u64,
 }
 
-/// One job's programs, for staged data and for zero-copy.
+/// One job's programs, for ordinary chunks and for those that run ahead; each for staged data and for zero-copy.
 pub(super) struct JobPrograms {
-    pub programs: [Arc<Program>; 2],
+    pub programs: [[Arc<Program>; 2]; 2],
     pub chunk_pieces: usize,
 }
 
@@ -49,13 +49,16 @@ impl Compiled {
     pub fn new(plan: GroupPlan, layout: &HostLayout, rank: usize) -> Self {
         let mut made = HashMap::new();
         let compile = |job: &oxccl_plan::Job| {
-            let recipe = job.plan.recipe;
-            let programs = [false, job.may_share].map(|is_zero_copy| {
-                // Only a single call's input is contiguous.
-                let variant = Variant { is_zero_copy, puts_input: job.calls.len() == 1 };
-                made.entry((recipe, variant)).or_insert_with(|| Arc::new(recipe.program(layout, rank, variant))).clone()
+            let programs = [false, plan.may_run_ahead()].map(|runs_ahead| {
+                [false, job.may_share].map(|is_zero_copy| {
+                    let recipe = Recipe { runs_ahead, ..job.plan.recipe };
+                    // Only a single call's input is contiguous.
+                    let variant = Variant { is_zero_copy, puts_input: job.calls.len() == 1 };
+                    let make = || Arc::new(recipe.program(layout, rank, variant));
+                    made.entry((recipe, variant)).or_insert_with(make).clone()
+                })
             });
-            JobPrograms { programs, chunk_pieces: recipe.footprint(layout).chunk }
+            JobPrograms { programs, chunk_pieces: job.plan.recipe.footprint(layout).chunk }
         };
         Self { jobs: plan.jobs.iter().map(compile).collect(), plan }
     }

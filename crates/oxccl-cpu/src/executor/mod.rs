@@ -69,6 +69,8 @@ pub(crate) struct RemoteWait {
 struct Context {
     memory: Memory,
     net: Net,
+    /// Of the group that is running across hosts.
+    call_number: u64,
     calculator: Calculator,
     sources: Vec<*const u8>,
     targets: Vec<(*mut u8, crate::kernel::Store)>,
@@ -95,13 +97,13 @@ impl Executor {
         let (memory, (net, all_ranks)) =
             (Memory::new(shared, rank, ranks, net.is_some()), net.unwrap_or((Net::default(), ranks)));
         let channels = (0..memory.channels).map(Channel::new).collect();
-        let context =
-            Context { memory, net, calculator: Calculator::new(all_ranks), sources: Vec::new(), targets: Vec::new() };
+        let (calculator, (sources, targets)) = (Calculator::new(all_ranks), Default::default());
+        let context = Context { memory, net, call_number: 0, calculator, sources, targets };
         Self { context, channels, remote: RemoteTransfers::default(), running: 0 }
     }
 
-    pub fn start_group(&mut self, group: &Group<'_>) {
-        self.running = group.compiled.plan.channels();
+    pub fn start_group(&mut self, group: &Group<'_>, call_number: u64) {
+        (self.running, self.context.call_number) = (group.compiled.plan.channels(), call_number);
         self.channels[..self.running].iter_mut().for_each(|channel| channel.start(&group.compiled.plan));
     }
 

@@ -7,7 +7,7 @@ use oxccl_plan::net::NetLayout;
 
 use crate::driver::{Address, Result};
 use crate::launch::Engine;
-use crate::layout::{OFFER_BYTES, PORT_DEPTH, PORT_DONE_BYTES, Port, RemoteState};
+use crate::layout::{OFFER_BYTES, PORT_DEPTH, PORT_DONE_BYTES, PORT_STATE_BYTES, Port, RemoteState};
 use crate::memory::allocation::Allocation;
 use crate::memory::pinned::PinnedPages;
 
@@ -48,7 +48,8 @@ impl Engine {
         let pages = Arc::new(PinnedPages::take(&self.device, queues_bytes + 16 * setup.ranks)?);
         pages.words().iter().for_each(|word| word.store(0, Relaxed));
         self.device_status().transfer_counts.get_or_init(|| (pages.clone(), queues_bytes));
-        let offers = (16 * channels + 2 * setup.ranks * stripes * size_of::<RemoteState>()).next_multiple_of(128);
+        let transfers_bytes = 2 * setup.ranks * stripes * size_of::<RemoteState>();
+        let offers = (PORT_STATE_BYTES * channels + transfers_bytes).next_multiple_of(128);
         let state_bytes = offers + (1 + channels) * OFFER_BYTES;
         let state = Allocation::coherent(&self.device, state_bytes)?;
         // SAFETY: the allocation is that long, and the fill ends before it can be dropped.
@@ -61,6 +62,8 @@ impl Engine {
             done: pages.address() + (channels * RING_BYTES) as u64,
             state: state.address(),
             offers: state.address() + offers as u64,
+            backlogs: setup.layout.backlogs as u32,
+            most_ahead: setup.layout.most_ahead as u32,
             pools: pools as u64,
             peers: peers as u64,
             area_bytes: (signals_bytes + data_bytes) as u32,

@@ -140,7 +140,9 @@ impl Template {
         let mut jobs = Vec::new();
         for job in &plan.jobs {
             let recipe = job.plan.recipe;
-            let [staged, shared] = [false, job.may_share].map(|is_zero_copy| {
+            let variants = [0, 1, 2, 3].map(|index| {
+                let is_zero_copy = index % 2 == 1 && job.may_share;
+                let recipe = Recipe { runs_ahead: index >= 2 && plan.may_run_ahead(), ..recipe };
                 let schedule = job.scheduled.as_ref().map(|plan| &*plan.schedule);
                 *programs.entry((recipe, is_zero_copy, schedule.map(|it| it.name))).or_insert_with(|| {
                     if let Some(schedule) = schedule {
@@ -158,8 +160,8 @@ impl Template {
             let (entries, footprint) =
                 (description.push(&job.calls.iter().map(entry).collect::<Vec<_>>()), job.footprint(layout));
             jobs.push(description.push(&[JobArgs {
-                phases: [staged.0, shared.0],
-                phase_counts: [staged.1, shared.1],
+                phases: variants.map(|(phases, _)| phases),
+                phase_counts: variants.map(|(_, count)| count),
                 calls: entries,
                 call_count: job.calls.len() as u32,
                 chunk_pieces: footprint.chunk as u32,
@@ -178,6 +180,8 @@ impl Template {
             piece_bytes: task.piece_bytes.map(|bytes| bytes as u32),
             job: jobs[task.job],
             in_packets: (task.protocol == Protocol::Packets).into(),
+            lead_root: task.lead.map_or(0, |lead| lead.root as u32 + 1),
+            lead_bytes: task.lead.map_or(0, |lead| lead.bytes as u32),
         };
         let first_of = |channel| plan.tasks.partition_point(|task| task.channel < channel) as u32;
         *description.at(0) = Group {

@@ -1,5 +1,6 @@
 //! A page of pinned host memory through which the host stops kernels, and they report faults and long waits.
 
+use std::ops::Range;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::{Arc, OnceLock};
@@ -121,9 +122,18 @@ impl DeviceStatus {
 
     /// The last collective or group that a kernel has started across hosts, and its number modulo 2^31.
     pub fn started(&self) -> Option<(Fingerprint, u32)> {
-        let [low, high] = [0, 8].map(|half| self.word(STATUS_STARTED + half).load(Relaxed));
+        let [low, high] = [0, 8].map(|half| self.word(STATUS_STARTED + half).load(Acquire));
         let call = Fingerprint(high << 32 | u64::from(low as u32));
         (low != 0 && low >> 32 == high >> 32).then_some((call, (low >> 32) as u32 % (1 << 31)))
+    }
+
+    /// The calls that kernels have lately started across hosts with numbers in this range, oldest first.
+    pub fn recent(&self, numbers: Range<u64>) -> impl Iterator<Item = (u64, Fingerprint)> {
+        (numbers.start.max(numbers.end.saturating_sub(RECENT_CALLS as u64))..numbers.end).filter_map(|number| {
+            let entry = STATUS_RECENT + 16 * (number as usize % RECENT_CALLS);
+            let [call, check] = [0, 8].map(|half| self.word(entry + half).load(Relaxed));
+            (Fingerprint(call).in_round(number) == check).then_some((number, Fingerprint(call)))
+        })
     }
 
     /// Tells the kernels that a rank on another host has gone, and that all it sent has come.

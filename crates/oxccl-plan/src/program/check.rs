@@ -106,6 +106,10 @@ impl Started {
         self.0.resize(other.0.len(), 0);
         self.0.iter_mut().zip(&other.0).for_each(|(ours, theirs)| *ours |= theirs);
     }
+
+    fn has(&self, rank: usize) -> bool {
+        self.0[rank / 64] >> (rank % 64) & 1 == 1
+    }
 }
 
 /// A put's sender, its pieces with their places, and what the sender knew.
@@ -326,6 +330,8 @@ impl<'a> Run<'a> {
     fn put(&mut self, rank: usize, put: &Put) -> Outcome<()> {
         let (peer, layout) = (put.peer as usize, self.layout);
         require(peer < layout.ranks() && layout.host_of(peer) != layout.host_of(rank), "puts to no other host")?;
+        let has_heard = !self.recipe.runs_ahead || self.ranks[rank].started.has(self.recipe.root);
+        require(has_heard, "puts before it has heard from the root")?;
         for index in 0..put.pieces {
             let value = self.read(rank, put.source, put.first, index, 1)?;
             let own = &mut self.ranks[rank];
@@ -358,8 +364,9 @@ impl<'a> Run<'a> {
                 let cause = "touches the buffer of a peer that may have finished".into();
                 return Err(Defect::BadStep { rank, phase: phases.len() - 1, cause });
             }
-            let is_unheard = |other: &usize| state.started.0[other / 64] >> (other % 64) & 1 == 0;
-            let behind = (0..self.layout.ranks()).find(is_unheard).filter(|_| self.layout.hosts() > 1);
+            let Recipe { runs_ahead, root, .. } = *self.recipe;
+            let mut needed = if runs_ahead { root..root + 1 } else { 0..self.layout.ranks() };
+            let behind = needed.find(|&other| !state.started.has(other)).filter(|_| self.layout.hosts() > 1);
             behind.map_or(Ok(()), |behind| Err(Defect::RunsAhead { rank, behind }))
         })
     }

@@ -5,7 +5,8 @@
 //!   host that is one-shot with one lane, and two-shot with a lane for each rank.
 //! - **Every transfer is a write** to a place that the writer works out alone, from the [`Recipe`] and the layout.
 //! - **No program needs credits.** A rank that has finished a chunk knows that all ranks have finished the one before,
-//!   so two alternating sets of buffers are enough. The checker proves that too.
+//!   so two alternating sets of buffers are enough. The checker proves that too, except of a broadcast that
+//!   [runs ahead](crate::Rounds). Of that it proves that no rank sends or finishes before it has heard from the root.
 
 mod all_to_all;
 mod build;
@@ -45,7 +46,7 @@ impl Recipe {
             }
             lane.take_deliveries();
         }
-        if spans_hosts && program.local == 0 && (self.shape().is_rooted() || !self.has_data()) {
+        if spans_hosts && program.local == 0 && !self.runs_ahead && (self.shape().is_rooted() || !self.has_data()) {
             program.add_barrier();
         }
         program.finish()

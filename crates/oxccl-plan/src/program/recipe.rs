@@ -23,6 +23,8 @@ pub struct Recipe {
     pub scales: bool,
     /// Whether the bits depend on the order of a reduction, so that it must follow the fixed tree.
     pub is_ordered: bool,
+    /// Whether it is a broadcast that hears only from its root. [`Rounds`](crate::Rounds) says when that is safe.
+    pub runs_ahead: bool,
 }
 
 /// What may differ between hosts. It changes nothing that crosses the network.
@@ -67,12 +69,17 @@ impl Recipe {
         let widens = is_ordered && (data_type != Bf16 || op == Op::ScaledSum);
         let growth = if widens { (F32.size() / data_type.size()).max(1) as u8 } else { 1 };
         let (algorithm, scales) = (NetworkAlgorithm::Direct, op == Op::ScaledSum);
-        Self { collective, root, algorithm, lanes: 1, growth, scales, is_ordered }
+        Self { collective, root, algorithm, lanes: 1, growth, scales, is_ordered, runs_ahead: false }
     }
 
     /// What the collective means.
     pub fn shape(&self) -> Shape {
         Shape::of(self.collective)
+    }
+
+    /// The same broadcast, for chunks that run ahead.
+    pub fn ahead(self) -> Self {
+        Self { runs_ahead: true, ..self }
     }
 
     /// An all-to-all-v has none either, since its data goes as sends and receives.

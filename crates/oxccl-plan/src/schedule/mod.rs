@@ -117,6 +117,7 @@ impl Schedules {
             growth: if widens { (DataType::F32.size() / data_type.size()) as u8 } else { 1 },
             scales: op == Op::ScaledSum,
             is_ordered: false,
+            runs_ahead: false,
         };
         let bytes = call.segment_bytes();
         if bytes == 0 || !recipe.has_data() || collective == Collective::AllReduceRmsNorm {

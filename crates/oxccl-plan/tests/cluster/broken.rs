@@ -77,6 +77,14 @@ fn a_broadcast_without_its_barrier_lets_the_root_run_ahead() {
 }
 
 #[test]
+fn where_the_root_may_run_ahead_no_other_rank_may() {
+    let layout = HostLayout::uniform(3, 2).unwrap();
+    let recipe = Recipe::of(&call(Collective::Broadcast, 1, 0), &layout);
+    let with_barrier = check(&recipe.ahead(), &layout, |rank| recipe.program(&layout, rank, Variant::default()));
+    assert!(cause(with_barrier).contains("puts before it has heard from the root"));
+}
+
+#[test]
 fn a_signal_that_nobody_awaits_is_found() {
     let outcome = checked(Collective::Barrier, |rank| rank == 2, |phases| _ = first_with_waits(phases).waits.pop());
     assert!(matches!(outcome, Err(Defect::StrayPut { to: 2, .. })), "{outcome:?}");

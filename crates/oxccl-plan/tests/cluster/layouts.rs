@@ -29,6 +29,9 @@ fn check_every_plan(cluster: &Cluster, count: usize, root: usize, arithmetic: &[
             if let Some(plan) = plan_with(cluster, &Call { data_type, op, ..call(collective, count, root) }, algorithm)
             {
                 prove(&plan.recipe, cluster.layout(), count + root);
+                if collective == Collective::Broadcast {
+                    prove(&plan.recipe.ahead(), cluster.layout(), count + root);
+                }
             }
         }
     }
