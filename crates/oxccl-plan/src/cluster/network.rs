@@ -58,8 +58,8 @@ impl NetworkCosts {
         let rdma = rdma_gigabits.map(|gigabits| [RDMA_HOP_SECONDS, 8e-9 / (RDMA_EFFICIENCY * gigabits)]);
         let costs = Self::new(rdma.unwrap_or([SOCKET_HOP_SECONDS, 1.0 / SOCKET_BANDWIDTH]), on_gpu, !on_gpu);
         let channel_byte = if on_gpu && rdma.is_none() { 1.0 / PINNED_BANDWIDTH } else { costs.channel_byte };
-        // A kernel's messages wait for its copies, so it needs two channels for each of a peer's sockets.
-        Self { channel_byte, socket_channels: rdma.is_none().then_some(if on_gpu { 8 } else { 2 }), ..costs }
+        // A kernel's messages wait for its copies, so it needs four channels for each of a peer's sockets.
+        Self { channel_byte, socket_channels: rdma.is_none().then_some(if on_gpu { 16 } else { 2 }), ..costs }
     }
 
     /// For a rank on each GPU of `machine`, with the link that limits them. `None` without a GPU or a NIC.
