@@ -1,5 +1,6 @@
 """Sub-groups, CUDA graphs, the other ways to set a group up, and its end."""
 
+import os
 import time
 from collections.abc import Sequence
 
@@ -9,6 +10,7 @@ import torch.distributed as dist
 from rank import check, expect, place
 from torch_collectives import pass_round_the_ring
 from torch_world import (
+    DEVICE,
     EVERYONE,
     NEXT,
     PREVIOUS,
@@ -27,6 +29,10 @@ from torch_world import (
 COUNT = 300_001
 # A call of this count is still running when Python makes the next.
 LONG_CALL = 1 << 27
+# A buffer of two such segments spans several of the allocator's 20 MiB mappings.
+SEGMENT = 1 << 23
+SLACK_BYTES = 16 << 20
+GPUS = max(torch.cuda.device_count(), 1)
 HALVES = [list(EVERYONE[0::2]), list(EVERYONE[1::2])]
 
 
@@ -113,6 +119,56 @@ def graph_among_eager_calls() -> None:
         calls.expect_results(salt)
         for tensor in eager:
             expect_equal(tensor, stacked(len(tensor), -salt).sum(0))
+
+
+def replay_on_mapped_buffers(is_expandable: bool) -> None:
+    """The peers map a graph's buffers without being asked, and the memory comes back once the graph has gone."""
+    join()
+    needs_nccl()
+    dist.all_reduce(mine(1))
+    torch.cuda.synchronize()
+    torch.cuda.empty_cache()
+    torch.cuda.memory._set_allocator_settings(f"expandable_segments:{is_expandable}")
+    source = blank(SIZE * SEGMENT)
+    time.sleep(0.3)
+    logged, graph = place.log.stat().st_size, torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        total, whole = source + 1, torch.empty_like(source)
+        dist.all_reduce(total)
+        dist.all_gather_into_tensor(whole, source[:SEGMENT])
+    for salt in range(4):
+        source.copy_(mine(1024, salt).repeat(len(source) // 1024))
+        graph.replay()
+        rows = stacked(1024, salt).to(DEVICE)
+        expect(bool((total.view(-1, 1024) == rows.sum(0) + SIZE).all()), f"replay {salt} has a wrong sum")
+        expect(bool((whole.view(SIZE, -1, 1024) == rows[:, None]).all()), f"replay {salt} gathered wrongly")
+        time.sleep(0.2)
+    log = place.log.read_bytes()[logged:].decode(errors="replace")
+    is_alone = "NCCL_HOSTID" in os.environ or SIZE == 1
+    expect(is_alone or (log.count("the peers have mapped") == 2 and "staged" not in log), f"not mapped: {log}")
+
+    torch.cuda.empty_cache()
+    dist.barrier()
+    wanted = torch.cuda.mem_get_info()[0] + 2 * total.nbytes * len(range(RANK % GPUS, SIZE, GPUS))
+    dist.barrier()
+    del graph, total, whole
+    torch.cuda.empty_cache()
+    deadline = time.monotonic() + 10
+    while torch.cuda.mem_get_info()[0] < wanted - SLACK_BYTES and time.monotonic() < deadline:
+        time.sleep(0.02)
+    expect(time.monotonic() < deadline, "the graph's memory did not come back")
+    dist.barrier()
+    torch.cuda.memory._set_allocator_settings("expandable_segments:False")
+
+
+@check
+def graph_on_the_caching_allocator() -> None:
+    replay_on_mapped_buffers(is_expandable=False)
+
+
+@check
+def graph_on_expandable_segments() -> None:
+    replay_on_mapped_buffers(is_expandable=True)
 
 
 @check

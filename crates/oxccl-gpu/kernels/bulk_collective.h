@@ -14,12 +14,17 @@ OXCCL_INLINE void run_bulk_collective(const CollectiveArgs& args, bool may_admit
   bool describes = distance < team.ranks;
   Channel channel(team, args.fingerprint);
   bool ok = channel.open();
-  channel.send_headers<kHeaderFields>(introduce(args), ok);
+  Introduction own = introduce(args);
+  if (args.can_share == kSharesOnceMapped) {
+    u64 views = threadIdx.x == 0 ? own.input_views : threadIdx.x == 1 ? own.output_views : 0;
+    own.can_share = !__syncthreads_or(views && !own_view(team, views));
+  }
+  channel.send_headers<kHeaderFields>(own, ok);
 
   // A rank that needs staging knows the outcome already, and sends its first chunk before it reads the headers.
-  bool zero_copy = args.can_share;
+  bool zero_copy = own.can_share;
   auto give_up = [&](bool has_sent_last) {
-    if (args.can_share) channel.withdraw_buffers(zero_copy, has_sent_last);
+    if (own.can_share) channel.withdraw_buffers(zero_copy, has_sent_last);
     abandon(args);
   };
   if (zero_copy) {
@@ -34,7 +39,7 @@ OXCCL_INLINE void run_bulk_collective(const CollectiveArgs& args, bool may_admit
   for (u32 index = 0;; index++) {
     if (describes && zero_copy) describe_zero_copy(args, distance, step);
     if (describes && !zero_copy) StagedStep(args, channel, index, distance).describe(step);
-    if (index == 1 && !args.can_share) ok = channel.receive_headers<kHeaderFields>();
+    if (index == 1 && !own.can_share) ok = channel.receive_headers<kHeaderFields>();
     ok = ok && (index == 0 || channel.await_signals());
     if (__syncthreads_or(!ok)) return give_up(false);
     // Every counterpart is resident by now, so a kernel that starts early cannot keep one out. Its blocks spread evenly

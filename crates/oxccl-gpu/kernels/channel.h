@@ -47,6 +47,15 @@ struct Introduction {
   u64 input_views, input_offset, output_views, output_offset;
 };
 
+// Where this rank has the buffer of a row of views; zero while its peers do not map it. The host writes this word last.
+OXCCL_INLINE u64 own_view(const Team& team, u64 views) {
+  u64 own = load_acquire(views + 8 * team.rank);
+  if (!(own & kViewNeedsCheck)) return own;
+  if (load_acquire(team.device_status + kStatusReplay) != kReplayChecked) return 0;
+  // The check may have emptied the row.
+  return load_acquire(views + 8 * team.rank) & ~u64(kViewNeedsCheck);
+}
+
 // Each thread holds a copy. Where a method returns false its thread has failed, and the block must agree on that.
 class Channel {
   const Team& team_;
@@ -92,7 +101,7 @@ class Channel {
       if (field >= kInputAddress && own.can_share) {
         u64 views = field == kInputAddress ? own.input_views : own.output_views;
         u64 offset = field == kInputAddress ? own.input_offset : own.output_offset;
-        value = views ? load<u64>(views + 8 * peer) + offset : kNotShared;
+        value = views && peer != team_.rank ? load<u64>(views + 8 * peer) + offset : kNotShared;
       }
       if (peer == team_.rank) {
         headers[peer][field] = value;

@@ -160,14 +160,21 @@ class Queue {
     send_packet(at + 16, address_to_pull, flag_of(messages_));
   }
 
+  // Zero if the peer does not map the send's buffer, or not yet.
+  OXCCL_INLINE u64 address_at_peer() const {
+    if (!(transfer_->remote >> kRemoteIsRowShift)) return transfer_->remote;
+    u64 views = transfer_->remote << 1 >> 1, own = own_view(*team_, views);
+    return own ? load_relaxed(views + 8 * peer()) + transfer_->address - own : 0;
+  }
+
   OXCCL_INLINE bool prepare_send(Move& move) {
     u64 unanswered = messages_ - load_acquire(p2p_area(team_->rank, peer()) + kP2pCredit);
     if (unanswered >= (awaits_pull_ ? 1 : 2)) return spin_.again(*team_, transfer_->call, peer(), kCredit);
     if (awaits_pull_) {
       awaits_pull_ = false;
       advance(left_.bytes);
-    } else if (transfer_->remote && !in_packets_) {
-      send_header(transfer_->remote + left_.offset);
+    } else if (u64 remote = in_packets_ ? 0 : address_at_peer()) {
+      send_header(remote + left_.offset);
       messages_++;
       awaits_pull_ = true;
     } else {

@@ -54,6 +54,12 @@ shared_constants! {
     SIGNAL_BYTES = 32;
     SIGNAL_GAVE_UP = 8;
     HEADER_BYTES = 64;
+    /// In `can_share`: if the rows of the call's buffers are filled in by now.
+    SHARES_ONCE_MAPPED = 2;
+    /// The bit that makes a send's `remote` the address of such a row.
+    REMOTE_IS_ROW_SHIFT = 63;
+    /// In a row's word for its own rank: it holds only once the host has checked the present replay.
+    VIEW_NEEDS_CHECK = 1;
     /// A p2p channel opens with two headers and a credit.
     P2P_CREDIT = 64;
     P2P_CONTROL_BYTES = 128;
@@ -118,6 +124,11 @@ shared_constants! {
     /// For calls on the copy engines: the last barrier that the host has opened, and the one that the stream has come to.
     STATUS_BARRIER_OPEN = 64;
     STATUS_BARRIER_REACHED = 192;
+    /// A replay sets it to begun, and the host to checking and then checked.
+    STATUS_REPLAY = 72;
+    REPLAY_BEGUN = 1;
+    REPLAY_CHECKING = 2;
+    REPLAY_CHECKED = 3;
 
     MOST_JOINED_CALLS = oxccl_plan::MOST_JOINED_CALLS;
     CLOSING_EXCHANGE = 2;

@@ -22,7 +22,7 @@ mod self_check;
 pub use connect::Options;
 pub use copies::{COPY_SLOTS_BYTES, Chunk, Copier, MAX_COPY_HOSTS, Schedule, Segment};
 pub use launch::Engine;
-pub use launch::collective::{Buffer, Collective, GroupCall, Scale};
+pub use launch::collective::{Buffer, Collective, GroupCall, Scale, touched_by_peers};
 pub use launch::experts::{ExpertLaunch, ExpertLauncher, ExpertMemory};
 pub use launch::group::Collectives;
 pub use launch::port::{PortQueue, PortSetup};
@@ -31,10 +31,10 @@ pub use launch::transfers::Transfer;
 pub use layout::{EXPERT_QUEUE_DEPTH, MAX_WINDOWS, SIGNALS};
 pub use memory::allocation::Allocation;
 pub use memory::device_status::{DeviceStatus, HopWait, KernelWait};
-pub use memory::geometry::MAX_BUFFERS;
+pub use memory::geometry::{CAPTURED_SLOTS, MAX_BUFFERS};
 pub use memory::launch_times::LaunchTimes;
 pub use modelled::team_on;
-pub use peer_memory::registered::PeerBuffer;
+pub use peer_memory::registered::{Export, PeerBuffer, ViewRows, extents_of};
 pub use peer_memory::window::PeerWindow;
 
 impl From<driver::DriverError> for oxccl_bootstrap::Failure {

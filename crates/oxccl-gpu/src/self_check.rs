@@ -54,7 +54,7 @@ impl Engine {
         // SAFETY: the state is that long, and no kernel is running.
         unsafe { self.device.fill(self.geometry.0.state, 0, self.geometry.views_offset(0), self.stream.handle) }?;
         self.stream.synchronize()?;
-        self.order.launched_blocks = 0;
+        *self.order.enqueued.eager_blocks.lock() = 0;
         self.device_status().take_waits();
         // Heaps in host memory say nothing of those on the GPUs.
         PASSED.lock().extend((!self.through_host).then_some(info.uuid));

@@ -10,7 +10,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use oxccl_os::unix_socket::{Connection, Received, no_descriptor};
+use oxccl_os::unix_socket::{Connection, Received};
 use oxccl_os::{SharedMemory, lock};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -41,12 +41,12 @@ impl DescriptorExports {
         Ok(Self { block: team.control_block().clone(), key, opened, taken, giving: Mutex::default() })
     }
 
-    /// Gives `descriptor` and `note` to every peer, and returns each rank's answer, which is the default for this one.
+    /// Gives `note` and any `descriptor` to every peer, and returns each rank's answer, which is the default for this one.
     /// The error says who refused, has gone, or did not answer within `patience`.
     pub fn give<A: DeserializeOwned + Default>(
         &self,
         note: &impl Serialize,
-        descriptor: BorrowedFd<'_>,
+        descriptor: Option<BorrowedFd<'_>>,
         patience: Duration,
     ) -> Result<Vec<A>, String> {
         let (_giving, own, started) = (lock(&self.giving), self.block.rank(), Instant::now());
@@ -68,7 +68,7 @@ impl DescriptorExports {
             }
             let requests = server.requests::<usize>(served.iter().map(|(_, connection)| connection));
             for (client, rank) in requests.map_err(|error| error.to_string())? {
-                served.push((rank, server.answer(client, note, Some(descriptor)).map_err(|error| error.to_string())?));
+                served.push((rank, server.answer(client, note, descriptor).map_err(|error| error.to_string())?));
             }
             for (rank, connection) in &served {
                 let blame = |why| format!("on {}, {why}", self.block.describe_rank(*rank));
@@ -89,7 +89,7 @@ impl DescriptorExports {
     pub fn take<N: DeserializeOwned, A: Serialize>(
         &self,
         patience: Duration,
-        mut answer: impl FnMut(usize, N, OwnedFd) -> Result<A, String>,
+        mut answer: impl FnMut(usize, N, Option<OwnedFd>) -> Result<A, String>,
     ) {
         let own = self.block.rank();
         for (giver, number) in self.news() {
@@ -102,8 +102,7 @@ impl DescriptorExports {
             };
             // A giver that hears nothing names this rank.
             if let Ok(Some(Answer { value, descriptor, connection })) = ask(&self.secret(giver, number), &own, &go_on) {
-                let descriptor = descriptor.ok_or_else(|| no_descriptor().to_string());
-                let _ = connection.send(&encode(&descriptor.and_then(|it| answer(giver, value, it))), None);
+                let _ = connection.send(&encode(&answer(giver, value, descriptor)), None);
             }
         }
     }
@@ -150,7 +149,7 @@ mod tests {
         let memory = SharedMemory::create(8).unwrap();
         memory.words()[0].store(40, Relaxed);
         let give = |note: u64, seconds| {
-            giver.give::<u64>(&note, memory.descriptor().unwrap().as_fd(), Duration::from_secs(seconds))
+            giver.give::<u64>(&note, Some(memory.descriptor().unwrap().as_fd()), Duration::from_secs(seconds))
         };
         let give_and_take = |note| {
             thread::scope(|scope| {
@@ -158,7 +157,7 @@ mod tests {
                 while !giving.is_finished() {
                     taker.take(Duration::from_secs(60), |_, note: u64, descriptor| match note {
                         0 => Err("zero will not do".into()),
-                        _ => Ok(SharedMemory::open(descriptor).unwrap().words()[0].load(Relaxed) + note),
+                        _ => Ok(SharedMemory::open(descriptor.unwrap()).unwrap().words()[0].load(Relaxed) + note),
                     });
                     thread::yield_now();
                 }

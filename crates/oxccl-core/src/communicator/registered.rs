@@ -18,10 +18,10 @@ pub unsafe fn register_buffer(
 ) -> Result<std::result::Result<BufferId, String>> {
     let own = check_range("a registered buffer", address, bytes)?;
     let mut state = comm.0.lock_even_if_failed()?;
-    let CommState { team, gpu, windows, .. } = &mut *state;
+    let CommState { gpu, windows, .. } = &mut *state;
     let id = match gpu {
         Some(_) if !comm.0.config.settings.maps_buffers => Err("NCCL_LOCAL_REGISTER is 0".into()),
-        Some(gpu) => windows.buffers.add(own, &mut gpu.engine, team.rank()),
+        Some(gpu) => windows.buffers.add(own, &mut gpu.engine),
         None => Err(ONLY_ON_GPUS.into()),
     };
     logged(|| match &id {

@@ -62,7 +62,7 @@ impl CommState {
             };
             let (layout, settings) = (&layout.map_err(network::misuse)?, &config.settings);
             let mut engine = device.map(|device| connect_gpu(&team, health, &device, layout, config)).transpose()?;
-            let windows = Windows::new(&team, engine.as_ref())?;
+            let windows = Windows::new(&team, engine.as_ref(), settings.maps_captured_buffers)?;
             let signals = Signals::new(&team)?;
             let mut access = Access::new(&team, health, engine.as_ref(), config)?;
             let copy_engines = engine.as_mut().map(|engine| {

@@ -92,7 +92,7 @@ pub(crate) fn open(
         parts[state.team.rank()] = own;
         (parts, mappings)
     });
-    let identity = state.gpu.as_ref().filter(|_| on_gpu).map(|gpu| Identity::of(gpu.engine.device(), address));
+    let identity = state.gpu.as_ref().filter(|_| on_gpu).map(|gpu| Identity::of(gpu.engine.device(), [address as u64]));
     let mut window = RegisteredWindow { id, own, on_gpu, host, identity, lens, shared, flat, multicast: None };
     let published = state.access.publish(&mut window, &state.team, state.gpu.as_ref().map(|gpu| &gpu.engine));
     // Nobody may put before every proxy knows the window.

@@ -77,6 +77,7 @@ settings! {
     "NCCL_GIN_ANVIL_SDMA_THRESHOLD" => gin_store_bytes: usize = 1024, |value| within::<usize>(value, .., "a number of bytes");
     "NCCL_GIN_ENABLE" => allows_gin: bool = true, nonzero;
     "NCCL_GIN_TYPE" => gin_type: Option<i64> = None, integer;
+    "NCCL_GRAPH_REGISTER" => maps_captured_buffers: bool = true, nonzero;
     "NCCL_HOSTID" => host_id: Option<String> = None, text::<String>;
     "NCCL_IB_ADDR_FAMILY" => gid_family: IpFamily = IpFamily::V4, ip_family;
     "NCCL_IB_ADDR_RANGE" => gid_subnet: Option<Subnet> = None, str::parse::<Subnet>;

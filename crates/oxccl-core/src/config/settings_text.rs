@@ -32,6 +32,7 @@ pub fn setting_text(settings: &Settings, variable: &str) -> String {
         "NCCL_GIN_ANVIL_SDMA_THRESHOLD" => Some(settings.gin_store_bytes.to_string()),
         "NCCL_GIN_ENABLE" => flag(settings.allows_gin),
         "NCCL_GIN_TYPE" => settings.gin_type.map(|number| number.to_string()),
+        "NCCL_GRAPH_REGISTER" => flag(settings.maps_captured_buffers),
         "NCCL_HOSTID" => settings.host_id.clone(),
         "NCCL_IB_ADDR_FAMILY" => Some(settings.gid_family.name().into()),
         "NCCL_IB_ADDR_RANGE" => settings.gid_subnet.map(|subnet| format!("{}/{}", subnet.0, subnet.1)),

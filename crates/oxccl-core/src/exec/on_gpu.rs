@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use oxccl_gpu::driver::{Result, Stream};
-use oxccl_gpu::{Buffer, Collectives, Engine, GroupCall, Template};
+use oxccl_gpu::{Buffer, Collectives, Engine, GroupCall, Template, touched_by_peers};
 use oxccl_plan::{Call, Collective, Fingerprint, GroupPath, Norm, Part, Path, Plan, Selector};
 
 use crate::access::Access;
@@ -34,6 +34,8 @@ struct CompiledGroup {
     code: GroupCode,
     /// For each call, whether it can go zero-copy.
     may_share: Vec<bool>,
+    /// For each call, whether a graph gains if peers map its input, and its output.
+    worth_mapping: Vec<[bool; 2]>,
 }
 
 enum GroupCode {
@@ -44,16 +46,20 @@ enum GroupCode {
 impl CompiledGroup {
     fn new(selector: &Selector, calls: &[Call], blocks: usize, rank: usize) -> Self {
         let mut may_share: Vec<_> = calls.iter().map(|call| !selector.joins(call)).collect();
+        let mut worth_mapping = vec![[false; 2]; calls.len()];
         let code = match selector.select_group(calls, blocks, rank) {
             GroupPath::Parts(parts) => {
-                parts.iter().for_each(|part| may_share[part.calls[0].0] = part.plan.zero_copy);
+                for Part { calls, plan, .. } in &parts {
+                    may_share[calls[0].0] = plan.zero_copy;
+                    worth_mapping[calls[0].0] = touched_by_peers(&plan.route, rank);
+                }
                 GroupCode::Parts(parts)
             }
             GroupPath::Programs(plan) => {
                 GroupCode::Programs(Template::new(calls, plan, selector.cluster().layout(), rank))
             }
         };
-        Self { code, may_share }
+        Self { code, may_share, worth_mapping }
     }
 }
 
@@ -237,11 +243,9 @@ impl Gpu {
         unsafe {
             others.iter().try_for_each(|&other| self.engine.follow(stream, other))?;
             for &Transfer { call, buffer, local_peer, .. } in transfers {
-                let buffer = gpu_buffer(
-                    buffer,
-                    around.windows,
-                    local_peer.filter(|_| call.collective == Collective::Send).map(|_| stream),
-                );
+                let reader = local_peer.filter(|_| call.collective == Collective::Send);
+                let is_worth_mapping = reader.is_some_and(|peer| self.engine.gains_by_pulling(peer, buffer.bytes));
+                let buffer = gpu_buffer(buffer, around.windows, reader.map(|_| stream), is_worth_mapping);
                 let call = Call { root: local_peer.unwrap_or(call.root), ..call };
                 self.transfers[usize::from(local_peer.is_none())].push(oxccl_gpu::Transfer { call, buffer });
             }
@@ -286,9 +290,8 @@ impl Gpu {
                         self.plans.get((selector, health), collectives.iter().map(|work| work.carried()), blocks, make);
                     self.joined.clear();
                     self.joined.extend(collectives.iter().enumerate().map(|(number, work)| {
-                        let may_share = path.may_share[number];
-                        let [input, output] = [work.input, work.output]
-                            .map(|span| gpu_buffer(span, windows, may_share.then_some(stream)));
+                        let shareable_in = path.may_share[number].then_some(stream);
+                        let [input, output] = gpu_buffers(work, windows, shareable_in, path.worth_mapping[number]);
                         GroupCall { call: work.carried(), input, output, scale: work.scale }
                     }));
                     match &path.code {
@@ -322,25 +325,36 @@ pub fn most_blocks(collectives: &[&Planned]) -> usize {
 /// # Safety
 /// The stream must be live.
 #[inline]
-unsafe fn gpu_buffer(span: Span, windows: &Windows, shareable_in: Option<Stream>) -> Buffer {
+unsafe fn gpu_buffer(span: Span, windows: &Windows, shareable_in: Option<Stream>, is_worth_mapping: bool) -> Buffer {
     let find = |stream| {
         // SAFETY: the caller's promise is the same.
-        windows.locate(span.address, span.bytes, true).or_else(|| unsafe { windows.buffers.offer(span, stream) })
+        windows
+            .locate(span.address, span.bytes, true)
+            .or_else(|| unsafe { windows.buffers.offer(span, stream, is_worth_mapping) })
     };
     Buffer { address: span.address as u64, window: shareable_in.filter(|_| span.bytes > 0).and_then(find) }
+}
+
+/// # Safety
+/// The stream must be live.
+#[inline]
+unsafe fn gpu_buffers(
+    work: &Planned,
+    windows: &Windows,
+    shareable_in: Option<Stream>,
+    worth_mapping: [bool; 2],
+) -> [Buffer; 2] {
+    // SAFETY: the caller's promise is the same.
+    let buffer = |span, is_worth_mapping| unsafe { gpu_buffer(span, windows, shareable_in, is_worth_mapping) };
+    [buffer(work.input, worth_mapping[0]), buffer(work.output, worth_mapping[1])]
 }
 
 /// # Safety
 /// The call's stream must be live.
 #[inline]
 unsafe fn collective(work: &Planned, plan: Plan, windows: &Windows) -> oxccl_gpu::Collective {
+    let touched = touched_by_peers(&plan.route, windows.buffers.local_rank);
     // SAFETY: the caller's promise is the same.
-    let buffer = |span| unsafe { gpu_buffer(span, windows, work.stream.filter(|_| plan.zero_copy)) };
-    oxccl_gpu::Collective {
-        call: work.call,
-        plan,
-        input: buffer(work.input),
-        output: buffer(work.output),
-        scale: work.scale,
-    }
+    let [input, output] = unsafe { gpu_buffers(work, windows, work.stream.filter(|_| plan.zero_copy), touched) };
+    oxccl_gpu::Collective { call: work.call, plan, input, output, scale: work.scale }
 }

@@ -10,27 +10,23 @@ pub static TRUSTS_ADDRESSES: std::sync::atomic::AtomicBool = std::sync::atomic::
 
 pub struct Identity {
     device: Arc<dyn Device>,
-    address: Address,
-    allocation: Option<u64>,
+    allocations: Vec<(Address, Option<u64>)>,
 }
 
 impl Identity {
-    /// Of what is at `address` now.
-    pub fn of(device: &Arc<dyn Device>, address: usize) -> Self {
-        Self {
-            device: device.clone(),
-            address: address as Address,
-            allocation: device.allocation_id(address as Address),
-        }
+    /// Of what is at `addresses` now.
+    pub fn of(device: &Arc<dyn Device>, addresses: impl IntoIterator<Item = Address>) -> Self {
+        let allocations = addresses.into_iter().map(|address| (address, device.allocation_id(address))).collect();
+        Self { device: device.clone(), allocations }
     }
 
-    /// Whether that is still there.
+    /// Whether all that is still there.
     #[inline]
     pub fn holds(&self) -> bool {
         #[cfg(feature = "host-driver")]
         if TRUSTS_ADDRESSES.load(std::sync::atomic::Ordering::Relaxed) {
             return true;
         }
-        self.device.allocation_id(self.address) == self.allocation
+        self.allocations.iter().all(|&(address, id)| self.device.allocation_id(address) == id)
     }
 }

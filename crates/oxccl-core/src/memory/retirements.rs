@@ -7,7 +7,7 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Release};
 
 use oxccl_bootstrap::{ControlBlock, Failure, Team};
-use oxccl_gpu::{MAX_BUFFERS, MAX_WINDOWS};
+use oxccl_gpu::CAPTURED_SLOTS;
 use oxccl_os::SharedMemory;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
@@ -34,7 +34,7 @@ pub struct Retirements {
 impl Retirements {
     /// With all ranks on this host.
     pub fn new(team: &Team) -> Result<Self, Failure> {
-        let table = team.share_memory("share the table of windows", 8 * (MAX_WINDOWS + MAX_BUFFERS) * team.size())?;
+        let table = team.share_memory("share the table of windows", 8 * CAPTURED_SLOTS.end * team.size())?;
         Ok(Self { table, ranks: team.size(), waiting: Mutex::default() })
     }
 

@@ -92,9 +92,9 @@ pub struct Windows {
 
 impl Windows {
     /// With all ranks.
-    pub fn new(team: &Team, engine: Option<&Engine>) -> Result<Self, Failure> {
+    pub fn new(team: &Team, engine: Option<&Engine>, maps_captured: bool) -> Result<Self, Failure> {
         let retirements = Arc::new(Retirements::new(team)?);
-        let buffers = Buffers::new(team, engine, &retirements)?;
+        let buffers = Buffers::new(team, engine, &retirements, maps_captured)?;
         Ok(Self {
             registered: Vec::new(),
             buffers,

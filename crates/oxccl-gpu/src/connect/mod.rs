@@ -146,7 +146,7 @@ impl Engine {
 
         let state = Allocation::coherent(device, geometry.state_bytes())?;
         // SAFETY: the allocation is that long, and the fill ends before it can be dropped.
-        unsafe { device.fill(state.address(), 0, geometry.views_offset(0), stream.handle) }?;
+        unsafe { device.fill(state.address(), 0, geometry.state_bytes(), stream.handle) }?;
         stream.synchronize()?;
         let device_status = Arc::new(DeviceStatus::new(device, team.size())?);
         let geometry = Geometry(layout::Team {
@@ -183,6 +183,7 @@ impl Engine {
         if offers.iter().any(|offer| offer.needs_self_check) {
             engine.check_self(team)?;
         }
+        engine.count_for_lulls();
         Ok(engine)
     }
 }

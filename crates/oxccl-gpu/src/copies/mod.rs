@@ -103,7 +103,7 @@ impl Copier {
     pub unsafe fn enqueue(&mut self, engine: &mut Engine, schedule: &Schedule, stream: Stream) -> Result<()> {
         let (device, team) = (&*engine.device, engine.geometry.0);
         // To the order of calls, a schedule is a launch of one block.
-        let finished_blocks = engine.order.launched_blocks.wrapping_add(1);
+        let finished_blocks = engine.order.launched_blocks().wrapping_add(1);
         // SAFETY: the counters are the engine's; the caller vouches for the rest.
         unsafe {
             engine.order.eager(stream, 1, || {

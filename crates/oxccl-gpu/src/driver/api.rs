@@ -93,6 +93,17 @@ pub struct Backing {
     pub len: usize,
 }
 
+/// One whole allocation, from [`PhysicalApi::extent_at`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Extent {
+    /// Its first byte.
+    pub start: Address,
+    /// Its length.
+    pub len: usize,
+    /// Whether it is from the driver's allocator, as with `cudaMalloc`, and no mapping of physical memory.
+    pub is_plain: bool,
+}
+
 /// One launch of a kernel that takes a single struct by value.
 #[derive(Clone, Copy, Debug)]
 pub struct Launch<'a> {
@@ -194,6 +205,24 @@ pub trait PhysicalApi {
     unsafe fn release(&self, physical: Physical) -> Result<()>;
     /// The exportable physical memory mapped at an address, if that is what is there.
     fn find_physical(&self, address: Address) -> Result<Option<Backing>>;
+    /// The allocation of this device's own memory at an address. It never waits, and is allowed during any capture.
+    fn extent_at(&self, address: Address) -> Option<Extent> {
+        let Backing { physical, start, len } = self.find_physical(address).ok()??;
+        // SAFETY: the handle was just made.
+        unsafe { self.release(physical) }.ok().map(|()| Extent { start, len, is_plain: false })
+    }
+    /// What [`Self::open_plain`] takes for the [plain](Extent::is_plain) allocation at `start`.
+    fn export_plain(&self, _start: Address) -> Result<Vec<u8>> {
+        Err(DriverError("this device shares only physical memory".into()))
+    }
+    /// Maps a plain allocation of another process's.
+    fn open_plain(&self, _handle: &[u8]) -> Result<Address> {
+        Err(DriverError("this device shares only physical memory".into()))
+    }
+    /// Undoes [`Self::open_plain`]. It waits for running kernels, and holds up other threads' launches meanwhile.
+    unsafe fn close_plain(&self, _start: Address) -> Result<()> {
+        Ok(())
+    }
 }
 
 /// The addresses at which kernels find device memory and pinned host memory.
@@ -258,6 +287,10 @@ pub trait StreamApi {
     unsafe fn destroy_event(&self, event: Event) -> Result<()>;
     /// Marks the present end of a stream.
     unsafe fn record(&self, event: Event, stream: Stream) -> Result<()>;
+    /// Whether an event's last mark has been reached. It is needed only where plain allocations are shared.
+    unsafe fn has_reached(&self, _event: Event) -> Result<bool> {
+        Err(DriverError("this driver cannot query events".into()))
+    }
     /// Holds a stream until an event's last mark is reached.
     unsafe fn wait_for_event(&self, stream: Stream, event: Event) -> Result<()>;
 }

@@ -16,7 +16,7 @@ static IS_EXITING: AtomicBool = AtomicBool::new(false);
 static DRIVERS: RwLock<()> = RwLock::new(());
 
 /// Does `work` on a loaded driver, or never returns once the process exits. For threads that nothing waits for.
-pub(crate) fn unless_exiting<T>(work: impl FnOnce() -> T) -> T {
+pub fn unless_exiting<T>(work: impl FnOnce() -> T) -> T {
     watch_for_exit();
     let at_work = DRIVERS.read();
     if IS_EXITING.load(SeqCst) {

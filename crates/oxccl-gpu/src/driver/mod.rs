@@ -16,8 +16,8 @@ mod rtc;
 
 pub use api::*;
 pub use cache::default_folder as default_cache_folder;
-pub use exit::finish_in_background;
-pub(crate) use exit::{unless_exiting, watch_for_exit};
+pub(crate) use exit::watch_for_exit;
+pub use exit::{finish_in_background, unless_exiting};
 pub use nvrtc::CompilerOptions;
 pub use reaper::Reaped;
 pub use rtc::Compiled;

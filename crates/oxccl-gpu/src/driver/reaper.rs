@@ -1,6 +1,7 @@
 //! A thread that drops values where dropping them in place is forbidden, or would wait for running kernels.
 
 use std::ffi::c_void;
+use std::ops::{Deref, DerefMut};
 use std::sync::mpsc::{self, Sender};
 
 use parking_lot::Mutex;
@@ -44,6 +45,20 @@ impl<T: Send> Reaped<T> {
     /// Holds `value` until then.
     pub fn new(value: T) -> Self {
         Self(Some(value))
+    }
+}
+
+impl<T: Send> Deref for Reaped<T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        self.0.as_ref().expect("only a drop takes the value")
+    }
+}
+
+impl<T: Send> DerefMut for Reaped<T> {
+    fn deref_mut(&mut self) -> &mut T {
+        self.0.as_mut().expect("only a drop takes the value")
     }
 }
 

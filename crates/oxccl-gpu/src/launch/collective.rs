@@ -4,8 +4,8 @@ use oxccl_plan::{Algorithm, Call, Combine, DataType, MAX_RANKS, Op, Plan, Protoc
 
 use crate::driver::{Address, Kernel, Result, Stream};
 use crate::launch::Engine;
-use crate::layout::{CollectiveArgs, PacketArgs};
-use crate::memory::geometry::tiled_share;
+use crate::layout::{CollectiveArgs, PacketArgs, SHARES_ONCE_MAPPED};
+use crate::memory::geometry::{CAPTURED_SLOTS, tiled_share};
 
 const WIDEST_WAVE: usize = 64;
 
@@ -16,6 +16,14 @@ pub struct Buffer {
     pub address: Address,
     /// The slot of a window or a registered buffer that holds all of it, and its offset there.
     pub window: Option<(usize, usize)>,
+}
+
+impl Buffer {
+    /// Whether only the kernel can tell if peers have mapped it.
+    #[inline]
+    pub(crate) fn may_be_unmapped(&self) -> bool {
+        self.window.is_some_and(|(slot, _)| slot >= CAPTURED_SLOTS.start)
+    }
 }
 
 /// This rank's scalar in a scaled sum.
@@ -122,7 +130,10 @@ impl Engine {
         };
         let chunk = if two_shot { slot * plan.owners.len() } else { slot };
 
-        let can_share = self.can_share(work);
+        let can_share = match self.can_share(work) {
+            true if input.may_be_unmapped() || output.may_be_unmapped() => SHARES_ONCE_MAPPED as u32,
+            can_share => can_share.into(),
+        };
         let ((input_views, input_offset), (output_views, output_offset)) =
             (self.views_of(input), self.views_of(output));
         let first = |ranks: RankSet| ranks.0.trailing_zeros();
@@ -148,7 +159,7 @@ impl Engine {
             op: call.op as u32,
             data_type: call.data_type as u32,
             scale_bytes,
-            can_share: can_share.into(),
+            can_share,
             chunk_bytes: chunk as u64,
             chunks: share.div_ceil(chunk.max(1)) as u32,
             plain_sum_factor: plain_sum_factor(call, ranks),
@@ -193,10 +204,8 @@ impl Engine {
     /// Whether the buffers that peers touch in zero-copy are mapped by them.
     #[inline]
     fn can_share(&self, work: &Collective) -> bool {
-        let (route, rank) = (&work.plan.route, self.geometry.0.rank as usize);
-        let reduces = route.combine == Combine::Reduce;
-        let peers_read = route.senders.contains(rank) && (reduces || route.has_one_result());
-        let peers_write = route.receivers.contains(rank) && (!reduces || route.has_one_result());
+        let route = &work.plan.route;
+        let [peers_read, peers_write] = touched_by_peers(route, self.geometry.0.rank as usize);
         // In an all-to-all in place, peers would overwrite segments that are yet to be sent.
         let is_exchange_in_place = route.input_stride() != 0
             && route.output_stride() != 0
@@ -207,6 +216,16 @@ impl Engine {
                 && (!peers_read || work.input.window.is_some())
                 && (!peers_write || work.output.window.is_some()))
     }
+}
+
+/// Whether in zero-copy the peers read a rank's input, and whether they write its output.
+#[inline]
+pub fn touched_by_peers(route: &Route, rank: usize) -> [bool; 2] {
+    let reduces = route.combine == Combine::Reduce;
+    [
+        route.senders.contains(rank) && (reduces || route.has_one_result()),
+        route.receivers.contains(rank) && (!reduces || route.has_one_result()),
+    ]
 }
 
 /// How many parts a staging area is cut into.

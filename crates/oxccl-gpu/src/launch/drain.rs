@@ -26,15 +26,15 @@ pub fn poll(deadline: Option<Instant>, mut is_done: impl FnMut() -> Result<bool>
 }
 
 /// The eager calls up to some moment.
-struct EagerCalls {
-    finished_blocks: Address,
-    launched_blocks: u32,
+pub(super) struct EagerCalls {
+    pub finished_blocks: Address,
+    pub launched_blocks: u32,
     /// They hold the count.
-    _resources: Arc<Resources>,
+    pub _resources: Arc<Resources>,
 }
 
 impl EagerCalls {
-    fn have_finished(&self, stream: &OwnStream) -> Result<bool> {
+    pub fn have_finished(&self, stream: &OwnStream) -> Result<bool> {
         let mut finished = 0u32;
         // SAFETY: both are four valid bytes. A copy to the host needs no free multiprocessor.
         unsafe { stream.copy(&raw mut finished as Address, self.finished_blocks, 4) }?;
@@ -45,7 +45,7 @@ impl EagerCalls {
 impl Engine {
     /// How many blocks the eager calls so far have, modulo 2^32. One on the copy engines counts as one block.
     pub fn launched_blocks(&self) -> u32 {
-        self.order.launched_blocks
+        self.order.launched_blocks()
     }
 
     /// Waits until every eager call so far has finished, and says so; or until `deadline`.

@@ -5,6 +5,7 @@ pub mod collective;
 pub mod drain;
 pub mod experts;
 pub mod group;
+pub mod lull;
 pub mod norm;
 pub mod one_sided;
 pub mod order;

@@ -9,6 +9,8 @@
 use std::sync::Arc;
 use std::thread::{self, ThreadId};
 
+use parking_lot::Mutex;
+
 use crate::driver::owned::{OwnEvent, OwnStream};
 use crate::driver::{Address, Device, Marker, Result, Stream};
 
@@ -22,33 +24,53 @@ struct Captured {
     marker: Marker,
 }
 
+/// What tells any thread whether the launches so far have finished.
+pub struct Enqueued {
+    pub device: Arc<dyn Device>,
+    pub finished_blocks: Address,
+    /// The count that they will reach. It is locked during a launch.
+    pub eager_blocks: Mutex<u32>,
+    after_last_call: OwnEvent,
+}
+
+impl Enqueued {
+    pub fn have_replays_finished(&self) -> Result<bool> {
+        // SAFETY: the event is live.
+        unsafe { self.device.has_reached(self.after_last_call.handle) }
+    }
+}
+
 /// Where the last launches went.
 pub struct Order {
-    device: Arc<dyn Device>,
-    finished_blocks: Address,
-    pub launched_blocks: u32,
+    pub enqueued: Arc<Enqueued>,
     last_eager: Option<(Stream, Option<u64>, Option<ThreadId>)>,
     last_captured: Option<Captured>,
     after_last_captured: OwnEvent,
-    after_last_call: Arc<OwnEvent>,
 }
 
 impl Order {
     pub fn new(device: &Arc<dyn Device>, finished_blocks: Address) -> Result<Self> {
+        let after_last_call = OwnEvent::new(device)?;
         Ok(Self {
             after_last_captured: OwnEvent::new(device)?,
-            after_last_call: Arc::new(OwnEvent::new(device)?),
-            device: device.clone(),
-            finished_blocks,
-            launched_blocks: 0,
+            enqueued: Arc::new(Enqueued {
+                device: device.clone(),
+                finished_blocks,
+                eager_blocks: 0.into(),
+                after_last_call,
+            }),
             last_eager: None,
             last_captured: None,
         })
     }
 
+    pub fn launched_blocks(&self) -> u32 {
+        *self.enqueued.eager_blocks.lock()
+    }
+
     pub fn hold_behind_replays(&self, stream: &OwnStream) -> Result<()> {
         // SAFETY: both are live.
-        unsafe { self.device.wait_for_event(stream.handle, self.after_last_call.handle) }
+        unsafe { self.enqueued.device.wait_for_event(stream.handle, self.enqueued.after_last_call.handle) }
     }
 
     /// Runs `launch`, of `blocks` blocks, behind all earlier launches and replays.
@@ -57,21 +79,23 @@ impl Order {
     /// `stream` must be live, and in no capture.
     #[inline]
     pub unsafe fn eager(&mut self, stream: Stream, blocks: usize, launch: impl FnOnce() -> Result<()>) -> Result<()> {
+        let Enqueued { device, finished_blocks, eager_blocks, after_last_call } = &*self.enqueued;
+        let mut launched_blocks = eager_blocks.lock();
         // SAFETY: the caller vouches for the stream. One that the driver refuses fails the launch.
-        let id = unsafe { self.device.stream_id(stream) }.ok();
+        let id = unsafe { device.stream_id(stream) }.ok();
         let place = (stream, id, (stream == PER_THREAD_STREAM).then(|| thread::current().id()));
-        let among_graphs = self.last_captured.as_ref().map(|_| self.after_last_call.handle);
+        let among_graphs = self.last_captured.as_ref().map(|_| after_last_call.handle);
         // SAFETY: the caller vouches for the stream; the event and the counter live as long as `self`.
         unsafe {
             if let Some(event) = among_graphs {
-                self.device.wait_for_event(stream, event)?;
+                device.wait_for_event(stream, event)?;
             } else if self.last_eager.is_some_and(|last| last != place) {
-                self.device.wait_for_count(stream, self.finished_blocks, self.launched_blocks)?;
+                device.wait_for_count(stream, *finished_blocks, *launched_blocks)?;
             }
             launch()?;
             self.last_eager = Some(place);
-            self.launched_blocks = self.launched_blocks.wrapping_add(blocks as u32);
-            among_graphs.map_or(Ok(()), |event| self.device.record(event, stream))
+            *launched_blocks = launched_blocks.wrapping_add(blocks as u32);
+            among_graphs.map_or(Ok(()), |event| device.record(event, stream))
         }
     }
 
@@ -86,18 +110,22 @@ impl Order {
         resources: impl FnOnce() -> R,
         launch: impl FnOnce() -> Result<()>,
     ) -> Result<()> {
-        let (device, event) = (&*self.device, self.after_last_call.handle);
+        let (device, event) = (&self.enqueued.device, self.enqueued.after_last_call.handle);
         let earlier = self.last_captured.as_ref().filter(|last| last.id == id);
         // SAFETY: the caller vouches for the stream; the graph keeps the event that it uses.
         unsafe {
             if self.last_captured.is_none() && self.last_eager.is_some() {
-                let behind_eager_calls = OwnStream::new(&self.device)?;
-                device.wait_for_count(behind_eager_calls.handle, self.finished_blocks, self.launched_blocks)?;
+                let behind_eager_calls = OwnStream::new(device)?;
+                device.wait_for_count(
+                    behind_eager_calls.handle,
+                    self.enqueued.finished_blocks,
+                    self.launched_blocks(),
+                )?;
                 device.record(event, behind_eager_calls.handle)?;
             }
             match earlier {
                 None => {
-                    device.keep_with_capture(stream, Box::new((resources(), self.after_last_call.clone())))?;
+                    device.keep_with_capture(stream, Box::new((resources(), self.enqueued.clone())))?;
                     device.wait_in_replays(stream, event)?;
                 }
                 Some(last) if last.stream != stream => {

@@ -30,6 +30,14 @@ impl Engine {
             .unwrap_or(0)
     }
 
+    /// Whether the peer may as well read a send from its buffer. One that fits in the slots ends without its receive,
+    /// which a program may count on.
+    pub fn gains_by_pulling(&self, peer: usize, bytes: usize) -> bool {
+        peer != self.geometry.0.rank as usize
+            && !self.pcie_peers.contains(peer)
+            && self.geometry.outgrows_p2p_slots(bytes)
+    }
+
     /// Whether a kernel's argument has room for this many transfers.
     pub(crate) fn has_kernel_for(transfers: usize) -> bool {
         transfers <= ManyTransfers::zeroed().transfers.len()
@@ -65,6 +73,7 @@ impl Engine {
             let remote = match (is_send(transfer), peer == rank) {
                 (true, true) => from_self.next().expect("the caller paired them").buffer.address,
                 (true, false) if self.pcie_peers.contains(peer) => 0,
+                (true, false) if buffer.may_be_unmapped() => self.views_of(buffer).0 | 1 << layout::REMOTE_IS_ROW_SHIFT,
                 (true, false) => buffer.window.map_or(0, |(slot, offset)| self.views[slot][peer] + offset as u64),
                 (false, true) => continue,
                 (false, false) => 0,

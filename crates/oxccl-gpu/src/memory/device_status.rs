@@ -2,13 +2,13 @@
 
 use std::ops::Range;
 use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::{Arc, OnceLock};
 
 use oxccl_plan::cluster::GIN_BLOCKS;
 use oxccl_plan::{ExpertFault, Fault, Fingerprint, MAX_RANKS, RankSet};
 
-use crate::driver::{Address, Device, Result};
+use crate::driver::{Address, Device, Result, Stream};
 use crate::layout::*;
 use crate::memory::launch_times::{Counts, LaunchTimes};
 use crate::memory::pinned::PinnedPages;
@@ -88,6 +88,26 @@ impl DeviceStatus {
     /// Lets failed calls end, even if these ranks' kernels have not said that they are done with this rank's buffers.
     pub fn excuse(&self, ranks: RankSet) {
         self.word(STATUS_EXCUSED).fetch_or(ranks.0, Release);
+    }
+
+    /// Makes each replay say that it has begun, at this point of what `stream` is capturing.
+    ///
+    /// # Safety
+    /// The stream must be live, and its graph keep this value.
+    pub unsafe fn announce_replays(&self, device: &dyn Device, stream: Stream) -> Result<()> {
+        // SAFETY: the caller vouches for the stream and the page.
+        unsafe { device.write_word(stream, self.address() + STATUS_REPLAY as u64, REPLAY_BEGUN as u64) }
+    }
+
+    /// If a replay has begun: says so, does `check`, and tells the kernels of that unless the next has begun.
+    pub fn check_replay(&self, check: impl FnOnce()) -> bool {
+        let step = |from, to| self.word(STATUS_REPLAY).compare_exchange(from as u64, to as u64, SeqCst, SeqCst).is_ok();
+        let has_begun = step(REPLAY_BEGUN, REPLAY_CHECKING);
+        if has_begun {
+            check();
+            step(REPLAY_CHECKING, REPLAY_CHECKED);
+        }
+        has_begun
     }
 
     /// Whether a kernel has ended without its result.

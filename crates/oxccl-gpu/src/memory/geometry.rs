@@ -1,5 +1,7 @@
 //! How a rank's heap and state are divided. Every size follows from the numbers of ranks and channels.
 
+use std::ops::Range;
+
 use bytemuck::Zeroable;
 use oxccl_plan::net::Staging;
 use oxccl_plan::{PacketSizes, SCHEDULE_STAGING_BYTES};
@@ -27,6 +29,8 @@ const HOST_SLOT_BYTES: usize = 32 * KIB;
 
 /// The most buffers of one rank that its peers map at once. Their slots follow those of the windows.
 pub const MAX_BUFFERS: usize = 1024;
+/// The slots after those, for the buffers of captured calls. Such a slot's row is empty until the peers have mapped it.
+pub const CAPTURED_SLOTS: Range<usize> = MAX_WINDOWS + MAX_BUFFERS..MAX_WINDOWS + MAX_BUFFERS + 512;
 
 /// What a host's ranks have agreed on before they map their heaps.
 #[derive(Clone, Copy)]
@@ -150,7 +154,7 @@ impl Geometry {
     }
 
     pub fn state_bytes(&self) -> usize {
-        self.views_offset(MAX_WINDOWS + MAX_BUFFERS)
+        self.views_offset(CAPTURED_SLOTS.end)
     }
 
     /// The data that a channel's packets carry from one rank to another in a call; two-shot halves it.
@@ -168,6 +172,11 @@ impl Geometry {
     pub fn staging_slot_bytes(&self, slots: usize) -> usize {
         let bytes = self.0.staging_area_bytes as usize / slots.max(1);
         round_down(bytes, if bytes >= TILE_BYTES { TILE_BYTES } else { SHARE_ALIGNMENT })
+    }
+
+    /// Whether a send is too long for the slots, so that it ends only once its receive has begun.
+    pub fn outgrows_p2p_slots(&self, bytes: usize) -> bool {
+        even_share(bytes, self.channels()) > 2 * self.0.p2p_chunk_bytes as usize
     }
 
     /// The blocks that have a share of a send or receive, as the kernels' `share_size` deals them out.

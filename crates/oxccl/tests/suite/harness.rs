@@ -55,7 +55,7 @@ pub struct Job {
     pub name: String,
     pub target: Target,
     pub ranks: usize,
-    ranks_in_process: usize,
+    pub ranks_in_process: usize,
     pub scenario: fn(&Seat),
     variables: Vec<(&'static str, &'static str)>,
     pub drops_peer_writes: bool,

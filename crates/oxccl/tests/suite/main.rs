@@ -8,6 +8,7 @@ mod amd;
 mod api;
 mod arguments;
 mod call_options;
+mod captured;
 mod case;
 mod chaos;
 mod copy_engines;
@@ -48,6 +49,7 @@ fn main() {
         copy_engines::jobs,
         streams::jobs,
         registered::jobs,
+        captured::jobs,
         call_options::jobs,
         one_sided::jobs,
         device_api::jobs,

@@ -58,45 +58,56 @@ fn register_buffer(comm: &Communicator, start: *mut u8, bytes: usize) -> oxccl::
 }
 
 /// Elements in a segment that is too long for packets.
-const COUNT: usize = 1 << 20;
-const MAPPED: u32 = 1;
-const OWN: u32 = 100;
+pub const COUNT: usize = 1 << 20;
+pub const MAPPED: u32 = 1;
+pub const OWN: u32 = 100;
 
 /// Memory that tells whether peers read it where they have mapped it: after [`Self::diverge`] they find [`MAPPED`]
 /// there, while its owner, and so staging, finds [`OWN`]. It lasts until the process ends.
-struct Telltale {
-    start: *mut u8,
+pub struct Telltale {
+    pub start: *mut u8,
     bytes: usize,
 }
 
 impl Telltale {
     /// No other allocation is as long, so [`Self::await_mappings`] can tell it.
-    const BYTES: usize = 14 << 20;
+    pub const BYTES: usize = 14 << 20;
 
-    fn new(rank: &Rank) -> Self {
-        let start = rank.gpu.as_ref().unwrap().reserve(Self::BYTES).unwrap();
-        let telltale = Self { start: start as *mut u8, bytes: Self::BYTES };
+    pub fn new(rank: &Rank) -> Self {
+        Self::in_pieces(rank, 1)
+    }
+
+    /// That many mappings, side by side.
+    pub fn in_pieces(rank: &Rank, pieces: usize) -> Self {
+        let start = rank.gpu.as_ref().unwrap().reserve(pieces * Self::BYTES).unwrap();
+        let telltale = Self { start: start as *mut u8, bytes: pieces * Self::BYTES };
         telltale.back(rank, MAPPED);
         telltale
     }
 
+    fn pieces(&self) -> impl Iterator<Item = u64> {
+        (self.start as u64..self.start as u64 + self.bytes as u64).step_by(Self::BYTES)
+    }
+
     fn back(&self, rank: &Rank, content: u32) {
         let gpu = rank.gpu.as_ref().unwrap();
-        let physical = gpu.create_physical(self.bytes).unwrap();
-        // SAFETY: the addresses are reserved and empty, and the mapping keeps the memory.
-        unsafe { gpu.map(self.start as u64, self.bytes, physical).and_then(|()| gpu.release(physical)) }.unwrap();
+        for piece in self.pieces() {
+            let physical = gpu.create_physical(Self::BYTES).unwrap();
+            // SAFETY: the addresses are reserved and empty, and the mapping keeps the memory.
+            unsafe { gpu.map(piece, Self::BYTES, physical).and_then(|()| gpu.release(physical)) }.unwrap();
+        }
         rank.write(self.start, &vec![content; self.bytes / 4]);
     }
 
-    fn diverge(&self, rank: &Rank) {
+    pub fn diverge(&self, rank: &Rank) {
         BufferId::trust_addresses();
         self.replace(rank);
     }
 
     /// As if it were freed, and another allocation got its address.
-    fn replace(&self, rank: &Rank) {
-        // SAFETY: it is one whole mapping, which no call of this rank's is using.
-        unsafe { rank.gpu.as_ref().unwrap().unmap(self.start as u64, self.bytes) }.unwrap();
+    pub fn replace(&self, rank: &Rank) {
+        // SAFETY: each is one whole mapping, which no call of this rank's is using.
+        self.pieces().for_each(|piece| unsafe { rank.gpu.as_ref().unwrap().unmap(piece, Self::BYTES) }.unwrap());
         self.back(rank, OWN);
     }
 
@@ -105,7 +116,7 @@ impl Telltale {
     }
 
     /// On the test driver: waits until this process maps that many telltales.
-    fn await_mappings(seat: &Seat, count: usize) {
+    pub fn await_mappings(seat: &Seat, count: usize) {
         let is_one = |line: &&str| {
             let mut ends = line.split([' ', '-']).map(|end| usize::from_str_radix(end, 16).unwrap());
             line.contains("oxccl-host-device") && ends.next().unwrap() + Self::BYTES == ends.next().unwrap()
@@ -124,7 +135,7 @@ fn transfer(collective: Collective, peer: usize) -> Call {
 }
 
 #[track_caller]
-fn assert_holds(rank: &Rank, output: *const u8, expected: u32) {
+pub fn assert_holds(rank: &Rank, output: *const u8, expected: u32) {
     assert_eq!(rank.read::<u32>(output, COUNT).into_iter().find(|&found| found != expected), None, "not {expected}");
 }
 

@@ -59,7 +59,7 @@ impl Watchdog {
         let mut watchdog = Self {
             health,
             retirements: windows.map(|windows| windows.retirements.clone()),
-            mapper: windows.and_then(|windows| windows.buffers.mapper.clone().ok()),
+            mapper: windows.and_then(|windows| windows.buffers.mapper()),
             settings,
             kernel_wait: None,
             kernel_needs: KernelNeeds::default(),

@@ -1,44 +1,71 @@
 //! The peers' side of a registration: a thread that maps their buffers, and runs only while they are registering.
 
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::AsFd;
 use std::sync::{Arc, Weak};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use oxccl_bootstrap::{DescriptorExports, Failure, Team};
-use oxccl_gpu::PeerBuffer;
-use oxccl_gpu::driver::{Address, Device};
+use oxccl_gpu::driver::{Address, Device, Extent};
+use oxccl_gpu::{Export, PeerBuffer};
 use parking_lot::Mutex;
 
-use super::PATIENCE;
 use crate::memory::retirements::{Retirements, Tenant};
 
+/// How long a registration waits for the peers' threads, and then for the GPU.
+pub const PATIENCE: Duration = Duration::from_secs(2);
 /// Registrations come in bursts, of which only the first should wait for the watchdog's tick.
 const LINGER: Duration = Duration::from_millis(100);
 const NAP: Duration = Duration::from_micros(200);
 
+/// An owner, and one of its buffers.
+type Name = (usize, Tenant);
+
 pub struct Mapper {
     exports: DescriptorExports,
+    local_rank: usize,
     device: Arc<dyn Device>,
     retirements: Arc<Retirements>,
+    /// A buffer comes one extent at a time.
+    buffers: Mutex<Vec<(Name, Weak<Mutex<PeerBuffer>>)>>,
     thread: Mutex<Option<JoinHandle<()>>>,
 }
 
 impl Mapper {
     /// With all ranks on this host.
     pub(super) fn new(team: &Team, device: Arc<dyn Device>, retirements: Arc<Retirements>) -> Result<Self, Failure> {
-        Ok(Self { exports: DescriptorExports::new(team)?, device, retirements, thread: Mutex::default() })
+        let (buffers, thread) = Default::default();
+        Ok(Self {
+            exports: DescriptorExports::new(team)?,
+            local_rank: team.rank(),
+            device,
+            retirements,
+            buffers,
+            thread,
+        })
     }
 
-    /// Has the peers' mappers map an allocation of `len` bytes, and gives where each did so.
-    pub(super) fn ask_peers(&self, tenant: Tenant, len: usize, memory: BorrowedFd<'_>) -> Result<Vec<Address>, String> {
-        self.exports.give(&(tenant, len), memory, PATIENCE)
+    /// Has the peers' mappers map some extents, and gives where each rank sees the first.
+    pub(super) fn ask_peers(&self, tenant: Tenant, extents: &[Extent]) -> Result<Vec<Address>, String> {
+        let mut starts = Vec::new();
+        for index in 0..extents.len() {
+            let (export, descriptor) = Export::new(&*self.device, extents, index).map_err(|error| error.0)?;
+            starts = self.exports.give(&(tenant, export), descriptor.as_ref().map(AsFd::as_fd), PATIENCE)?;
+        }
+        starts[self.local_rank] = extents[0].start;
+        Ok(starts)
     }
 
     /// Starts the thread if a peer is waiting for it. The watchdog must not map, since the driver may take its time.
     pub fn wake(self: &Arc<Self>) {
+        if self.exports.has_news() {
+            self.start();
+        }
+    }
+
+    pub(super) fn start(self: &Arc<Self>) {
         let mut thread = self.thread.lock();
-        if self.exports.has_news() && thread.as_ref().is_none_or(JoinHandle::is_finished) {
+        if thread.as_ref().is_none_or(JoinHandle::is_finished) {
             let mapper = Arc::downgrade(self);
             // The next tick tries again.
             *thread = oxccl_os::spawn("oxccl-mapper", move || Self::run(&mapper)).ok();
@@ -48,15 +75,25 @@ impl Mapper {
     fn run(mapper: &Weak<Self>) {
         let mut last_news = Instant::now();
         while let Some(mapper) = mapper.upgrade().filter(|_| last_news.elapsed() < LINGER) {
-            mapper.exports.take(PATIENCE, |owner, (tenant, len): (Tenant, usize), memory| {
-                let mapping = PeerBuffer::map(&mapper.device, memory.as_fd(), len).map_err(|error| error.0)?;
-                let start = mapping.start;
-                mapper.retirements.keep(tenant, Some(owner), Box::new(mapping));
+            mapper.exports.take(PATIENCE, |owner, (tenant, export), descriptor| {
+                let start = mapper.buffer((owner, tenant)).lock().map(&mapper.device, export, descriptor);
                 last_news = Instant::now();
-                Ok(start)
+                start.map_err(|error| error.0)
             });
             drop(mapper);
             std::thread::sleep(NAP);
         }
+    }
+
+    /// What has been mapped of a peer's buffer. It is kept until that peer retires it.
+    fn buffer(&self, name @ (owner, tenant): Name) -> Arc<Mutex<PeerBuffer>> {
+        let mut buffers = self.buffers.lock();
+        buffers.iter().find(|(known, _)| *known == name).and_then(|(_, buffer)| buffer.upgrade()).unwrap_or_else(|| {
+            let buffer = Arc::<Mutex<PeerBuffer>>::default();
+            self.retirements.keep(tenant, Some(owner), Box::new(buffer.clone()));
+            buffers.retain(|(_, buffer)| buffer.strong_count() > 0);
+            buffers.push((name, Arc::downgrade(&buffer)));
+            buffer
+        })
     }
 }

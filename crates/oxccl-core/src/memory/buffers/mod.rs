@@ -4,17 +4,20 @@
 //! A peer touches a buffer only in a call of its owner's that offers it, and that call ends after the peer is done. So
 //! the owner alone says when the mappings may go: once its [`Lease`] has no more holders.
 
+mod captured;
+mod lease;
 mod mapper;
 
-use std::cell::Cell;
-use std::os::fd::AsFd;
-use std::sync::{Arc, Weak};
-use std::time::Duration;
+use std::cell::{Cell, RefCell};
+use std::sync::Arc;
 
+use captured::CapturedBuffers;
+use lease::{Lease, Lessor, Slots};
 pub use mapper::Mapper;
+use mapper::PATIENCE;
 use oxccl_bootstrap::{Failure, Team};
 use oxccl_gpu::driver::{Address, Device, Stream};
-use oxccl_gpu::{DeviceStatus, Engine, MAX_BUFFERS, MAX_WINDOWS};
+use oxccl_gpu::{CAPTURED_SLOTS, Engine, MAX_BUFFERS, MAX_WINDOWS, extents_of};
 
 use crate::memory::Span;
 use crate::memory::identity::Identity;
@@ -22,9 +25,6 @@ use crate::memory::retirements::{Retirements, Tenant};
 
 /// The CPU's engine names a peer's buffer by a slot that all ranks must hold alike.
 pub const ONLY_ON_GPUS: &str = "host memory is shared only as a window";
-
-/// How long a registration waits for the peers' threads, and then for the GPU.
-const PATIENCE: Duration = Duration::from_secs(2);
 
 /// Names a buffer that peers have mapped.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -36,22 +36,10 @@ impl BufferId {
     pub fn trust_addresses() {
         crate::memory::identity::TRUSTS_ADDRESSES.store(true, std::sync::atomic::Ordering::Relaxed);
     }
-}
 
-/// Keeps a buffer's slot, and the peers' mappings of it.
-struct Lease {
-    id: Tenant,
-    local_rank: usize,
-    retirements: Arc<Retirements>,
-    device_status: Arc<DeviceStatus>,
-}
-
-impl Drop for Lease {
-    fn drop(&mut self) {
-        // A kernel that gave up has not waited for the peers to be done.
-        if !self.device_status.has_given_up() {
-            self.retirements.retire(self.id, self.local_rank);
-        }
+    /// For tests: how many regions of this process's graphs are mapped by all peers.
+    pub fn mapped_for_graphs() -> u64 {
+        captured::MAPPED.load(std::sync::atomic::Ordering::Relaxed)
     }
 }
 
@@ -65,51 +53,60 @@ struct Offered {
     capture: Cell<Option<u64>>,
 }
 
-/// This rank's own registered buffers. Their slots follow the windows', and each rank numbers them for itself.
+/// This rank's own registered buffers. Their slots follow the windows'.
 pub struct Buffers {
-    /// Or why calls could not use what it would map.
-    pub mapper: Result<Arc<Mapper>, &'static str>,
-    retirements: Arc<Retirements>,
+    pub local_rank: usize,
+    /// Or why calls could not use what the mapper would map.
+    sharing: Result<(Arc<Mapper>, Slots), &'static str>,
     /// Oldest first.
     offered: Vec<Offered>,
-    leases: Vec<Weak<Lease>>,
-    last_serial: u64,
+    captured: Option<RefCell<CapturedBuffers>>,
 }
 
 impl Buffers {
     /// With all ranks on this host.
-    pub fn new(team: &Team, engine: Option<&Engine>, retirements: &Arc<Retirements>) -> Result<Self, Failure> {
-        let mapper = match engine {
+    pub fn new(
+        team: &Team,
+        engine: Option<&Engine>,
+        retirements: &Arc<Retirements>,
+        maps_captured: bool,
+    ) -> Result<Self, Failure> {
+        let (local_rank, mut captured) = (team.rank(), None);
+        let sharing = match engine {
             None => Err(ONLY_ON_GPUS),
             Some(_) if team.size() == 1 => Err("the communicator has one rank on this host"),
             Some(engine) if engine.is_through_host() => Err("the GPUs do not map one another's memory"),
-            Some(engine) => Ok(Arc::new(Mapper::new(team, engine.device().clone(), retirements.clone())?)),
+            Some(engine) => {
+                let (device, device_status) = (engine.device(), engine.device_status().clone());
+                let mapper = Arc::new(Mapper::new(team, device.clone(), retirements.clone())?);
+                let lessor = Lessor { local_rank, retirements: retirements.clone(), device_status };
+                // A back end that has yet to meet hardware shares only what it is asked to.
+                if maps_captured && !device.needs_self_check() {
+                    let slots = Slots::new(CAPTURED_SLOTS, lessor.clone());
+                    captured = Some(CapturedBuffers::new(engine, slots, mapper.clone()).into());
+                }
+                Ok((mapper, Slots::new(MAX_WINDOWS..MAX_WINDOWS + MAX_BUFFERS, lessor)))
+            }
         };
-        Ok(Self { mapper, retirements: retirements.clone(), offered: Vec::new(), leases: Vec::new(), last_serial: 0 })
+        Ok(Self { local_rank, sharing, offered: Vec::new(), captured })
+    }
+
+    pub fn mapper(&self) -> Option<Arc<Mapper>> {
+        self.sharing.as_ref().ok().map(|(mapper, _)| mapper.clone())
     }
 
     /// Has the peers map a buffer on the GPU. The error says why its calls are staged.
-    pub fn add(&mut self, own: Span, engine: &mut Engine, local_rank: usize) -> Result<BufferId, String> {
-        let mapper = self.mapper.as_ref().map_err(|&reason| reason)?;
-        let (descriptor, allocation) = engine.export_buffer(own.address as Address, own.bytes)?;
-        let index = self.leases.iter().position(|lease| lease.strong_count() == 0).unwrap_or(self.leases.len());
-        if index == MAX_BUFFERS {
-            return Err(format!("its peers already map {MAX_BUFFERS} buffers of this rank's"));
-        }
-        self.last_serial += 1;
-        let id = Tenant { slot: MAX_WINDOWS + index, serial: self.last_serial };
-        // From here on, an error drops the lease, and so tells the peers to unmap; even one that maps later.
-        let (retirements, device_status) = (self.retirements.clone(), engine.device_status().clone());
-        let lease = Arc::new(Lease { id, local_rank, retirements, device_status });
-        self.leases.resize(self.leases.len().max(index + 1), Weak::new());
-        self.leases[index] = Arc::downgrade(&lease);
-
-        let mut starts = mapper.ask_peers(id, (allocation.end - allocation.start) as usize, descriptor.as_fd())?;
-        starts[local_rank] = allocation.start;
-        let views = starts.iter().map(|start| start + (own.address as Address - allocation.start)).collect();
-        engine.show_buffer(id.slot, views, PATIENCE)?;
-        let device = engine.device().clone();
-        let identity = Identity::of(&device, own.address);
+    pub fn add(&mut self, own: Span, engine: &mut Engine) -> Result<BufferId, String> {
+        let ((mapper, slots), device) = (self.sharing.as_mut().map_err(|reason| *reason)?, engine.device().clone());
+        let extents = extents_of(&*device, own.address as Address, own.bytes)
+            .ok_or("it is not within one allocation of the GPU's memory, or adjacent mappings")?;
+        // From here on, an error drops the lease, and so tells the peers to unmap.
+        let lease =
+            slots.lease().ok_or_else(|| format!("its peers already map {MAX_BUFFERS} buffers of this rank's"))?;
+        let (id, offset) = (lease.id, own.address as Address - extents[0].start);
+        let views = mapper.ask_peers(id, &extents)?.iter().map(|start| start + offset).collect();
+        engine.show_buffer(id.slot, views, PATIENCE).map_err(|error| error.0)?;
+        let identity = Identity::of(&device, extents.iter().map(|extent| extent.start));
         self.offered.push(Offered {
             own,
             identity,
@@ -132,17 +129,20 @@ impl Buffers {
     }
 
     /// For a checked call that is about to be launched in `stream`: the slot of the newest buffer that holds all of
-    /// `span`, and the offset in it. The peers' mappings then last as long as the call, or its graph.
+    /// `span`, and the offset in it. The peers' mappings then last as long as the call, or its graph. If there is none,
+    /// a captured call's span that `is_worth_mapping` becomes one.
     ///
     /// # Safety
     /// The stream must be live.
     #[inline]
-    pub unsafe fn offer(&self, span: Span, stream: Stream) -> Option<(usize, usize)> {
-        let (buffer, offset) = self
-            .offered
-            .iter()
-            .rev()
-            .find_map(|it| Some((it, it.own.offset_of(span).filter(|_| it.identity.holds())?)))?;
+    pub unsafe fn offer(&self, span: Span, stream: Stream, is_worth_mapping: bool) -> Option<(usize, usize)> {
+        let mut newest_first = self.offered.iter().rev();
+        let Some((buffer, offset)) =
+            newest_first.find_map(|it| Some((it, it.own.offset_of(span).filter(|_| it.identity.holds())?)))
+        else {
+            // SAFETY: the caller's promise is the same.
+            return unsafe { self.captured.as_ref().filter(|_| is_worth_mapping)?.borrow_mut().offer(span, stream) };
+        };
         // SAFETY: the caller vouches for the stream. One that the driver refuses fails the launch.
         unsafe {
             match buffer.device.capture_id(stream).ok()? {

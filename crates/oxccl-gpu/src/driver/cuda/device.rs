@@ -222,6 +222,24 @@ impl PhysicalApi for CudaDevice {
         let _entered = self.context.enter_relaxed()?;
         if self.info.shares_memory { self.memory.find(address) } else { Ok(None) }
     }
+
+    fn extent_at(&self, address: Address) -> Option<Extent> {
+        self.context.enter_relaxed().ok().and_then(|_entered| self.memory.extent_at(address))
+    }
+
+    fn export_plain(&self, start: Address) -> Result<Vec<u8>> {
+        in_context!(relaxed self, fetch!(cuIpcGetMemHandle(start))).map(|it| bytemuck::bytes_of(&it.reserved).to_vec())
+    }
+
+    fn open_plain(&self, handle: &[u8]) -> Result<Address> {
+        let reserved = bytemuck::try_pod_read_unaligned(handle).map_err(|_| DriverError("no IPC handle".into()))?;
+        let flags = sys::CUipcMem_flags::CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS as c_uint;
+        in_context!(relaxed self, fetch!(cuIpcOpenMemHandle_v2(sys::CUipcMemHandle { reserved }, flags)))
+    }
+
+    unsafe fn close_plain(&self, start: Address) -> Result<()> {
+        in_context!(relaxed self, call!(cuIpcCloseMemHandle(start)))
+    }
 }
 
 impl MappingApi for CudaDevice {
@@ -319,6 +337,13 @@ impl StreamApi for CudaDevice {
 
     unsafe fn record(&self, event: Event, stream: Stream) -> Result<()> {
         in_context!(self, call!(cuEventRecord(event.0 as CUevent, raw(stream))))
+    }
+
+    unsafe fn has_reached(&self, event: Event) -> Result<bool> {
+        match in_context!(relaxed self, status!(cuEventQuery(event.0 as CUevent))) {
+            CUresult::CUDA_ERROR_NOT_READY => Ok(false),
+            result => check("cuEventQuery", result).map(|()| true),
+        }
     }
 
     unsafe fn wait_for_event(&self, stream: Stream, event: Event) -> Result<()> {

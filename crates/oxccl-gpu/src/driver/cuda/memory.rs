@@ -7,7 +7,7 @@ use std::ptr;
 use cudarc::driver::sys::{self, CUdevice, CUmemAllocationHandleType, CUmemorytype, CUpointer_attribute, CUresult};
 
 use super::abi::{call, check, fetch, location, status};
-use crate::driver::{Address, Backing, Physical, Result};
+use crate::driver::{Address, Backing, Extent, Physical, Result};
 
 pub(super) const DESCRIPTOR: CUmemAllocationHandleType =
     CUmemAllocationHandleType::CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
@@ -102,6 +102,24 @@ impl Memory {
             call!(cuMemGetAddressRange_v2(&mut start, &mut len, address))?;
         }
         Ok(Some(Backing { physical, start, len }))
+    }
+
+    pub fn extent_at(&self, address: Address) -> Option<Extent> {
+        use CUpointer_attribute::*;
+        let asked = [
+            CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
+            CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
+            CU_POINTER_ATTRIBUTE_IS_MANAGED,
+            CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE,
+        ];
+        let [kind, owner, managed, plain] = pointer_attributes(address, asked)?;
+        if kind != CUmemorytype::CU_MEMORYTYPE_DEVICE as u64 || owner as c_int != self.ordinal || managed != 0 {
+            return None;
+        }
+        let (mut start, mut len) = (0, 0);
+        // SAFETY: the driver looks the address up and does not touch it.
+        let result = unsafe { status!(cuMemGetAddressRange_v2(&mut start, &mut len, address)) };
+        (result == CUresult::CUDA_SUCCESS).then_some(Extent { start, len, is_plain: plain != 0 })
     }
 
     pub fn allocation_id(&self, address: Address) -> Option<u64> {

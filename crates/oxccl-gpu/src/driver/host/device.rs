@@ -1,7 +1,8 @@
 //! One simulated device.
 
 use std::ffi::c_void;
-use std::os::fd::{BorrowedFd, OwnedFd};
+use std::fs::File;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 
 use oxccl_topo::{GpuId, PathKind};
@@ -113,12 +114,27 @@ impl HostDevice {
         self.info.shares_memory.then_some(()).ok_or_else(|| DriverError("the device has no virtual memory".into()))
     }
 
-    fn create_allocation(&self, len: usize) -> Result<Physical> {
+    fn create_allocation(&self, len: usize, is_plain: bool) -> Result<Physical> {
         self.streams().check_not_capturing("allocating memory")?;
         check_granular(len)?;
         Allocation::create(len, self.info.ordinal)
-            .and_then(|allocation| self.machine.handles.lock().adopt(allocation))
+            .and_then(|allocation| self.machine.handles.lock().adopt(Allocation { is_plain, ..allocation }))
             .map_err(|error| DriverError(format!("cannot allocate {len} bytes: {error}")))
+    }
+
+    /// Maps all of some memory at new addresses, and gives up its handle.
+    fn place(&self, physical: Physical) -> Result<Address> {
+        let len = self.machine.handles.lock().get(physical)?.len;
+        let start = self.machine.addresses.write().reserve(len)?;
+        // SAFETY: the handle is live, and the addresses are new.
+        unsafe { self.map(start, len, physical).and(self.release(physical)) }.map(|()| start)
+    }
+
+    /// Where this device's own memory at an address is mapped.
+    fn own_memory(&self, address: Address) -> Option<(Address, Arc<Allocation>)> {
+        let addresses = self.machine.addresses.read();
+        let (start, Mapping { allocation, .. }) = addresses.mapping(address)?;
+        (self.info.shares_memory && allocation.owner == self.info.ordinal).then(|| (start, allocation.clone()))
     }
 
     fn reaches(&self, ordinal: usize) -> bool {
@@ -217,13 +233,11 @@ impl KernelApi for HostDevice {
 
 impl PhysicalApi for HostDevice {
     fn create_physical(&self, len: usize) -> Result<Physical> {
-        self.check_shares_memory().and_then(|()| self.create_allocation(len))
+        self.check_shares_memory().and_then(|()| self.create_allocation(len, false))
     }
 
     fn allocate(&self, len: usize) -> Result<Address> {
-        let (physical, start) = (self.create_allocation(len)?, self.machine.addresses.write().reserve(len)?);
-        // SAFETY: both were just made.
-        unsafe { self.map(start, len, physical).and(self.release(physical)) }.map(|()| start)
+        self.place(self.create_allocation(len, true)?)
     }
 
     unsafe fn free(&self, address: Address) -> Result<()> {
@@ -255,16 +269,36 @@ impl PhysicalApi for HostDevice {
     }
 
     fn find_physical(&self, address: Address) -> Result<Option<Backing>> {
-        if !self.info.shares_memory {
-            return Ok(None);
-        }
-        let addresses = self.machine.addresses.read();
-        let own = addresses.mapping(address).filter(|(_, mapping)| mapping.allocation.owner == self.info.ordinal);
-        Ok(own.map(|(start, Mapping { allocation, .. })| Backing {
-            physical: self.machine.handles.lock().retain(Arc::clone(allocation)),
-            start,
+        Ok(self.own_memory(address).filter(|(_, it)| !it.is_plain).map(|(start, allocation)| Backing {
             len: allocation.len,
+            physical: self.machine.handles.lock().retain(allocation),
+            start,
         }))
+    }
+
+    fn extent_at(&self, address: Address) -> Option<Extent> {
+        self.own_memory(address).map(|(start, it)| Extent { start, len: it.len, is_plain: it.is_plain })
+    }
+
+    fn export_plain(&self, start: Address) -> Result<Vec<u8>> {
+        let own = self.own_memory(start).filter(|(at, it)| *at == start && it.is_plain);
+        let (_, allocation) = own.ok_or_else(|| DriverError("no plain allocation starts there".into()))?;
+        Ok(format!("/proc/{}/fd/{}", std::process::id(), allocation.file.as_raw_fd()).into_bytes())
+    }
+
+    fn open_plain(&self, handle: &[u8]) -> Result<Address> {
+        let path = String::from_utf8_lossy(handle);
+        if path.starts_with(&format!("/proc/{}/", std::process::id())) {
+            return Err(DriverError("a process cannot open its own allocation".into()));
+        }
+        let file = File::options().read(true).write(true).open(&*path);
+        self.place(self.import(file.map_err(|error| DriverError(format!("cannot open {path}: {error}")))?.as_fd())?)
+    }
+
+    unsafe fn close_plain(&self, start: Address) -> Result<()> {
+        let _no_launches = self.streams();
+        // SAFETY: the caller's promise is the same.
+        unsafe { self.free(start) }
     }
 }
 
@@ -374,6 +408,11 @@ impl StreamApi for HostDevice {
 
     unsafe fn record(&self, event: Event, stream: Stream) -> Result<()> {
         self.streams().record(self.info.ordinal, event, stream)
+    }
+
+    unsafe fn has_reached(&self, event: Event) -> Result<bool> {
+        let mark = self.streams().mark_of(event)?;
+        Ok(mark.is_none_or(|mark| self.machine.scheduler.is_reached(mark)))
     }
 
     unsafe fn wait_for_event(&self, stream: Stream, event: Event) -> Result<()> {

@@ -19,6 +19,8 @@ pub(super) struct Allocation {
     pub file: File,
     pub len: usize,
     pub owner: usize,
+    /// Whether it stands for memory from `cudaMalloc`, which has no physical handle to export.
+    pub is_plain: bool,
 }
 
 impl Allocation {
@@ -32,7 +34,7 @@ impl Allocation {
         for offset in (JUNK_SPAN..len).step_by(JUNK_SPAN.max(len / 256 / JUNK_SPAN * JUNK_SPAN)) {
             file.write_all_at(&JUNK[..4096], offset as u64)?;
         }
-        Ok(Self { file, len, owner })
+        Ok(Self { file, len, owner, is_plain: false })
     }
 
     pub fn import(descriptor: BorrowedFd<'_>) -> io::Result<Self> {
@@ -43,7 +45,7 @@ impl Allocation {
         }
         let (len, mut owner) = (size - 1, [0]);
         file.read_exact_at(&mut owner, len as u64)?;
-        Ok(Self { file, len, owner: owner[0].into() })
+        Ok(Self { file, len, owner: owner[0].into(), is_plain: false })
     }
 }
 

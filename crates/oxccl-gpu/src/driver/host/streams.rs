@@ -167,6 +167,10 @@ impl Streams {
         self.events.get(&event.0).copied().ok_or_else(|| unknown("event", event.0))
     }
 
+    pub fn mark_of(&self, event: Event) -> Result<Option<Mark>> {
+        self.event(event).map(|state| state.mark)
+    }
+
     pub fn record(&mut self, device: usize, event: Event, stream: Stream) -> Result<()> {
         let owner = self.event(event)?.device;
         if owner != device {

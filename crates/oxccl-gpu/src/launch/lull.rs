@@ -1,0 +1,86 @@
+//! Drops values in a lull: a moment when none of this process's calls is unfinished on a GPU.
+//!
+//! Closing another process's allocation waits for all running kernels, and holds up every launch meanwhile. A kernel
+//! that waited for one of those launches would never end.
+
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+
+use crate::driver::owned::OwnStream;
+use crate::driver::{Result, unless_exiting, watch_for_exit};
+use crate::launch::drain::EagerCalls;
+use crate::launch::order::Enqueued;
+use crate::launch::{Engine, Resources};
+
+const PAUSE: Duration = Duration::from_millis(5);
+
+/// Every engine that may still have calls, which its graphs outlive.
+static ENGINES: Mutex<Vec<(Weak<Resources>, Weak<Enqueued>)>> = Mutex::new(Vec::new());
+/// What awaits a lull, while there is a thread for that.
+static WAITING: Mutex<Option<Vec<Box<dyn Send>>>> = Mutex::new(None);
+
+impl Engine {
+    /// From now on, there is no lull while it has unfinished calls.
+    pub(crate) fn count_for_lulls(&self) {
+        self.keep_for_graphs(Box::new(self.order.enqueued.clone()));
+        let mut engines = ENGINES.lock();
+        engines.retain(|(resources, _)| resources.strong_count() > 0);
+        engines.push((Arc::downgrade(&self.resources), Arc::downgrade(&self.order.enqueued)));
+    }
+}
+
+/// It waits for nothing. Without a thread, the value leaks.
+pub fn drop_in_lull(value: Box<dyn Send>) {
+    let mut waiting = WAITING.lock();
+    watch_for_exit();
+    if waiting.is_some() || oxccl_os::spawn("oxccl-closer", run).is_ok() {
+        waiting.get_or_insert_default().push(value);
+    } else {
+        std::mem::forget(value);
+    }
+}
+
+fn run() {
+    let next = || {
+        let mut waiting = WAITING.lock();
+        let value = waiting.as_mut()?.pop();
+        waiting.take_if(|_| value.is_none());
+        value
+    };
+    while let Some(value) = next() {
+        let mut value = Some(value);
+        // A GPU that cannot answer runs nothing more.
+        while unless_exiting(|| in_lull(|| value = None)) == Ok(false) {
+            std::thread::sleep(PAUSE);
+        }
+        unless_exiting(|| drop(value));
+    }
+}
+
+/// Does `work` if there is a lull, and says whether there was. Eager calls are held off meanwhile. Replays cannot be,
+/// so they are looked for last.
+fn in_lull(work: impl FnOnce()) -> Result<bool> {
+    let upgrade = |(resources, enqueued): &(Weak<_>, Weak<_>)| resources.upgrade().zip(enqueued.upgrade());
+    let engines: Vec<(Arc<Resources>, Arc<Enqueued>)> = ENGINES.lock().iter().filter_map(upgrade).collect();
+    let mut finished = Vec::new();
+    for (resources, enqueued) in &engines {
+        let (finished_blocks, launched_blocks) = (enqueued.finished_blocks, *enqueued.eager_blocks.lock());
+        let calls = EagerCalls { finished_blocks, launched_blocks, _resources: resources.clone() };
+        if !enqueued.have_replays_finished()? || !calls.have_finished(&OwnStream::new(&enqueued.device)?)? {
+            return Ok(false);
+        }
+        finished.push(launched_blocks);
+    }
+    let held =
+        engines.iter().zip(finished).map(|((_, it), blocks)| it.eager_blocks.try_lock().filter(|now| **now == blocks));
+    let Some(_held) = held.collect::<Option<Vec<_>>>() else { return Ok(false) };
+    for (_, enqueued) in &engines {
+        if !enqueued.have_replays_finished()? {
+            return Ok(false);
+        }
+    }
+    work();
+    Ok(true)
+}

@@ -1,0 +1,204 @@
+//! Captured calls on ordinary buffers, which the peers map for the life of their graphs.
+
+use std::time::{Duration, Instant};
+
+use oxccl::{Collectives, Op};
+use oxccl_core::raw::driver::Graph;
+use oxccl_core::raw::{self, Batch, BufferId, Call, Collective, DataType, Request};
+
+use crate::harness::{GPUS, HOST, Job, Target};
+use crate::rank::{Rank, Seat};
+use crate::registered::{COUNT, MAPPED, OWN, Telltale, assert_holds};
+
+pub fn jobs() -> Vec<Job> {
+    let job = |name: &str, target, ranks, scenario| Job::new(&format!("captured_{name}"), target, ranks, scenario);
+    let one_gpu = Target::Host { devices: 1, wave: 32 };
+    let mut jobs = vec![
+        job("plain_memory", one_gpu, 2, plain_memory),
+        job("plain_memory", Target::Cuda, 2, plain_memory),
+        job("plain_memory_without_peer_access", HOST, 2, plain_memory),
+    ];
+    for target in GPUS {
+        jobs.extend([
+            job("calls_become_zero_copy", target, 3, calls_become_zero_copy).in_processes(),
+            job("plain_memory", target, 3, plain_memory).in_processes(),
+            job("replaced_memory_is_staged", target, 2, replaced_memory_is_staged).in_processes(),
+            job("closing_holds_up_no_launch", target, 2, closing_holds_up_no_launch).in_processes(),
+        ]);
+    }
+    jobs.into_iter().map(Job::needing_cuda).collect()
+}
+
+/// Waits until that many regions of each rank's graphs are mapped by its peers.
+fn await_regions(seat: &Seat, step: &str, count: usize) {
+    let (started, wanted) = (Instant::now(), (count * seat.job.ranks_in_process) as u64);
+    while BufferId::mapped_for_graphs() != wanted {
+        assert!(started.elapsed() < Duration::from_secs(30), "{step}: {}", BufferId::mapped_for_graphs());
+        std::thread::sleep(Duration::from_millis(2));
+    }
+    seat.meet(step);
+}
+
+fn call(collective: Collective, count: usize, root: usize) -> Call {
+    Call { root, ..Call::new(collective, count, DataType::U32) }
+}
+
+/// Each rank sends to the next.
+fn ring(rank: &Rank, count: usize, input: *const u8, output: *mut u8) {
+    let (next, previous) = ((rank.rank + 1) % rank.ranks, (rank.rank + rank.ranks - 1) % rank.ranks);
+    let calls = [call(Collective::Send, count, next), call(Collective::Recv, count, previous)];
+    let push = |batch: &mut Batch, call| batch.push(&rank.comm, &Request::new(call, input, output, rank.stream));
+    // SAFETY: the buffers outlive the calls.
+    unsafe { Batch::with_spare(|batch| calls.into_iter().try_for_each(|call| push(batch, call))) }.unwrap();
+}
+
+fn run(rank: &Rank, graph: Graph) {
+    rank.replay(graph);
+    rank.finish(Ok(())).unwrap();
+}
+
+/// Replays until `is_zero_copy` on all ranks at once. On a busy machine, the host may check a replay too late.
+fn replay_until_zero_copy(rank: &Rank, graph: Graph, is_zero_copy: impl Fn() -> bool) {
+    let replay = |_| {
+        run(rank, graph);
+        let mut staged = [u32::from(!is_zero_copy())];
+        rank.comm.all_reduce_in_place(&mut staged, Op::Sum).unwrap();
+        staged == [0]
+    };
+    assert!((0..30).any(replay), "every replay was staged");
+}
+
+fn destroy(rank: &Rank, graph: Graph) {
+    // SAFETY: the graph is this rank's, and is not used again.
+    unsafe { rank.gpu.as_ref().unwrap().destroy_graph(graph) }.unwrap();
+}
+
+/// The input lies across two mappings, as in PyTorch's expandable segments.
+fn calls_become_zero_copy(seat: &Seat) {
+    let rank = seat.join();
+    let (telltale, ranks) = (Telltale::in_pieces(&rank, 2), rank.ranks);
+    let input = telltale.start.wrapping_add(Telltale::BYTES - 6 * COUNT + 16 * rank.rank);
+    let [sum, received] = [1, 4].map(|segments| rank.reserve(4 * COUNT * segments, false));
+    let graph = rank.capture(|| {
+        // A replay's first calls may run before the host has checked it.
+        for _ in 0..if seat.job.target == Target::Cuda { 50 } else { 2 } {
+            ring(&rank, 4 * COUNT, input, received);
+            rank.submit(call(Collective::ReduceScatter, COUNT, 0), input, sum).unwrap();
+        }
+    });
+    run(&rank, graph);
+    assert_holds(&rank, sum, ranks as u32 * MAPPED);
+    await_regions(seat, "mapped", 1);
+    Telltale::await_mappings(seat, 2 * ranks);
+    telltale.diverge(&rank);
+    seat.meet("diverged");
+
+    replay_until_zero_copy(&rank, graph, || {
+        let holds = |output, value| rank.read::<u32>(output, COUNT).into_iter().all(|found| found == value);
+        holds(sum, OWN + (ranks as u32 - 1) * MAPPED) && holds(received.wrapping_add(12 * COUNT), MAPPED)
+    });
+    rank.run(call(Collective::ReduceScatter, COUNT, 0), input, sum).unwrap();
+    assert_holds(&rank, sum, ranks as u32 * OWN);
+
+    destroy(&rank, graph);
+    await_regions(seat, "unmapped", 0);
+    Telltale::await_mappings(seat, 2);
+}
+
+/// As in a serving engine's sleep: the memory under a graph is given back, and other memory takes its place.
+fn replaced_memory_is_staged(seat: &Seat) {
+    let rank = seat.join();
+    let (telltale, sum) = (Telltale::new(&rank), rank.reserve(4 * COUNT, false));
+    let graph = rank.capture(|| rank.submit(call(Collective::ReduceScatter, COUNT, 0), telltale.start, sum).unwrap());
+    await_regions(seat, "mapped", 1);
+    run(&rank, graph);
+    assert_holds(&rank, sum, 2 * MAPPED);
+    // Other memory stands ready, so that it takes its place between two of the thread's looks.
+    let (gpu, start) = (rank.gpu.as_ref().unwrap(), telltale.start as u64);
+    let other = Telltale::new(&rank);
+    rank.write(other.start, &vec![OWN; 2 * COUNT]);
+    let physical = gpu.find_physical(other.start as u64).unwrap().unwrap().physical;
+    seat.meet("ready");
+    // SAFETY: it is one whole mapping, which no call is using, and the handle is live.
+    unsafe { gpu.unmap(start, Telltale::BYTES).and_then(|()| gpu.map(start, Telltale::BYTES, physical)) }.unwrap();
+    run(&rank, graph);
+    assert_holds(&rank, sum, 2 * OWN);
+    await_regions(seat, "unmapped", 0);
+    Telltale::await_mappings(seat, 2);
+}
+
+/// Rank 1 is told to close a plain allocation while its kernel waits, indirectly, for a launch that it has yet to make.
+fn closing_holds_up_no_launch(seat: &Seat) {
+    let rank = seat.join();
+    let (gpu, word) = (rank.gpu.as_ref().unwrap(), rank.reserve(4, false));
+    for round in ["eager", "captured"] {
+        let [registered, waiting, launched] = ["registered", "waiting", "launched"].map(|it| format!("{round}-{it}"));
+        if rank.rank == 0 {
+            let start = gpu.allocate(Telltale::BYTES).unwrap();
+            // SAFETY: the memory is this rank's, and lasts until the process ends.
+            let id = unsafe { raw::register_buffer(&rank.comm, start as *mut u8, 4) }.unwrap().unwrap();
+            seat.post(&registered, &[]);
+            seat.await_post(&waiting);
+            raw::deregister_buffer(&rank.comm, id).unwrap();
+            seat.await_post(&launched);
+            rank.run(call(Collective::Send, 1, 1), word, word).unwrap();
+            seat.await_post(&format!("{round}-closed"));
+            continue;
+        }
+        seat.await_post(&registered);
+        let (stream, receive) =
+            (gpu.create_stream().unwrap(), || rank.submit(call(Collective::Recv, 1, 0), word, word).unwrap());
+        if round == "eager" {
+            receive()
+        } else {
+            rank.replay(rank.capture(receive))
+        }
+        seat.post(&waiting, &[]);
+        std::thread::sleep(Duration::from_millis(200));
+        Telltale::await_mappings(seat, 1);
+        // SAFETY: the stream and the memory are this rank's.
+        unsafe { gpu.fill(rank.reserve(4, false) as u64, 0, 4, stream) }.unwrap();
+        seat.post(&launched, &[]);
+        rank.finish(Ok(())).unwrap();
+        Telltale::await_mappings(seat, 0);
+        seat.post(&format!("{round}-closed"), &[]);
+    }
+}
+
+/// Memory from the driver's allocator, replayed while the peers map it and afterwards, and freed under its graph.
+fn plain_memory(seat: &Seat) {
+    const PART: usize = 1 << 18;
+    let rank = seat.join();
+    let (gpu, ranks, own) = (rank.gpu.as_ref().unwrap(), rank.ranks, rank.rank);
+    let start = gpu.allocate(Telltale::BYTES).unwrap();
+    let [input, gathered, exchanged, short] =
+        [0, 1, 2, 3].map(|index| (start as usize + index * 4 * PART * ranks + 16 * own) as *mut u8);
+    seat.meet("allocated");
+    let graph = rank.capture(|| {
+        rank.submit(call(Collective::AllGather, PART, 0), input, gathered).unwrap();
+        rank.submit(call(Collective::AllToAll, PART, 0), input, exchanged).unwrap();
+        rank.submit(call(Collective::AllReduce, PART * ranks, 0), input, input).unwrap();
+        // A send that fits in the slots must still end before its receive has begun.
+        rank.submit(call(Collective::Send, PART / 2, (own + 1) % ranks), input, input).unwrap();
+        rank.submit(call(Collective::Recv, PART / 2, (own + ranks - 1) % ranks), short, short).unwrap();
+    });
+    seat.meet("captured");
+    let is_shared = !seat.job.name.contains("without_peer_access");
+    for round in 0..2 {
+        let value = |rank: usize, index: usize| (index * (rank + 2) + round) as u32;
+        let values = |of: &dyn Fn(usize) -> u32| (0..PART * ranks).map(of).collect::<Vec<_>>();
+        rank.write(input, &values(&|index| value(own, index)));
+        run(&rank, graph);
+        let sums = values(&|index| (0..ranks).map(|rank| value(rank, index)).sum());
+        assert!(rank.read::<u32>(input, PART * ranks) == sums && rank.read::<u32>(short, PART / 2) == sums[..PART / 2]);
+        for (output, first) in [(gathered, 0), (exchanged, own * PART)] {
+            assert!(rank.read::<u32>(output, PART * ranks) == values(&|at| value(at / PART, first + at % PART)));
+        }
+        await_regions(seat, &format!("round-{round}"), is_shared.into());
+    }
+    // SAFETY: no call is using it, and the graph is not replayed again.
+    unsafe { gpu.free(start) }.unwrap();
+    await_regions(seat, "freed", 0);
+    Telltale::await_mappings(seat, 0);
+    destroy(&rank, graph);
+}
