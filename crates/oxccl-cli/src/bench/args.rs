@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::{Result, bail, ensure};
 use clap::ValueEnum;
-use clap::builder::RangedU64ValueParser;
+use clap::builder::{ArgPredicate, RangedU64ValueParser};
 use oxccl_core::raw::{DataType, ExpertLayout, Op};
 use oxccl_plan::MAX_RANKS;
 
@@ -21,11 +21,14 @@ const LONG_TYPE_NAMES: [&str; 12] =
 #[derive(clap::Args, Clone)]
 pub struct Args {
     /// all-reduce, reduce, broadcast, all-gather, reduce-scatter, all-to-all, all-to-all-v, gather, scatter, send-recv,
-    /// barrier or experts
-    #[arg(value_parser = kind, value_name = "COLLECTIVE")]
-    pub kind: Kind,
-    /// How many ranks to start [default: one for each GPU, and at least 2]
-    #[arg(long, value_name = "N", value_parser = crate::run::rank_count())]
+    /// barrier or experts; several with commas, or all, give a comparison
+    #[arg(value_parser = kinds, value_name = "COLLECTIVE")]
+    pub kinds: List<Kind>,
+    /// How many ranks to start; several numbers with commas give a comparison [default: one for each GPU, and at least 2]
+    #[arg(long = "ranks", value_name = "N", value_delimiter = ',', value_parser = crate::run::rank_count())]
+    pub rank_counts: Vec<usize>,
+    /// The number for this run.
+    #[arg(skip)]
     pub ranks: Option<usize>,
     /// Make the ranks threads [default where they share a GPU without MPS]
     #[arg(long)]
@@ -39,6 +42,12 @@ pub struct Args {
     /// See -g
     #[arg(short = 't', long, value_name = "N", value_parser = crate::run::rank_count())]
     nthreads: Option<usize>,
+    /// Deal the ranks out to this many pretended hosts, which TCP loopback joins
+    #[arg(long, value_name = "N", value_parser = crate::run::rank_count(), conflicts_with = "threads")]
+    pub hosts: Option<usize>,
+    /// Hold oxccl and the other library to this many thread blocks for each rank
+    #[arg(long, value_name = "N", value_parser = at_least(1))]
+    pub blocks: Option<usize>,
     /// Where the buffers are [default: OXCCL_DEVICE, or else auto]
     #[arg(long, value_parser = ["auto", "cpu", "cuda", "hip"], ignore_case = true)]
     pub device: Option<String>,
@@ -58,13 +67,31 @@ pub struct Args {
     /// Element types, with commas: i8, u8, i32, u32, i64, u64, f16, f32, f64, bf16, f8e4m3, f8e5m2, nccl-tests' names,
     /// or all
     #[arg(short = 'd', long = "datatype", value_name = "TYPES", default_value = "f32", value_parser = data_types)]
+    #[arg(default_value_if("sweep", ArgPredicate::IsPresent, "all"))]
     pub data_types: List<DataType>,
     /// Operators, with commas: sum, prod, max, min, avg, or all
     #[arg(short = 'o', long = "op", value_name = "OPS", default_value = "sum", value_parser = ops)]
+    #[arg(default_value_if("sweep", ArgPredicate::IsPresent, "all"))]
     ops: List<Op>,
     /// The root's rank, or all
     #[arg(short = 'r', long, default_value = "0", value_parser = root, allow_negative_numbers = true)]
     root: Root,
+    /// Make each count odd
+    #[arg(long)]
+    pub odd: bool,
+    /// Start the buffers this many elements in
+    #[arg(long, value_name = "N", default_value_t = 0, value_parser = RangedU64ValueParser::<usize>::from(0..=1 << 20))]
+    pub shift: usize,
+    /// Cut each size into a group of this many calls
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = RangedU64ValueParser::<usize>::from(1..=1024))]
+    pub group: usize,
+    /// Compare on this many random cases, with any size, shifts, root, placement and group, and show the worst
+    #[arg(long, value_name = "CASES", value_parser = RangedU64ValueParser::<usize>::from(1..=MOST_SIZES as u64))]
+    #[arg(conflicts_with_all = ["odd", "shift", "group", "root", "stepfactor", "stepbytes"])]
+    pub sweep: Option<usize>,
+    /// Decides the sweep's cases
+    #[arg(long, value_name = "N", default_value_t = 1, requires = "sweep")]
+    pub seed: u64,
 
     /// Calls in a timed batch [default: as many as take about 5 ms]
     #[arg(short = 'n', long = "iters", value_name = "N", value_parser = at_least(1))]
@@ -97,6 +124,14 @@ pub struct Args {
     /// Draw time and bus bandwidth
     #[arg(long, value_name = "FILE.svg")]
     pub plot: Option<PathBuf>,
+    /// In a part of a comparison: which of the numbers of ranks it has, and where its results go.
+    #[arg(long, hide = true, requires = "part_file")]
+    pub part: Option<usize>,
+    #[arg(long, hide = true)]
+    pub part_file: Option<PathBuf>,
+    /// In a part of a comparison: leaves it to the other library to take fewer blocks.
+    #[arg(long, hide = true)]
+    pub only_cap: bool,
     #[command(flatten)]
     pub experts: ExpertArgs,
 }
@@ -145,6 +180,15 @@ pub enum Registration {
 }
 
 impl Args {
+    /// The first collective, which is the only one unless this is a comparison.
+    pub fn kind(&self) -> Kind {
+        self.kinds[0]
+    }
+
+    pub fn is_comparison(&self) -> bool {
+        self.kinds.len() > 1 || self.rank_counts.len() > 1 || self.sweep.is_some()
+    }
+
     /// Turns `-g` and `-t` into `--ranks` and `--threads`. A product of 1 only says that each process has one rank.
     pub fn apply_ranks_per_process(&mut self, is_launched: bool) -> Result<()> {
         let Some(ranks) = [self.ngpus, self.nthreads].into_iter().flatten().reduce(|gpus, threads| gpus * threads)
@@ -170,7 +214,16 @@ impl Args {
             bail!("the root (-r) is {root}, but the ranks are 0 to {}", ranks - 1);
         }
         ensure!(on_gpu || self.replays == 0, "graphs (-G) need a GPU, and this run is on the CPU");
-        if let Kind::Experts(_) = self.kind {
+        ensure!(self.hosts.is_none_or(|hosts| hosts <= ranks), "--hosts is above the {ranks} ranks");
+        if self.is_comparison() || self.odd || self.shift > 0 || self.group > 1 {
+            let with_data = self.kinds.iter().all(|kind| Kind::WITH_DATA.contains(kind));
+            ensure!(with_data, "barrier and experts take neither a comparison, --odd, --shift nor --group");
+        }
+        ensure!(
+            !self.is_comparison() || self.plot.is_none() && !self.predict,
+            "a comparison takes neither --plot nor --predict"
+        );
+        if let Kind::Experts(_) = self.kind() {
             let is_plain = self.against.is_none() && !self.predict && self.registration == Registration::None;
             ensure!(is_plain, "experts takes neither --against, --predict nor -R");
             ensure!(self.minbytes.or(self.maxbytes).is_none(), "experts takes --tokens in place of -b and -e");
@@ -183,7 +236,7 @@ impl Args {
 
     /// In rising order, and never empty.
     pub fn sizes(&self) -> Result<Vec<usize>> {
-        if self.kind == Kind::Barrier {
+        if self.kind() == Kind::Barrier {
             return Ok(vec![0]);
         }
         let first = self.minbytes.unwrap_or(DEFAULT_SIZES.0.min(self.maxbytes.unwrap_or(usize::MAX)));
@@ -191,6 +244,9 @@ impl Args {
         let [from, to] = [first, last].map(|size| output::bytes(size as u64));
         ensure!(first <= last, "the smallest size (-b), {from}, is above the largest (-e), {to}");
         ensure!(self.stepbytes != Some(0), "the step (-i) must be above zero");
+        if self.sweep.is_some() {
+            return Ok(vec![first, last]);
+        }
         let next = |&size: &usize| match self.stepbytes {
             Some(step) => size.checked_add(step),
             None => size.checked_mul(self.stepfactor).map(|size| size.max(1)),
@@ -201,12 +257,12 @@ impl Args {
         Ok(sizes)
     }
 
-    pub fn ops(&self) -> &[Op] {
-        if self.kind.collective().reduces() { &self.ops } else { &[Op::Sum] }
+    pub fn ops(&self, kind: Kind) -> &[Op] {
+        if kind.collective().reduces() { &self.ops } else { &[Op::Sum] }
     }
 
-    pub fn roots(&self, ranks: usize) -> std::ops::Range<usize> {
-        if self.kind.collective().is_rooted() { self.root.map_or(0..ranks, |root| root..root + 1) } else { 0..1 }
+    pub fn roots(&self, kind: Kind, ranks: usize) -> std::ops::Range<usize> {
+        if kind.collective().is_rooted() { self.root.map_or(0..ranks, |root| root..root + 1) } else { 0..1 }
     }
 }
 
@@ -217,8 +273,12 @@ fn at_least(least: u64) -> RangedU64ValueParser<usize> {
 pub fn kind(text: &str) -> Result<Kind, String> {
     let letters = |name: &str| name.to_lowercase().replace(['-', '_'], "");
     let text = text.strip_suffix("_perf").unwrap_or(text);
-    let found = Kind::ALL.into_iter().find(|kind| letters(kind.name()) == letters(text));
-    found.ok_or_else(|| format!("expected one of {}", Kind::ALL.map(Kind::name).join(", ")))
+    let found = Kind::all().find(|kind| letters(kind.name()) == letters(text));
+    found.ok_or_else(|| format!("expected one of {}", Vec::from_iter(Kind::all().map(Kind::name)).join(", ")))
+}
+
+fn kinds(text: &str) -> Result<List<Kind>, String> {
+    if text.eq_ignore_ascii_case("all") { Ok(Kind::WITH_DATA.into()) } else { text.split(',').map(kind).collect() }
 }
 
 pub fn size(text: &str) -> Result<usize, &'static str> {

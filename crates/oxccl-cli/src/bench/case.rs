@@ -25,20 +25,13 @@ pub enum Kind {
 use Kind::*;
 
 impl Kind {
-    pub const ALL: [Self; 12] = [
-        AllReduce,
-        Reduce,
-        Broadcast,
-        AllGather,
-        ReduceScatter,
-        AllToAll,
-        AllToAllV,
-        Gather,
-        Scatter,
-        SendRecv,
-        Barrier,
-        Experts(0),
-    ];
+    /// Those that take a count.
+    pub const WITH_DATA: [Self; 10] =
+        [AllReduce, Reduce, Broadcast, AllGather, ReduceScatter, AllToAll, AllToAllV, Gather, Scatter, SendRecv];
+
+    pub fn all() -> impl Iterator<Item = Self> {
+        Self::WITH_DATA.into_iter().chain([Barrier, Experts(0)])
+    }
 
     fn identity(self) -> (&'static str, Collective) {
         match self {
@@ -95,6 +88,10 @@ pub struct Case {
     /// NCCL's `count` argument; for an all-to-all-v, all the elements that a rank sends; for experts, its tokens.
     pub count: usize,
     pub in_place: bool,
+    /// How many elements in this rank's two buffers start.
+    pub shifts: [usize; 2],
+    /// How many such calls form a group, with their buffers end to end.
+    pub group: usize,
     pub rank: usize,
     pub ranks: usize,
 }
@@ -112,30 +109,54 @@ pub struct Piece {
 }
 
 impl Case {
+    /// An empty call on f32, alone and out of place.
+    pub fn new(kind: Kind, rank: usize, ranks: usize) -> Self {
+        let (data_type, op) = (DataType::F32, Op::Sum);
+        Self { kind, data_type, op, root: 0, count: 0, in_place: false, shifts: [0; 2], group: 1, rank, ranks }
+    }
+
+    /// The same without shifts, and with its count rounded up to whole cache lines.
+    pub fn aligned(self) -> Self {
+        Self { count: self.count.next_multiple_of(64 / self.data_type.size()), shifts: [0; 2], ..self }
+    }
+
+    /// The calls of its group.
+    pub fn members(self) -> impl Iterator<Item = Self> + Clone {
+        let elements = self.bytes() / self.group / self.data_type.size();
+        (0..self.group).map(move |index| Self { shifts: self.shifts.map(|it| it + index * elements), group: 1, ..self })
+    }
+
+    /// What this rank's inputs and outputs hold together.
+    pub fn moved_bytes(&self) -> usize {
+        let elements: usize = self.inputs().iter().chain(&self.outputs()).map(|piece| piece.count).sum();
+        elements * self.group * self.data_type.size()
+    }
+
     /// The same call with at most `bytes` in its larger buffer.
     pub fn sized(self, bytes: usize) -> Self {
-        let elements = bytes / self.data_type.size();
+        let elements = bytes / self.group / self.data_type.size();
         let (each, in_16_bytes) = (elements / self.ranks, 16 / self.data_type.size());
         let aligned = if each < in_16_bytes { each } else { each - each % in_16_bytes };
         Self { count: if self.kind.is_segmented() { aligned } else { elements }, ..self }
     }
 
-    /// The size of the larger buffer.
+    /// The size of the larger buffer, for the whole group.
     pub fn bytes(&self) -> usize {
         let width = match self.kind {
             Experts(width) => width,
             kind if kind.is_segmented() => self.ranks,
             _ => 1,
         };
-        self.count * self.data_type.size() * width
+        self.count * self.data_type.size() * width * self.group
     }
 
     pub fn call(&self) -> Call {
         Call { op: self.op, root: self.root, ..Call::new(self.kind.collective(), self.count, self.data_type) }
     }
 
-    /// The call's input and output, given two buffers that hold [`Self::bytes`].
-    pub fn addresses(&self, [first, second]: [*mut u8; 2]) -> [*mut u8; 2] {
+    /// The first call's input and output, given two buffers that hold [`Self::bytes`] after the shifts.
+    pub fn addresses(&self, buffers: [*mut u8; 2]) -> [*mut u8; 2] {
+        let [first, second] = [0, 1].map(|side| buffers[side].wrapping_add(self.shifts[side] * self.data_type.size()));
         let own_part = second.wrapping_add(self.rank * self.count * self.data_type.size());
         match self.kind {
             _ if !self.in_place => [first, second],

@@ -19,6 +19,21 @@ pub struct Check<'a> {
 impl Check<'_> {
     /// Writes the input, and the complement of the right answer to the output, so that no element is right by chance.
     pub fn prepare(&self) -> Result<()> {
+        self.members().try_for_each(|member| member.prepare_call())
+    }
+
+    pub fn verify(&self, wrong: &mut Wrong) -> Result<()> {
+        self.members().try_for_each(|member| member.verify_call(wrong))?;
+        self.library.verify(wrong)
+    }
+
+    /// Each call of a group has data of its own.
+    fn members(&self) -> impl Iterator<Item = Self> {
+        let values = |(index, case)| Values { case, salt: self.values.salt ^ index << 48 };
+        (0u64..).zip(self.values.case.members()).map(values).map(|values| Self { values, ..*self })
+    }
+
+    fn prepare_call(&self) -> Result<()> {
         let case = &self.values.case;
         let [input, output] = case.addresses(self.library.buffers());
         for (start, pieces, flip) in [(output, case.outputs(), 0xff), (input, case.inputs(), 0)] {
@@ -33,7 +48,7 @@ impl Check<'_> {
         Ok(())
     }
 
-    pub fn verify(&self, wrong: &mut Wrong) -> Result<()> {
+    fn verify_call(&self, wrong: &mut Wrong) -> Result<()> {
         let case = &self.values.case;
         let ([_, output], size) = (case.addresses(self.library.buffers()), case.data_type.size());
         for piece in case.outputs() {
@@ -47,7 +62,7 @@ impl Check<'_> {
                 }
             }
         }
-        self.library.verify(wrong)
+        Ok(())
     }
 
     fn tally(&self, first_index: usize, found: &[u8], expected: &[u8], wrong: &mut Wrong) {

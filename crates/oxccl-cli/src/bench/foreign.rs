@@ -211,11 +211,26 @@ impl Library for Foreign<'_> {
     }
 
     fn enqueue(&self, case: &Case, calls: usize) -> Result<()> {
+        let (api, members, pieces) = (self.interface, case.members(), [case.inputs(), case.outputs()]);
+        (0..calls).try_for_each(|_| match case.group {
+            1 => self.enqueue_call(case, &pieces),
+            // SAFETY: neither takes an argument.
+            _ => unsafe {
+                call!(api, ncclGroupStart())?;
+                members.clone().try_for_each(|member| self.enqueue_call(&member, &pieces))?;
+                call!(api, ncclGroupEnd())
+            },
+        })
+    }
+}
+
+impl Foreign<'_> {
+    fn enqueue_call(&self, case: &Case, pieces: &[Vec<Piece>; 2]) -> Result<()> {
         let Self { interface: api, comm, stream, .. } = *self;
-        let ([from, to], mut pieces) = (case.addresses(self.buffers), None);
+        let [from, to] = case.addresses(self.buffers);
         let (count, data_type, op, root) = (case.count, case.data_type as c_int, case.op as c_int, case.root as c_int);
         // SAFETY: the communicator and stream are live, and the buffers hold every case.
-        (0..calls).try_for_each(|_| unsafe {
+        unsafe {
             match case.kind {
                 Kind::AllReduce => call!(api, ncclAllReduce(from, to, count, data_type, op, comm, stream)),
                 Kind::Reduce => call!(api, ncclReduce(from, to, count, data_type, op, root, comm, stream)),
@@ -235,8 +250,8 @@ impl Library for Foreign<'_> {
                 Kind::Barrier => {
                     call!(api, ncclAllReduce(from, to, 1, DataType::U8 as c_int, Op::Sum as c_int, comm, stream))
                 }
-                _ => self.exchange(case, pieces.get_or_insert_with(|| [case.inputs(), case.outputs()])),
+                _ => self.exchange(case, pieces),
             }
-        })
+        }
     }
 }

@@ -1,7 +1,10 @@
 //! What is timed: oxccl itself, or another library.
 
+use std::sync::Arc;
+
 use anyhow::{Context, Result};
 use oxccl::Communicator;
+use oxccl_core::raw::driver::{Device, Reaped};
 use oxccl_core::raw::{self, Batch, BufferId, Call, Collective, Memory, Request, Segments, Stream, WindowId};
 
 use super::args::Registration;
@@ -36,6 +39,24 @@ pub enum Buffer {
         start: *mut u8,
     },
     Mappable(Memory),
+    /// What programs usually pass on a GPU. Freeing it waits for kernels, which may be waiting for this rank.
+    Plain(Reaped<Plain>),
+}
+
+/// As from `cudaMalloc`.
+pub struct Plain(Arc<dyn Device>, u64);
+
+impl Plain {
+    fn address(&self) -> *mut u8 {
+        self.1 as *mut u8
+    }
+}
+
+impl Drop for Plain {
+    fn drop(&mut self) {
+        // SAFETY: the memory is this value's own, and its calls have ended.
+        let _ = unsafe { self.0.free(self.1) };
+    }
 }
 
 pub struct Oxccl<'a> {
@@ -60,10 +81,20 @@ impl Buffer {
         Ok(Self::Heap { _owner: owner, start })
     }
 
+    /// On a GPU whose driver has an allocator, and otherwise as [`Self::new`].
+    pub fn plain(comm: &Communicator, bytes: usize, for_window: bool) -> Result<Self> {
+        let allocate = |gpu: &Arc<dyn Device>| {
+            Some(Plain(gpu.clone(), gpu.allocate(bytes.next_multiple_of(gpu.info().granularity)).ok()?))
+        };
+        let plain = raw::gpu_of(comm).and_then(allocate);
+        plain.map_or_else(|| Self::new(comm, bytes, for_window), |plain| Ok(Self::Plain(Reaped::new(plain))))
+    }
+
     pub fn address(&self) -> *mut u8 {
         match self {
             Self::Heap { start, .. } => *start,
             Self::Mappable(memory) => memory.address(),
+            Self::Plain(memory) => Plain::address(memory),
         }
     }
 }
@@ -74,9 +105,10 @@ impl<'a> Oxccl<'a> {
         stream: Option<Stream>,
         bytes: usize,
         registration: Registration,
+        make: fn(&Communicator, usize, bool) -> Result<Buffer>,
     ) -> Result<Self> {
         let no_room = || format!("cannot allocate {}", output::bytes(bytes as u64));
-        let allocate = || Buffer::new(comm, bytes, registration == Registration::Window).with_context(no_room);
+        let allocate = || make(comm, bytes, registration == Registration::Window).with_context(no_room);
         let mut this =
             Self { comm, stream, buffers: [allocate()?, allocate()?], windows: Vec::new(), mapped: Vec::new() };
         let mut why_staged = None;
@@ -101,14 +133,14 @@ impl<'a> Oxccl<'a> {
     }
 
     /// The cost model's seconds for a case, and the plan in words.
-    pub fn predict(&self, case: &Case) -> Result<(f32, String)> {
+    pub fn predict(&self, case: &Case, is_captured: bool) -> Result<(f32, String)> {
         if let Some(fill) = self.grouped(case) {
             let mut batch = Batch::default();
             fill(&mut batch)?;
-            return Ok((batch.predict(), "sends and receives".into()));
+            return Ok((batch.predict(), if case.group > 1 { "a group" } else { "sends and receives" }.into()));
         }
         let (selector, call) = (raw::selector_of(self.comm), case.call());
-        let is_mapped = !self.windows.is_empty() || self.mapped.len() == self.buffers.len();
+        let is_mapped = is_captured || !self.windows.is_empty() || self.mapped.len() == self.buffers.len();
         let estimate = selector.predict(&call);
         let mut words = match selector.select(&call, false) {
             raw::Path::Kernel(plan) if is_mapped && plan.zero_copy => "zero-copy".into(),
@@ -123,23 +155,29 @@ impl<'a> Oxccl<'a> {
 
     /// For a case that needs a batch, what puts it in one.
     fn grouped(&self, case: &Case) -> Option<impl Fn(&mut Batch) -> oxccl::Result<()>> {
-        if !matches!(case.kind, Kind::AllToAllV | Kind::SendRecv) {
+        if case.group == 1 && !matches!(case.kind, Kind::AllToAllV | Kind::SendRecv) {
             return None;
         }
-        let ([input, output], sides) = (case.addresses(self.buffers()), [case.inputs(), case.outputs()]);
-        let ends = [(Collective::Send, sides[0][0].receiver), (Collective::Recv, sides[1][0].sender)];
-        let transfers = ends.map(|(collective, peer)| {
-            Request::new(Call { collective, root: peer.unwrap_or(0), ..case.call() }, input, output, self.stream)
-        });
+        let sides = [case.inputs(), case.outputs()];
+        let calls = match case.kind {
+            Kind::SendRecv => [(Collective::Send, sides[0][0].receiver), (Collective::Recv, sides[1][0].sender)]
+                .map(|(collective, peer)| Call { collective, root: peer.unwrap_or(0), ..case.call() })
+                .into(),
+            _ => vec![case.call()],
+        };
         let lists: [(Vec<_>, Vec<_>); 2] =
             sides.map(|side| side.iter().map(|piece| (piece.count, piece.offset)).unzip());
+        let members: Vec<_> = case.members().map(|member| member.addresses(self.buffers())).collect();
         Some(move |batch: &mut Batch| {
-            if case.kind == Kind::SendRecv {
-                return transfers.iter().try_for_each(|transfer| batch.push(self.comm, transfer));
-            }
-            let sides = [(input, &lists[0]), (output, &lists[1])];
-            let sides = sides.map(|(start, (counts, offsets))| Segments { start, counts, offsets });
-            batch.push_all_to_all_v(self.comm, case.data_type, sides, self.stream)
+            members.iter().try_for_each(|&[input, output]| {
+                if case.kind != Kind::AllToAllV {
+                    let mut requests = calls.iter().map(|&call| Request::new(call, input, output, self.stream));
+                    return requests.try_for_each(|request| batch.push(self.comm, &request));
+                }
+                let sides = [(input, &lists[0]), (output, &lists[1])];
+                let sides = sides.map(|(start, (counts, offsets))| Segments { start, counts, offsets });
+                batch.push_all_to_all_v(self.comm, case.data_type, sides, self.stream)
+            })
         })
     }
 }

@@ -16,6 +16,7 @@ use crate::output::note;
 
 /// How long a batch should take, unless the user gives its length.
 const BATCH_SECONDS: f64 = 5e-3;
+const BATCH_SECONDS_IN_SWEEP: f64 = 1.5e-3;
 /// Enough to fill a batch on the CPU, and few enough for a GPU's launch queue.
 const MOST_CALLS_ON_CPU: usize = 10_000;
 const MOST_CALLS_ON_GPU: usize = 200;
@@ -49,17 +50,24 @@ struct Batch<'a> {
 impl<'a> Meter<'a> {
     /// The libraries' batches alternate, so that a drift in the machine's speed touches all alike.
     pub fn measure(&mut self, case: Case, libraries: &[&dyn Library]) -> Result<Vec<Measurement>> {
+        self.measure_each(&Vec::from_iter(libraries.iter().map(|&library| (library, case))))
+    }
+
+    /// As [`Self::measure`], with a case for each library.
+    pub fn measure_each(&mut self, cases: &[(&dyn Library, Case)]) -> Result<Vec<Measurement>> {
         let mut runs = Vec::new();
-        for &library in libraries {
+        for &(library, case) in cases {
             let mut wrong = Wrong::default();
             (0..self.args.checks).try_for_each(|_| self.check_one_call(library, case, &mut wrong))?;
             runs.push((self.warm_batch(library, case)?, Vec::new(), wrong));
         }
         for round in 1..=self.args.batches {
             // Calls back to back can race where one alone does not. In place, each changes the next one's input.
-            let is_checked = round == self.args.batches && self.args.checks > 0 && !case.in_place;
+            let is_checked = round == self.args.batches && self.args.checks > 0;
             for (batch, times, wrong) in &mut runs {
-                let check = is_checked.then(|| self.prepare(batch.library, case)).transpose()?;
+                let check = (is_checked && !batch.case.in_place)
+                    .then(|| self.prepare(batch.library, batch.case))
+                    .transpose()?;
                 times.push(self.time(batch, self.args.replays.max(1))?);
                 check.map_or(Ok(()), |check| check.verify(wrong))?;
             }
@@ -126,7 +134,8 @@ impl<'a> Meter<'a> {
         let eager = |calls| self.time(&Batch { library, case, calls, recording: None }, 1);
         eager(self.args.warmups)?;
         let most = if self.place.stream().is_some() { MOST_CALLS_ON_GPU } else { MOST_CALLS_ON_CPU };
-        let fitting = |seconds: f64| ((BATCH_SECONDS / seconds) as usize).clamp(2, most);
+        let wanted = if self.args.sweep.is_some() { BATCH_SECONDS_IN_SWEEP } else { BATCH_SECONDS };
+        let fitting = |seconds: f64| ((wanted / seconds) as usize).clamp(2, most);
         let calls = match self.args.calls {
             Some(calls) => calls,
             // A lone call is mostly the ranks' skew, so it only gives the length of a better trial.

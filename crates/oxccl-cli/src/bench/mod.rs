@@ -2,7 +2,9 @@
 
 pub mod args;
 pub mod case;
+mod cases;
 pub mod check;
+mod compare;
 mod experts;
 pub mod foreign;
 pub mod library;
@@ -10,7 +12,8 @@ pub mod measure;
 pub mod place;
 mod plot;
 mod report;
-mod sweep;
+mod run;
+mod summary;
 mod table;
 pub mod values;
 
@@ -20,7 +23,7 @@ use std::sync::{Arc, mpsc};
 use std::{env, thread};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use oxccl::{Communicator, Config, Device, UniqueId};
+use oxccl::{Collectives, Communicator, Config, Device, UniqueId};
 use oxccl_core::raw::driver::Driver;
 use oxccl_core::raw::{self, Settings};
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
@@ -36,8 +39,32 @@ const QUEUES: [(&str, &str); 2] = [("CUDA_DEVICE_MAX_CONNECTIONS", "32"), ("GPU_
 /// One rank's part in a run, given the options, any other library, and whether ranks are `threads` or `processes`.
 type Work = Box<dyn Fn(&Args, &Communicator, Option<&Interface>, &'static str) -> Result<ExitCode> + Send + Sync>;
 
-pub fn main(args: Args) -> Result<ExitCode> {
-    on_ranks(args, "bench", Box::new(sweep::run))
+pub fn main(mut args: Args) -> Result<ExitCode> {
+    if args.is_comparison() && args.part.is_none() {
+        if raw::job_size()?.is_none_or(|size| size == 1) {
+            return compare::in_parts(&args);
+        }
+        ensure!(args.rank_counts.len() < 2, "a launcher has decided the number of ranks: give --ranks one at most");
+    }
+    args.ranks = args.rank_counts.get(args.part.unwrap_or(0)).copied();
+    on_ranks(args, "bench", Box::new(run::run))
+}
+
+/// The variables that give both libraries the blocks and the hosts that the options ask for.
+fn variables(args: &Args) -> Vec<(&'static str, String)> {
+    const BLOCKS: [&str; 4] = ["NCCL_MAX_CTAS", "NCCL_MIN_CTAS", "NCCL_SYM_CTAS", "NCCL_MIN_P2P_NCHANNELS"];
+    let names = &BLOCKS[..if args.only_cap { 1 } else { BLOCKS.len() }];
+    let mut variables = Vec::from_iter(names.iter().filter_map(|&name| Some((name, args.blocks?.to_string()))));
+    if let Some(host) = pretended_host(args) {
+        variables.extend([("NCCL_HOSTID", host), ("NCCL_SOCKET_IFNAME", "lo".into()), ("NCCL_IB_DISABLE", "1".into())]);
+    }
+    variables
+}
+
+/// Of a rank that `oxccl run` has started.
+fn pretended_host(args: &Args) -> Option<String> {
+    let [rank, ranks] = ["OXCCL_RANK", "OXCCL_RANKS"].map(|name| env::var(name).ok()?.parse::<usize>().ok());
+    Some(format!("host-{}", (rank? * args.hosts?).checked_div(ranks?)?))
 }
 
 /// Joins the launcher's job, or starts ranks that run this command again. The process must have a single thread.
@@ -51,6 +78,7 @@ pub fn on_ranks(mut args: Args, name: &'static str, work: Work) -> Result<ExitCo
     // SAFETY: there is no other thread.
     unsafe {
         args.device.iter().for_each(|device| env::set_var("OXCCL_DEVICE", device));
+        variables(&args).iter().for_each(|(name, value)| env::set_var(name, value));
         queues.iter().for_each(|(name, count)| env::set_var(name, count));
     }
     let driver = raw::load_driver(Settings::get()?)?;
@@ -67,7 +95,8 @@ pub fn on_ranks(mut args: Args, name: &'static str, work: Work) -> Result<ExitCo
         Some(driver) => ranks > gpus && !driver.device(0)?.info().runs_processes_together,
         None => false,
     };
-    if bench.args.threads || (processes_take_turns && !bench.args.processes) {
+    if bench.args.threads || (processes_take_turns && !bench.args.processes && bench.args.hosts.is_none()) {
+        ensure!(bench.args.hosts.is_none(), "--hosts needs a process for each rank: leave out -g and -t");
         return bench.start_threads(ranks);
     }
     let this = env::current_exe().context("cannot find this program")?;
@@ -114,12 +143,26 @@ impl Bench {
 
     fn join_job(&self) -> Result<ExitCode> {
         ensure!(!self.args.threads, "under a launcher each process is one rank: leave out --threads, -g and -t");
-        let comm = Communicator::from_env_with(Config::new().name(self.name))?;
+        let config = Config::new().name(self.name);
+        let comm =
+            if self.args.hosts.is_some() { self.join_as_hosts(config)? } else { Communicator::from_env_with(config)? };
         if let Some(ranks) = self.args.ranks.filter(|&ranks| ranks != comm.size()) {
             bail!("--ranks is {ranks}, but the launcher started {}", comm.size());
         }
         self.check(comm.size(), raw::place_on_host(&comm).1)?;
         self.run_rank(&comm, "processes")
+    }
+
+    /// The launcher's id serves one host, so the ranks meet there first and pass on another.
+    fn join_as_hosts(&self, config: Config) -> Result<Communicator> {
+        ensure!(pretended_host(&self.args).is_some(), "--hosts starts its own ranks, and takes no other launcher");
+        let mut on_one_host = Config::new().device(Device::Cpu);
+        raw::settings_of(&mut on_one_host).host_id = None;
+        let (all, gpus) = (Communicator::from_env_with(on_one_host)?, self.gpu_count()?);
+        let mut id = if all.rank() == 0 { UniqueId::new()?.to_bytes() } else { [0; 128] };
+        all.broadcast_in_place(&mut id, 0)?;
+        let device = all.rank().checked_rem(gpus).map_or(Device::Cpu, Device::Gpu);
+        Ok(Communicator::new(&UniqueId::from_bytes(&id)?, all.rank(), all.size(), config.device(device))?)
     }
 
     /// The first error ends the process, since the other ranks may be waiting inside a library that never gives up.

@@ -1,10 +1,13 @@
 //! The results of a run, in the shape of `--json`.
 
+use std::process::ExitCode;
+
 use serde::Serialize;
 
 use super::args::{ExpertArgs, Registration};
 use super::case::{Case, Kind};
 use super::measure::Measurement;
+use crate::output;
 
 #[derive(Serialize)]
 pub struct Report {
@@ -73,8 +76,6 @@ impl Report {
             1 => "1 rank".into(),
             ranks => format!("{ranks} ranks ({})", self.ranks_are),
         };
-        let windows = if self.registration == Registration::Window { ", in windows" } else { "" };
-        let graphs = if self.graph_replays > 0 { ", from graphs" } else { "" };
         let shape = self.experts.as_ref().map_or_else(
             String::new,
             |ExpertArgs { top_k, experts, hidden, layout, fp8, .. }| {
@@ -84,8 +85,26 @@ impl Report {
                 )
             },
         );
-        format!("{}{shape}, {ranks} on {}{windows}{graphs}", self.collective, self.device)
+        format!("{}{shape}, {ranks} on {}", self.collective, self.conditions())
     }
+
+    pub fn conditions(&self) -> String {
+        let windows = if self.registration == Registration::Window { ", in windows" } else { "" };
+        let graphs = if self.graph_replays > 0 { ", from graphs" } else { "" };
+        format!("{}{windows}{graphs}", self.device)
+    }
+}
+
+pub fn geometric_mean(values: impl Iterator<Item = f64>) -> f64 {
+    let logs: Vec<_> = values.map(f64::ln).collect();
+    (logs.iter().sum::<f64>() / logs.len() as f64).exp()
+}
+
+/// The command's exit status, with a note if it is a failure.
+pub fn status_for(wrong: Option<u64>) -> ExitCode {
+    let Some(wrong @ 1..) = wrong else { return ExitCode::SUCCESS };
+    output::note(format_args!("the check found {}", output::counted(wrong as usize, "wrong element")));
+    ExitCode::FAILURE
 }
 
 impl Row {

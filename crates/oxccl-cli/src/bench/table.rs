@@ -1,7 +1,7 @@
 //! The results as a table that is printed a row at a time.
 
 use super::case::Kind;
-use super::report::{Report, Row, Timing};
+use super::report::{Report, Row, Timing, geometric_mean};
 use crate::output;
 
 /// One value, with the headings of its column.
@@ -94,12 +94,14 @@ pub fn footer(report: &Report) -> String {
         text += &format!("busbw: algbw x {factor:.2}, the rate on each rank's link\n");
     }
     if let Some(other) = &report.against {
-        let logs: Vec<_> =
-            report.results.iter().flat_map(Row::timings).filter_map(|it| it.speedup).map(f64::ln).collect();
-        let mean = (logs.iter().sum::<f64>() / logs.len() as f64).exp();
+        let mean = geometric_mean(report.results.iter().flat_map(Row::timings).filter_map(|it| it.speedup));
         text += &format!("other: the time of {other}; the speed-ups' geometric mean is {mean:.2}x\n");
     }
-    text + match report.wrong {
+    text + verdict(report.wrong)
+}
+
+pub fn verdict(wrong: Option<u64>) -> &'static str {
+    match wrong {
         None => "\nResults were not checked.",
         Some(0) => "\nEvery result was checked, and is right.",
         Some(_) => "\nSome results are WRONG.",

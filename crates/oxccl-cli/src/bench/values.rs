@@ -162,8 +162,7 @@ mod tests {
     #[test]
     fn only_an_average_may_be_off_by_rounding() {
         let is_near = |op, found: f32| {
-            let (kind, data_type) = (Kind::AllReduce, DataType::F32);
-            let case = Case { kind, data_type, op, root: 0, count: 1, in_place: false, rank: 0, ranks: 3 };
+            let case = Case { op, ..Case::new(Kind::AllReduce, 0, 3) };
             Values { case, salt: 0 }.is_near_average(&found.to_le_bytes(), &7f32.to_le_bytes())
         };
         assert!(is_near(Op::Avg, 7f32.next_up()));

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use oxccl::{Collectives, Communicator};
-use oxccl_core::raw::{self, Batch, Call, DataType, Op, Request, Stream};
+use oxccl_core::raw::{self, Batch, Call, DataType, Request, Stream};
 
 use super::report::{Mode, Path};
 use super::team::{Team, gather};
@@ -12,15 +12,11 @@ use crate::bench::args::{Args, Registration};
 use crate::bench::case::{Case, Kind};
 use crate::bench::check::Check;
 use crate::bench::foreign::{Foreign, Interface};
-use crate::bench::library::{Library, Oxccl, Wrong};
+use crate::bench::library::{Buffer, Library, Oxccl, Wrong};
 use crate::bench::measure::Meter;
 use crate::bench::place::Place;
 use crate::bench::values::{Values, mix};
 
-const KINDS: [Kind; 10] = {
-    use Kind::*;
-    [AllReduce, Reduce, Broadcast, AllGather, ReduceScatter, AllToAll, AllToAllV, Gather, Scatter, SendRecv]
-};
 /// The rounds take these in turn.
 const TYPES: [DataType; 4] = [DataType::F32, DataType::Bf16, DataType::I64, DataType::U8];
 const MOST_LATENESS_US: u64 = 200;
@@ -48,7 +44,7 @@ impl Way {
         match self {
             Self::Groups => &[Kind::AllReduce, Kind::Broadcast],
             Self::CopyEngines => &[Kind::AllGather, Kind::AllToAll],
-            _ => &KINDS,
+            _ => &Kind::WITH_DATA,
         }
     }
 
@@ -93,7 +89,7 @@ fn run(
     paths: &mut Vec<Path>,
 ) -> Result<()> {
     let place = Place::of(comm)?;
-    let make = || Oxccl::new(comm, place.stream(), bytes, way.registration());
+    let make = || Oxccl::new(comm, place.stream(), bytes, way.registration(), Buffer::new);
     let sets = [make()?, make()?];
     let grouped = sets.each_ref().map(|own| Grouped { comm, stream: place.stream(), own });
     let [own, decoy] = [0, 1].map(|at| if way == Way::Groups { &grouped[at] as &dyn Library } else { &sets[at] });
@@ -109,7 +105,7 @@ fn run(
     let mut meter = Meter { args: timing, team: comm, place: &place, salt: 0, has_shown_wrong: true };
     for &kind in way.kinds() {
         let (rank, ranks) = (comm.rank(), comm.size());
-        let case = Case { kind, data_type: TYPES[0], op: Op::Sum, root: 0, count: 0, in_place: false, rank, ranks };
+        let case = Case::new(kind, rank, ranks);
         let mut libraries = vec![own];
         if let Some(foreign) = &foreign {
             let trial = foreign.enqueue(&case.sized(bytes), 1).and_then(|()| place.finish());
@@ -145,7 +141,10 @@ fn run(
                 plan: is_priced.then_some(plan),
                 time_us: measured[0].seconds * 1e6,
                 busbw_gb_s: case.bytes() as f64 / measured[0].seconds / 1e9 * kind.bus_factor(ranks),
-                predicted_us: is_priced.then(|| sets[0].predict(&case)).transpose()?.map(|it| f64::from(it.0) * 1e6),
+                predicted_us: is_priced
+                    .then(|| sets[0].predict(&case, way == Way::Graphs))
+                    .transpose()?
+                    .map(|it| f64::from(it.0) * 1e6),
                 against_us: measured.get(1).map(|other| other.seconds * 1e6),
                 against_wrong: measured.get(1).map(|other| other.wrong),
                 wrong: measured[0].wrong + found.iter().map(|it| it.0).sum::<u64>(),
@@ -160,8 +159,10 @@ fn run(
 fn sizes(comm: &Communicator, own: &Oxccl<'_>, case: Case, bytes: usize) -> Result<Vec<(usize, String)>> {
     let least = (16 * comm.size()).next_power_of_two();
     let doubles = std::iter::successors(Some(least), |size| Some(2 * size)).take_while(|&size| size < bytes);
-    let mut sizes =
-        doubles.chain([bytes]).map(|size| Ok((size, own.predict(&case.sized(size))?.1))).collect::<Result<Vec<_>>>()?;
+    let mut sizes = doubles
+        .chain([bytes])
+        .map(|size| Ok((size, own.predict(&case.sized(size), false)?.1)))
+        .collect::<Result<Vec<_>>>()?;
     let but_blocks = |plan: &str| {
         plan.trim_end_matches(['s']).trim_end_matches(" block").trim_end_matches(char::is_numeric).to_owned()
     };

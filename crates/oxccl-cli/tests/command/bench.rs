@@ -144,6 +144,47 @@ fn another_library_is_timed_and_its_wrong_results_fail_the_run() {
     against(&short, "all-reduce --ranks 1 -b 2M -e 2M").exited(1).complained("element 524287 is");
 }
 
+fn cells(words: &str) -> Vec<Value> {
+    let report = oxccl(&format!("bench {words} {BRIEFLY} --json")).finish().exited(0).json();
+    let cells = report["cells"].as_array().unwrap().clone();
+    assert!(cells.iter().all(|cell| cell["wrong"] == 0));
+    cells
+}
+
+#[test]
+fn a_sweep_varies_everything_and_follows_from_its_seed() {
+    let cases = |seed| {
+        let mut cells = cells(&format!("all --sweep 40 --seed {seed} --ranks 2,3 --threads -e 8K"));
+        cells.iter_mut().for_each(|cell| cell.as_object_mut().unwrap().retain(|key, _| !key.ends_with("_us")));
+        cells
+    };
+    let first = cases(1);
+    assert!(first.len() == 40 && first == cases(1) && first != cases(2));
+    for key in ["collective", "type", "op", "root", "ranks", "count", "group", "in_place"] {
+        assert!(first.iter().any(|cell| cell[key] != first[0][key]), "{key}");
+    }
+    assert!(first.iter().any(|cell| cell["shifts"][0] != cell["shifts"][1]));
+}
+
+#[test]
+fn a_comparison_has_every_case_in_the_shape_that_was_asked_for() {
+    let cells = cells("all-gather,send-recv --ranks 2,3 --hosts 2 -b 4K -e 4K -d bf16 --odd --shift 1 --group 4");
+    assert_eq!(Vec::from_iter(cells.iter().map(|cell| &cell["count"])), [255, 511, 167, 511]);
+    assert!(cells.iter().all(|it| it["group"] == 4 && it["shifts"][1][0] == 1 && it["aligned_us"].is_f64()));
+    let mut on_hosts = oxccl(&format!("bench all-reduce --hosts 2 -e 16 --predict {BRIEFLY}"));
+    on_hosts.finish().exited(0).printed("between hosts");
+}
+
+#[test]
+fn a_comparison_names_its_worst_cases_and_the_wrong_ones() {
+    let folder = tempfile::tempdir().unwrap();
+    let copies = stand_in(folder.path().join("copies.so"), &[]);
+    let against = |words: &str| oxccl(&format!("bench all-reduce {words} {BRIEFLY} --against")).arg(&copies).finish();
+    let outcome = against("--ranks 1,2 --blocks 4 -b 1K -e 1K").exited(1).printed("Geometric mean of the speed-ups");
+    outcome.printed("1 rank, 256 x f32, sum\n").printed("2 ranks, 256 x f32, sum, WRONG");
+    against("--ranks 1 --sweep 12 -e 1K").exited(0).printed("The least speed-ups").printed("group of");
+}
+
 #[test]
 fn the_plot_has_a_curve_for_each_placement() {
     let folder = tempfile::tempdir().unwrap();
@@ -163,6 +204,10 @@ fn bad_options_are_named() {
         ("reduce --ranks 65", 2, "1..=64"),
         ("reduce -g 16 -t 8", 1, "make 128 ranks"),
         ("reduce -g 2 --ranks 4", 1, "contradicts"),
+        ("reduce,barrier", 1, "barrier and experts take neither"),
+        ("all --plot out.svg", 1, "neither --plot"),
+        ("all --sweep 3 --odd", 2, "cannot be used with"),
+        ("reduce --hosts 3", 1, "above the 2 ranks"),
         ("reduce -f 1", 2, "--stepfactor"),
         ("reduce -b 2M -e 1M", 1, "(-b), 2 MiB, is above"),
         ("reduce -i 0", 1, "above zero"),

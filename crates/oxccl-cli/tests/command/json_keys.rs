@@ -48,6 +48,7 @@ fn of_bench() {
     let folder = tempfile::tempdir().unwrap();
     let mut against = oxccl("bench all-reduce --ranks 1 -e 16 -n 1 --predict --json --against");
     assert_keys("bench", &[against.arg(stand_in(folder.path().join("copies.so"), &[])).finish().exited(0).json()]);
+    assert_keys("comparison", &[printed("bench gather,reduce --ranks 1 -e 16 -n 1")]);
 }
 
 #[test]
