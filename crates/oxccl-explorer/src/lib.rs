@@ -27,6 +27,7 @@ mod text;
 mod words;
 
 pub use diagram::Drawn;
+pub use html::html_page;
 pub use planner::{Alternative, COLLECTIVES, CollectivePlans, Flow, SizePlan};
 pub use report::{Loss, MAX_HOSTS, Question, Report};
 pub use sweep::{Checked, SWEPT_HOSTS, Sweep};

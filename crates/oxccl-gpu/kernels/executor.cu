@@ -91,7 +91,7 @@ class TaskRun {
         if (!await_signals(*phase)) return false;
         // Every counterpart is resident by now, so a kernel that starts early cannot keep one out.
         bool waits_no_more = is_last && phase + 1 == end && !phase->exchanges && chunk.end == task_.end && !backlog;
-        if (waits_no_more && has_headers_ && !group_team.counts_blocks) admit_next_kernel();
+        if (waits_no_more && has_headers_ && !group_team.is_eager) admit_next_kernel();
         if (phase->move_count && phase->wait_count && variant < 2 && threadIdx.x == kThreads - 1)
           port_channel.refresh();
       }

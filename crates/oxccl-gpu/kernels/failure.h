@@ -164,21 +164,20 @@ OXCCL_INLINE void poison(u64 address, u64 bytes, u32 data_type) {
 }
 
 OXCCL_INLINE u64 launch_times(const Team& team) {
-  return team.device_status + kStatusTimes + 16 * (team.counts_blocks - 2);
+  return team.device_status + kStatusTimes + 16 * (team.timing - 1);
 }
 
 // The first act of every block.
 OXCCL_INLINE void start_block(const Team& team) {
   await_previous_kernel();
-  if (__builtin_expect(team.counts_blocks > 1, false)) {
+  if (__builtin_expect(team.timing, false)) {
     if (blockIdx.x == 0 && threadIdx.x == 0) store_relaxed(launch_times(team), clock_nanoseconds());
   }
 }
 
 // The last act of every block, by all its threads. The host orders streams, and frees memory, by this count.
 OXCCL_INLINE void count_finished_block(const Team& team) {
-  if (__builtin_expect(team.counts_blocks != 1, false)) {
-    if (!team.counts_blocks) return;
+  if (__builtin_expect(team.timing, false)) {
     __syncthreads();
     u64 finished = team.state + kStateTimedBlocks;
     if (threadIdx.x == 0 && (gridDim.x == 1 || fetch_increment(finished) == gridDim.x - 1)) {
@@ -186,6 +185,7 @@ OXCCL_INLINE void count_finished_block(const Team& team) {
       store_relaxed(launch_times(team) + 8, clock_nanoseconds());
     }
   }
+  if (!team.is_eager) return;
   __syncthreads();
   if (threadIdx.x == 0) increment_release_device(team.state + kStateFinishedBlocks);
 }

@@ -6,7 +6,7 @@ using namespace oxccl;
 template <Shape kShape, u32 kBatch>
 OXCCL_INLINE void run(const PacketArgs& args) {
   start_block(args.call.team);
-  PacketCollective<kShape, kBatch>(args).run(!args.call.team.counts_blocks);
+  PacketCollective<kShape, kBatch>(args).run(!args.call.team.is_eager);
   count_finished_block(args.call.team);
 }
 

@@ -202,8 +202,10 @@ shared_structs! {
         rank: u32,
         ranks: u32,
         channels: u32,
-        /// Whether this launch adds to `STATE_FINISHED_BLOCKS`. From 2 up, it is timed in that slot less 2.
-        counts_blocks: u32,
+        /// Whether this launch is outside any graph, and so adds to `STATE_FINISHED_BLOCKS`.
+        is_eager: u16,
+        /// Unless it is zero, the launch is timed: an eager one in this slot, counted from 1.
+        timing: u16,
         /// A channel's bytes in the state, and in the heap.
         state_bytes: u32,
         channel_bytes: u32,

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use maud::{DOCTYPE, Markup, PreEscaped, html};
+use maud::{Markup, PreEscaped, html};
 
 use super::findings::rate;
 use super::report::{Link, Mode, Report};
@@ -14,42 +14,33 @@ const MOST_RANKS_IN_MATRIX: usize = 32;
 pub fn page(report: &Report) -> String {
     // A link's worst finding comes first, and so is put in last.
     let marks = HashMap::from_iter(report.findings.iter().rev().filter_map(|it| Some((it.link?, it.severity.name()))));
-    let page = html! {
-        (DOCTYPE)
-        html lang="en" {
-            head {
-                meta charset="utf-8";
-                meta name="viewport" content="width=device-width, initial-scale=1";
-                meta name="oxccl-report-version" content=(report.format_version);
-                meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'";
-                title { "oxccl qualify: " (report.headline()) }
-                style { (PreEscaped(include_str!("style.css"))) }
-            }
-            body {
-                h1 { (report.headline()) }
-                p {
-                    "oxccl " (report.oxccl_version) ", in " (seconds(report.seconds))
-                    @if let Some(network) = &report.network { ", with the network " (network) }
-                    @if let Some(other) = &report.against { ", beside " (other) }
-                }
-                ul { @for finding in &report.findings {
-                    li class=(finding.severity.name()) { b { (finding.severity.name()) ": " } (finding.message) }
-                } }
-                @if !report.links.is_empty() {
-                    @if report.ranks.len() <= MOST_RANKS_IN_MATRIX { (matrix(report, &marks)) }
-                    (links(report, &marks))
-                }
-                @for (index, mode) in report.modes.iter().enumerate() { (paths(mode, index == 0)) }
-                details {
-                    summary { "Ranks" }
-                    table { @for rank in &report.ranks {
-                        tr { td { (rank.rank) } td.text { (rank.host) } td.text { (rank.device) } td.text { (or_dash(rank.bus_id.clone())) } }
-                    } }
-                }
-            }
+    let head = html! {
+        meta name="oxccl-report-version" content=(report.format_version);
+        style { (PreEscaped(include_str!("style.css"))) }
+    };
+    let body = html! {
+        h1 { (report.headline()) }
+        p {
+            "oxccl " (report.oxccl_version) ", in " (seconds(report.seconds))
+            @if let Some(network) = &report.network { ", with the network " (network) }
+            @if let Some(other) = &report.against { ", beside " (other) }
+        }
+        ul { @for finding in &report.findings {
+            li class=(finding.severity.name()) { b { (finding.severity.name()) ": " } (finding.message) }
+        } }
+        @if !report.links.is_empty() {
+            @if report.ranks.len() <= MOST_RANKS_IN_MATRIX { (matrix(report, &marks)) }
+            (links(report, &marks))
+        }
+        @for (index, mode) in report.modes.iter().enumerate() { (paths(mode, index == 0)) }
+        details {
+            summary { "Ranks" }
+            table { @for rank in &report.ranks {
+                tr { td { (rank.rank) } td.text { (rank.host) } td.text { (rank.device) } td.text { (or_dash(rank.bus_id.clone())) } }
+            } }
         }
     };
-    page.into_string() + "\n"
+    oxccl_explorer::html_page(&format!("oxccl qualify: {}", report.headline()), head, body)
 }
 
 fn or_dash(text: Option<String>) -> String {

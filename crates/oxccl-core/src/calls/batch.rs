@@ -5,10 +5,10 @@ use std::sync::Arc;
 
 use oxccl_gpu::driver::Stream;
 use oxccl_plan::{Bias, Call, Collective, DataType, Path};
-use parking_lot::MappedMutexGuard;
 use smallvec::SmallVec;
 
 use super::bias;
+use super::in_call::{InCall, begin_observed};
 use super::one_sided::{self, Checked, OneSided};
 use super::rms_norm::{self, RmsNorm};
 use crate::communicator::Shared;
@@ -17,7 +17,7 @@ use crate::exec::check::{Calls, Epilogue, Planned, Span, Transfer, refusal};
 use crate::exec::on_cpu;
 use crate::exec::on_gpu::{Surroundings, most_blocks};
 use crate::exec::{Request, nan_byte};
-use crate::observe::{Observer, Seen};
+use crate::observe::Seen;
 use crate::{CallOptions, Communicator, Error, Result};
 
 /// One side of an all-to-all-v: a count and an offset, in elements, for each rank.
@@ -225,11 +225,8 @@ impl Batch {
             // SAFETY: the caller vouches for the memory and the streams.
             let started = unsafe { member.lock_or_poison(shared) }.and_then(|mut state| {
                 // SAFETY: the calls are checked, and the caller vouches for the memory.
-                let has_work = unsafe { member.start(shared, &mut state) }.inspect_err(|_| state.end_observed())?;
-                if has_work {
+                if unsafe { member.start(shared, &mut state) }? {
                     on_host.push((shared, state));
-                } else {
-                    state.end_observed();
                 }
                 under_way.push((shared, member));
                 Ok(())
@@ -241,8 +238,7 @@ impl Batch {
             .and(unsafe { on_cpu::run(on_host.iter_mut().map(|(shared, state)| state.for_cpu(&shared.health))) });
         // This thread's ranks must not wait for one another.
         on_host.iter().for_each(|(_, state)| state.windows.writers.end());
-        for (shared, mut state) in on_host {
-            state.end_observed();
+        for (shared, state) in on_host {
             outcome = outcome.and(on_cpu::finish_sharing(&state.windows, &state.cpu, &shared.health));
         }
         let none_has_failed = outcome.is_ok();
@@ -263,13 +259,11 @@ impl Member {
             if self.one_sided.is_empty() {
                 Ok(())
             } else {
-                let mut state = shared.lock()?;
+                let mut state = InCall::lock(shared)?;
                 if let Some(observer) = &mut state.observer {
                     begin_observed(observer, shared, self.seen_one_sided(Collective::WaitSignal));
                 }
-                let outcome = one_sided::wait(shared, &mut state, &self.one_sided);
-                state.end_observed();
-                outcome
+                one_sided::wait(shared, &mut state, &self.one_sided)
             }
         }
     }
@@ -280,13 +274,10 @@ impl Member {
         // SAFETY: the calls are checked, and the caller vouches for the memory.
         unsafe {
             let mut state = self.lock_or_poison(shared)?;
-            let has_work = self.start(shared, &mut state).inspect_err(|_| state.end_observed())?;
-            if !has_work {
-                state.end_observed();
+            if !self.start(shared, &mut state)? {
                 return Ok(());
             }
             let outcome = on_cpu::run([state.for_cpu(&shared.health)].into_iter());
-            state.end_observed();
             outcome.and(on_cpu::finish_sharing(&state.windows, &state.cpu, &shared.health))
         }
     }
@@ -351,9 +342,9 @@ impl Member {
     }
 
     #[inline(always)]
-    unsafe fn lock_or_poison<'s>(&self, shared: &'s Shared) -> Result<MappedMutexGuard<'s, CommState>> {
+    unsafe fn lock_or_poison<'s>(&self, shared: &'s Shared) -> Result<InCall<'s>> {
         // SAFETY: the caller's promises are the same.
-        shared.lock().inspect_err(|_| unsafe { self.poison(shared) })
+        InCall::lock(shared).inspect_err(|_| unsafe { self.poison(shared) })
     }
 
     unsafe fn poison(&self, shared: &Shared) {
@@ -367,13 +358,6 @@ impl Member {
         let outputs = outputs.chain(self.calls.norms.iter().flat_map(Epilogue::outputs));
         // SAFETY: the outputs are checked, and the caller vouches for them and for their streams.
         unsafe { poison(shared, outputs.chain(receives.map(|one| (one.buffer, one.call.data_type, one.stream)))) }
-    }
-}
-
-#[inline(never)]
-fn begin_observed(observer: &mut Observer, shared: &Shared, calls: impl Iterator<Item = Seen> + Clone) {
-    if calls.clone().next().is_some() {
-        observer.begin(calls, |on_gpu| shared.selector(on_gpu));
     }
 }
 

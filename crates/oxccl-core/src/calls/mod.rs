@@ -2,6 +2,7 @@
 
 pub mod batch;
 mod bias;
+pub mod in_call;
 pub mod one_sided;
 pub mod options;
 pub mod rms_norm;

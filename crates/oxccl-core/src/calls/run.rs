@@ -4,12 +4,13 @@ use oxccl_gpu::driver::Stream;
 use oxccl_plan::Path;
 
 use crate::calls::batch::{Batch, poison};
+use crate::calls::in_call::{InCall, begin_observed};
 use crate::communicator::Shared;
 use crate::communicator::state::CommState;
 use crate::exec::Request;
 use crate::exec::on_cpu;
 use crate::exec::on_gpu::Surroundings;
-use crate::observe::{Observer, Seen};
+use crate::observe::Seen;
 use crate::{Communicator, Result};
 
 /// Checks one call, and runs it or enqueues it. An all-to-all-v needs a [`Batch`].
@@ -39,41 +40,32 @@ unsafe fn submit_as_group(comm: &Communicator, request: Request) -> Result<()> {
 unsafe fn enqueue(shared: &Shared, request: Request, stream: Stream) -> Result<()> {
     let work = shared.checker(Some(stream))?.collective(&request)?;
     // SAFETY: the output is checked, and the caller vouches for it and for the stream.
-    let mut state =
-        shared.lock().inspect_err(|_| unsafe { poison(shared, [(work.output, work.call.data_type, work.stream)]) })?;
+    let mut state = InCall::lock(shared)
+        .inspect_err(|_| unsafe { poison(shared, [(work.output, work.call.data_type, work.stream)]) })?;
     let CommState { gpu: Some(gpu), windows, access, observer, .. } = &mut *state else {
         unreachable!("the checker has seen a GPU")
     };
     shared.health.control_block.record_call(work.call.fingerprint().0);
     if let Some(observer) = observer {
-        observer.begin(std::iter::once(Seen::collective(&work)), |on_gpu| shared.selector(on_gpu));
+        begin_observed(observer, shared, std::iter::once(&work).map(Seen::collective));
     }
     // SAFETY: the arguments are checked, and the caller vouches for the memory.
     let outcome = unsafe { gpu.enqueue(Surroundings { windows, access, health: &shared.health }, &work, stream) };
-    state.end_observed();
     outcome.map_err(|error| shared.health.fail_here(error))
-}
-
-/// It starts from what the engine has in memory anyway, so that an unobserved call keeps no more values alive.
-#[inline(never)]
-fn begin_observed_on_host(observer: &mut Observer, shared: &Shared, work: &oxccl_cpu::Collective) {
-    let buffers = [work.input, work.output].map(|buffer| buffer.address.addr());
-    let seen = Seen { call: work.call, path: Some((Path::Kernel(work.plan), work.call)), buffers, stream: None };
-    observer.begin(std::iter::once(seen), |on_gpu| shared.selector(on_gpu));
 }
 
 #[inline(always)]
 unsafe fn run_on_host(shared: &Shared, request: &Request) -> Result<()> {
     let work = shared.checker(None)?.collective(request)?;
-    let mut state = shared.lock()?;
-    let CommState { cpu, gpu, windows, observer, .. } = &mut *state;
+    let mut state = InCall::lock(shared)?;
+    let CommState { cpu, windows, observer, .. } = &mut *state;
     let Path::Kernel(plan) = work.usual_path else { unreachable!("the ranks are on one host") };
     // SAFETY: the caller vouches for the scalar.
     let work = unsafe { on_cpu::collective(&work, plan, windows) };
     let record = || {
         shared.health.control_block.record_call(work.fingerprint.0);
         if let Some(observer) = observer {
-            begin_observed_on_host(observer, shared, &work);
+            begin_observed(observer, shared, std::iter::once(&work).map(Seen::on_host));
         }
     };
     let shares = work.input.window.is_some() || work.output.window.is_some();
@@ -85,8 +77,5 @@ unsafe fn run_on_host(shared: &Shared, request: &Request) -> Result<()> {
         shared.health.publish(&fault);
         shared.health.error()
     });
-    if let Some(observer) = observer {
-        observer.end(gpu.as_ref());
-    }
     if shares { on_cpu::finish_sharing(windows, cpu, &shared.health).and(outcome) } else { outcome }
 }

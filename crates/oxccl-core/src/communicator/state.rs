@@ -103,14 +103,6 @@ impl CommState {
         }
     }
 
-    /// Tells any observer that the calls which it has seen begin have returned.
-    #[inline(always)]
-    pub fn end_observed(&mut self) {
-        if let Some(observer) = &mut self.observer {
-            observer.end(self.gpu.as_ref());
-        }
-    }
-
     /// What a run of calls on host memory needs.
     #[inline(always)]
     pub fn for_cpu<'a>(&'a mut self, health: &'a Health) -> (&'a Health, &'a mut Cpu, Option<&'a Proxy>) {

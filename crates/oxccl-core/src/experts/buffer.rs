@@ -7,6 +7,7 @@ use oxccl_plan::{Call, DataType};
 use super::check::ExpertWork;
 use super::engines::ExpertEngine;
 use super::setup::{create, discard};
+use crate::calls::in_call::{InCall, begin_observed};
 use crate::communicator::state::CommState;
 use crate::config::log::logged;
 use crate::memory::windows::WindowId;
@@ -102,13 +103,13 @@ impl ExpertBuffer {
             shared.health.control_block.record_call(call.fingerprint().0);
             if let Some(observer) = &mut state.observer {
                 let seen = Seen { call, path: None, buffers: [0; 2], stream };
-                observer.begin(std::iter::once(seen), |on_gpu| shared.selector(on_gpu));
+                begin_observed(observer, shared, std::iter::once(seen));
             }
         };
         // SAFETY: the call is checked, and the caller vouches for its buffers and its stream.
         unsafe {
-            let mut state = shared.lock().inspect_err(|_| work.poison(shared, plan, stream))?;
-            let outcome = match &mut self.engine {
+            let mut state = InCall::lock(shared).inspect_err(|_| work.poison(shared, plan, stream))?;
+            match &mut self.engine {
                 ExpertEngine::Gpu(gpu) => {
                     halves.receives().then(|| record(&mut state));
                     let stream = stream.expect("the device is checked");
@@ -125,9 +126,7 @@ impl ExpertBuffer {
                     record(&mut state);
                     cpu.receive(shared, &mut state, plan, work)
                 }
-            };
-            state.end_observed();
-            outcome
+            }
         }
     }
 }

@@ -102,7 +102,7 @@ impl Observer {
     }
 
     /// A call, or a group of them, is about to run. `selector` gives that for the GPU, or for host memory.
-    #[inline(never)]
+    #[inline(always)]
     pub fn begin<'a>(&mut self, calls: impl Iterator<Item = Seen> + Clone, selector: impl Fn(bool) -> &'a Selector) {
         if let Some(recorder) = &mut self.recorder {
             for seen in calls.clone() {

@@ -22,6 +22,13 @@ impl Seen {
         Self { call: work.call, path: Some((work.usual_path, work.carried())), buffers, stream: work.stream }
     }
 
+    /// From what the engine has in memory anyway, so that an unobserved call keeps no more values alive.
+    #[inline(always)]
+    pub fn on_host(work: &oxccl_cpu::Collective) -> Self {
+        let buffers = [work.input, work.output].map(|buffer| buffer.address.addr());
+        Self { call: work.call, path: Some((Path::Kernel(work.plan), work.call)), buffers, stream: None }
+    }
+
     pub fn transfer(transfer: &Transfer) -> Self {
         Self { call: transfer.call, path: None, buffers: [transfer.buffer.address, 0], stream: transfer.stream }
     }

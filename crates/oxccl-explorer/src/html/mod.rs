@@ -8,43 +8,50 @@ use oxccl_topo::PathKind;
 use crate::tables::{self, PATH_LEGEND, PLAN_LEGEND, Table};
 use crate::{Drawn, Error, Report, words};
 
+/// A whole page, which may load nothing and run no script. `head` adds to its head.
+pub fn html_page(title: &str, head: Markup, body: Markup) -> String {
+    let page = html! {
+        (DOCTYPE)
+        html lang="en" {
+            head {
+                meta charset="utf-8";
+                meta name="viewport" content="width=device-width, initial-scale=1";
+                meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'";
+                title { (title) }
+                (head)
+            }
+            body { (body) }
+        }
+    };
+    page.into_string() + "\n"
+}
+
 impl Report {
     /// The page, which opens with one plan or ring drawn.
     pub fn to_html(&self, drawn: Drawn) -> Result<String, Error> {
         let layer = self.layer_of(drawn)?;
-        let page = html! {
-            (DOCTYPE)
-            html lang="en" {
-                head {
-                    meta charset="utf-8";
-                    meta name="viewport" content="width=device-width, initial-scale=1";
-                    meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'";
-                    title { "oxccl topo: " (self.source) }
-                    style { (PreEscaped(include_str!("style.css"))) }
+        let body = html! {
+            h1 { (self.source) }
+            p.summary { (self.summary()) }
+            (remarks("caveat", self.caveats.iter()))
+            (remarks("warning", self.warnings.iter().map(|warning| &warning.message)))
+            (remarks("note", self.machine.notes().iter()))
+            @if !self.losses.is_empty() { section { h2 { "What is lost" } (table(&self.loss_table())) } }
+            (self.diagram_section(layer))
+            @if !self.collectives.is_empty() { (self.plan_section()) }
+            @if self.paths.len() > 1 { (self.path_section()) }
+            div.pair {
+                @for (title, sentence, rings) in self.ring_tables() {
+                    section { h2 { (title) } p { (sentence) } (table(&rings)) }
                 }
-                body {
-                    h1 { (self.source) }
-                    p.summary { (self.summary()) }
-                    (remarks("caveat", self.caveats.iter()))
-                    (remarks("warning", self.warnings.iter().map(|warning| &warning.message)))
-                    (remarks("note", self.machine.notes().iter()))
-                    @if !self.losses.is_empty() { section { h2 { "What is lost" } (table(&self.loss_table())) } }
-                    (self.diagram_section(layer))
-                    @if !self.collectives.is_empty() { (self.plan_section()) }
-                    @if self.paths.len() > 1 { (self.path_section()) }
-                    div.pair {
-                        @for (title, sentence, rings) in self.ring_tables() {
-                            section { h2 { (title) } p { (sentence) } (table(&rings)) }
-                        }
-                        @if !self.nics.is_empty() { section { h2 { "Each GPU's NIC" } (table(&self.nic_table())) } }
-                        @if !self.trees.is_empty() {
-                            section { h2 { "Trees between hosts" } @for line in self.tree_lines() { p { (line) } } }
-                        }
-                    }
+                @if !self.nics.is_empty() { section { h2 { "Each GPU's NIC" } (table(&self.nic_table())) } }
+                @if !self.trees.is_empty() {
+                    section { h2 { "Trees between hosts" } @for line in self.tree_lines() { p { (line) } } }
                 }
             }
         };
-        Ok(page.into_string() + "\n")
+        let head = html! { style { (PreEscaped(include_str!("style.css"))) } };
+        Ok(html_page(&format!("oxccl topo: {}", self.source), head, body))
     }
 
     fn diagram_section(&self, chosen: usize) -> Markup {

@@ -38,15 +38,15 @@ impl LaunchTimes<'_> {
         self.next() - self.counts.uncollected.load(Relaxed) >= TIMED_LAUNCHES as u64 / 4
     }
 
-    /// An eager launch's `counts_blocks`. It is not timed if the ring is full.
+    /// An eager launch's `timing`. It is not timed if the ring is full.
     #[inline]
-    pub(crate) fn mark_launch(&self) -> u32 {
+    pub(crate) fn mark_launch(&self) -> u16 {
         let number = self.next();
         if number == 0 || number - self.counts.uncollected.load(Acquire) >= TIMED_LAUNCHES as u64 {
-            return 1;
+            return 0;
         }
         self.counts.next.store(number + 1, Relaxed);
-        2 + (number % TIMED_LAUNCHES as u64) as u32
+        1 + (number % TIMED_LAUNCHES as u64) as u16
     }
 
     /// Gives the number, start and end of each launch below `limit` that has finished since this was last asked, and then
