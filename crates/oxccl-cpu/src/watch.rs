@@ -24,6 +24,9 @@ pub trait Monitor: Send + Sync {
     fn starts_across(&self, _number: u64, _call: Fingerprint) {}
     /// This rank starts a send or a receive with a rank on another host.
     fn starts_transfer_across(&self, _peer: usize, _is_send: bool) {}
+    /// For receives from a rank on another host: the last credit that it was given, or the most while one is unfinished.
+    /// For a send that waits: the least credit that lets it end, or the most if it needs its receive.
+    fn shows_credit(&self, _peer: usize, _is_send: bool, _credit: u64) {}
 }
 
 /// One peer that one call waits for.

@@ -43,6 +43,7 @@ class RemoteQueue {
       state_.next++, state_.transfers++;
       open_transfer();
     }
+    if (blockIdx.x == 0 && (is_send(transfer_->call) ? state_.misses == kSpinsPerCheck : is_done())) show_credit();
     return ok;
   }
 
@@ -68,10 +69,20 @@ class RemoteQueue {
 
   // For the search for deadlocks, which must not take a message that is on its way for one that was never sent.
   OXCCL_INLINE void show_started() const {
-    const Port& port = group().port;
     u64 call = group_at<Transfer>(group().remote.transfers)[state_.next].call;
-    u64 counts = port.done + kPortDoneBytes * port.channels;
-    store_relaxed(counts + 8 * (2 * peer_of(call) + is_send(call)), state_.transfers + (end_ - state_.next));
+    store_halves_relaxed(shown_of(call), {state_.transfers + (end_ - state_.next), is_send(call) ? 0 : ~0ull});
+  }
+
+  // Nor a credit. Finished receives show the last that they gave. A send that has waited long shows the least that lets
+  // it end, or the most if it needs its receive.
+  OXCCL_INLINE void show_credit() const {
+    u64 cells_in_use = state_.is_open ? 0 : state_.cells + cells();
+    u64 wanted = is_eager() ? cells_in_use - least<u64>(cells_in_use, kRingCells) : ~0ull;
+    store_relaxed(shown_of(transfer_->call) + 8, is_send(transfer_->call) ? wanted : state_.credit);
+  }
+
+  static OXCCL_INLINE u64 shown_of(u64 call) {
+    return group().port.done + kPortDoneBytes * group().port.channels + 16 * (2 * peer_of(call) + is_send(call));
   }
 
   OXCCL_INLINE u32 peer() const { return peer_of(transfer_->call); }
@@ -168,7 +179,7 @@ class RemoteQueue {
       u64 before = state_.cells;
       state_.cells += cells(), state_.has_header = 1;
       if (before / kEagerCells != state_.cells / kEagerCells) {
-        put = {0, 0, 0, block_of(rank) + kPeerCredit, state_.cells, peer(), true};
+        put = {0, 0, 0, block_of(rank) + kPeerCredit, state_.credit = state_.cells, peer(), true};
       }
     } else {
       if (read(arrival_of(peer(), state_.chunks)) != in_round(bytes_of(call), state_.chunks + 1)) return false;

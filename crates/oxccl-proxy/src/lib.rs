@@ -67,4 +67,4 @@ pub use queue::{Carrier, Queue};
 pub use refusal::{Miss, lack_of_queues, peer_of};
 pub use routes::Routes;
 pub use thread::{Handle, KernelsExpected};
-pub use worker::{Monitor, Setup, Stall, Task, TaskPort};
+pub use worker::{Monitor, Setup, SignalWait, Task, TaskPort};

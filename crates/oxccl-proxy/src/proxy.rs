@@ -20,7 +20,7 @@ use crate::message::{Put, Ticket};
 use crate::peer::ONE_SIDED;
 use crate::queue::Queue;
 use crate::thread::{ALERT, Alarms, Handle, NAPS, pause};
-use crate::worker::{Setup, Stall, Task, Worker};
+use crate::worker::{Setup, Task, Worker};
 
 /// One rank's proxy. Dropping it stops its thread, and drops what has not been sent.
 pub struct Proxy {
@@ -147,6 +147,9 @@ impl Proxy {
     /// The sources must be readable.
     pub unsafe fn put_one_sided(&self, puts: &[Descriptor]) -> Result<(), Failure> {
         let mut port = self.port();
+        for put in puts.iter().filter(|put| put.has(Descriptor::RAISES_SIGNAL)) {
+            port.worker.setup.monitor.raises_signal(put.peer as usize, put.signal);
+        }
         let tickets: Vec<_> = puts.iter().map(|&put| port.worker.submit(put, ONE_SIDED)).collect();
         port.wait_until(|port| tickets.iter().all(|&ticket| port.is_done(ticket)))
     }
@@ -185,7 +188,7 @@ impl Proxy {
             let mut open = peers.all.iter().filter_map(|state| Some((state.peer, state.connection.as_ref()?)));
             let late = open.find(|(_, connection)| !connection.is_delivered()).map(|(peer, _)| peer);
             let since = *started.get_or_insert_with(Instant::now);
-            port.worker.setup.monitor.report(late.map(|peer| (Stall::Connection { peer }, since)));
+            port.worker.setup.monitor.report(late.map(|peer| (peer, since)));
             late.is_none()
         })
     }

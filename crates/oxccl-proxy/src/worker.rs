@@ -31,22 +31,25 @@ const TIME_TO_SAY_GOODBYE: Duration = Duration::from_secs(10);
 /// If a peer that is gone without a goodbye has died, its neighbours have told by then.
 const TIME_TO_HEAR_OF_DEATH: Duration = Duration::from_millis(500);
 
-/// What is held up, outside any wait of a collective.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// A call's wait for the one-sided signal at `place` to reach `count`, which may outlast its peer or its time.
 #[allow(missing_docs)]
-pub enum Stall {
-    /// A call waits for a peer's one-sided signal to reach a count.
-    Signal { peer: usize, count: u64 },
-    /// Nothing moves on a connection to a peer.
-    Connection { peer: usize },
+pub struct SignalWait {
+    pub peer: usize,
+    pub place: u64,
+    pub count: u64,
+    pub since: Instant,
 }
 
 /// The communicator, as the proxy sees it.
 pub trait Monitor: Send + Sync {
     /// Names a rank in a message.
     fn describe(&self, rank: usize) -> String;
-    /// Takes the oldest stall that lasts now, and its start.
-    fn report(&self, stall: Option<(Stall, Instant)>);
+    /// Takes the peer on whose connection nothing has moved for longest, and since when.
+    fn report(&self, stall: Option<(usize, Instant)>);
+    /// Hears of a wait after each look that was in vain, and of its end.
+    fn shows_wait(&self, _wait: &SignalWait, _is_over: bool) {}
+    /// Hears of each put from an address that raises a peer's signal, before it leaves.
+    fn raises_signal(&self, _peer: usize, _place: u64) {}
     /// Fails the communicator if the program has interrupted the calling thread.
     fn heed_interrupt(&self);
 }
@@ -95,15 +98,6 @@ pub struct Setup {
     pub monitor: Arc<dyn Monitor>,
 }
 
-/// A call's wait for a one-sided signal, which may outlast its peer or its time.
-struct Awaited {
-    /// Of the peer state.
-    index: usize,
-    place: u64,
-    count: u64,
-    since: Instant,
-}
-
 /// Fields are dropped in this order, so that nothing still uses the memory.
 pub struct Worker {
     pub task: Option<Box<dyn Task>>,
@@ -113,7 +107,8 @@ pub struct Worker {
     pub queues: BTreeMap<usize, Queue>,
     pub queues_made: usize,
     finished: Vec<Job>,
-    awaited: Vec<Awaited>,
+    /// Each with the index of its peer state.
+    awaited: Vec<(usize, SignalWait)>,
     /// Whether stalls on the rails count. Until the rank leaves, its collectives time their own waits.
     pub is_leaving: bool,
     /// Whether another step follows at once, so that this one may pass over queues that have long been empty.
@@ -184,7 +179,7 @@ impl Worker {
     /// Fails the communicator if `peer` leaves, or the time runs out, before the signal at `place` reaches `count`.
     pub fn watch(&mut self, peer: usize, place: u64, count: u64) -> Result<(), Failure> {
         let index = self.peers.find(peer, ONE_SIDED)?;
-        self.awaited.push(Awaited { index, place, count, since: Instant::now() });
+        self.awaited.push((index, SignalWait { peer, place, count, since: Instant::now() }));
         Ok(())
     }
 
@@ -249,6 +244,9 @@ impl Worker {
                     return Err(lack_of_queues(rank, "SDMA"));
                 }
                 let peer = peer_of(&request, rank, self.setup.ranks)?;
+                if request.kind() == Descriptor::PUT_FROM_ADDRESS && request.has(Descriptor::RAISES_SIGNAL) {
+                    self.setup.monitor.raises_signal(peer, request.signal);
+                }
                 match (queue.carrier, &mut self.engines) {
                     (Carrier::Engine(channel), Some(engines)) => {
                         engines.start(channel, &request, &self.memory, rank)?
@@ -334,19 +332,21 @@ impl Worker {
 
     /// Shows the monitor what is held up.
     fn review_stalls(&mut self) -> Result<(), Failure> {
-        self.awaited.retain(|wait| self.memory.total(wait.place) < wait.count);
+        self.awaited.retain(|(_, wait)| {
+            let is_over = self.memory.total(wait.place) >= wait.count;
+            self.setup.monitor.shows_wait(wait, is_over);
+            !is_over
+        });
         let all = &self.peers.all;
-        if let Some(wait) = self.awaited.iter().find(|wait| all[wait.index].is_gone) {
-            let (rank, peer, count) = (self.setup.rank, all[wait.index].peer, wait.count);
+        if let Some(&(_, SignalWait { peer, count, .. })) = self.awaited.iter().find(|(index, _)| all[*index].is_gone) {
+            let rank = self.setup.rank;
             return Err(self.blame(peer, &format!("has left, but rank {rank} is in wait_signal({count}, from {peer})")));
         }
-        let waits = self.awaited.iter();
-        let waits = waits.map(|wait| (Stall::Signal { peer: all[wait.index].peer, count: wait.count }, wait.since));
         let states = self.peers.listed.iter().map(|&index| &all[index]);
         let connections = states
             .filter(|state| state.rail >= ONE_SIDED || self.is_leaving)
-            .filter_map(|state| Some((Stall::Connection { peer: state.peer }, state.stalled_at?)));
-        let oldest = waits.chain(connections).min_by_key(|&(_, since)| since);
+            .filter_map(|state| Some((state.peer, state.stalled_at?)));
+        let oldest = connections.min_by_key(|&(_, since)| since);
         if std::mem::replace(&mut self.has_stall, oldest.is_some()) || oldest.is_some() {
             self.setup.monitor.report(oldest);
         }

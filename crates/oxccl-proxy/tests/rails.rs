@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use oxccl_bootstrap::{JoinOptions, Team, UniqueId, join};
 use oxccl_os::SharedMemory;
-use oxccl_proxy::{Descriptor, Monitor, Port, Proxy, Put, Queue, Region, Setup, Span, Stall, place};
+use oxccl_proxy::{Descriptor, Monitor, Port, Proxy, Put, Queue, Region, Setup, Span, place};
 use oxccl_transport::tcp::Tcp;
 
 const KEY: u64 = 5;
@@ -20,7 +20,7 @@ impl Monitor for Unwatched {
         format!("rank {rank}")
     }
 
-    fn report(&self, _: Option<(Stall, Instant)>) {}
+    fn report(&self, _: Option<(usize, Instant)>) {}
 
     fn heed_interrupt(&self) {}
 }

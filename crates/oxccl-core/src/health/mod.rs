@@ -81,7 +81,7 @@ impl Health {
                 of_steps.show(
                     Waiter::Thread,
                     label,
-                    awaited.iter().map(|&peer| Need { peer, number, call: 0 }).collect(),
+                    awaited.iter().map(|&peer| Need { peer, number, ..Need::default() }).collect(),
                 )
             })
         });
@@ -288,6 +288,24 @@ impl Health {
         self.control_block.set_waiting_across(Wait { number, call: call.0, missing: 0 }, peer);
     }
 
+    /// As [`Waits::transfers`], for a thread or for the kernels.
+    pub fn transfers_across(&self, waiter: Waiter, peer: usize, is_send: bool) -> [u64; 2] {
+        match self.device_status.get().filter(|_| waiter == Waiter::Kernel) {
+            Some(status) => status.transfers_across(peer, is_send),
+            None => self.waits.transfers(peer, is_send),
+        }
+    }
+
+    pub fn need_across(&self, waiter: Waiter, peer: usize, number: u64, call: Fingerprint) -> Need {
+        let is_send = call.call().is_some_and(|call| call.collective == Collective::Send);
+        Need {
+            peer,
+            number,
+            call: call.0,
+            detail: if is_send { self.transfers_across(waiter, peer, true)[1] } else { 0 },
+        }
+    }
+
     /// Shows that this rank waits no more.
     pub fn resumed(&self) {
         self.control_block.set_waiting(None);
@@ -344,8 +362,10 @@ impl oxccl_cpu::Monitor for Health {
 
     fn still_waiting(&self, needs: &mut dyn Iterator<Item = oxccl_cpu::Need>) {
         let in_job = |oxccl_cpu::Need { number, call, peer, is_remote }| match is_remote {
-            true => Need { peer, number, call: call.0 },
-            false => Need { peer: self.rank_table.local[peer], number, call: self.rank_table.in_job(call).0 },
+            true => self.need_across(Waiter::Thread, peer, number, call),
+            false => {
+                Need { peer: self.rank_table.local[peer], number, call: self.rank_table.in_job(call).0, detail: 0 }
+            }
         };
         self.waits.show(Waiter::Thread, "", needs.map(in_job).collect());
     }
@@ -357,6 +377,10 @@ impl oxccl_cpu::Monitor for Health {
 
     fn starts_transfer_across(&self, peer: usize, is_send: bool) {
         self.waits.count_transfer(peer, is_send);
+    }
+
+    fn shows_credit(&self, peer: usize, is_send: bool, credit: u64) {
+        self.waits.set_credit(peer, is_send, credit);
     }
 
     fn starts_across(&self, number: u64, call: Fingerprint) {

@@ -1,6 +1,6 @@
 //! All that a rank is waiting for, as the search for deadlocks needs it.
 
-use std::collections::{HashSet, VecDeque};
+use std::collections::{HashMap, HashSet, VecDeque};
 use std::hash::{BuildHasher, RandomState};
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
@@ -33,6 +33,8 @@ pub struct Need {
     pub number: u64,
     /// A fingerprint; zero for a step.
     pub call: u64,
+    /// For a peer on another host: the least credit that a send lacks, or the place of the signal that is awaited.
+    pub detail: u64,
 }
 
 impl Need {
@@ -76,14 +78,22 @@ pub struct Probes {
 pub struct Waits {
     pub probes: Mutex<Probes>,
     blocked: [Mutex<Option<Blocked>>; 3],
-    /// For each rank on another host: how many receives and sends on host memory this one has started.
-    started: Box<[[AtomicU64; 2]]>,
+    /// For each rank on another host: the receives and the sends on host memory.
+    transfers: Box<[[Transfers; 2]]>,
+    /// For a rank on another host and the place of a one-sided signal there: how often this one has raised it.
+    pub raised: Mutex<HashMap<(usize, u64), u64>>,
+}
+
+#[derive(Default)]
+struct Transfers {
+    started: AtomicU64,
+    credit: AtomicU64,
 }
 
 impl Waits {
     pub fn new(ranks: usize) -> Self {
-        let started = (0..ranks).map(|_| Default::default()).collect();
-        Self { probes: Mutex::default(), blocked: Default::default(), started }
+        let transfers = (0..ranks).map(|_| Default::default()).collect();
+        Self { probes: Mutex::default(), blocked: Default::default(), transfers, raised: Mutex::default() }
     }
 
     /// Notes one more look that was in vain.
@@ -109,10 +119,17 @@ impl Waits {
 
     /// By the thread that has locked the communicator.
     pub fn count_transfer(&self, peer: usize, is_send: bool) {
-        self.started[peer][usize::from(is_send)].store(self.started_transfers(peer, is_send) + 1, Relaxed);
+        let started = &self.transfers[peer][usize::from(is_send)].started;
+        started.store(started.load(Relaxed) + 1, Relaxed);
     }
 
-    pub fn started_transfers(&self, peer: usize, is_send: bool) -> u64 {
-        self.started[peer][usize::from(is_send)].load(Relaxed)
+    pub fn set_credit(&self, peer: usize, is_send: bool, credit: u64) {
+        self.transfers[peer][usize::from(is_send)].credit.store(credit, Relaxed);
+    }
+
+    /// How many have been started, and their credit as [`oxccl_cpu::Monitor::shows_credit`] has it.
+    pub fn transfers(&self, peer: usize, is_send: bool) -> [u64; 2] {
+        let Transfers { started, credit } = &self.transfers[peer][usize::from(is_send)];
+        [started, credit].map(|word| word.load(Relaxed))
     }
 }

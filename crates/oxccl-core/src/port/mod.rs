@@ -8,17 +8,23 @@ pub mod transport;
 
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use oxccl_bootstrap::Failure;
+use oxccl_bootstrap::{Failure, Wait};
 use oxccl_gpu::driver::Device;
-use oxccl_proxy::{Monitor, Proxy, Setup, Span};
+use oxccl_plan::{Call, Collective, DataType, MAX_COUNT};
+use oxccl_proxy::{Monitor, Proxy, Setup, SignalWait, Span};
 use oxccl_transport::{Memory, Registration};
 
 use self::gpu::ProxyGpu;
+use self::remote_signals::waiter_of;
 use self::transport::Network;
 use crate::health::Health;
+use crate::health::waits::Need;
 use crate::health::watchdog::{Cause, Stall, Watch};
+
+/// A shorter wait for a signal is shown to nobody.
+const BRIEF: Duration = Duration::from_millis(5);
 
 struct Reporter {
     health: Arc<Health>,
@@ -31,8 +37,30 @@ impl Monitor for Reporter {
         self.health.rank_table.describe(rank)
     }
 
-    fn report(&self, stall: Option<(oxccl_proxy::Stall, Instant)>) {
-        *self.stall.lock() = stall.map(|(stall, since)| Stall::new(Cause::Port(stall), since));
+    fn report(&self, stall: Option<(usize, Instant)>) {
+        *self.stall.lock() = stall.map(|(peer, since)| Stall::new(Cause::Connection { peer }, since));
+    }
+
+    fn shows_wait(&self, &SignalWait { peer, place, count, since }: &SignalWait, is_over: bool) {
+        if since.elapsed() < BRIEF {
+            return;
+        }
+        let Health { control_block, waits, local_rank, .. } = &*self.health;
+        let call = Call::new(Collective::WaitSignal, count as usize & MAX_COUNT, DataType::U8);
+        let wait = Wait { number: count, call: Call { root: peer, ..call }.fingerprint().0, missing: 0 };
+        let need = (!is_over).then_some(Need { peer, number: count, call: wait.call, detail: place });
+        waiter_of(place).into_iter().for_each(|waiter| waits.show(waiter, "", need.into_iter().collect()));
+        if !is_over {
+            control_block.set_waiting_across(wait, peer);
+        } else if control_block.waiting(*local_rank).is_some_and(|shown| shown.wait == wait) {
+            control_block.set_waiting(None);
+        }
+    }
+
+    fn raises_signal(&self, peer: usize, place: u64) {
+        if waiter_of(place).is_some() {
+            *self.health.waits.raised.lock().entry((peer, place)).or_default() += 1;
+        }
     }
 
     fn heed_interrupt(&self) {

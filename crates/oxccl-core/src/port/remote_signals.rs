@@ -12,6 +12,7 @@ use oxccl_gpu::driver::Stream;
 use oxccl_gpu::{Allocation, Engine, SIGNALS};
 use oxccl_os::SharedMemory;
 
+use crate::health::waits::Waiter;
 use crate::memory::Span;
 use crate::memory::windows::OwnKey;
 use oxccl_proxy::{Carrier, KernelsExpected, Proxy, Queue, REHEARSAL_BYTES, Region, place};
@@ -21,6 +22,12 @@ const DEPTH: usize = 256;
 /// Signals arrive in a window of the library's own, one for calls on the host and one for those in streams.
 fn key(on_gpu: bool) -> u64 {
     if on_gpu { OwnKey::GpuSignals } else { OwnKey::HostSignals }.key()
+}
+
+/// Who waits for the signal at a place, if it is one of these.
+pub fn waiter_of(signal: u64) -> Option<Waiter> {
+    let is_for = |on_gpu| (place(key(on_gpu), 0)..place(key(on_gpu) + 1, 0)).contains(&signal);
+    is_for(false).then_some(Waiter::Thread).or(is_for(true).then_some(Waiter::Kernel))
 }
 
 fn offset(sender: usize, signal: usize) -> usize {

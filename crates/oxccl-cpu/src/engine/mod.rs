@@ -218,6 +218,9 @@ impl Engine {
         }
         if progress == Progress::Done {
             self.is_busy = false;
+            if !work.remote.is_empty() {
+                self.show_credits(work);
+            }
         } else if self.watch.has_bad_news() || self.collectives.stepper.disagrees() {
             self.diagnose(progress, work)?;
         }
@@ -332,8 +335,15 @@ impl Engine {
             self.watch.announce(Wait { number, call: wait.call, missing: RankSet::default(), remote: Some(wait.peer) });
         }
         if self.watch.has_announced() {
+            self.show_credits(work);
             self.watch.monitor.still_waiting(&mut self.needs(work));
         }
+    }
+
+    #[inline(never)]
+    fn show_credits(&self, work: &Work<'_>) {
+        let credits = self.executor.credits(work.remote);
+        credits.for_each(|(peer, is_send, credit)| self.watch.monitor.shows_credit(peer, is_send, credit));
     }
 
     fn needs<'a>(&'a self, work: &'a Work<'a>) -> impl Iterator<Item = Need> {

@@ -115,6 +115,10 @@ impl Executor {
         self.remote.has_message(peer, &self.context.net)
     }
 
+    pub fn credits<'a>(&'a self, remote: &'a [Transfer]) -> impl Iterator<Item = (usize, bool, u64)> {
+        self.remote.credits(remote, &self.context.net)
+    }
+
     pub fn runs_group(&self) -> bool {
         self.running > 0
     }

@@ -17,6 +17,8 @@ struct Counts {
     /// Only the first stripe has messages and cells.
     messages: u64,
     cells: u64,
+    /// The last that a receiver has given. The copy that an unfinished queue leaves behind has the most.
+    credit: u64,
     /// Granted chunks that have passed, and that a receiver has granted.
     chunks: u64,
     grants: u64,
@@ -76,7 +78,9 @@ impl RemoteTransfers {
             };
             for stripe in 0..list.iter().map(stripes).fold(1, usize::max) {
                 let (key, waiting) = ((peer, is_send, stripe), start..start + list.len());
-                let (counts, slots) = (self.counts.get(&key).copied().unwrap_or_default(), 2 * index * self.slot_bytes);
+                let kept = self.counts.entry(key).or_default();
+                let (counts, slots) =
+                    (std::mem::replace(kept, Counts { credit: u64::MAX, ..*kept }), 2 * index * self.slot_bytes);
                 self.queues.push(Queue { key, counts, waiting, slots, has_header: stripe > 0, moved: 0, granted: 0 });
             }
             start += list.len();
@@ -133,6 +137,17 @@ impl RemoteTransfers {
     /// Whether the header of the next message from `peer` has come. No receive may be under way.
     pub fn has_message(&self, peer: usize, net: &Net) -> bool {
         self.counts.get(&(peer, false, 0)).copied().unwrap_or_default().next_send(peer, net).is_some()
+    }
+
+    /// The arguments for [`Monitor::shows_credit`](crate::Monitor::shows_credit).
+    pub fn credits<'a>(&'a self, transfers: &'a [Transfer], net: &'a Net) -> impl Iterator<Item = (usize, bool, u64)> {
+        let receives = transfers.iter().filter(|it| !it.is_send());
+        let given = receives.map(|it| (it.peer(), false, self.counts[&(it.peer(), false, 0)].credit));
+        given.chain(self.queues.iter().filter(|queue| matches!(queue.key, (_, true, 0))).map(|queue| {
+            let send = &transfers[self.sorted[queue.waiting.start]];
+            let least = (queue.counts.cells + Queue::eager(net, send).1).saturating_sub(RING_CELLS as u64);
+            (queue.key.0, true, if net.layout.is_eager(send.span().bytes) { least } else { u64::MAX })
+        }))
     }
 
     pub fn waits<'a>(&'a self, transfers: &'a [Transfer]) -> impl Iterator<Item = RemoteWait> {
@@ -246,7 +261,8 @@ impl Queue {
         };
         self.moved += bytes;
         if before / EAGER_CELLS as u64 != self.counts.cells / EAGER_CELLS as u64 {
-            put(Span::default(), 0, (net.layout.peer_block(net.rank) + PEER_CREDIT, self.counts.cells));
+            self.counts.credit = self.counts.cells;
+            put(Span::default(), 0, (net.layout.peer_block(net.rank) + PEER_CREDIT, self.counts.credit));
         }
         Ok(true)
     }

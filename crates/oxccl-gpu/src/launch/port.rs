@@ -45,7 +45,7 @@ impl Engine {
         let NetLayout { channels, signals_bytes, data_bytes, stripes, pools, peers, peer_bytes, cell_bytes, .. } =
             setup.layout;
         let queues_bytes = channels * (RING_BYTES + PORT_DONE_BYTES);
-        let pages = Arc::new(PinnedPages::take(&self.device, queues_bytes + 16 * setup.ranks)?);
+        let pages = Arc::new(PinnedPages::take(&self.device, queues_bytes + 32 * setup.ranks)?);
         pages.words().iter().for_each(|word| word.store(0, Relaxed));
         self.device_status().transfer_counts.get_or_init(|| (pages.clone(), queues_bytes));
         let transfers_bytes = 2 * setup.ranks * stripes * size_of::<RemoteState>();

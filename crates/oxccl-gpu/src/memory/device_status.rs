@@ -198,11 +198,12 @@ impl DeviceStatus {
         local.chain(remote).collect()
     }
 
-    /// How many sends to a rank on another host, or receives from it, are in the launches that have started.
-    pub fn started_transfers(&self, peer: usize, is_send: bool) -> u64 {
-        let count = |(pages, start): &(Arc<PinnedPages>, usize)| {
-            pages.words()[start / 8 + 2 * peer + usize::from(is_send)].load(Relaxed)
+    /// How many sends to a rank on another host, or receives from it, are in the launches that have started; and their
+    /// credit, as `remote_transfers.h` shows it.
+    pub fn transfers_across(&self, peer: usize, is_send: bool) -> [u64; 2] {
+        let read = |(pages, start): &(Arc<PinnedPages>, usize)| {
+            [0, 1].map(|word| pages.words()[start / 8 + 4 * peer + 2 * usize::from(is_send) + word].load(Relaxed))
         };
-        self.transfer_counts.get().map_or(0, count)
+        self.transfer_counts.get().map_or([0; 2], read)
     }
 }

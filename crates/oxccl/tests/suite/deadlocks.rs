@@ -6,9 +6,10 @@ use std::time::{Duration, Instant};
 
 use oxccl::Communicator;
 use oxccl::ErrorKind::{InvalidUsage, Timeout};
-use oxccl_core::raw::{Batch, Call, Collective, DataType, Request};
+use oxccl_core::raw::{Batch, Call, Collective, DataType, OneSided, Request};
 
 use crate::harness::{EVERYWHERE, Ending, Job, Target};
+use crate::one_sided::issue;
 use crate::rank::{Rank, Seat, assert_fails};
 
 pub fn jobs() -> Vec<Job> {
@@ -20,6 +21,7 @@ pub fn jobs() -> Vec<Job> {
     };
     for target in EVERYWHERE {
         add("of_calls", target, of_calls, |job| job);
+        add("of_small_sends_and_signals", target, of_small_sends_and_signals, |job| job.with("OXCCL_TIMEOUT", "25"));
         add("of_two_communicators", target, of_two_communicators, |job| {
             job.in_processes().with("OXCCL_TIMEOUT", "6").judged_by(warned_of_the_circle)
         });
@@ -75,6 +77,28 @@ fn of_calls(seat: &Seat) {
         let outcome = rank.finish((0..if case == 2 { 3 } else { 1 }).try_for_each(|_| rank.submit(call, data, data)));
         let error = assert_fails(outcome, InvalidUsage, &["deadlock on communicator \"test\"", phrases[0], phrases[1]]);
         assert!(error.ranks() == [0, 1, 2] || case == 0 && error.ranks() == [0, 2], "{error}");
+    });
+}
+
+/// Both circles have had traffic, so that a credit or a signal could be on its way.
+fn of_small_sends_and_signals(seat: &Seat) {
+    use Collective::{Recv, Send};
+    in_children(seat, 2, |case, rank| {
+        let (data, [next, last]) = (rank.reserve(60_000, false), [1, 2].map(|step| (rank.rank + step) % 3));
+        let transfer = |kind, peer| rank.run(message(kind, peer, 60_000), data, data);
+        let signal = |signal| issue(rank, [OneSided::Put { payload: None, peer: next, signal }]);
+        let (outcome, phrase) = if case == 0 {
+            let mut round = [(Send, next), (Recv, last)];
+            round.rotate_left(rank.rank % 2);
+            (0..3).flat_map(|_| round).for_each(|(kind, peer)| transfer(kind, peer).unwrap());
+            seat.meet("warm");
+            ((0..1000).try_for_each(|_| transfer(Send, next)), "send(60000 x u8, to 0), for rank 0")
+        } else {
+            [3, 4, 4].into_iter().try_for_each(signal).unwrap();
+            seat.meet("signalled");
+            (issue(rank, [OneSided::Wait { count: 2, peer: last, signal: 3 }]), "wait_signal(2, from 0), for rank 0")
+        };
+        assert_eq!(assert_fails(outcome, InvalidUsage, &["deadlock on", phrase]).ranks(), [0, 1, 2]);
     });
 }
 

@@ -28,7 +28,7 @@ pub fn jobs() -> Vec<Job> {
         .collect()
 }
 
-fn issue(rank: &Rank, calls: impl IntoIterator<Item = OneSided>) -> oxccl::Result<()> {
+pub fn issue(rank: &Rank, calls: impl IntoIterator<Item = OneSided>) -> oxccl::Result<()> {
     // SAFETY: the buffers are in the rank's arenas.
     let issued = unsafe {
         Batch::with_spare(|batch| {
@@ -38,7 +38,7 @@ fn issue(rank: &Rank, calls: impl IntoIterator<Item = OneSided>) -> oxccl::Resul
     rank.finish(issued)
 }
 
-fn put(rank: &Rank, input: *const u8, count: usize, offset: usize, peer: usize, signal: usize) -> OneSided {
+pub fn put(rank: &Rank, input: *const u8, count: usize, offset: usize, peer: usize, signal: usize) -> OneSided {
     let payload = Some(Payload { input, count, data_type: DataType::U8, window: rank.window.unwrap(), offset });
     OneSided::Put { payload, peer, signal }
 }

@@ -12,7 +12,6 @@ use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use oxccl_bootstrap::{Alias, ControlBlock, Failure, Label, Wait};
-use oxccl_plan::net::MOST_EAGER_BYTES;
 use oxccl_plan::{Collective, Fingerprint};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
@@ -26,8 +25,6 @@ use crate::health::waits::{Blocked, Need, Waiter};
 const SETTLED: Duration = Duration::from_millis(300);
 /// The same for a warning, where another thread or stream could still end one of them.
 const WARN_AFTER: Duration = Duration::from_secs(3);
-/// The same where a credit from another host could be on its way. By then, a connection that is cut has failed.
-const LONGEST_CREDIT: Duration = Duration::from_secs(30);
 /// The least time between a wait's probes. It grows with the wait.
 const PERIOD: Duration = Duration::from_millis(100);
 /// How many of a group's sends and receives one probe follows.
@@ -50,7 +47,6 @@ struct Probe {
     leaves_a_call: bool,
     /// Whether no other thread or stream could end a wait on its way.
     is_certain: bool,
-    may_await_credit: bool,
     /// The first hops, and how many there have been.
     hops: Vec<Hop>,
     length: usize,
@@ -95,7 +91,6 @@ pub fn tick(health: &Arc<Health>) {
             most_stale: Duration::ZERO,
             leaves_a_call: false,
             is_certain: true,
-            may_await_credit: false,
             hops: Vec::new(),
             length: 0,
             last: (health.rank_table.rank, waiter, Need::default()),
@@ -131,7 +126,6 @@ fn receive(health: &Arc<Health>, mut probe: Probe) {
     } else {
         probe.leaves_a_call = true;
     }
-    probe.may_await_credit |= started.is_some_and(|started| started > 0) && is_buffered(health, from, need);
     match (own, joiner) {
         (Some(own), _) => follow(health, counterpart, &own, probe),
         (None, Some(joiner)) if counterpart == Waiter::Thread => follow(health, Waiter::Joiner, &joiner, probe),
@@ -145,27 +139,20 @@ fn started(health: &Health, (from, waiter, need): (usize, Waiter, Need), own: Op
     let on_gpu = waiter == Waiter::Kernel;
     match need.pairwise() {
         _ if waiter == Waiter::Joiner => None,
-        Some(Collective::WaitSignal) => None,
+        Some(Collective::WaitSignal) => health.waits.raised.lock().get(&(from, need.detail)).copied(),
         Some(kind) if health.rank_table.is_local(from) => {
             let counterpart = if kind == Collective::Send { Collective::Recv } else { Collective::Send };
             let matches = |own: &Need| own.peer == from && own.pairwise() == Some(counterpart);
             own?.needs.iter().any(matches).then_some(u64::MAX)
         }
-        Some(kind) if on_gpu => Some(health.device_status.get()?.started_transfers(from, kind == Collective::Recv)),
-        Some(kind) => Some(health.waits.started_transfers(from, kind == Collective::Recv)),
+        Some(kind) => {
+            let [started, credit] = health.transfers_across(waiter, from, kind == Collective::Recv);
+            // A small send needs no receive, but only room, and the credit for that may be on its way.
+            Some(if kind == Collective::Send && credit >= need.detail { u64::MAX } else { started })
+        }
         None if need.call != 0 => Some(health.control_plane.as_ref()?.latest_collective(on_gpu)),
         None => Some(health.control_plane.as_ref().filter(|_| need.number > 0)?.latest_step()),
     }
-}
-
-/// Whether the call could end without this rank, given room for its data.
-fn is_buffered(health: &Health, from: usize, need: Need) -> bool {
-    Fingerprint(need.call).call().is_some_and(|call| match call.collective {
-        _ if call.segment_bytes() > MOST_EAGER_BYTES => false,
-        Collective::Send => !health.rank_table.is_local(from),
-        Collective::Broadcast => call.root != health.rank_table.rank,
-        _ => false,
-    })
 }
 
 /// The rank is not blocked where it is needed. Its program may be held up by any other wait of its own.
@@ -281,7 +268,7 @@ fn conclude(health: &Health, blocked: &Blocked, mut probe: Probe) {
     if probe.length > probe.hops.len() {
         calls += &format!("\n  and {} more", probe.length - probe.hops.len());
     }
-    if probe.is_certain && (!probe.may_await_credit || together >= LONGEST_CREDIT) {
+    if probe.is_certain {
         let ranks = probe.hops.iter().map(|hop| hop.rank).collect();
         health.control_block.fail(Failure::deadlock(&rank_table.name.get(), ranks, &calls));
     } else if together >= WARN_AFTER && health.waits.probes.lock().warned_of.insert(own_call) {

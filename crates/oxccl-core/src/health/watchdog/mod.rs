@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 pub use hops::Hops;
 use kernel_needs::KernelNeeds;
 use oxccl_bootstrap::{Mismatch, Team, Wait, Waiting};
-use oxccl_gpu::DeviceStatus;
+use oxccl_gpu::{DeviceStatus, KernelWait};
 use oxccl_plan::{Fingerprint, RankSet};
 use stalls::Timer;
 pub use stalls::{Cause, Stall, Watch, Watched, Watches};
@@ -117,10 +117,12 @@ impl Watchdog {
             wait.number = started.filter(|_| is_collective(wait.call)).unwrap_or(wait.number);
         }
         // Block 0 has a share of every call, and another block may only be waiting for its counterpart to get room.
-        let needs = waits.iter().filter(|wait| wait.is_first_block).map(|wait| {
-            let peer = if wait.is_remote { wait.peer } else { health.rank_table.local[wait.peer] };
-            Need { peer, number: wait.number, call: wait.call.0 }
-        });
+        let needs = waits.iter().filter(|wait| wait.is_first_block).map(
+            |&KernelWait { peer, number, call, is_remote, .. }| match is_remote {
+                true => health.need_across(Waiter::Kernel, peer, number, call),
+                false => Need { peer: health.rank_table.local[peer], number, call: call.0, detail: 0 },
+            },
+        );
         if let Some(needs) = self.kernel_needs.update(needs.collect()) {
             health.waits.show(Waiter::Kernel, "", needs);
         }

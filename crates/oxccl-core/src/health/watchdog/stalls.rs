@@ -15,8 +15,8 @@ use crate::health::explain::RankTable;
 /// What is held up.
 #[derive(Clone, Copy, Debug)]
 pub enum Cause {
-    /// A wait for a one-sided signal, or a connection.
-    Port(oxccl_proxy::Stall),
+    /// Nothing moves on the connection to a peer.
+    Connection { peer: usize },
     /// A driver can put a copy behind a launch that follows the very kernel that waits for the copy.
     Copy,
     /// A NIC or a copy engine does not end what kernels have posted for a peer.
@@ -49,12 +49,7 @@ impl Stall {
         let (Self { cause, age, .. }, rank) = (*self, rank_table.rank);
         let own = rank_table.name_ranks(&[rank]);
         let (blamed, what) = match cause {
-            Cause::Port(oxccl_proxy::Stall::Signal { peer, count }) => {
-                (peer, format!("has not come for {age:.1?}, while {own} is in wait_signal({count}, from {peer})"))
-            }
-            Cause::Port(oxccl_proxy::Stall::Connection { peer }) => {
-                (peer, format!("has not taken the puts or gets of {own} for {age:.1?}"))
-            }
+            Cause::Connection { peer } => (peer, format!("has not taken the puts or gets of {own} for {age:.1?}")),
             Cause::Hop { peer } => {
                 (peer, format!("has not sent {own} its next part of a collective over GIN for {age:.1?}"))
             }
@@ -156,13 +151,7 @@ mod tests {
     fn every_kind_of_stall_is_warned_of_once_and_times_out() {
         let (comm, start) = (alone(None), Instant::now());
         let settings = Settings { warn_after: 2 * SECOND, timeout: Some(5 * SECOND), ..Settings::default() };
-        for cause in [
-            Cause::Port(oxccl_proxy::Stall::Signal { peer: 0, count: 1 }),
-            Cause::Port(oxccl_proxy::Stall::Connection { peer: 0 }),
-            Cause::Copy,
-            Cause::Queue { peer: 0 },
-            Cause::Hop { peer: 0 },
-        ] {
+        for cause in [Cause::Connection { peer: 0 }, Cause::Copy, Cause::Queue { peer: 0 }, Cause::Hop { peer: 0 }] {
             let mut timer = Timer::default();
             let mut judge = |ages: &[u32]| {
                 let stall = |(later, &age)| Stall { cause, since: start + later * SECOND, age: age * SECOND };
@@ -180,7 +169,7 @@ mod tests {
         let timeout = Duration::from_secs(1);
         let comm = alone(Some(timeout));
         let since = Instant::now();
-        let seen_now = || Stall::new(Cause::Port(oxccl_proxy::Stall::Signal { peer: 0, count: 7 }), since);
+        let seen_now = || Stall::new(Cause::Connection { peer: 0 }, since);
         let watch = comm.0.health.watches.add(Some(seen_now()));
         std::thread::sleep(timeout * 5 / 4);
         comm.check().unwrap();
@@ -189,6 +178,6 @@ mod tests {
         let naps = std::iter::repeat_n(Duration::from_millis(10), 3000).map(std::thread::sleep);
         let error = naps.filter_map(|()| comm.check().err()).next().expect("the stall is noticed");
         assert_eq!(error.kind(), ErrorKind::Timeout);
-        assert!(error.to_string().contains("while rank 0 is in wait_signal(7, from 0)"), "{error}");
+        assert!(error.to_string().contains("has not taken the puts or gets of rank 0"), "{error}");
     }
 }
