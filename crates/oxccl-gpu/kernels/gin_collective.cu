@@ -45,6 +45,11 @@ struct Block {
   // Whether all outputs are in one window, and whether, besides, no rank needs its outbox.
   bool lands_in_output = false, needs_no_box = false;
 
+  // What this rank's proxy or NIC writes can be stopped when the call fails, but not a peer's stores or copy engines.
+  OXCCL_INLINE bool may_land(u32 peer) const {
+    return lands_in_output && u32(device::Context{comm, 0}.lsa_rank_of(peer)) >= u32(comm.lsaSize);
+  }
+
   OXCCL_INLINE bool has_peer() const { return threadIdx.x < ranks && threadIdx.x != rank; }
   OXCCL_INLINE u64 word(u32 of) const { return args.areas + blockIdx.x * args.area_bytes + 8 * of; }
   OXCCL_INLINE u64 slot(u32 box, u32 of) const {
@@ -88,7 +93,7 @@ struct Block {
     const u64 theirs = has_peer() ? load_relaxed(own(word(threadIdx.x))) : own_word;
     const bool differs = in_window(theirs, 0).window != in_window(own_word, 0).window;
     lands_in_output = !__syncthreads_or(differs || !args.output_place);
-    needs_no_box = !__syncthreads_or(theirs >> 63) && lands_in_output;
+    needs_no_box = !__syncthreads_or(theirs >> 63) && lands_in_output && comm.lsaSize == 1;
     return true;
   }
 
@@ -137,8 +142,8 @@ struct Block {
     }
   }
 
-  OXCCL_INLINE device::Place destination(u32 peer, bool is_direct, const Round& round, u32 inbox) const {
-    if (is_direct) return in_window(load_relaxed(own(word(peer))), round.offset(rank));
+  OXCCL_INLINE device::Place destination(u32 peer, Hop hop, const Round& round, u32 inbox) const {
+    if (hop != kScatter && may_land(peer)) return in_window(load_relaxed(own(word(peer))), round.offset(rank));
     return {comm.resourceWindow, slot(inbox, rank)};
   }
 
@@ -152,7 +157,6 @@ struct Block {
 
   OXCCL_INLINE bool run_hop(Hop hop, const Round& round, u32 inbox) const {
     const u64 source_place = hop == kGather ? args.output_place : args.input_place;
-    const bool is_direct = hop != kScatter && lands_in_output;
     // The whole slice must have been reduced.
     if (hop == kGather) __syncthreads();
     OXCCL_ROLLED
@@ -160,7 +164,7 @@ struct Block {
       const u32 piece = hop == kGather ? rank : peer;
       u64 to = hop == kExchange ? args.call.output + round.offset(rank) : 0;
       if (peer != rank) {
-        to = stored_at(peer, destination(peer, is_direct, round, inbox), round.bytes(piece));
+        to = stored_at(peer, destination(peer, hop, round, inbox), round.bytes(piece));
         if (!to && !source_place && hop != kGather) to = own(slot(kOutbox, peer));
       }
       const u64 source = hop == kGather ? args.call.output : args.call.input;
@@ -169,7 +173,7 @@ struct Block {
     __syncthreads();
     if (has_peer()) {
       const u32 peer = threadIdx.x, piece = hop == kGather ? rank : peer;
-      const device::Place to = destination(peer, is_direct, round, inbox);
+      const device::Place to = destination(peer, hop, round, inbox);
       device::Place from{comm.resourceWindow, slot(kOutbox, piece)};
       if (source_place) from = in_window(source_place, round.offset(piece));
       const u64 bytes = stored_at(peer, to, round.bytes(piece)) ? 0 : round.bytes(piece);
@@ -181,8 +185,9 @@ struct Block {
     if (!end_hop()) return false;
     if (hop == kScatter) return reduce(round, inbox), true;
     OXCCL_ROLLED
-    for (u32 peer = 0; peer < ranks && !is_direct; ++peer) {
-      if (peer != rank) copy({own(slot(inbox, peer)), args.call.output + round.offset(peer), round.bytes(peer)});
+    for (u32 peer = 0; peer < ranks; ++peer) {
+      if (peer == rank || may_land(peer)) continue;
+      copy({own(slot(inbox, peer)), args.call.output + round.offset(peer), round.bytes(peer)});
     }
     return true;
   }

@@ -14,11 +14,29 @@ OXCCL_INLINE u64 signal_count(const Team& team, u32 at_rank, SignalCount count, 
   return heap_of(team, at_rank) + kControlSignals + 8 * ((count * kMaxRanks + peer) * kSignals + signal);
 }
 
+// By one thread of each block. It says where it will write, and then looks whether it still should. The peer says that
+// nobody should, and then looks for those that may. So at least one of the two sees the other.
+OXCCL_INLINE bool may_write(const PutArgs& args) {
+  const Team& team = args.team;
+  if (has_failed(team) || !args.bytes) return false;
+  u64 heap = heap_of(team, team.rank), refusals = heap + kControlRefusals + kRefusalBytes * args.peer;
+  store_relaxed(heap + kControlPutTarget, (args.peer + 1) << 16 | args.slot);
+  fence_in_order();
+  u64 has_left = load_relaxed(refusals), slots = load_relaxed(refusals + 8 + args.slot / 64 * 8);
+  if (has_left) return false;
+  if (!(slots >> args.slot % 64 & 1)) return true;
+  report_once(team, true, [&] { report(team, kFaultLatePut, 0, args.peer, 0); });
+  return false;
+}
+
 OXCCL_INLINE void run_put(const PutArgs& args) {
   const Team& team = args.team;
-  if (__syncthreads_or(has_failed(team))) return announce_failure(team);
-  for (u64 tile = blockIdx.x * kWaves + wave_index(); tile * kTileBytes < args.bytes; tile += gridDim.x * kWaves) {
-    copy_tile(args.from, &args.to, 1, tile * kTileBytes, args.bytes, u32(args.from | args.to));
+  if (__syncthreads_or(threadIdx.x == 0 && may_write(args))) {
+    for (u64 tile = blockIdx.x * kWaves + wave_index(); tile * kTileBytes < args.bytes; tile += gridDim.x * kWaves) {
+      copy_tile(args.from, &args.to, 1, tile * kTileBytes, args.bytes, u32(args.from | args.to));
+    }
+  } else if (__syncthreads_or(has_failed(team))) {
+    announce_failure(team);
   }
   __syncthreads();
   if (threadIdx.x != 0) return;
@@ -28,8 +46,11 @@ OXCCL_INLINE void run_put(const PutArgs& args) {
   fence_acquire();
   store_relaxed(team.state + kStatePutBlocks, 0);
   u64 sent_at = signal_count(team, team.rank, kSent, args.peer, args.signal), sent = load_relaxed(sent_at) + 1;
+  bool is_whole = !has_failed(team);
   store_relaxed(sent_at, sent);
-  store_release(signal_count(team, args.peer, kArrived, team.rank, args.signal), sent);
+  fence_release();
+  if (is_whole) store_relaxed(signal_count(team, args.peer, kArrived, team.rank, args.signal), sent);
+  store_relaxed(heap_of(team, team.rank) + kControlPutTarget, 0);
 }
 
 // One block, with a thread for each peer.

@@ -82,6 +82,7 @@ inline u32 fetch_increment(u64 address) { return __atomic_fetch_add(aligned<u32>
 inline void increment_release_device(u64 address) { __atomic_fetch_add(aligned<u32>(address), 1, __ATOMIC_RELEASE); }
 inline void fence_acquire() { __atomic_thread_fence(__ATOMIC_ACQUIRE); }
 inline void fence_release() { __atomic_thread_fence(__ATOMIC_RELEASE); }
+inline void fence_in_order() { __atomic_thread_fence(__ATOMIC_SEQ_CST); }
 inline u32 lowest_bit(u32 bits) { return __builtin_ctz(bits); }
 inline void relax() { oxccl_host_yield(); }
 inline u64 clock_nanoseconds() { return oxccl_host_clock(); }
@@ -162,6 +163,7 @@ OXCCL_INLINE void increment_release_device(u64 address) {
 // The empty name is the system's scope. ROCm 6 has no __scoped_atomic_thread_fence.
 OXCCL_INLINE void fence_release() { __builtin_amdgcn_fence(__ATOMIC_RELEASE, ""); }
 OXCCL_INLINE void fence_acquire() { __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, ""); }
+OXCCL_INLINE void fence_in_order() { __builtin_amdgcn_fence(__ATOMIC_SEQ_CST, ""); }
 OXCCL_INLINE u32 lowest_bit(u32 bits) { return __builtin_ctz(bits); }
 OXCCL_INLINE void relax() { __builtin_amdgcn_s_sleep(1); }
 // The steady counter runs at 25 MHz on MI200, and at 100 MHz on the others.
@@ -270,6 +272,8 @@ OXCCL_INLINE void fence_acquire() { asm volatile("fence.acquire.sys;" ::: "memor
 OXCCL_INLINE void fence_release() { asm volatile("fence.acq_rel.sys;" ::: "memory"); }
 OXCCL_INLINE void fence_acquire() { fence_release(); }
 #endif
+// Keeps even a load behind an earlier store.
+OXCCL_INLINE void fence_in_order() { asm volatile("fence.sc.sys;" ::: "memory"); }
 OXCCL_INLINE u32 lowest_bit(u32 bits) { return __ffs(bits) - 1; }
 OXCCL_INLINE void relax() {}
 OXCCL_INLINE u64 clock_nanoseconds() {

@@ -40,15 +40,20 @@ macro_rules! shared_structs {
 
 shared_constants! {
     /// A heap opens with a control block, followed by one area for each channel.
-    CONTROL_BYTES = 64 << 10;
+    CONTROL_BYTES = 80 << 10;
     /// Nonzero once any rank's kernel has given up.
     CONTROL_FAILED = 0;
+    /// While a put is writing: its peer plus one, above the 16 bits of its window's slot.
+    CONTROL_PUT_TARGET = 128;
     /// A word for each rank, which it writes to check its link.
     CONTROL_MARKS = 256;
     /// Three counts for each rank and one-sided signal.
     CONTROL_SIGNALS = 1024;
     /// How many one-sided signals a rank has for each peer.
     SIGNALS = 32;
+    /// A row that each rank writes: a word that says that it has left, and a bit for each slot whose window it has given up.
+    CONTROL_REFUSALS = CONTROL_SIGNALS + 3 * 8 * MAX_RANKS * SIGNALS;
+    REFUSAL_BYTES = 8 + MAX_WINDOWS / 8;
     /// A channel's area opens with a signal from each rank, and beside it a word that the rank sets as it gives up a
     /// call on shared buffers.
     SIGNAL_BYTES = 32;
@@ -172,6 +177,7 @@ shared_constants! {
     FAULT_TOO_MANY_ROWS = 7;
     FAULT_BAD_ROUTE = 8;
     FAULT_OTHER_ROUTE = 9;
+    FAULT_LATE_PUT = 10;
 
     SCALE_GROUP = experts::SCALE_GROUP;
     LEAST_MAGNITUDE_BITS = experts::LEAST_MAGNITUDE.to_bits() as usize;
@@ -422,7 +428,8 @@ shared_structs! {
         to: u64,
         bytes: u64,
         peer: u32,
-        signal: u32,
+        signal: u16,
+        slot: u16,
     }
 
     WaitArgs {
@@ -668,7 +675,7 @@ shared_structs! {
     }
 }
 
-const _: () = assert!(CONTROL_SIGNALS + 3 * 8 * MAX_RANKS * SIGNALS <= CONTROL_BYTES);
+const _: () = assert!(CONTROL_REFUSALS + MAX_RANKS * REFUSAL_BYTES <= CONTROL_BYTES);
 const _: () = assert!(size_of::<ManyTransfers>() <= 4096 && size_of::<GroupArgs>() <= 4096);
 
 /// The text of `layout.h`.

@@ -26,6 +26,7 @@ pub use launch::collective::{Buffer, Collective, GroupCall, Scale, touched_by_pe
 pub use launch::experts::{ExpertLaunch, ExpertLauncher, ExpertMemory};
 pub use launch::group::Collectives;
 pub use launch::port::{PortQueue, PortSetup};
+pub use launch::refusals::Refusals;
 pub use launch::template::Template;
 pub use launch::transfers::Transfer;
 pub use layout::{EXPERT_QUEUE_DEPTH, MAX_WINDOWS, SIGNALS};

@@ -36,6 +36,9 @@ pub enum Fault {
     /// As [`Self::PeerLeft`], likewise.
     #[allow(missing_docs)]
     RemotePeerLeft { peer: usize, call: Fingerprint },
+    /// This rank puts into a window that `peer` has deregistered.
+    #[allow(missing_docs)]
+    LatePut { peer: usize },
     /// This rank's dispatch or combine has met bad data.
     Experts(ExpertFault),
     /// The communicator had already failed, for a cause recorded elsewhere.

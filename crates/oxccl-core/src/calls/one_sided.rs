@@ -1,15 +1,13 @@
 //! Puts into a peer's window, and the signals that announce them.
 
-use oxccl_bootstrap::{Failure, FailureKind};
 use oxccl_gpu::SIGNALS;
 use oxccl_gpu::driver::Stream;
-use oxccl_plan::{Call, Collective, DataType, MAX_RANKS};
+use oxccl_plan::{Call, Collective, DataType, Fault, MAX_RANKS};
 
 use crate::communicator::Shared;
 use crate::communicator::state::CommState;
 use crate::exec::check::{Span, refusal};
 use crate::exec::on_cpu::check_still_shared;
-use crate::health::Health;
 use crate::memory::windows::WindowId;
 use crate::memory::writers::Target;
 use crate::observe::Seen;
@@ -107,8 +105,10 @@ pub(super) unsafe fn put(shared: &Shared, state: &mut CommState, calls: &[Checke
         calls.iter().filter(|work| work.call.collective == Collective::Put)
     {
         let Some(local_rank) = local_rank else { continue };
-        if let Some(window) = window.filter(|_| stream.is_none()) {
-            state.windows.writers.begin(Target::window(local_rank, window.slot));
+        match (window, stream) {
+            (Some(window), None) => state.windows.writers.begin(Target::window(local_rank, window.slot)),
+            (Some(_), Some(_)) => state.windows.writers.begin_on_gpu(),
+            (None, _) => {}
         }
         let is_wanted = window.map_or(Ok(true), |window| is_still_wanted(shared, state, window, local_rank));
         if is_wanted != Ok(true) {
@@ -122,7 +122,7 @@ pub(super) unsafe fn put(shared: &Shared, state: &mut CommState, calls: &[Checke
                 let enqueued = gpu.engine.enqueue_put(
                     [input.address as u64, output as u64],
                     input.bytes,
-                    local_rank,
+                    [local_rank, window.map_or(0, |window| window.slot)],
                     signal,
                     stream,
                 );
@@ -139,15 +139,13 @@ pub(super) unsafe fn put(shared: &Shared, state: &mut CommState, calls: &[Checke
 
 /// Whether a peer on this host still takes puts into a window. One that has left waits for nothing more.
 fn is_still_wanted(shared: &Shared, state: &CommState, window: WindowId, local_rank: usize) -> Result<bool> {
-    let Health { control_block, rank_table, .. } = &*shared.health;
     shared.health.check()?;
-    if control_block.has_left(local_rank) {
+    if shared.health.control_block.has_left(local_rank) {
         return Ok(false);
     }
     if state.windows.retirements.has_retired(window.tenant(), local_rank) {
-        let peer = rank_table.describe(rank_table.local[local_rank]);
-        let message = format!("rank {} puts into a window that {peer} has deregistered", rank_table.rank);
-        return Err(shared.health.fail_here(Failure::new(FailureKind::InvalidUsage, vec![rank_table.rank], message)));
+        shared.health.publish(&Fault::LatePut { peer: local_rank });
+        return Err(shared.health.error());
     }
     Ok(true)
 }

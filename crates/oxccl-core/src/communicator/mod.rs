@@ -14,6 +14,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use oxccl_bootstrap::{Alias, Parent, Team};
+use oxccl_gpu::Refusals;
 use oxccl_gpu::driver::{self, Stream};
 use oxccl_os::fork_count;
 use oxccl_plan::{RankSet, Selector};
@@ -309,7 +310,7 @@ fn hash_of_id(id: &UniqueId) -> u64 {
 fn leave(mut state: CommState, health: &Health) {
     health.send_last_call(ABORT_PATIENCE);
     state.access.leave(health);
-    let CommState { team, gpu, windows, access, .. } = state;
+    let CommState { team, gpu, windows, access, is_suspended, .. } = state;
     let leave_team = |team: Team| {
         drop(team);
         windows.reclaim(&windows.registered, &health.control_block, false);
@@ -324,6 +325,9 @@ fn leave(mut state: CommState, health: &Health) {
         health.control_block.fail(health.rank_table.abortion());
     }
     leave_team(team);
+    if !is_suspended && windows.registered.iter().any(|window| window.on_gpu) {
+        windows.writers.refuse_on_gpu(&Refusals::ALL, &gpu.engine, &health.control_block);
+    }
     gpu.engine.keep_for_graphs(access.remains(windows, &gpu.engine, gpu.gin.is_some()));
     // Unpinning waits for other communicators' kernels, which leaving must not.
     if !is_drained || gpu.engine.is_through_host() {

@@ -103,6 +103,14 @@ impl CommState {
         }
     }
 
+    /// Tells peers' kernels which windows take no puts. Their heaps are out of reach during a suspension.
+    pub fn tell_refusals(&self) {
+        if let Some(gpu) = self.gpu.as_ref().filter(|_| !self.is_suspended) {
+            let writers = &self.windows.writers;
+            writers.refuse_on_gpu(&writers.refusals, &gpu.engine, self.team.control_block());
+        }
+    }
+
     /// What a run of calls on host memory needs.
     #[inline(always)]
     pub fn for_cpu<'a>(&'a mut self, health: &'a Health) -> (&'a Health, &'a mut Cpu, Option<&'a Proxy>) {

@@ -49,7 +49,8 @@ impl Communicator {
         });
         resumed.and_then(|()| state.team.barrier("resume")).map_err(|failure| self.0.health.fail_here(failure))?;
         state.is_suspended = false;
-        Ok(())
+        state.tell_refusals();
+        state.team.barrier("finish resuming").map_err(|failure| self.0.health.fail_here(failure))
     }
 
     /// The device memory that this rank holds, apart from windows.

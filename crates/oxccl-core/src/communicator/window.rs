@@ -50,10 +50,12 @@ pub(crate) fn unknown_window() -> Error {
 }
 
 pub(crate) fn close(state: &mut CommState, id: WindowId) {
-    if let Some(window) = state.windows.get(id) {
-        state.access.withdraw(window, state.gpu.as_ref().map(|gpu| &gpu.engine));
-    }
+    let Some(window @ &RegisteredWindow { on_gpu, .. }) = state.windows.get(id) else { return };
+    state.access.withdraw(window, state.gpu.as_ref().map(|gpu| &gpu.engine));
     state.windows.remove(id, state.team.control_block(), state.team.rank());
+    if state.windows.writers.refusals.set(id.slot, on_gpu) {
+        state.tell_refusals();
+    }
 }
 
 pub(crate) fn open(
@@ -66,6 +68,9 @@ pub(crate) fn open(
     let offers = state.all_gather("register a window", &(state.windows.held_slots(), bytes, maps))?;
     let (held, lens, maps): (Vec<_>, Vec<_>, Vec<_>) = offers.into_iter().collect();
     let Some(id) = state.windows.next_id(&held) else { return Ok(None) };
+    if state.windows.writers.refusals.set(id.slot, false) {
+        state.tell_refusals();
+    }
     let (mut flat, mut host) = (None, None);
     let shared = match (&mut state.gpu, on_gpu) {
         (Some(_), true) if maps.contains(&false) => Err("NCCL_WIN_ENABLE is 0".into()),

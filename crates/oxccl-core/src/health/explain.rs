@@ -57,6 +57,11 @@ impl RankTable {
                 let message = format!("{flaw}, on {} of communicator {:?}", self.describe(self.rank), self.name);
                 Failure::new(FailureKind::InvalidUsage, vec![self.rank], message)
             }
+            Fault::LatePut { peer } => {
+                let (own, peer) = (self.name_ranks(&[self.rank]), self.describe(self.local[peer]));
+                let message = format!("{own} puts into a window that {peer} has deregistered");
+                Failure::new(FailureKind::InvalidUsage, vec![self.rank], message)
+            }
             Fault::RemotePeerLeft { peer, call } => self.departure(peer, call),
             Fault::PeerLeft { peer, call } => self.departure(self.local[peer], self.in_job(call)),
         })

@@ -1,4 +1,4 @@
-//! Which ranks may be writing to their peers' windows in host memory.
+//! Which ranks may be writing to their peers' windows.
 //!
 //! A rank says that it may write, and then looks whether it still should. An owner says that nobody should, and then
 //! looks for those that may. So at least one of the two sees the other.
@@ -8,11 +8,14 @@ use std::sync::atomic::{AtomicU64, fence};
 use std::time::{Duration, Instant};
 
 use oxccl_bootstrap::{ControlBlock, Failure, Team};
+use oxccl_gpu::{Engine, Refusals};
 use oxccl_os::SharedMemory;
+
+use crate::config::log::logged;
 
 /// A writer that has not let go by then is taken to be stopped.
 const PATIENCE: Duration = Duration::from_millis(250);
-/// Each rank's word has cache lines of its own.
+/// Each rank's words have cache lines of their own: its target on the host, and whether it has ever put on a GPU.
 const STRIDE_WORDS: usize = 16;
 
 /// What a rank may write to.
@@ -32,13 +35,15 @@ pub struct Writers {
     table: SharedMemory,
     rank: usize,
     ranks: usize,
+    /// The windows on the GPU that this rank has given up.
+    pub refusals: Refusals,
 }
 
 impl Writers {
     /// With all ranks on this host.
     pub fn new(team: &Team) -> Result<Self, Failure> {
         let table = team.share_memory("share the table of writers", 8 * STRIDE_WORDS * team.size())?;
-        Ok(Self { table, rank: team.rank(), ranks: team.size() })
+        Ok(Self { table, rank: team.rank(), ranks: team.size(), refusals: Refusals::NONE })
     }
 
     #[inline]
@@ -50,6 +55,23 @@ impl Writers {
     #[inline]
     pub fn end(&self) {
         self.word(self.rank).store(0, Release);
+    }
+
+    /// As [`Self::begin`], for a put on a GPU. It has no end, since the put may be in a graph.
+    pub fn begin_on_gpu(&self) {
+        self.puts_on_gpu(self.rank).store(1, Relaxed);
+        fence(SeqCst);
+    }
+
+    /// Returns once no put on a GPU can land where `refusals` say. Ranks that have never made one need not be told.
+    pub fn refuse_on_gpu(&self, refusals: &Refusals, engine: &Engine, control_block: &ControlBlock) {
+        fence(SeqCst);
+        for peer in (0..self.ranks).filter(|&peer| self.puts_on_gpu(peer).load(Relaxed) != 0) {
+            // An error means that the GPU runs nothing more.
+            if let Err(error) = engine.refuse_puts(refusals, peer, || control_block.is_dead(peer)) {
+                logged(|| tracing::debug!("while refusing puts: {error}"));
+            }
+        }
     }
 
     /// Waits for the peers that may write to this rank's windows in `slots`, or with `in_call` to what it has offered.
@@ -65,6 +87,10 @@ impl Writers {
             }
             may_write(peer)
         })
+    }
+
+    fn puts_on_gpu(&self, rank: usize) -> &AtomicU64 {
+        &self.table.words()[rank * STRIDE_WORDS + 1]
     }
 
     #[inline]

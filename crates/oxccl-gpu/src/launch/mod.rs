@@ -11,6 +11,7 @@ pub mod one_sided;
 pub mod order;
 mod parts;
 pub mod port;
+pub mod refusals;
 pub mod template;
 pub mod transfers;
 

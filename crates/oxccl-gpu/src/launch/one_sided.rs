@@ -7,7 +7,7 @@ use crate::launch::Engine;
 use crate::layout::{PutArgs, WaitArgs};
 
 impl Engine {
-    /// Enqueues a copy to where this rank maps `peer`'s window, followed by one of `peer`'s signals.
+    /// Enqueues a copy to where this rank maps `peer`'s window in `slot`, followed by one of `peer`'s signals.
     ///
     /// # Safety
     /// `stream` must be live, both ranges valid until the call has run, and `signal` below [`crate::SIGNALS`].
@@ -15,12 +15,13 @@ impl Engine {
         &mut self,
         [from, to]: [Address; 2],
         bytes: usize,
-        peer: usize,
+        [peer, slot]: [usize; 2],
         signal: usize,
         stream: Stream,
     ) -> Result<()> {
         let blocks = bytes.div_ceil(self.domain.costs.channel_bytes).clamp(1, self.geometry.channels());
-        let argument = |team| PutArgs { team, from, to, bytes: bytes as u64, peer: peer as u32, signal: signal as u32 };
+        let (bytes, peer, signal, slot) = (bytes as u64, peer as u32, signal as u16, slot as u16);
+        let argument = |team| PutArgs { team, from, to, bytes, peer, signal, slot };
         // SAFETY: the argument is the kernel's; the caller vouches for the rest.
         unsafe { self.launch(self.kernels.put, [blocks, self.device.info().block_threads], stream, argument) }
     }

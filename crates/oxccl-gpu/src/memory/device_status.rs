@@ -132,6 +132,7 @@ impl DeviceStatus {
                 Some(Fault::RemoteTransferMismatch { number, sender: peer, sent: calls.next()?, expected: call })
             }
             FAULT_REMOTE_PEER_LEFT => Some(Fault::RemotePeerLeft { peer, call }),
+            FAULT_LATE_PUT => Some(Fault::LatePut { peer }),
             FAULT_BAD_ID => Some(Fault::Experts(ExpertFault::BadId { token: peer, id: number as i64 })),
             FAULT_TOO_MANY_ROWS => Some(Fault::Experts(ExpertFault::TooManyRows { rows: number as usize, room: peer })),
             FAULT_BAD_ROUTE => Some(Fault::Experts(ExpertFault::BadRoute)),

@@ -8,7 +8,8 @@ use oxccl::ErrorKind::{InvalidUsage, Remote};
 use oxccl::{Collectives, Op};
 use oxccl_core::raw::{self, Batch, Call, Collective, DataType, Memory, OneSided, Payload, Request};
 
-use crate::harness::{EVERYWHERE, Job, Target};
+use crate::harness::{EVERYWHERE, GPUS, Job, Target};
+use crate::one_sided::{issue, put};
 use crate::rank::{Rank, Seat, assert_fails};
 
 pub fn jobs() -> Vec<Job> {
@@ -22,6 +23,8 @@ pub fn jobs() -> Vec<Job> {
     }
     jobs.push(job("after_a_death", Target::Cpu, 3, after_a_death).killing());
     jobs.push(job("of_puts", Target::Cpu, 2, of_puts));
+    jobs.extend(GPUS.map(|target| job("of_puts_in_graphs", target, 2, of_puts_in_graphs)));
+    jobs.extend(GPUS.map(|target| job("after_an_abort_over_gin", target, 2, after_an_abort).with("NCCL_ALGO", "GIN")));
     jobs
 }
 
@@ -152,5 +155,48 @@ fn of_puts(seat: &Seat) {
         }
         seat.meet(&format!("ended-{leaves}"));
         assert!(rank.rank != 0 || rank.read::<u32>(memory.address(), COUNT).iter().all(|&element| element == 7));
+    }
+}
+
+/// A graph's put is past all checks on the host, as one in a stream is.
+fn of_puts_in_graphs(seat: &Seat) {
+    const BYTES: usize = 256 << 10;
+    let parent = seat.connect();
+    for leaves in [false, true] {
+        let mut rank = Rank::new(parent.split(Some(0), 0, seat.config()).unwrap().unwrap(), BYTES);
+        let (ones, target) = (rank.buffer(&[1u8; BYTES], false), rank.reserve(BYTES, true));
+        let wait = |rank: &Rank, count| issue(rank, [OneSided::Wait { count, peer: 1, signal: 0 }]);
+        // The slot's first window is refused, and its second must not be.
+        let first = if rank.rank == 0 { wait(&rank, 1) } else { issue(&rank, [put(&rank, ones, 1, 0, 0, 0)]) };
+        first.and_then(|()| raw::close_window(&rank.comm, rank.window.unwrap())).unwrap();
+        rank.open_window().unwrap();
+        let refilled = format!("refilled-{leaves}");
+        if rank.rank == 0 {
+            wait(&rank, 2).unwrap();
+            assert!(rank.read::<u8>(target, BYTES) == [1; BYTES]);
+            if leaves {
+                rank.comm.abort()
+            } else {
+                raw::close_window(&rank.comm, rank.window.unwrap()).unwrap()
+            }
+            rank.write(target, &[7u8; BYTES]);
+            seat.post(&refilled, &[]);
+        } else {
+            let push =
+                |batch: &mut Batch| batch.push_one_sided(&rank.comm, put(&rank, ones, BYTES, 0, 0, 0), rank.stream);
+            // SAFETY: the input is in the rank's arena.
+            let graph = rank.capture(|| unsafe { Batch::with_spare(push) }.unwrap());
+            while !seat.folder.join(&refilled).exists() {
+                rank.replay(graph);
+                rank.drain_stream();
+            }
+            rank.replay(graph);
+            match rank.finish(Ok(())) {
+                outcome if leaves => outcome.unwrap(),
+                outcome => drop(assert_fails(outcome, InvalidUsage, &["rank 1 puts into a window that rank 0 (host"])),
+            }
+        }
+        seat.meet(&format!("ended-{leaves}"));
+        assert!(rank.rank != 0 || rank.read::<u8>(target, BYTES) == [7; BYTES]);
     }
 }
