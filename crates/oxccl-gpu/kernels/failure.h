@@ -163,15 +163,26 @@ OXCCL_INLINE void poison(u64 address, u64 bytes, u32 data_type) {
   fill_bytes(address, bytes, is_fnuz ? 0x80 : 0xff);
 }
 
-OXCCL_INLINE u64 launch_times(const Team& team) {
-  return team.device_status + kStatusTimes + 16 * (team.timing - 1);
+OXCCL_INLINE u64 start_time(const Team& team) {
+  return team.is_eager ? team.device_status + kStatusTimes + 16 * (team.timing - 1) : team.state + kStateReplay;
+}
+
+OXCCL_INLINE void note_end_time(const Team& team) {
+  u64 now = clock_nanoseconds(), at = start_time(team);
+  if (team.is_eager) return store_relaxed(at + 8, now);
+  Pack replay = load_halves_relaxed(at);
+  u64 length = least(now - replay.low, ~0ull >> (16 + kLapBits)),
+      lap = (replay.high / kTimedReplays + 1) % (1 << kLapBits);
+  store_relaxed(at + 8, replay.high + 1);
+  store_halves_relaxed(team.device_status + kStatusReplays + 16 * (replay.high % kTimedReplays),
+                       {replay.low, (length << 16 | team.timing) << kLapBits | lap});
 }
 
 // The first act of every block.
 OXCCL_INLINE void start_block(const Team& team) {
   await_previous_kernel();
   if (__builtin_expect(team.timing, false)) {
-    if (blockIdx.x == 0 && threadIdx.x == 0) store_relaxed(launch_times(team), clock_nanoseconds());
+    if (blockIdx.x == 0 && threadIdx.x == 0) store_relaxed(start_time(team), clock_nanoseconds());
   }
 }
 
@@ -182,7 +193,7 @@ OXCCL_INLINE void count_finished_block(const Team& team) {
     u64 finished = team.state + kStateTimedBlocks;
     if (threadIdx.x == 0 && (gridDim.x == 1 || fetch_increment(finished) == gridDim.x - 1)) {
       store_relaxed(finished, 0);
-      store_relaxed(launch_times(team) + 8, clock_nanoseconds());
+      note_end_time(team);
     }
   }
   if (!team.is_eager) return;

@@ -81,6 +81,8 @@ shared_constants! {
     STATE_GROUP_BLOCKS = 24;
     /// Nonzero once one of this rank's blocks has given up.
     STATE_GAVE_UP = 32;
+    /// When the running timed replay has started, and how many have ended.
+    STATE_REPLAY = 96;
     /// How many blocks of the running timed launch have finished.
     STATE_TIMED_BLOCKS = 120;
     /// Channel 0's count of the collective that is running, and how many more calls than that there have been.
@@ -117,9 +119,14 @@ shared_constants! {
     /// A ring with the start and the end of each timed launch, by the GPU's clock.
     STATUS_TIMES = STATUS_ENDED + MAX_WORLD / 8;
     TIMED_LAUNCHES = 2048;
+    /// Another for replays, which kernels fill without asking for room. It has the start, and then from the top bit down
+    /// the length, the launch's mark in 16 bits, and the ring's lap counted from 1.
+    STATUS_REPLAYS = STATUS_TIMES + 16 * TIMED_LAUNCHES;
+    TIMED_REPLAYS = 4096;
+    LAP_BITS = 10;
     /// A ring of the last calls that have started across hosts, by their numbers: each fingerprint, and that in the round
     /// of its number. It reaches further back than a root can run ahead.
-    STATUS_RECENT = STATUS_TIMES + 16 * TIMED_LAUNCHES;
+    STATUS_RECENT = STATUS_REPLAYS + 16 * TIMED_REPLAYS;
     RECENT_CALLS = 2 * net::MOST_AHEAD;
     STATUS_BYTES = STATUS_RECENT + 16 * RECENT_CALLS;
     /// A packet with the last collective or group that has started across hosts; its flag is the call's number.
@@ -210,7 +217,8 @@ shared_structs! {
         channels: u32,
         /// Whether this launch is outside any graph, and so adds to `STATE_FINISHED_BLOCKS`.
         is_eager: u16,
-        /// Unless it is zero, the launch is timed: an eager one in this slot, counted from 1.
+        /// Unless it is zero, the launch is timed: an eager one in this slot, counted from 1, and a
+        /// captured one under this mark.
         timing: u16,
         /// A channel's bytes in the state, and in the heap.
         state_bytes: u32,

@@ -26,10 +26,18 @@ pub fn align(traces: &mut [Trace]) {
     let shifts = shifts_by_collectives(traces, false);
     shift(traces, false, &shifts);
     let mut shifts = BTreeMap::new();
-    for trace in &*traces {
-        for lead in trace.calls.iter().filter_map(|call| Some(call.on_host.0 - call.on_device?.0)) {
-            shifts.entry(clock_of(trace, true)).and_modify(|most: &mut i64| *most = lead.max(*most)).or_insert(lead);
+    // A replay has ended before the host has seen it, but that may have been long before.
+    for of_replays in [true, false] {
+        let mut found = BTreeMap::new();
+        for trace in &*traces {
+            for call in trace.calls.iter().filter(|call| call.is_replay == of_replays && !call.on_copy_engines) {
+                let Some((start, end)) = call.on_device else { continue };
+                let bound = call.on_host.0 - if of_replays { end.unwrap_or(start) } else { start };
+                let best = found.entry(clock_of(trace, true)).or_insert(bound);
+                *best = if of_replays { bound.min(*best) } else { bound.max(*best) };
+            }
         }
+        shifts.extend(found);
     }
     shift(traces, true, &shifts);
     let shifts = shifts_by_collectives(traces, true);
@@ -43,9 +51,10 @@ fn clock_of(trace: &Trace, of_gpu: bool) -> Clock {
 fn shift(traces: &mut [Trace], of_gpu: bool, shifts: &BTreeMap<Clock, i64>) {
     for trace in traces {
         let Some(&shift) = shifts.get(&clock_of(trace, of_gpu)) else { continue };
-        let spans =
-            trace.calls.iter_mut().filter_map(|it| if of_gpu { it.on_device.as_mut() } else { Some(&mut it.on_host) });
-        spans.for_each(|span| *span = (span.0 + shift, span.1.map(|end| end + shift)));
+        let spans = trace.calls.iter_mut().flat_map(|it| {
+            [(!of_gpu).then_some(&mut it.on_host), it.on_device.as_mut().filter(|_| of_gpu != it.on_copy_engines)]
+        });
+        spans.flatten().for_each(|span| *span = (span.0 + shift, span.1.map(|end| end + shift)));
     }
 }
 
@@ -54,7 +63,8 @@ fn shifts_by_collectives(traces: &[Trace], of_gpu: bool) -> BTreeMap<Clock, i64>
     let spans = |trace: &'_ Trace| {
         let span = |call: &TracedCall| {
             let (start, end) = if of_gpu { call.on_device? } else { call.on_host };
-            (call.on_gpu == of_gpu && synchronizes(&call.call)).then_some((call.number, (start, end?)))
+            let counts = call.on_gpu == of_gpu && !call.on_copy_engines && call.number != 0 && synchronizes(&call.call);
+            counts.then_some(((call.is_replay, call.number), (start, end?)))
         };
         // A failure ends calls that not all have entered.
         let sound = trace.calls.iter().rposition(|call| !call.follows).filter(|_| trace.failure.is_some());
@@ -100,6 +110,7 @@ mod tests {
             on_gpu: false,
             on_copy_engines: false,
             follows: false,
+            is_replay: false,
             on_host: (start, Some(end)),
             on_device: None,
         };

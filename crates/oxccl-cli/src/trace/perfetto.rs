@@ -84,10 +84,13 @@ fn write_calls(timeline: &Timeline, at: usize, tracks: [[usize; 2]; 2], events: 
         let optional = [
             ("algorithm", timeline.algorithm(at, step).map(Value::from)),
             ("site", label.filter(|label| !label.site.is_empty()).map(|label| Value::from(&*label.site))),
+            ("replay", first.is_replay.then_some(Value::Bool(true))),
             ("calls", (step.len() > 1).then(listed)),
         ];
         optional.into_iter().for_each(|(key, value)| value.into_iter().for_each(|value| args[key] = value));
-        events.slice(tracks[0], name, first.on_host, &args)?;
+        if !first.is_replay {
+            events.slice(tracks[0], name, first.on_host, &args)?;
+        }
         first.on_device.map_or(Ok(()), |span| events.slice(tracks[1], name, span, &args))?;
         if let Some(wait) = wait {
             let (track, (start, _)) = first.on_device.map_or((tracks[0], first.on_host), |span| (tracks[1], span));

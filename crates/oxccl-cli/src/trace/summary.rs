@@ -120,8 +120,8 @@ impl Rank {
         let line = |(step, _): (&[TracedCall], _)| {
             let label = trace.labels.get(&step[0].label).map_or(String::new(), |label| format!("   {label}"));
             format!(
-                "#{} {}{label}{}",
-                step[0].number,
+                "{} {}{label}{}",
+                if step[0].is_replay { "replayed".into() } else { format!("#{}", step[0].number) },
                 describe(step),
                 if is_unfinished(&step[0]) { "   unfinished" } else { "" }
             )

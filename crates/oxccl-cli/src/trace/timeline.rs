@@ -25,7 +25,7 @@ pub struct Wait {
     pub awaited: usize,
 }
 
-/// Where a call does its work. One on a GPU has no such times if it was captured, or has not started.
+/// Where a call does its work. One on a GPU has no such times if it was only captured, or has not started.
 pub fn span(call: &TracedCall) -> Option<(i64, Option<i64>)> {
     if call.on_gpu { call.on_device } else { Some(call.on_host) }
 }
@@ -54,17 +54,18 @@ impl Timeline {
     fn find_waits(&mut self, ranks: Range<usize>) {
         let mut meetings = HashMap::<_, Vec<(usize, usize)>>::new();
         for (trace, at) in self.traces[ranks.clone()].iter().zip(ranks.clone()) {
-            for (index, TracedCall { call, number, .. }) in trace.calls.iter().enumerate() {
+            for (index, TracedCall { call, number, is_replay, .. }) in trace.calls.iter().enumerate() {
                 let pair = match call.collective {
+                    _ if *number == 0 => continue,
                     Collective::Put | Collective::WaitSignal => continue,
                     Collective::Send => Some((trace.owner.rank, call.root)),
                     Collective::Recv => Some((call.root, trace.owner.rank)),
                     _ => None,
                 };
-                meetings.entry((pair, *number)).or_default().push((at, index));
+                meetings.entry((pair, *number, *is_replay)).or_default().push((at, index));
             }
         }
-        meetings.retain(|(pair, _), calls| calls.len() == if pair.is_some() { 2 } else { ranks.len() });
+        meetings.retain(|(pair, ..), calls| calls.len() == if pair.is_some() { 2 } else { ranks.len() });
         meetings.values().for_each(|calls| _ = self.find_wait(calls));
     }
 

@@ -83,6 +83,30 @@ fn kernels_are_timed_past_the_end_of_their_ring() {
 }
 
 #[test]
+fn replays_and_the_copy_engines_are_timed() {
+    let on_device = |words: &str, policy: &str| {
+        let folder = tempfile::tempdir().unwrap();
+        let mut bench = oxccl(&format!("bench all-to-all --threads -b 64 -e 64 -c 0 -w 0 --batches 1 {words}"));
+        bench.env("OXCCL_DEVICE", "host").env("OXCCL_TRACE", folder.path()).env("NCCL_CTA_POLICY", policy);
+        bench.finish().exited(0);
+        merge(folder.path(), "").exited(0);
+        let events = events(folder.path());
+        let is_gpu = |event: &&Value| event["args"]["name"].as_str().is_some_and(|name| name.contains("rank 0, GPU"));
+        let track = &events.iter().find(is_gpu).unwrap()["tid"];
+        let calls =
+            Vec::from_iter(events.iter().filter(|it| it["tid"] == *track && it["name"] == "all_to_all").cloned());
+        let time = |event: &Value, key: &str| event[key].as_f64().unwrap();
+        assert!(calls.iter().all(|call| (1e-3..100e6).contains(&time(call, "dur")) && time(call, "ts") < 100e6));
+        assert!(calls.windows(2).all(|pair| time(&pair[0], "ts") + time(&pair[0], "dur") <= time(&pair[1], "ts")));
+        (calls, events.iter().any(|event| event["name"].as_str().unwrap().starts_with("waits for rank")))
+    };
+    let (replays, has_waits) = on_device("--ranks 2 -n 3 -G 4", "DEFAULT");
+    assert!(replays.len() >= 12 && replays.iter().all(|call| call["args"]["replay"] == true) && has_waits);
+    let (copies, has_waits) = on_device("--ranks 2 -n 3 -R 2", "ZERO");
+    assert!(copies.len() == 3 && copies.iter().all(|call| call["args"]["algorithm"] == "copy engines") && has_waits);
+}
+
+#[test]
 fn dispatch_and_combine_go_by_their_own_names() {
     let folder = tempfile::tempdir().unwrap();
     let mut bench = oxccl("bench experts --threads --ranks 2 --experts 4 --top-k 2 --hidden 128 --tokens 3 -n 2");

@@ -14,7 +14,7 @@ use rustix::time::ClockId;
 use super::clock::{Clock, nanoseconds};
 use super::format::*;
 
-/// Labels and algorithms leave so many words of notes for a failure and for names.
+/// The other notes leave so many words of notes for a failure and for names.
 const RESERVED_WORDS: usize = 1024;
 
 pub struct TraceFile {
@@ -57,7 +57,8 @@ impl TraceFile {
     pub(super) fn note(&self, note: &Note) -> u16 {
         let (bytes, words) = (postcard::to_stdvec(note).expect("plain data always encodes"), self.memory.words());
         let (_noting, place) = (self.noting.lock(), at::NOTES + words[at::NOTE_WORDS].load(Relaxed) as usize);
-        let reserved = if matches!(note, Note::Label(_) | Note::Algorithm(_)) { RESERVED_WORDS } else { 0 };
+        let reserved =
+            if matches!(note, Note::Label(_) | Note::Algorithm(_) | Note::Captured(_)) { RESERVED_WORDS } else { 0 };
         let end = place + 1 + bytes.len().div_ceil(8);
         if end + reserved > at::CALLS {
             return 0;
@@ -90,6 +91,15 @@ impl TraceFile {
     pub fn add_call(&self, index: u64, values: [u64; CALL_WORDS]) {
         self.call(index).iter().zip(values).for_each(|(word, value)| word.store(value, Relaxed));
         self.memory.words()[at::CALL_COUNT].store(index + 1, Release);
+    }
+
+    /// With `is_new` it adds a replay, and otherwise it replaces the last one. One thread at a time calls it.
+    pub fn set_replay(&self, is_new: bool, values: [u64; REPLAY_WORDS]) {
+        let words = self.memory.words();
+        let count = words[at::REPLAY_COUNT].load(Relaxed) + u64::from(is_new);
+        let place = words.len() - (self.capacity - (count - 1) as usize % self.capacity) * REPLAY_WORDS;
+        words[place..].iter().zip(values).for_each(|(word, value)| word.store(value, Relaxed));
+        words[at::REPLAY_COUNT].store(count, Release);
     }
 
     pub fn set_launch(&self, number: u64, [start, end]: [u64; 2]) {

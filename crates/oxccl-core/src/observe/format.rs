@@ -1,6 +1,6 @@
 //! One rank's trace file, and its reading. The rank has it mapped, so it is current even after a kill.
 //!
-//! It holds a header, a list of notes, a ring of calls and a ring of launches, in little-endian words of 64 bits.
+//! It holds a header, a list of notes, and rings of calls, launches and replays, in little-endian words of 64 bits.
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -29,6 +29,7 @@ pub(super) mod at {
     pub const READINGS: usize = 6;
     pub const LATER_READINGS: usize = 7;
     pub const NOTE_WORDS: usize = 11;
+    pub const REPLAY_COUNT: usize = 12;
     /// It changes with each call, and so has a cache line to itself.
     pub const CALL_COUNT: usize = 16;
     /// Each note is its length in bytes, and then those.
@@ -47,9 +48,11 @@ pub(super) const FOLLOWS: u64 = 1 << 33;
 pub(super) const ON_COPY_ENGINES: u64 = 1 << 34;
 /// The number, the start and the end.
 pub(super) const LAUNCH_WORDS: usize = 3;
+/// The number, above the place of the note with its calls; the start; the end; and the ticks when it was collected.
+pub(super) const REPLAY_WORDS: usize = 4;
 
 pub(super) const fn words_for(capacity: usize) -> usize {
-    at::CALLS + capacity * (CALL_WORDS + LAUNCH_WORDS)
+    at::CALLS + capacity * (CALL_WORDS + LAUNCH_WORDS + REPLAY_WORDS)
 }
 
 /// Whose trace it is.
@@ -74,6 +77,8 @@ pub(super) enum Note {
     Failure(String),
     Label(Label),
     Algorithm(String),
+    /// A call or a group in a graph: the first and the third word of each call.
+    Captured(Vec<[u64; 2]>),
 }
 
 /// One call in a [`Trace`]. Times are in nanoseconds.
@@ -81,7 +86,8 @@ pub(super) enum Note {
 pub struct TracedCall {
     /// What was called.
     pub call: Call,
-    /// From 1, among the collectives, or among the calls of this kind with this peer.
+    /// From 1, among the collectives, or among the calls of this kind with this peer. Replays count apart, and
+    /// have zero if the ranks' numbers may differ.
     pub number: u64,
     /// The key of its label in [`Trace::labels`], if that is there.
     pub label: u16,
@@ -93,9 +99,11 @@ pub struct TracedCall {
     pub on_copy_engines: bool,
     /// Whether it was in one group with the call before, whose times it then shares.
     pub follows: bool,
+    /// Whether a graph has run it. On the host it then has only the time when it was seen to have ended.
+    pub is_replay: bool,
     /// When it was made and when it returned, by the host's time of day.
     pub on_host: (i64, Option<i64>),
-    /// When its kernels started and ended, by the GPU's clock.
+    /// When its kernels started and ended, by the GPU's clock; or its copies, by the host's.
     pub on_device: Option<(i64, Option<i64>)>,
 }
 
@@ -140,17 +148,19 @@ impl Trace {
         }
         file.read_exact_at(&mut count_after, 8 * at::CALL_COUNT as u64)?;
         let mut trace = Self::default();
-        trace.read_notes(&bytes[..8 * at::CALLS], words[at::NOTE_WORDS] as usize).ok_or_else(damaged)?;
+        let captured = trace.read_notes(&bytes[..8 * at::CALLS], words[at::NOTE_WORDS] as usize).ok_or_else(damaged)?;
         // The oldest may be half replaced by a call that has not been counted yet.
         trace.overwritten = u64::from_le_bytes(count_after).saturating_sub(capacity as u64 - 1);
         let indices = (trace.overwritten..words[at::CALL_COUNT]).take(capacity);
         trace.calls =
             indices.map(|index| read_call(&words, capacity, index)).collect::<Option<_>>().ok_or_else(damaged)?;
+        trace.calls.extend(read_replays(&words, capacity, &captured).ok_or_else(damaged)?);
+        trace.calls.sort_by_key(|call| call.on_host.0);
         Ok(trace)
     }
 
-    fn read_notes(&mut self, bytes: &[u8], words: usize) -> Option<()> {
-        let mut place = at::NOTES;
+    fn read_notes(&mut self, bytes: &[u8], words: usize) -> Option<Captured> {
+        let (mut place, mut captured) = (at::NOTES, Captured::new());
         while place - at::NOTES < words {
             let (length, rest) = bytes.get(8 * place..)?.split_first_chunk()?;
             let note = rest.get(..u64::from_le_bytes(*length) as usize)?;
@@ -160,12 +170,15 @@ impl Trace {
                 Note::Failure(failure) => self.failure = Some(failure),
                 Note::Label(label) => _ = self.labels.insert(place as u16, label),
                 Note::Algorithm(algorithm) => _ = self.algorithms.insert(place as u16, algorithm),
+                Note::Captured(calls) => _ = captured.insert(place as u16, calls),
             }
             place += 1 + note.len().div_ceil(8);
         }
-        (self.owner.rank < self.owner.size && self.owner.size <= oxccl_plan::MAX_WORLD).then_some(())
+        (self.owner.rank < self.owner.size && self.owner.size <= oxccl_plan::MAX_WORLD).then_some(captured)
     }
 }
+
+type Captured = BTreeMap<u16, Vec<[u64; 2]>>;
 
 fn words_of(bytes: &[u8]) -> Vec<u64> {
     bytes.as_chunks().0.iter().map(|&word| u64::from_le_bytes(word)).collect()
@@ -181,6 +194,33 @@ fn read_call(words: &[u64], capacity: usize, index: u64) -> Option<TracedCall> {
     let (first, count) = (launched % (1 << LAUNCH_BITS), launched >> LAUNCH_BITS);
     let started = (count > 0).then(|| launch(first)).flatten();
     Some(TracedCall {
+        on_host: (time_of_day(words, start), (end != 0).then(|| time_of_day(words, end))),
+        on_device: started.map(|(start, _)| (start, launch(first + count - 1).and_then(|last| last.1))),
+        ..untimed_call([call, details], number)?
+    })
+}
+
+fn read_replays(words: &[u64], capacity: usize, captured: &Captured) -> Option<Vec<TracedCall>> {
+    let ring: &[[u64; REPLAY_WORDS]] = words[words.len() - capacity * REPLAY_WORDS..].as_chunks().0;
+    let (count, mut replays) = (words[at::REPLAY_COUNT], Vec::new());
+    for index in count.saturating_sub(capacity as u64 - 1)..count {
+        let [which, start, end, seen] = ring[index as usize % capacity];
+        let (seen, mut number) = (time_of_day(words, seen), which >> PLACE_BITS);
+        let (on_host, on_device) = ((seen, Some(seen)), Some((sane(start as i64), Some(sane(end as i64)))));
+        for &call in captured.get(&(which as u16)).into_iter().flatten() {
+            replays.push(TracedCall {
+                is_replay: true,
+                on_host,
+                on_device,
+                ..untimed_call(call, std::mem::take(&mut number))?
+            });
+        }
+    }
+    Some(replays)
+}
+
+fn untimed_call([call, details]: [u64; 2], number: u64) -> Option<TracedCall> {
+    Some(TracedCall {
         call: Fingerprint(call).call()?,
         number,
         label: details as u16,
@@ -188,8 +228,9 @@ fn read_call(words: &[u64], capacity: usize, index: u64) -> Option<TracedCall> {
         on_gpu: details & ON_GPU != 0,
         on_copy_engines: details & ON_COPY_ENGINES != 0,
         follows: details & FOLLOWS != 0,
-        on_host: (time_of_day(words, start), (end != 0).then(|| time_of_day(words, end))),
-        on_device: started.map(|(start, _)| (start, launch(first + count - 1).and_then(|last| last.1))),
+        is_replay: false,
+        on_host: (0, None),
+        on_device: None,
     })
 }
 

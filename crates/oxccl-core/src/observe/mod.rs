@@ -9,6 +9,7 @@ mod nvtx;
 mod profiler;
 mod profiler_abi;
 mod recorder;
+mod replays;
 mod seen;
 
 use std::sync::Arc;
@@ -25,6 +26,7 @@ use self::nvtx::Nvtx;
 use self::profiler::Profiler;
 use self::profiler_abi::Context;
 use self::recorder::Recorder;
+use self::replays::Replays;
 pub use self::seen::Seen;
 use crate::config::log::logged;
 use crate::config::settings::Settings;
@@ -40,8 +42,9 @@ pub struct Observer {
     gpu: Option<Arc<dyn Device>>,
     /// Whether calls have begun and not ended.
     is_open: bool,
-    /// The first that those calls can have made.
+    /// The first that those calls can have made, and how many had been captured before them.
     first_launch: u64,
+    captures: usize,
     /// The GPU's count of them, as of the last end.
     copy_engine_calls: u64,
 }
@@ -50,6 +53,7 @@ pub struct Observer {
 struct Sinks {
     file: Option<Arc<TraceFile>>,
     profiler: Option<Mutex<Profiler>>,
+    replays: Mutex<Replays>,
     /// Launches from this one on belong to calls that have not returned.
     launched: AtomicU64,
     /// The name that the file has, and whether it has the failure. It is locked for the whole of a catching up.
@@ -83,7 +87,8 @@ impl Observer {
             status.launch_times().switch_on();
         }
         let (recorder, profiler) = (file.clone().map(Recorder::new), context.map(|it| Mutex::new(Profiler::new(it))));
-        let sinks = Arc::new(Sinks { file, profiler, launched: 0.into(), noted: Mutex::default() });
+        let sinks =
+            Arc::new(Sinks { file, profiler, replays: Mutex::default(), launched: 0.into(), noted: Mutex::default() });
         sinks.catch_up(health, Occasion::Tick);
         let of_watchdog = Arc::downgrade(&sinks);
         health.catch_up.get_or_init(|| {
@@ -97,6 +102,7 @@ impl Observer {
             gpu,
             is_open: false,
             first_launch: 0,
+            captures: 0,
             copy_engine_calls: 0,
         }))
     }
@@ -110,7 +116,9 @@ impl Observer {
             }
         }
         self.is_open = true;
-        self.first_launch = self.health.device_status.get().map_or(0, |status| status.launch_times().next());
+        if let Some(times) = self.health.device_status.get().map(|status| status.launch_times()) {
+            (self.first_launch, self.captures) = (times.next(), times.captures());
+        }
         if self.nvtx.is_some() || self.sinks.profiler.is_some() {
             self.tell_tools(&Vec::from_iter(calls), &selector);
         }
@@ -144,11 +152,18 @@ impl Observer {
         let times = gpu.map(|gpu| gpu.engine.device_status().launch_times());
         let launches = self.first_launch..times.as_ref().map_or(0, |times| times.next());
         let copy_engine_calls = gpu.map_or(0, |gpu| gpu.copy_engine_calls);
-        let on_copy_engines = std::mem::replace(&mut self.copy_engine_calls, copy_engine_calls) != copy_engine_calls;
-        if let Some(recorder) = &mut self.recorder {
-            recorder.end(launches.clone(), on_copy_engines);
+        let on_copy_engines = copy_engine_calls - std::mem::replace(&mut self.copy_engine_calls, copy_engine_calls);
+        // The copy engines are timed by the host's clock, and kernels by the GPU's.
+        let has_one_clock = on_copy_engines == 0 || on_copy_engines == launches.end - launches.start;
+        let timed = if has_one_clock { launches.clone() } else { 0..0 };
+        if let Some((recorder, file)) = self.recorder.as_mut().zip(self.sinks.file.as_ref()) {
+            let marks = self.captures..times.as_ref().map_or(0, |times| times.captures());
+            if !marks.is_empty() {
+                self.sinks.replays.lock().capture(file, recorder.open_calls(), marks);
+            }
+            recorder.end(timed.clone(), on_copy_engines > 0);
         }
-        self.sinks.profiler.iter().for_each(|profiler| profiler.lock().end(launches.clone()));
+        self.sinks.profiler.iter().for_each(|profiler| profiler.lock().end(timed.clone()));
         self.nvtx.iter().for_each(|nvtx| nvtx.pop());
         if let Some(times) = times {
             self.sinks.launched.store(launches.end, Release);
@@ -179,6 +194,7 @@ impl Sinks {
             });
         }
         let Some(file) = &self.file else { return };
+        health.device_status.get().inspect(|status| self.replays.lock().collect(file, &status.launch_times()));
         file.read_clock();
         if *health.rank_table.name.0.lock() != noted.0 {
             noted.0 = health.rank_table.name.get();

@@ -62,6 +62,11 @@ impl Recorder {
         self.open.end += 1;
     }
 
+    /// The calls that are under way, as in [`Note::Captured`].
+    pub fn open_calls(&self) -> Vec<[u64; 2]> {
+        self.open.clone().map(|index| [0, 2].map(|word| self.file.call(index)[word].load(Relaxed))).collect()
+    }
+
     /// Records that the calls have returned, and which `launches` they have made.
     #[inline(always)]
     pub fn end(&mut self, launches: Range<u64>, on_copy_engines: bool) {

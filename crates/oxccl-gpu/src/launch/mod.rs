@@ -184,7 +184,8 @@ impl Engine {
         // SAFETY: the caller vouches for the stream and the argument; the resources outlive the kernel.
         unsafe {
             let capture = device.capture_id(stream)?;
-            let timing = if capture.is_some() { 0 } else { self.device_status().launch_times().mark_launch() };
+            let times = self.device_status().launch_times();
+            let timing = if capture.is_some() { times.mark_capture() } else { times.mark_launch() };
             let argument = argument(layout::Team { is_eager: capture.is_none().into(), timing, ..self.geometry.0 });
             let argument = bytemuck::bytes_of(&argument);
             let Kernels { group, parts, small_parts_2, small_parts_8, .. } = self.kernels;

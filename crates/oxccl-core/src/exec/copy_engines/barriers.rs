@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 use std::sync::mpsc::Receiver;
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, UNIX_EPOCH};
 
 use oxccl_bootstrap::{Failure, FailureKind};
 use oxccl_gpu::{DeviceStatus, Engine};
@@ -87,6 +87,7 @@ impl StreamBarriers {
         self.awaited = match awaited {
             Awaited::OwnStream if self.device_status.is_at_barrier(own_barrier) => {
                 if self.barrier == 1 {
+                    self.note_time(call, false);
                     self.label =
                         self.rail.as_mut().map_or((number, call.call), |rail| rail.begin(&self.health, call.call));
                     self.scoreboard.show_call(call.call, call.place, &call.transfers[..call.transfers.len() / 2]);
@@ -111,6 +112,9 @@ impl StreamBarriers {
                 Awaited::Chunks(earlier)
             }
             Awaited::Chunks(count) if self.are_chunks_done(port, count, is_long)? => {
+                if self.barrier == call.barriers {
+                    self.note_time(call, true);
+                }
                 self.device_status.open_barriers(own_barrier);
                 self.barrier += 1;
                 Awaited::OwnStream
@@ -124,6 +128,14 @@ impl StreamBarriers {
             }
         };
         Ok(true)
+    }
+
+    /// A traced call lasts from its first barrier to its last, by the host's time of day.
+    fn note_time(&self, call: &Pending, is_end: bool) {
+        if call.timing != 0 {
+            let now = UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as u64;
+            self.device_status.launch_times().write(call.timing, is_end, now);
+        }
     }
 
     fn have_all_come(&self, progress: Progress, is_long: bool) -> Result<bool, Failed> {

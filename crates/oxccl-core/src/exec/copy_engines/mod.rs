@@ -47,6 +47,8 @@ struct Pending {
     barrier_before: u32,
     barriers: u32,
     chunks: VecDeque<Chunk>,
+    /// As for an eager kernel.
+    timing: u16,
     _expected: KernelsExpected,
 }
 
@@ -150,6 +152,7 @@ impl CopyEngines {
             barrier_before: self.copier.last_barrier(),
             barriers: schedule.barriers(),
             chunks: std::mem::take(&mut schedule.chunks).into(),
+            timing: 0,
             _expected: self.proxy.expect_kernels(),
         };
         Ok(Some(Accepted(schedule, pending)))
@@ -158,7 +161,8 @@ impl CopyEngines {
     /// # Safety
     /// The call must be checked, and its buffers valid until it has run; its stream must be live.
     pub unsafe fn enqueue(&mut self, engine: &mut Engine, call: Accepted, stream: Stream) -> driver::Result<()> {
-        let Accepted(schedule, pending) = call;
+        let Accepted(schedule, mut pending) = call;
+        pending.timing = engine.device_status().launch_times().mark_launch();
         // The thread hears first, so that it is opening barriers if the driver's queue fills up.
         self.calls.send(pending).map_err(|_| driver::DriverError("the progress thread has stopped".into()))?;
         self.proxy.kernel_enqueued();
