@@ -62,6 +62,13 @@ pub struct RankStatus {
     pub waiting: Option<Waiting>,
 }
 
+impl TeamStatus {
+    /// The caller's own, in which no rank is marked as stopped.
+    pub fn of(block: &ControlBlock) -> Self {
+        read_team(block.layout(), &[])
+    }
+}
+
 /// A team's control block, mapped for reading.
 pub struct LiveTeam(MappedLayout);
 

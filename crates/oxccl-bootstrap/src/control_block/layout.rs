@@ -20,7 +20,7 @@ use crate::{Alias, ControlBlock, Failure, FailureKind, Label, MAX_RANKS, MAX_WOR
 /// The name by which control blocks are found under /proc.
 pub(crate) const FILE_NAME: &str = "oxccl-control-block";
 /// The last byte is the version: raise it with any change to this file's structures or their meaning.
-pub(crate) const MAGIC: u64 = u64::from_le_bytes(*b"oxcclbd\x05");
+pub(crate) const MAGIC: u64 = u64::from_le_bytes(*b"oxcclbd\x06");
 pub(crate) const RECENT_CALLS: usize = 16;
 pub(crate) const OUTBOX_BYTES: usize = 2560;
 pub(super) const LABEL_BYTES: usize = 192;
@@ -50,6 +50,8 @@ pub(crate) struct Layout {
     pub(super) set_up: AtomicU32,
     /// A futex that changes after everything a sleeping rank may be waiting for.
     pub(super) bell: AtomicU32,
+    /// Whether a rank has taken it on itself to log the last calls.
+    pub(super) has_speaker: AtomicU32,
     pub(super) first_failure: Alone<FirstWins>,
     pub(super) slots: [RankSlot; MAX_RANKS],
 }

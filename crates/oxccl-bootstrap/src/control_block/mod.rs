@@ -125,6 +125,11 @@ impl ControlBlock {
         self.layout.failure()
     }
 
+    /// True for only the first rank of the team that asks.
+    pub fn claim_last_word(&self) -> bool {
+        self.layout.has_speaker.swap(1, Relaxed) == 0
+    }
+
     /// Whether `rank` has left cleanly. If so, all that it wrote before is visible.
     #[inline]
     pub fn has_left(&self, rank: usize) -> bool {

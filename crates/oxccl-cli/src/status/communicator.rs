@@ -5,15 +5,12 @@ use std::fmt;
 
 use oxccl_bootstrap::status::{RankState, RankStatus};
 use oxccl_bootstrap::{Alias, Label};
-use oxccl_core::raw::{Seat, Survey, describe_call};
+use oxccl_core::raw::{Seat, Survey, describe_call, describe_last_calls};
 use oxccl_plan::Fingerprint;
 use serde::Serialize;
 
 use super::watch::{Pace, Watch};
 use crate::output;
-
-/// JSON has all the calls that a rank keeps; the text has this many lines of them.
-const LINES_OF_CALLS: usize = 3;
 
 #[derive(Serialize)]
 pub struct Communicator {
@@ -58,7 +55,7 @@ struct Rank {
     #[serde(skip)]
     words: String,
     #[serde(skip)]
-    last_labels: Vec<Option<Label>>,
+    lines_of_calls: String,
 }
 
 #[derive(Serialize)]
@@ -136,7 +133,7 @@ impl Rank {
             blocked_in: elsewhere.map(|(team, _)| survey.teams[team].name.clone()).collect(),
             pace,
             words: format!("{} {doing}", survey.describe(seat)),
-            last_labels: last_calls.iter().map(|(_, label)| label.clone()).collect(),
+            lines_of_calls: describe_last_calls(survey.rank(seat)),
         }
     }
 }
@@ -169,17 +166,9 @@ impl fmt::Display for Communicator {
 impl fmt::Display for Rank {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.words)?;
-        if let Some(pace) = &self.pace {
-            return write!(f, "\n    {pace}");
+        match &self.pace {
+            Some(pace) => write!(f, "\n    {pace}"),
+            None => f.write_str(&self.lines_of_calls),
         }
-        let (mut last, calls) = (self.call_count, Vec::from_iter(self.last_calls.iter().zip(&self.last_labels)));
-        for run in calls.chunk_by(PartialEq::eq).rev().take(LINES_OF_CALLS) {
-            let first = (last + 1).saturating_sub(run.len() as u64);
-            let numbers = if first == last { format!("#{last}") } else { format!("#{first}-{last}") };
-            write!(f, "\n    {numbers} {}", run[0].0)?;
-            run[0].1.iter().try_for_each(|label| write!(f, "   {label}"))?;
-            last = first.saturating_sub(1);
-        }
-        Ok(())
     }
 }

@@ -4,12 +4,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::sync::Arc;
 
-use oxccl_bootstrap::status::Search;
+use oxccl_bootstrap::status::{Search, TeamStatus};
 use oxccl_bootstrap::{Alias, ControlBlock, Failure, FailureKind, Label, Member, Waiting};
 use oxccl_plan::{Call, Collective, Fault, Fingerprint, RankSet};
 use parking_lot::Mutex;
 
-use crate::health::survey::{Survey, describe_call, goal};
+use crate::health::survey::{Survey, describe_call, describe_last_calls, goal};
 
 /// The most ranks that get a line each in a message.
 const MAX_LINES: usize = 16;
@@ -159,6 +159,20 @@ impl RankTable {
             message += &format!("\n  {}", self.name_ranks(rest));
         }
         Failure::new(FailureKind::Timeout, waiting.awaited, message)
+    }
+
+    /// What this host's ranks have last called, with those that `cause` blames first. Nothing if none has made a call.
+    pub fn last_calls(&self, control_block: &ControlBlock, cause: &Failure) -> Option<String> {
+        let mut by_calls: BTreeMap<String, Vec<usize>> = BTreeMap::new();
+        for rank in TeamStatus::of(control_block).ranks.iter().filter(|rank| rank.call_count > 0) {
+            by_calls.entry(describe_last_calls(rank)).or_default().push(rank.rank);
+        }
+        let mut sides = Vec::from_iter(by_calls);
+        sides.sort_by_key(|(_, ranks)| (!ranks.iter().any(|rank| cause.ranks.contains(rank)), ranks[0]));
+        let lines =
+            sides.iter().take(MAX_LINES / 2).map(|(calls, ranks)| format!("\n  {}:{calls}", self.name_ranks(ranks)));
+        let head = format!("the last calls on communicator {:?} before it failed, newest first:", self.name);
+        (!sides.is_empty()).then(|| head + &lines.collect::<String>())
     }
 
     /// As "ranks 0-2" or "global ranks 4-6 (group ranks 0-2)".

@@ -132,6 +132,7 @@ impl Health {
     pub fn error(&self) -> Error {
         self.is_acknowledged.store(true, Relaxed);
         let cause = if self.is_closed() { self.control_block.failure() } else { Some(self.await_cause()) };
+        cause.iter().filter(|_| !self.is_closed()).for_each(|cause| self.log_last_calls(cause));
         let closed = || {
             Error::new(FailureKind::Aborted, format!("communicator {:?} was aborted or closed", self.rank_table.name))
         };
@@ -208,7 +209,16 @@ impl Health {
             self.logged_lost_call.call_once(|| {
                 let cause = self.with_own_group(self.await_cause());
                 logged(|| tracing::error!("{cause}"));
+                self.log_last_calls(&cause);
             });
+        }
+    }
+
+    /// Once for each host that has a rank at fault, and for rank 0's to compare with.
+    fn log_last_calls(&self, cause: &Failure) {
+        let (rank_table, control_block) = (&self.rank_table, &self.control_block);
+        if cause.ranks.iter().chain([&0]).any(|&rank| rank_table.is_local(rank)) && control_block.claim_last_word() {
+            rank_table.last_calls(control_block, cause).inspect(|calls| logged(|| tracing::warn!("{calls}")));
         }
     }
 

@@ -12,6 +12,8 @@ use crate::health::waits::Need;
 /// Ranks are read one after another, so a circle of short waits may never have existed.
 const TIME_TO_BELIEVE_A_CIRCLE: Duration = Duration::from_secs(1);
 
+const LINES_OF_CALLS: usize = 3;
+
 /// One rank of one communicator: an index into [`Survey::teams`], and one into that team's ranks.
 pub type Seat = (usize, usize);
 
@@ -171,6 +173,19 @@ fn is_pairwise(wait: Wait) -> bool {
 
 fn is_collective(wait: Wait) -> bool {
     wait.call != 0 && !is_pairwise(wait)
+}
+
+/// A line for each of a rank's last few runs of equal calls, newest first.
+pub fn describe_last_calls(rank: &RankStatus) -> String {
+    let (mut last, mut lines) = (rank.call_count, String::new());
+    for run in rank.last_calls.chunk_by(PartialEq::eq).rev().take(LINES_OF_CALLS) {
+        let (first, (call, label)) = ((last + 1).saturating_sub(run.len() as u64), &run[0]);
+        let numbers = if first == last { format!("#{last}") } else { format!("#{first}-{last}") };
+        lines += &format!("\n    {numbers} {}", Fingerprint(*call));
+        lines.extend(label.iter().map(|label| format!("   {label}")));
+        last = first.saturating_sub(1);
+    }
+    lines
 }
 
 /// What those who are waited for must reach, in a word or two.

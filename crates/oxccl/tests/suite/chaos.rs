@@ -6,7 +6,7 @@ use oxccl::ErrorKind;
 use oxccl_core::raw::{Call, Collective};
 
 use crate::case::Case;
-use crate::harness::{HOST, Job, Target};
+use crate::harness::{Ending, HOST, Job, Target};
 use crate::rank::{Rank, Seat, assert_fails};
 
 pub fn soak_runs() -> Option<u64> {
@@ -22,7 +22,9 @@ pub fn jobs() -> Vec<Job> {
             Job::new(&format!("chaos::{name}_{run}"), target, 2 + run as usize / 3 % 3, scenario).in_processes()
         };
         let mut job =
-            [job("kill", kill).killing(), job("stop", stop), job("mismatch", mismatch)][run as usize % 3].clone();
+            [job("kill", kill).killing(), job("stop", stop), job("mismatch", mismatch).judged_by(shows_last_calls)]
+                [run as usize % 3]
+                .clone();
         job.seed += 7919 * run;
         job
     };
@@ -127,4 +129,11 @@ fn mismatch(seat: &Seat) {
         ErrorKind::InvalidUsage,
         &[&format!("call {} on communicator \"test\" differs", 8 * wrong_call + 1)],
     );
+}
+
+/// One rank speaks for all, without a trace.
+fn shows_last_calls(ending: &Ending) {
+    assert!(ending.statuses.iter().all(|status| status.success()));
+    let reports = Vec::from_iter(ending.output.split("the last calls on communicator \"test\"").skip(1));
+    assert!(reports.len() == 1 && reports[0].matches(":\n    #").count() >= 2);
 }
