@@ -5,8 +5,8 @@ pub mod kernel_queues;
 pub mod reach;
 pub mod registry;
 
-use std::sync::Arc;
 use std::sync::mpsc::{self, RecvTimeoutError};
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use bytemuck::Zeroable;
@@ -53,6 +53,8 @@ pub struct Access {
     pub device_comms: Vec<Held>,
     /// What the windows of expert buffers need, which must outlast their kernels and graphs.
     pub kept: Vec<(WindowId, Box<dyn Send>)>,
+    /// Those of them whose buffers have been dropped, each with what its graphs hold.
+    pub dropped: Vec<(WindowId, Weak<()>)>,
     pub registry: Option<Registry>,
     /// Whether windows get multicast mappings.
     pub uses_multicast: bool,
@@ -75,6 +77,7 @@ impl Access {
             table: None,
             device_comms: Vec::new(),
             kept: Vec::new(),
+            dropped: Vec::new(),
             registry: None,
             uses_multicast: false,
             has_local_sockets: false,

@@ -49,6 +49,8 @@ pub struct Shared {
     pub gpu: Option<(Arc<dyn driver::Device>, Arc<Selector>)>,
     /// It replaces the GPU's selector if any collectives go over GIN.
     pub gin: std::sync::OnceLock<Arc<Selector>>,
+    /// Whether some ranks' GPUs have FNUZ for fp8, and others OCP.
+    mixes_fp8: bool,
     pub reach: crate::access::reach::Reach,
     /// Locked for the whole of a call, and empty once the rank has left.
     state: Mutex<Option<CommState>>,
@@ -120,6 +122,7 @@ impl Communicator {
             gin: Default::default(),
             cpu_selector: state.cpu.selector.clone(),
             gpu,
+            mixes_fp8: state.mixes_fp8,
             reach: state.access.reach,
             state: Mutex::new(Some(state)),
             process: (std::process::id(), fork_count()),
@@ -168,19 +171,21 @@ impl Communicator {
     pub fn synchronize(&self) -> Result<()> {
         self.0.check_process()?;
         self.0.background.wait_until_idle();
-        self.await_kernels()?;
+        self.await_eager_calls()?;
+        self.with_engine(|engine| engine.await_replays().map(|()| true))?;
         confirm(&*self.0.lock_even_if_failed()?, &self.0.health);
         self.check()
     }
 
-    pub(crate) fn await_kernels(&self) -> Result<()> {
+    pub(crate) fn await_eager_calls(&self) -> Result<()> {
         // The lock is given up between rounds, so that another thread can abort.
-        let round = || Instant::now() + Duration::from_millis(50);
-        let on_gpu = |wait: &dyn Fn(&oxccl_gpu::Engine) -> driver::Result<bool>| {
-            self.0.lock_even_if_failed()?.gpu.as_ref().map_or(Ok(true), |gpu| wait(&gpu.engine)).map_err(Error::of)
-        };
-        while !on_gpu(&|engine| engine.drain(Some(round())))? {}
-        on_gpu(&|engine| engine.await_replays().map(|()| true)).map(drop)
+        while !self.with_engine(|engine| engine.drain(Some(Instant::now() + Duration::from_millis(50))))? {}
+        Ok(())
+    }
+
+    /// True without a GPU.
+    fn with_engine(&self, wait: impl Fn(&oxccl_gpu::Engine) -> driver::Result<bool>) -> Result<bool> {
+        self.0.lock_even_if_failed()?.gpu.as_ref().map_or(Ok(true), |gpu| wait(&gpu.engine)).map_err(Error::of)
     }
 
     /// Ends this rank's calls, from any thread, and leaves.
@@ -277,8 +282,10 @@ impl Shared {
         self.check_process()?;
         let (rank, ranks) = (self.health.rank_table.rank, self.health.rank_table.members.len());
         match (stream, &self.gpu) {
-            (None, _) => Ok(Checker { rank, ranks, selector: &self.cpu_selector, gpu: None }),
-            (Some(_), Some((gpu, selector))) => Ok(Checker { rank, ranks, selector, gpu: Some(&**gpu) }),
+            (None, _) => Ok(Checker { rank, ranks, selector: &self.cpu_selector, gpu: None, mixes_fp8: false }),
+            (Some(_), Some((gpu, selector))) => {
+                Ok(Checker { rank, ranks, selector, gpu: Some(&**gpu), mixes_fp8: self.mixes_fp8 })
+            }
             (Some(_), None) => Err(Error::argument("the call is on a GPU, but the communicator is on the CPU")),
         }
     }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use oxccl_bootstrap::{ControlPlane, Failure, FailureKind, Team, name_ranks};
 use oxccl_gpu::Engine;
-use oxccl_gpu::driver::Device;
+use oxccl_gpu::driver::{Device, hip};
 use oxccl_os::SharedMemory;
 use oxccl_plan::cluster::Cluster;
 use oxccl_plan::{AlgorithmFilter, Collective, HostLayout, Selector};
@@ -41,6 +41,7 @@ pub struct CommState {
     pub signals: Signals,
     pub observer: Option<Box<Observer>>,
     pub is_suspended: bool,
+    pub mixes_fp8: bool,
     /// Rank 0's random number, which tells this communicator from others with its id.
     pub salt: u64,
 }
@@ -52,10 +53,13 @@ impl CommState {
         let connect = || {
             let device = config.open_gpu().map_err(Error::into_failure)?;
             let salt = (health.rank_table.rank == 0).then(|| RandomState::new().hash_one(()));
-            let own = (device.is_some(), gin_collectives::wishes(&config.settings), salt);
-            let (has_gpu, wishes, salts): (Vec<_>, Vec<_>, Vec<_>) =
+            let has_fnuz = device.as_ref().map(|device| hip::has_fnuz(device.info()));
+            let own = (has_fnuz, gin_collectives::wishes(&config.settings), salt);
+            let (has_fnuz, wishes, salts): (Vec<_>, Vec<_>, Vec<_>) =
                 all_gather(&team, control_plane.as_deref(), "compare devices", &own)?.into_iter().collect();
-            compare_devices(&has_gpu).and(gin_collectives::compare_wishes(&wishes))?;
+            let mixes_fp8 = has_fnuz.contains(&Some(true)) && has_fnuz.contains(&Some(false));
+            compare_devices(&Vec::from_iter(has_fnuz.iter().map(Option::is_some)))
+                .and(gin_collectives::compare_wishes(&wishes))?;
             let layout = match &control_plane {
                 Some(control_plane) => HostLayout::new(control_plane.hosts()),
                 None => HostLayout::uniform(1, team.size()),
@@ -84,10 +88,10 @@ impl CommState {
             };
             let gpu = engine.map(finish).transpose()?;
             barrier(&team, control_plane.as_deref(), "finish set-up")?;
-            Ok::<_, Failure>((access, cpu, gpu, windows, signals, salts[0].unwrap_or_default()))
+            Ok::<_, Failure>((access, cpu, gpu, windows, signals, mixes_fp8, salts[0].unwrap_or_default()))
         };
         match connect() {
-            Ok((access, cpu, gpu, windows, signals, salt)) => Ok(Self {
+            Ok((access, cpu, gpu, windows, signals, mixes_fp8, salt)) => Ok(Self {
                 team,
                 control_plane,
                 access,
@@ -97,6 +101,7 @@ impl CommState {
                 signals,
                 observer: None,
                 is_suspended: false,
+                mixes_fp8,
                 salt,
             }),
             Err(failure) => Err(health.fail_here(failure)),

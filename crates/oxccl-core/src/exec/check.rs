@@ -4,7 +4,7 @@
 
 use oxccl_gpu::Scale;
 use oxccl_gpu::driver::{Device, Stream};
-use oxccl_plan::{Call, Collective, MAX_COUNT, Norm, Path, Selector, Shape};
+use oxccl_plan::{Call, Collective, DataType, MAX_COUNT, Norm, Path, Selector, Shape};
 
 use crate::exec::Request;
 pub use crate::memory::Span;
@@ -80,6 +80,7 @@ pub struct Checker<'a> {
     pub ranks: usize,
     pub selector: &'a Selector,
     pub gpu: Option<&'a dyn Device>,
+    pub mixes_fp8: bool,
 }
 
 impl Checker<'_> {
@@ -87,6 +88,10 @@ impl Checker<'_> {
     pub fn collective(&self, request: &Request) -> Result<Planned> {
         let Request { call, scale, stream, .. } = *request;
         self.shape(&call, "root")?;
+        if self.mixes_fp8 && call.collective.reduces() && matches!(call.data_type, DataType::F8E4M3 | DataType::F8E5M2)
+        {
+            return Err(refusal(&call, format_args!("fp8 is FNUZ on some ranks' GPUs and OCP on others")));
+        }
         let [read, written] = Shape::of(call.collective).segments(self.rank, call.root, self.ranks);
         let input = self.buffer(&call, "sendbuff", request.input.addr(), read * call.segment_bytes())?;
         let output = self.buffer(&call, "recvbuff", request.output.addr(), written * call.segment_bytes())?;

@@ -1,12 +1,14 @@
 //! An expert buffer, and the order of its calls.
 
+use std::sync::{Arc, Weak};
+
 use oxccl_gpu::driver::Stream;
 use oxccl_plan::experts::{ExpertPlan, ExpertShape, Halves};
 use oxccl_plan::{Call, DataType};
 
 use super::check::ExpertWork;
 use super::engines::ExpertEngine;
-use super::setup::{create, discard};
+use super::setup::{create, discard_unused};
 use crate::calls::in_call::{InCall, begin_observed};
 use crate::communicator::state::CommState;
 use crate::config::log::logged;
@@ -133,13 +135,15 @@ impl ExpertBuffer {
 
 impl Drop for ExpertBuffer {
     fn drop(&mut self) {
-        match &self.engine {
-            // A graph can be replayed at any time, so the communicator keeps the memory.
-            ExpertEngine::Gpu(gpu) if gpu.is_captured => return,
+        let mut graphs = Weak::new();
+        if let ExpertEngine::Gpu(gpu) = &mut self.engine {
             // Its kernels have ended after an error too, unless the rank has left, which has given up the memory.
-            ExpertEngine::Gpu(_) => drop(self.comm.await_kernels()),
-            ExpertEngine::Cpu(_) => {}
+            drop(self.comm.await_eager_calls());
+            graphs = Arc::downgrade(&std::mem::take(&mut gpu.lease));
         }
-        self.comm.0.lock_to_release().into_iter().for_each(|mut state| discard(&mut state, self.window));
+        if let Some(mut state) = self.comm.0.lock_to_release() {
+            state.access.dropped.push((self.window, graphs));
+            discard_unused(&mut state);
+        }
     }
 }

@@ -1,5 +1,7 @@
 //! Runs the halves of a checked call on host memory, or enqueues them on a GPU.
 
+use std::sync::Arc;
+
 use oxccl_cpu::{ExpertPut, ExpertWindows};
 use oxccl_gpu::ExpertLauncher;
 use oxccl_gpu::driver::{self, Stream};
@@ -21,8 +23,9 @@ pub enum ExpertEngine {
 
 pub struct OnGpu {
     pub launcher: ExpertLauncher,
-    /// Whether a graph has one of its calls.
-    pub is_captured: bool,
+    /// Each graph that has one of its calls holds this, and the last of them has that id.
+    pub lease: Arc<()>,
+    pub capture: Option<u64>,
 }
 
 impl OnGpu {
@@ -42,7 +45,11 @@ impl OnGpu {
         };
         // SAFETY: the caller's promises are the same.
         unsafe {
-            self.is_captured = self.is_captured || engine.device().capture_id(stream)?.is_some();
+            let capture = engine.device().capture_id(stream)?;
+            if capture.is_some() && capture != self.capture {
+                engine.device().keep_with_capture(stream, Box::new(self.lease.clone()))?;
+                self.capture = capture;
+            }
             engine.enqueue_experts(&launch, Call::of_experts(work.call(plan)).fingerprint(), halves, stream)?;
         }
         state.access.proxy.iter().filter(|_| plan.spans_hosts()).for_each(|proxy| proxy.handle().kernel_enqueued());

@@ -2,6 +2,7 @@
 
 use oxccl_bootstrap::{Failure, name_ranks};
 use oxccl_gpu::device_api::{QUEUE_COUNTS_BYTES, QUEUE_DONE};
+use oxccl_gpu::driver::hip;
 use oxccl_gpu::{Allocation, EXPERT_QUEUE_DEPTH, ExpertLauncher, ExpertMemory};
 use oxccl_plan::DataType;
 use oxccl_plan::experts::{ExpertPlan, ExpertShape};
@@ -22,6 +23,7 @@ pub fn create(
     state: &mut CommState,
     (shape, data_type, on_gpu): (ExpertShape, DataType, bool),
 ) -> std::result::Result<Result<(ExpertPlan, WindowId, ExpertEngine)>, Failure> {
+    discard_unused(state);
     if let Some(refusal) = agree(shared, state, shape, data_type, on_gpu)? {
         return Ok(Err(refusal));
     }
@@ -61,7 +63,13 @@ pub fn create(
     Ok(Ok((plan, window, engine)))
 }
 
-pub fn discard(state: &mut CommState, window: WindowId) {
+/// Frees the buffers that have been dropped, and that no graph has any more.
+pub fn discard_unused(state: &mut CommState) {
+    let unused = Vec::from_iter(state.access.dropped.extract_if(.., |(_, lease)| lease.strong_count() == 0));
+    unused.into_iter().for_each(|(window, _)| discard(state, window));
+}
+
+fn discard(state: &mut CommState, window: WindowId) {
     close(state, window);
     state.access.kept.retain(|(other, _)| *other != window);
 }
@@ -79,7 +87,14 @@ fn agree(
         return Ok(Some(Error::argument(format!("expert buffer: {flaw}"))));
     }
     let ExpertShape { experts, top_k, hidden, max_tokens } = shape;
-    let device = if on_gpu { "GPU" } else { "CPU" };
+    let has_fnuz = shared.gpu.as_ref().is_some_and(|(gpu, _)| hip::has_fnuz(gpu.info()));
+    let device = if !on_gpu {
+        "CPU"
+    } else if has_fnuz {
+        "GPU, whose fp8 is FNUZ"
+    } else {
+        "GPU"
+    };
     let own =
         format!("top {top_k} of {experts} experts for {max_tokens} tokens of {hidden} x {data_type} on the {device}");
     let all = state.all_gather("compare expert buffers", &own)?;
@@ -111,5 +126,5 @@ fn load(
     };
     // SAFETY: the communicator keeps all of that until the buffer's kernels and graphs are gone.
     let launcher = unsafe { ExpertLauncher::load(engine_of(state), plan, &memory) }?;
-    Ok(OnGpu { launcher, is_captured: false })
+    Ok(OnGpu { launcher, lease: Default::default(), capture: None })
 }
