@@ -260,6 +260,9 @@ class Script(Collectives):
         """Ends the script by gathering arrays of any lengths. The outcome's value is a `bytearray` from each rank."""
     def start(self) -> None: ...
 
+def new_stream(gpu: int) -> int:
+    """The handle of a stream of high priority, which is never destroyed."""
+
 @final
 class Mail:
     """Sends and receives on the CPU, beside the calls of `comm`. They match by tag, and then in order."""
@@ -267,9 +270,7 @@ class Mail:
     def __new__(cls, comm: Communicator, timeout: float) -> Self: ...
     def send(self, array: _Array, peer: int, tag: int, number: int) -> Outcome: ...
     def recv(self, array: _Array, peer: int | None, tag: int, number: int) -> Outcome:
-        """Without a peer, it takes from any that has been named before. The outcome's value is the sender."""
-    def listen(self, peer: int) -> None:
-        """Names a peer that has begun to send."""
+        """Without a peer, it takes from any. The outcome's value is the sender."""
     def take_ended(self, patience: float) -> list[int]:
         """The numbers of the transfers that have ended. Timeouts need it to be called regularly while any is open."""
     def set_timeout(self, timeout: float) -> None: ...

@@ -52,6 +52,7 @@ def test_asynchronous_calls_need_no_gil(cpu_rank: Rank) -> None:
     me, group, pipe = cpu_rank.number, dist.new_group(), f"{cpu_rank.folder}/pipe"
     data, strided, bits = torch.ones(LARGE), torch.ones(2, 3).T, torch.tensor([1 << me])
     parts, entries, received = [torch.zeros(1) for _ in range(3)], torch.ones(2).to_sparse(), torch.zeros(LARGE)
+    from_any = torch.full((LARGE,), me)
     if me == 0:
         os.mkfifo(pipe)
         end = os.open(pipe, os.O_RDWR)
@@ -69,6 +70,10 @@ def test_asynchronous_calls_need_no_gil(cpu_rank: Rank) -> None:
         dist.barrier(group, async_op=True),
     ]
     if me == 0:
+        works.append(dist.irecv(from_any, group=group, tag=2))
+    elif me == 1:
+        works.append(dist.isend(from_any, 0, group=group, tag=2))
+    if me == 0:
         # These calls keep the GIL, and the second returns only once a peer has all its results.
         libc = ctypes.PyDLL(None)
         libc.mkdir(f"{cpu_rank.folder}/holds the GIL".encode(), 0o700)
@@ -79,6 +84,7 @@ def test_asynchronous_calls_need_no_gil(cpu_rank: Rank) -> None:
         Path(pipe).write_text("!")
     results = [data, strided, bits, torch.cat(parts), entries.to_dense(), received]
     assert [it.unique().tolist() for it in results] == [[9], [3], [7], [0, 1, 2], [3], [1]]
+    assert from_any.unique().item() == max(me, 1)
     dist.barrier()
     dist.destroy_process_group(group)
 

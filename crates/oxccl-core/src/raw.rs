@@ -49,7 +49,7 @@ pub use crate::port::net_buffer::NetBuffer;
 pub use crate::port::nics::{
     NoRdma, fastest as fastest_ports, load_plugin, nearest as nearest_nics, survey as survey_rdma,
 };
-pub use crate::setup::membership::pair;
+pub use crate::setup::membership::{on_invitation, pair};
 use crate::{Communicator, Config, Device};
 
 /// The settings that `config` will use, to change them.
@@ -95,6 +95,12 @@ pub fn on_current_device(config: Config) -> Config {
         Ok(gpu) => config.device(gpu.map_or(Device::Cpu, |gpu| Device::Gpu(gpu.info().ordinal))),
         Err(_) => config,
     }
+}
+
+/// A stream of high priority on a GPU, which the caller owns.
+pub fn new_stream(ordinal: usize) -> crate::Result<Stream> {
+    let gpu = Config::new().device(Device::Gpu(ordinal)).open_gpu()?.expect("a GPU was asked for");
+    gpu.create_urgent_stream().map_err(crate::Error::of)
 }
 
 /// The communicator's GPU.

@@ -258,3 +258,8 @@ impl Communicator {
         format!("<{:?}>", Self::rank_of(this))
     }
 }
+
+#[pyfunction]
+pub fn new_stream(py: Python<'_>, gpu: usize) -> PyResult<usize> {
+    py.detach(|| raw::new_stream(gpu)).map(|stream| stream.0).map_err(raise)
+}

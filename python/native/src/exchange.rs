@@ -3,7 +3,7 @@
 //! Each direction between two ranks has a communicator and a thread, made on first use, so that no message waits behind
 //! an unrelated one. A message goes as a header with its tag and size, and then its bytes.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{BTreeSet, HashMap, VecDeque};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
@@ -59,6 +59,8 @@ struct State {
     /// In the order of their posting, each with its sender unless any will do.
     receives: VecDeque<(Option<usize>, Transfer)>,
     early: VecDeque<Message>,
+    /// The ranks that have begun to send, until a receive from any rank opens their channels.
+    new_senders: BTreeSet<usize>,
     ended: Vec<u64>,
 }
 
@@ -71,9 +73,18 @@ pub struct Exchange {
 }
 
 impl Exchange {
-    pub fn new(parent: Communicator, timeout: Duration) -> Self {
+    /// It lasts until it is closed.
+    pub fn new(parent: Communicator, timeout: Duration) -> Arc<Self> {
         let state = Mutex::new(State { timeout, ..State::default() });
-        Self { parent, is_closed: Arc::default(), state, has_ended: Condvar::new() }
+        let exchange = Arc::new(Self { parent, is_closed: Arc::default(), state, has_ended: Condvar::new() });
+        let invited = exchange.clone();
+        let on_invitation = move |sender| {
+            let mut state = invited.state.lock();
+            state.new_senders.extend((sender < invited.parent.size()).then_some(sender));
+            invited.listen(&mut state);
+        };
+        raw::on_invitation(&exchange.parent, Some(Box::new(on_invitation)));
+        exchange
     }
 
     /// A forked child lacks the threads, one of which may have held the lock.
@@ -118,12 +129,15 @@ impl Exchange {
             Ok(()) => state.receives.push_back((peer, receive)),
             Err(failure) => self.end(&mut state, receive, Err(failure)),
         }
+        self.listen(&mut state);
     }
 
-    /// Lets receives from any rank hear from `peer`, which has begun to send.
-    pub fn listen(self: &Arc<Self>, peer: usize) {
-        if peer != self.parent.rank() {
-            let _ = self.open(&mut self.state.lock(), [peer, self.parent.rank()]);
+    /// Lets any receive from any rank hear from the new senders.
+    fn listen(self: &Arc<Self>, state: &mut State) {
+        if !state.new_senders.is_empty() && state.receives.iter().any(|(peer, _)| peer.is_none()) {
+            for sender in std::mem::take(&mut state.new_senders) {
+                let _ = self.open(state, [sender, self.parent.rank()]);
+            }
         }
     }
 
@@ -149,6 +163,7 @@ impl Exchange {
         if self.check_process().is_err() {
             return;
         }
+        raw::on_invitation(&self.parent, None);
         let mut state = self.state.lock();
         self.is_closed.store(true, Relaxed);
         self.fail(&mut state, |_, _, _| Some(closed()));

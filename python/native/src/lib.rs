@@ -26,7 +26,7 @@ mod _native {
     #[pymodule_export]
     use crate::collectives::{Collectives, Group};
     #[pymodule_export]
-    use crate::communicator::{Communicator, Notice, unique_id};
+    use crate::communicator::{Communicator, Notice, new_stream, unique_id};
     #[pymodule_export]
     use crate::experts::ExpertBuffer;
     #[pymodule_export]

@@ -46,7 +46,7 @@ impl Mail {
 impl Mail {
     #[new]
     fn new(comm: &Bound<'_, Communicator>, timeout: f64) -> PyResult<Self> {
-        Ok(Self(Arc::new(Exchange::new(Communicator::rank_of(comm).clone(), parse_timeout(timeout)?))))
+        Ok(Self(Exchange::new(Communicator::rank_of(comm).clone(), parse_timeout(timeout)?)))
     }
 
     fn send(&self, array: &Bound<'_, PyAny>, peer: i64, tag: i64, number: u64) -> PyResult<Outcome> {
@@ -59,10 +59,6 @@ impl Mail {
         let peer = peer.map(|peer| self.peer("recv", peer)).transpose()?;
         // SAFETY: as for a send.
         self.start(("recv", Access::Write), array, (tag, number), |exchange, it| unsafe { exchange.receive(peer, it) })
-    }
-
-    fn listen(&self, peer: i64) -> PyResult<()> {
-        self.peer("listen", peer).map(|peer| self.0.listen(peer))
     }
 
     fn take_ended(&self, py: Python<'_>, patience: f64) -> Vec<u64> {

@@ -2,16 +2,17 @@
 
 import contextlib
 import time
+import weakref
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import Any, NamedTuple
-from weakref import WeakSet
 
 import torch
 import torch.distributed as dist
 
 from .._errors import Error
-from .._native import Communicator, Notice, call_site, unique_id
+from .._native import Communicator, Notice, call_site, new_stream, unique_id
 from .errors import AbortedError, InvalidArgumentError, InvalidUsageError, RankTimeoutError, translate
 from .work import GpuWork, Work
 from .worker import Worker
@@ -23,7 +24,9 @@ STOP_SECONDS = 1.0
 
 # The sends and receives on GPUs that are still with their threads.
 _UNLAUNCHED: set[Future[Any]] = set()
-_GPU_CHANNELS: WeakSet["GpuChannel"] = WeakSet()
+_GPU_CHANNELS: weakref.WeakSet["GpuChannel"] = weakref.WeakSet()
+# For each GPU, those of channels that have gone. PyTorch's allocator may use a stream at any later time.
+_SPARE_STREAMS: defaultdict[int, list[int]] = defaultdict(list)
 
 
 def labelled(name: str, job: Job) -> Job:
@@ -232,6 +235,10 @@ class GpuChannel(GpuLink):
     def __init__(self, rendezvous: Rendezvous, device: torch.device) -> None:
         super().__init__(rendezvous._replace(max_blocks=channel_blocks(len(_GPU_CHANNELS))), device)
         _GPU_CHANNELS.add(self)
+        # PyTorch deals out the same 32 streams again and again, and channels that shared one could wait for each other.
+        spare = _SPARE_STREAMS[device.index]
+        self.stream = torch.cuda.ExternalStream(spare.pop() if spare else new_stream(device.index), device)
+        weakref.finalize(self, spare.append, self.stream.cuda_stream)
         self._last: torch.cuda.Event | None = None
 
     def start(self, job: Job, results: Sequence[torch.Tensor], inputs: Sequence[torch.Tensor]) -> Work:

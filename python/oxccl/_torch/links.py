@@ -51,7 +51,7 @@ class Links:
         self.host.call(lambda comm: comm.all_reduce(nonce, op="max"))
         self.store = dist.PrefixStore(nonce.hex(), store)
         self._rendezvous = self._rendezvous._replace(store=self.store, parent=self.host.check)
-        self._mail = Mail(self.host.connect(), self.store, timeout)
+        self._mail = Mail(self.host.connect(), timeout)
         atexit.register(self._leave_at_exit)
 
     @property

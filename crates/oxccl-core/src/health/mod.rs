@@ -2,6 +2,7 @@
 
 pub mod explain;
 pub mod interrupt;
+pub mod notes;
 pub mod survey;
 pub mod waits;
 pub mod watchdog;
@@ -19,6 +20,7 @@ use parking_lot::Mutex;
 
 use crate::config::log::logged;
 use crate::health::explain::{Name, RankTable};
+use crate::health::notes::Note;
 use crate::health::waits::{Need, Waiter, Waits};
 use crate::health::watchdog::Watches;
 use crate::{Error, Result};
@@ -43,6 +45,9 @@ pub enum Occasion {
 
 type CatchUp = Box<dyn Fn(&Health, Occasion) + Send + Sync>;
 
+/// Is given the rank that waits to make a pair with this one.
+pub type OnInvitation = Box<dyn Fn(usize) + Send>;
+
 /// Shared by a rank's calls, its watchdog, and whoever aborts it.
 pub struct Health {
     pub rank_table: RankTable,
@@ -56,6 +61,7 @@ pub struct Health {
     pub watches: Watches,
     /// Set if its calls are observed.
     pub catch_up: OnceLock<CatchUp>,
+    pub on_invitation: Mutex<Option<OnInvitation>>,
     pub waits: Arc<Waits>,
     /// A timeout that the watchdog is yet to take over.
     pub new_timeout: Mutex<Option<Duration>>,
@@ -103,6 +109,7 @@ impl Health {
             watches: Watches::default(),
             new_timeout: Mutex::default(),
             catch_up: OnceLock::new(),
+            on_invitation: Mutex::default(),
             last_started: Mutex::default(),
             groups: Mutex::default(),
             is_closed: false.into(),
@@ -196,6 +203,10 @@ impl Health {
         if last.is_some_and(|call| call.collective == Collective::Broadcast) {
             self.port.get().inspect(|port| port.await_puts(patience));
         }
+    }
+
+    pub fn send_note(&self, peers: impl IntoIterator<Item = usize>, note: &Note) {
+        note.send(peers, &self.rank_table.local, &self.control_block, self.control_plane.as_deref());
     }
 
     /// The ranks of this host's team that have left.

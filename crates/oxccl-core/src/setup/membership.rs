@@ -1,19 +1,28 @@
 //! Communicators made from another: split, shrink and grow.
 
 use std::collections::BTreeSet;
+use std::time::{Duration, Instant};
 
 use oxccl_bootstrap::{Alias, Failure, MAX_RANKS, Member, Parent};
+use parking_lot::Mutex;
 
 use crate::config::log::logged;
-use crate::health::Health;
+use crate::health::notes::Note;
 use crate::health::waits::{Need, Waiter};
+use crate::health::{Health, OnInvitation};
 use crate::{Communicator, Config, Error, Result, UniqueId};
 
 /// With only the other of the two `ranks`: makes a communicator of them, once for each order of the two. Any thread may
-/// do so at any time, beside the calls of `comm`.
+/// do so at any time, beside the calls of `comm`. The first of the two invites the second.
 pub fn pair(comm: &Communicator, ranks: [usize; 2], config: Config) -> Result<Communicator> {
     comm.0.check_process()?;
     comm.join_subset("pair", &comm.0.id.derive(format_args!("pair {ranks:?}")), &ranks, config)
+}
+
+/// Has the rank's watchdog tell `hook`, at least once, of each rank that invites this one to a [`pair`]. An earlier hook
+/// is not running once this returns.
+pub fn on_invitation(comm: &Communicator, hook: Option<OnInvitation>) {
+    *comm.0.health.on_invitation.lock() = hook;
 }
 
 impl Communicator {
@@ -117,7 +126,17 @@ impl Communicator {
         let obstacle = || control_block.failure().filter(|it| call != "shrink" || !had_failed && it.is_deadlock());
         // The making of a pair holds up none of this communicator's calls, so it is on no circle of their waits.
         let waits = Some(waits).filter(|_| call != "pair");
+        let (started, next_invitation) = (Instant::now(), Mutex::new(Duration::ZERO));
+        let invite = || {
+            let (waited, mut next) = (started.elapsed(), next_invitation.lock());
+            if call == "pair" && ranks[0] == self.rank() && waited >= *next {
+                self.0.health.send_note([ranks[1]], &Note::Invitation(self.rank()));
+                *next = waited + (waited / 4).min(Duration::from_secs(1));
+            }
+        };
+        invite();
         let on_wait = || {
+            invite();
             let others = ranks.iter().filter(|&&peer| peer != self.rank());
             let needs = others.map(|&peer| Need { peer, ..Need::default() });
             waits.inspect(|waits| waits.show(Waiter::Joiner, call, needs.collect()));

@@ -11,13 +11,14 @@ use std::hash::{BuildHasher, RandomState};
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
-use oxccl_bootstrap::{Alias, ControlBlock, Failure, Label, Wait};
+use oxccl_bootstrap::{Alias, Failure, Label, Wait};
 use oxccl_plan::{Collective, Fingerprint};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use crate::config::log::logged;
 use crate::health::Health;
+use crate::health::notes::{MOST_PROBE_BYTES, Note};
 use crate::health::survey::describe_call;
 use crate::health::waits::{Blocked, Need, Waiter};
 
@@ -71,12 +72,8 @@ pub fn register(health: &Arc<Health>) {
     ranks.push(Arc::downgrade(health));
 }
 
-/// Passes on the probes that have come, and sends this rank's own.
+/// Sends this rank's own probes.
 pub fn tick(health: &Arc<Health>) {
-    let remote = health.control_plane.iter().flat_map(|control_plane| control_plane.take_notes());
-    for note in health.control_block.take_notes().into_iter().chain(remote) {
-        postcard::from_bytes(&note).into_iter().for_each(|probe| receive(health, probe));
-    }
     let blocked = [Waiter::Thread, Waiter::Kernel].map(|waiter| Some((waiter, health.waits.get(waiter)?)));
     let Some(age) = blocked.iter().flatten().map(|(_, blocked)| blocked.since.elapsed()).min() else { return };
     if health.waits.probes.lock().last_sent.is_some_and(|last| last.elapsed() < PERIOD.max(age / 16).min(10 * PERIOD)) {
@@ -99,7 +96,9 @@ pub fn tick(health: &Arc<Health>) {
     }
 }
 
-fn receive(health: &Arc<Health>, mut probe: Probe) {
+/// Passes on a probe that has come.
+pub fn receive(health: &Arc<Health>, probe: &[u8]) {
+    let Ok(mut probe) = postcard::from_bytes::<Probe>(probe) else { return };
     let ((from, waiter, need), rank) = (probe.last, health.rank_table.rank);
     let joiner = health.waits.get(Waiter::Joiner);
     if from >= health.rank_table.members.len() || waiter == Waiter::Joiner && joiner.is_some() {
@@ -226,20 +225,11 @@ fn deliver(health: &Health, (waiter, label): (Waiter, &str), need: Need, to: &[N
     (probe.length, probe.last) = (probe.length.saturating_add(1), (rank_table.rank, waiter, need));
     let note = loop {
         match postcard::to_stdvec(&probe).expect("plain data always encodes") {
-            note if note.len() <= ControlBlock::MAX_NOTE => break note,
+            note if note.len() <= MOST_PROBE_BYTES => break note,
             _ => probe.hops.pop(),
         };
     };
-    let mut readers = 0;
-    for &Need { peer, .. } in to {
-        match rank_table.local.binary_search(&peer) {
-            Ok(local_rank) => readers |= 1 << local_rank,
-            Err(_) => health.control_plane.iter().for_each(|control_plane| control_plane.send_note(peer, &note)),
-        }
-    }
-    if readers != 0 {
-        health.control_block.send_note(readers, &note);
-    }
+    health.send_note(to.iter().map(|need| need.peer), &Note::Probe(note));
 }
 
 fn conclude(health: &Health, blocked: &Blocked, mut probe: Probe) {

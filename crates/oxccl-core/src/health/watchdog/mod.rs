@@ -18,6 +18,7 @@ pub use stalls::{Cause, Stall, Watch, Watched, Watches};
 
 use crate::config::log::logged;
 use crate::config::settings::Settings;
+use crate::health::notes::Note;
 use crate::health::waits::{Need, Waiter};
 use crate::health::{Health, Occasion, WAIT_FOR_CAUSE};
 use crate::memory::buffers::Mapper;
@@ -87,6 +88,12 @@ impl Watchdog {
                 self.time_wait(waiting);
             }
             self.time_stalls();
+            for note in Note::take(&health.control_block, health.control_plane.as_deref()) {
+                match note {
+                    Note::Probe(probe) => deadlock::receive(&health, &probe),
+                    Note::Invitation(from) => health.on_invitation.lock().iter().for_each(|hook| hook(from)),
+                }
+            }
             deadlock::tick(&health);
         }
         health.catch_up.get().inspect(|catch_up| catch_up(&health, Occasion::Tick));
