@@ -1,10 +1,12 @@
 //! AMD's GPUs: every GPU job again on a real one, and a few that cover the HIP driver on its stand-in.
 
 use oxccl::{Communicator, ErrorKind};
-use oxccl_core::raw::driver::hip::Version;
+use oxccl_core::raw::driver::hip::{Version, stand_in};
+use oxccl_core::raw::driver::host::HostOptions;
+use oxccl_core::raw::{self, Call, Collective, DataType};
 
 use crate::harness::{HOST, Job, Target};
-use crate::rank::{Seat, assert_fails};
+use crate::rank::{Rank, Seat, assert_fails};
 
 const STAND_IN: Target = Target::Host { devices: 8, wave: 64 };
 
@@ -43,6 +45,7 @@ pub fn jobs(others: &[Job]) -> Vec<Job> {
     };
     let wrong_sum = Job::new("a_wrong_sum_fails_set_up", STAND_IN, 3, a_wrong_sum_fails_set_up);
     jobs.push(wrong_sum.in_processes_of(2).breaking("oxccl_bulk"));
+    jobs.push(Job::on_hosts("unlike_fp8_is_not_added", HOST, &[0, 1], unlike_fp8_is_not_added).in_processes());
     let is_portable = |job: &&Job| job.target == Target::Cuda && !job.needs_cuda;
     jobs.extend(others.iter().filter(is_portable).map(|job| job.clone().on_real_hip()));
     jobs
@@ -52,4 +55,14 @@ fn a_wrong_sum_fails_set_up(seat: &Seat) {
     let joined = Communicator::new(&seat.id, seat.rank, 3, seat.config());
     let phrases = ["failed its self-check", "131072 floats on rank 0 (stand-in, gfx942", "element 0 is 21 and not 189"];
     assert_fails(joined, ErrorKind::Device, &phrases);
+}
+
+fn unlike_fp8_is_not_added(seat: &Seat) {
+    let host = HostOptions { devices: 2, wave: 64, ..Default::default() };
+    let mi300 = || stand_in::load(stand_in::Options { host, version: Version(7, 2), broken_kernel: None });
+    let config = if seat.rank == 1 { raw::with_driver(seat.config(), mi300()) } else { seat.config() };
+    let rank = Rank::without_window(Communicator::new(&seat.id, seat.rank, 2, config).unwrap(), 1 << 10);
+    let (data, call) = (rank.reserve(8, false), Call::new(Collective::AllReduce, 8, DataType::F8E4M3));
+    assert_fails(rank.run(call, data, data), ErrorKind::InvalidArgument, &["FNUZ on some ranks' GPUs"]);
+    rank.sum_ranks().unwrap();
 }

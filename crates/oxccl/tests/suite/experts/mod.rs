@@ -7,7 +7,7 @@ use oxccl::ErrorKind::{InvalidArgument, InvalidUsage, Remote};
 use oxccl::ExpertLayout::{ExpertMajor, Flat, RankMajor};
 use oxccl::{Device, ExpertLayout, ExpertShape, F8E4M3, bf16, f16};
 use oxccl_core::raw::experts::{Combine, Dispatch};
-use oxccl_core::raw::{DataType, ExpertBuffer, ExpertWork, TokenFormat};
+use oxccl_core::raw::{self, DataType, ExpertBuffer, ExpertWork, TokenFormat};
 
 use crate::harness::{EVERYWHERE, GPUS, HOST, Job, Target};
 use crate::rank::{Rank, Seat, assert_fails};
@@ -147,6 +147,20 @@ fn in_graphs(seat: &Seat) {
         buffer.take_if(|_| turn == 1);
         // One more call, so that the next replay has the other area.
         buffer.iter_mut().for_each(|buffer| dispatch(&rank, buffer, next).unwrap());
+    }
+    // Once all ranks' graphs have gone, a new buffer frees the old one's window.
+    let next_slot = || {
+        let window = rank.register_window(there.output as *mut u8, 1).unwrap();
+        raw::close_window(&rank.comm, window).unwrap();
+        format!("{window:?}").split(',').next().unwrap().to_owned()
+    };
+    let beside_buffer = next_slot();
+    // SAFETY: the graph is this rank's.
+    unsafe { rank.gpu.as_ref().unwrap().destroy_graph(graph) }.unwrap();
+    let mut tries = 0..1000;
+    while next_slot() == beside_buffer {
+        tries.next().expect("the window is freed");
+        drop(ExpertBuffer::new(&rank.comm, small(rank.ranks), DataType::Bf16, true).unwrap());
     }
 }
 
