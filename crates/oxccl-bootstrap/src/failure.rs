@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 
 /// The longest message that reaches other ranks, in bytes.
 const MAX_MESSAGE: usize = 4096;
+const CRASH: &str = "crashed or was killed";
 const DEADLOCK: &str = "deadlock on communicator";
 
 /// What sort of thing went wrong.
@@ -60,6 +61,11 @@ impl Failure {
         self.message.starts_with(DEADLOCK)
     }
 
+    /// Whether its ranks' processes have died.
+    pub fn is_crash(&self) -> bool {
+        self.message.ends_with(CRASH)
+    }
+
     pub(crate) fn invalid_argument(message: impl Into<String>) -> Self {
         Self::new(FailureKind::InvalidArgument, Vec::new(), message)
     }
@@ -79,7 +85,7 @@ impl From<io::Error> for Failure {
 }
 
 pub(crate) fn crashed(ranks: Vec<usize>, described: &str) -> Failure {
-    Failure::new(FailureKind::Remote, ranks, format!("{described} crashed or was killed"))
+    Failure::new(FailureKind::Remote, ranks, format!("{described} {CRASH}"))
 }
 
 /// Describes the first few of `ranks`, which are in ascending order, and names the rest.

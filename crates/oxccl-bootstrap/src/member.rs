@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::name_ranks;
+use crate::failure::{Failure, crashed, describe_all, name_ranks};
 
 /// Where a rank runs.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -27,6 +27,12 @@ pub struct Alias {
 }
 
 impl Member {
+    /// For `ranks` of these `members`, in ascending order, whose processes have ended.
+    pub fn deaths(members: &[Self], ranks: Vec<usize>) -> Failure {
+        let who = describe_all(&ranks, |rank| members[rank].describe(rank));
+        crashed(ranks, &who)
+    }
+
     /// As "rank 3 (host node7, pid 4112)" or "global rank 3 (group rank 1, host node7, pid 4112)".
     pub fn describe(&self, rank: usize) -> String {
         let Self { host, pid, .. } = self;

@@ -6,7 +6,7 @@ use std::net::SocketAddr;
 
 use serde::{Deserialize, Serialize};
 
-use crate::failure::{crashed, describe_all, name_ranks};
+use crate::failure::name_ranks;
 use crate::net::{Callee, SILENCE};
 use crate::secret::Secret;
 use crate::{Failure, FailureKind, Member};
@@ -72,12 +72,6 @@ impl Roster {
             return self.junk_from(peer);
         }
         self.out_of_reach(rank, peer, &format!("no answer for {SILENCE:?}"))
-    }
-
-    /// For `ranks`, in ascending order, whose processes have ended.
-    pub fn deaths(&self, ranks: Vec<usize>) -> Failure {
-        let who = describe_all(&ranks, |rank| self.describe(rank));
-        crashed(ranks, &who)
     }
 
     pub fn junk_from(&self, peer: usize) -> Failure {

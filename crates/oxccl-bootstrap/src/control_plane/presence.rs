@@ -9,8 +9,8 @@ use serde::de::DeserializeOwned;
 
 use super::ControlPlane;
 use super::shared::{Shared, State};
-use crate::Failure;
 use crate::net::{Inbox, Miss, dial};
+use crate::{Failure, Member};
 
 pub(crate) const PRESENCE: &str = "presence";
 const INTENT: &str = "intent";
@@ -75,7 +75,7 @@ impl Shared {
         self.post(|state| {
             let lost = std::mem::take(&mut state.lost);
             dead.extend(&lost);
-            state.node.fail(self.roster.deaths(Vec::from_iter(dead)));
+            state.node.fail(Member::deaths(&self.roster.members, Vec::from_iter(dead)));
             lost.into_iter().for_each(|peer| state.node.depart(peer));
         });
     }

@@ -1,7 +1,7 @@
 use std::thread;
 use std::time::Duration;
 
-use oxccl::{Collectives, Communicator, Config, Device, Op, UniqueId};
+use oxccl::{Collectives, Communicator, Config, Device, UniqueId};
 use oxccl_bootstrap::{Failure, FailureKind, JoinOptions, Wait};
 use oxccl_core::raw;
 use serde_json::{Value, json};
@@ -34,18 +34,16 @@ fn await_status(name: &str, field: &str, ranks: Value) -> Value {
 fn the_end_of_a_chain_of_waits_is_blamed() {
     let name = format!("chain {}", std::process::id());
     let [first, second, late] = team(&name, "aaa").try_into().unwrap();
-    let waiters = [
-        thread::spawn(move || first.recv(&mut [0u8; 5], 1)),
-        thread::spawn(move || second.all_reduce_in_place(&mut [0f32; 9], Op::Max)),
-    ];
+    let waiters =
+        [thread::spawn(move || first.recv(&mut [0u8; 5], 1)), thread::spawn(move || second.recv(&mut [0f32; 9], 2))];
     let status = eventually("both wait", || {
         let status = await_status(&name, "held_up_by", json!([2]));
         (0..2).all(|rank| status["ranks"][rank]["waiting"].is_object()).then_some(status)
     });
     assert_eq!(status["ranks"][0]["waiting"]["for_ranks"], json!([1]));
-    assert_eq!(status["ranks"][1]["last_calls"], json!(["all_reduce(max, 9 x f32)"]));
+    assert_eq!(status["ranks"][1]["last_calls"], json!(["recv(9 x f32, from 2)"]));
     let text = oxccl("status").finish().printed(&format!("communicator {name:?}, 3 ranks: held up by rank 2"));
-    text.printed("in message 1, recv(5 x u8, from 1), for rank 1").printed("#1 all_reduce(max, 9 x f32)");
+    text.printed("in message 1, recv(5 x u8, from 1), for rank 1").printed("#1 recv(9 x f32, from 2)");
     drop(late);
     assert!(waiters.into_iter().all(|waiter| waiter.join().unwrap().is_err()));
 }

@@ -200,6 +200,7 @@ impl Communicator {
             health.log_lost_call();
         }
         health.close();
+        health.publish_deaths();
         health.device_status.get().inspect(|status| status.abort());
         let state = self.0.state.try_lock_for(Duration::from_millis(1)).or_else(|| {
             health.control_block.fail(health.rank_table.abortion());
@@ -298,6 +299,7 @@ impl Drop for Shared {
         } else if let Some(mut state) = self.state.get_mut().take() {
             // An error means that the GPU runs nothing more.
             let _ = state.gpu.as_ref().map(|gpu| gpu.engine.drain(None).and_then(|_| gpu.engine.await_replays()));
+            self.health.publish_deaths();
             confirm(&state, &self.health);
             state.access.settle();
             self.health.log_unread_error();

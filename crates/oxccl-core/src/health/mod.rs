@@ -1,5 +1,6 @@
 //! Whether a communicator still works, and why not.
 
+pub mod deaths;
 pub mod explain;
 pub mod interrupt;
 pub mod notes;
@@ -139,6 +140,7 @@ impl Health {
     pub fn error(&self) -> Error {
         self.is_acknowledged.store(true, Relaxed);
         let cause = if self.is_closed() { self.control_block.failure() } else { Some(self.await_cause()) };
+        cause.iter().for_each(|cause| deaths::note(cause, &self.rank_table.members));
         cause.iter().filter(|_| !self.is_closed()).for_each(|cause| self.log_last_calls(cause));
         let closed = || {
             Error::new(FailureKind::Aborted, format!("communicator {:?} was aborted or closed", self.rank_table.name))
@@ -214,6 +216,21 @@ impl Health {
         (0..self.rank_table.local.len()).filter(|&rank| self.control_block.has_left(rank)).collect()
     }
 
+    /// Whether a rank on any host is known to have left.
+    pub fn knows_to_have_left(&self, rank: usize) -> bool {
+        match self.rank_table.local.binary_search(&rank) {
+            Ok(local_rank) => self.control_block.has_left(local_rank),
+            Err(_) => self.control_plane.as_ref().is_some_and(|control_plane| control_plane.has_left(rank)),
+        }
+    }
+
+    /// For a rank that is about to leave: tells of deaths that its process has heard of elsewhere.
+    pub fn publish_deaths(&self) {
+        if let Some(failure) = deaths::among(&self.rank_table.members, |rank| self.knows_to_have_left(rank)) {
+            self.control_block.fail(failure);
+        }
+    }
+
     /// Logs why a GPU call has no result, once, whether or not the program asks. A rank's own abort is no news to it.
     pub fn log_lost_call(&self) {
         if self.has_lost_a_call() && !self.is_closed() {
@@ -246,9 +263,11 @@ impl Health {
 
     /// The exiting thread has lost its thread-locals, which logging needs.
     pub fn at_exit(health: Option<Arc<Self>>) {
-        health.iter().for_each(|health| health.send_last_call(WAIT_FOR_PUTS));
-        health.iter().for_each(|health| health.catch_up.get().iter().for_each(|it| it(health, Occasion::Exit)));
-        if let Some(health) = health.filter(|health| health.has_lost_a_call()) {
+        let Some(health) = health else { return };
+        health.publish_deaths();
+        health.send_last_call(WAIT_FOR_PUTS);
+        health.catch_up.get().inspect(|catch_up| catch_up(&health, Occasion::Exit));
+        if health.has_lost_a_call() {
             let _ = std::thread::Builder::new().spawn(move || health.log_lost_call()).map(|thread| thread.join());
         }
     }

@@ -3,13 +3,13 @@
 use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
-use oxccl_bootstrap::{Alias, Failure, MAX_RANKS, Member, Parent};
+use oxccl_bootstrap::{Alias, MAX_RANKS, Member, Parent};
 use parking_lot::Mutex;
 
 use crate::config::log::logged;
 use crate::health::notes::Note;
 use crate::health::waits::{Need, Waiter};
-use crate::health::{Health, OnInvitation};
+use crate::health::{Health, OnInvitation, deaths};
 use crate::{Communicator, Config, Error, Result, UniqueId};
 
 /// With only the other of the two `ranks`: makes a communicator of them, once for each order of the two. Any thread may
@@ -167,7 +167,9 @@ impl Communicator {
                 failure.message =
                     format!("{call} failed because of {who} of communicator {name:?}. In the new ranks: {failure}");
             }
-            Error::of(Failure { ranks: blamed, ..failure })
+            failure.ranks = blamed;
+            deaths::note(&failure, members);
+            Error::of(failure)
         })
     }
 }

@@ -6,14 +6,14 @@ use std::os::unix::process::ExitStatusExt;
 use std::time::{Duration, Instant};
 
 use fastrand::Rng;
-use oxccl::{Communicator, Error, ErrorKind, UniqueId};
+use oxccl::{Collectives, Communicator, Error, ErrorKind, UniqueId};
 use oxccl_core::raw::{self, Collective, DataType};
 
 use crate::case::Case;
 use crate::chaos::{pause, raise, soak_runs};
 use crate::groups::{run_group, transfer};
 use crate::harness::{Ending, HOST, Job, Target};
-use crate::rank::{Rank, Seat};
+use crate::rank::{Rank, Seat, assert_fails};
 
 const LAYOUTS: [&[usize]; 4] = [&[0, 0, 0, 0], &[0, 0, 1, 1], &[0, 1, 2, 1, 0], &[0, 0, 0, 0, 0]];
 const ARENA_BYTES: usize = 4 << 20;
@@ -42,7 +42,35 @@ pub fn jobs() -> Vec<Job> {
         };
         job.judged_by(only_kills)
     };
-    (0..soak_runs().unwrap_or(12) as usize).map(job).collect()
+    let one_death = [&[0, 0, 0], &[0, 1, 2]].map(|hosts| {
+        Job::on_hosts("a_rank_that_leaves_for_a_death_is_not_blamed", Target::Cpu, hosts, leave_for_a_death)
+            .in_processes()
+            .killing()
+    });
+    (0..soak_runs().unwrap_or(12) as usize).map(job).chain(one_death).collect()
+}
+
+/// Each communicator finds the death at a time of its own, so rank 1 leaves some before they have.
+fn leave_for_a_death(seat: &Seat) {
+    let world = seat.connect();
+    let others = [(); 8].map(|()| world.split(Some(0), 0, seat.config()).unwrap().unwrap());
+    seat.meet("ready");
+    if seat.rank == 0 {
+        raise(libc::SIGKILL);
+    }
+    if seat.rank == 1 {
+        while others.iter().all(|comm| comm.check().is_ok()) {
+            std::thread::yield_now();
+        }
+        drop(others);
+    } else {
+        let receive = |comm: &Communicator| assert_fails(comm.recv(&mut [0u8], 1), ErrorKind::Remote, &[]);
+        std::thread::scope(|scope| {
+            for comm in &others {
+                scope.spawn(|| assert_eq!(receive(comm).ranks(), [0]));
+            }
+        });
+    }
 }
 
 /// An error, with the ranks that it blames numbered as in the job.

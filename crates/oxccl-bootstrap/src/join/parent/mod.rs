@@ -23,6 +23,8 @@ use crate::{ControlBlock, ControlPlane, Failure, FailureKind, Member, UniqueId};
 const PROBES: usize = 16;
 /// How many times a rank on another host is waited for, 20 ms each, before it counts as stopped and not as gone.
 const WAITS_FOR_ANSWER: u32 = 15;
+/// How many rounds the parent has to name a death, before ranks that are merely gone are blamed.
+const ROUNDS_FOR_CAUSE: u32 = 3;
 /// How long a set-up that has failed looks for a death behind that.
 const INQUIRY: Duration = Duration::from_millis(500);
 
@@ -80,6 +82,7 @@ impl Parent<'_> {
                 spawn(scope, || intents.answer(patrol));
                 spawn(scope, || intents.ask_the_excluded(patrol));
             }
+            let mut unexplained = 0;
             while patrol.pause() {
                 let among_local = |test: fn(&ControlBlock, usize) -> bool| {
                     Vec::from_iter(here.iter().filter(|&&(_, at)| test(block, at)).map(|&(rank, _)| rank))
@@ -92,6 +95,9 @@ impl Parent<'_> {
                 let is_cause = |rank: &usize| dead.contains(rank) || blamed.contains(&self.ranks[*rank]);
                 if gone.iter().any(is_cause) {
                     gone.retain(is_cause);
+                } else if !gone.is_empty() && !block.has_failed() && unexplained < ROUNDS_FOR_CAUSE {
+                    unexplained += 1;
+                    continue;
                 }
                 if !gone.is_empty() {
                     set_up.obstacle.get_or_init(|| self.loss(gone.len() == dead.len(), Vec::from_iter(gone)));

@@ -43,11 +43,7 @@ impl Watched for Hops {
             });
             let seen = &mut self.seen[index];
             seen.last = now;
-            let Health { rank_table, control_block, control_plane, .. } = &*self.health;
-            seen.ticks_without_peer += u32::from(match rank_table.local.binary_search(&wait.peer) {
-                Ok(local_rank) => control_block.has_left(local_rank),
-                Err(_) => control_plane.as_ref().is_some_and(|control_plane| control_plane.has_left(wait.peer)),
-            });
+            seen.ticks_without_peer += u32::from(self.health.knows_to_have_left(wait.peer));
             if seen.ticks_without_peer > TICKS_FOR_LAST_SIGNALS {
                 let (who, name) = (self.health.rank_table.describe(wait.peer), &self.health.rank_table.name);
                 let message = format!("{who} has left communicator {name:?} in the middle of a collective over GIN");
