@@ -98,12 +98,13 @@ impl Stepper {
         self.by_rank[self.rank].shared_slots[self.turn.next().shared_slot()]
     }
 
-    /// Hands every slot over. The last step must have arrived.
+    /// Hands every slot over, once `fill` has had its peer and its inline bytes. The last step must have arrived.
     #[inline(always)]
-    pub fn post(&mut self, fingerprint: Fingerprint, argument: u64) {
+    pub fn post(&mut self, fingerprint: Fingerprint, argument: u64, fill: impl Fn(usize, *mut u8)) {
         debug_assert!(self.missing.is_empty());
         for peer in self.peers.iter() {
             let header = self.header(peer);
+            fill(peer, Header::inline(header));
             // SAFETY: the header is mapped, and this rank holds it until the flag is stored.
             unsafe {
                 (*header).fingerprint = fingerprint;

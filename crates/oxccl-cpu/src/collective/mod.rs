@@ -112,16 +112,18 @@ impl Collectives {
     unsafe fn post_first_step(&mut self, work: &Collective) {
         self.inline = work.plan.route.segment_bytes <= INLINE_BYTES && !work.plan.zero_copy;
         self.is_shared = !self.inline && one_shot::is_worth_sharing(&work.plan);
+        self.is_first_step = true;
         // SAFETY: the module's contract; this rank holds its slots between collectives.
         unsafe {
             if work.plan.zero_copy {
                 self.offer_buffers(work);
+            } else if self.inline && work.plan.algorithm == Algorithm::OneShot {
+                return self.post_inline_segments(work);
             } else {
                 self.stage_chunk(work);
             }
         }
         self.post(work);
-        self.is_first_step = true;
     }
 
     /// Does a bounded amount of work, without waiting.
@@ -220,7 +222,7 @@ impl Collectives {
 
     #[inline]
     fn post(&mut self, work: &Collective) {
-        self.stepper.post(work.fingerprint, work.scale);
+        self.stepper.post(work.fingerprint, work.scale, |_, _| {});
     }
 
     #[inline]

@@ -1,10 +1,10 @@
 //! Senders give whole segments straight to receivers: one step for each chunk.
 
-use oxccl_plan::{Algorithm, Combine, Plan};
+use oxccl_plan::{Algorithm, Combine, Plan, RankSet};
 
 use super::{Collectives, Stage};
 use crate::Collective;
-use crate::kernel::copy;
+use crate::kernel::{Store, copy};
 use crate::stepper::Stepper;
 use crate::tuning::SHARED_SLOT_RANKS;
 use crate::work::Progress;
@@ -26,6 +26,21 @@ impl Collectives {
                 unsafe { self.give(work, receiver, self.offset, bytes) };
             }
         }
+    }
+
+    /// A peer polls the line that such a segment lies in, and would take it back before a later flag was written. So
+    /// each line is written whole before the next.
+    #[inline(always)]
+    pub(super) unsafe fn post_inline_segments(&mut self, work: &Collective) {
+        self.stage = Stage::OneShot;
+        let route = &work.plan.route;
+        let receivers = if route.senders.contains(self.stepper.rank) { route.receivers } else { RankSet::default() };
+        self.stepper.post(work.fingerprint, work.scale, |peer, inline| {
+            if receivers.contains(peer) {
+                // SAFETY: the segment is inside the input, and fits in the header, which this rank holds.
+                unsafe { copy(work.input_for(peer, 0), inline, route.segment_bytes, Store::Cached) };
+            }
+        });
     }
 
     /// Readies the reducer for the chunk that has just been posted, so that no time is lost when the peers' arrive.
