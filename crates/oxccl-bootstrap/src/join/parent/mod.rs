@@ -24,7 +24,7 @@ const PROBES: usize = 16;
 /// How many times a rank on another host is waited for, 20 ms each, before it counts as stopped and not as gone.
 const WAITS_FOR_ANSWER: u32 = 15;
 /// How many rounds the parent has to name a death, before ranks that are merely gone are blamed.
-const ROUNDS_FOR_CAUSE: u32 = 3;
+const ROUNDS_FOR_CAUSE: u32 = 2;
 /// How long a set-up that has failed looks for a death behind that.
 const INQUIRY: Duration = Duration::from_millis(500);
 
@@ -82,7 +82,7 @@ impl Parent<'_> {
                 spawn(scope, || intents.answer(patrol));
                 spawn(scope, || intents.ask_the_excluded(patrol));
             }
-            let mut unexplained = 0;
+            let (may_yet_hear, mut unexplained) = (|| !block.has_failed() && !block.has_left(block.rank()), 0);
             while patrol.pause() {
                 let among_local = |test: fn(&ControlBlock, usize) -> bool| {
                     Vec::from_iter(here.iter().filter(|&&(_, at)| test(block, at)).map(|&(rank, _)| rank))
@@ -95,7 +95,7 @@ impl Parent<'_> {
                 let is_cause = |rank: &usize| dead.contains(rank) || blamed.contains(&self.ranks[*rank]);
                 if gone.iter().any(is_cause) {
                     gone.retain(is_cause);
-                } else if !gone.is_empty() && !block.has_failed() && unexplained < ROUNDS_FOR_CAUSE {
+                } else if !gone.is_empty() && may_yet_hear() && unexplained < ROUNDS_FOR_CAUSE {
                     unexplained += 1;
                     continue;
                 }
