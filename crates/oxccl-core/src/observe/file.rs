@@ -89,6 +89,13 @@ impl TraceFile {
 
     #[inline(always)]
     pub fn add_call(&self, index: u64, values: [u64; CALL_WORDS]) {
+        // The ring outgrows the core's cache, and a store that misses holds up those of the next call behind it.
+        #[cfg(target_arch = "x86_64")]
+        // SAFETY: every such processor has the instruction.
+        unsafe {
+            use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+            _mm_prefetch::<_MM_HINT_T0>(self.call(index + 16).as_ptr().cast());
+        }
         self.call(index).iter().zip(values).for_each(|(word, value)| word.store(value, Relaxed));
         self.memory.words()[at::CALL_COUNT].store(index + 1, Release);
     }
