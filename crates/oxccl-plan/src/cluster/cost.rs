@@ -3,6 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::NetworkCosts;
+use super::network::SOCKET_CHANNELS;
 use super::traffic::Traffic;
 use crate::net::{ALIGNMENT, HELPER_SHARE_BYTES, NetLayout};
 use crate::program::Recipe;
@@ -83,6 +84,9 @@ impl Cluster {
         }
         let most = if layout.hosts() > 1 { MOST_NETWORK_CHANNELS } else { usize::MAX };
         let channels = kinds.iter().map(|kind| kind.domain.channels - kind.domain.helpers).min().unwrap_or(1).min(most);
+        // Lone ranks take no more over sockets, and fewer channels have larger areas.
+        let is_lone = layout.hosts() > 1 && layout.most_ranks() == 1 && kinds[0].network.socket_channels.is_some();
+        let channels = if is_lone { channels.min(SOCKET_CHANNELS) } else { channels };
         // No host may launch more blocks than it has room for, and all hosts plan with the same numbers.
         let blocks = kinds.iter().map(|kind| kind.domain.channels).min().unwrap_or(1).min(most);
         let helpers = kinds.iter().map(|kind| kind.domain.helpers).fold(blocks - channels, usize::min);

@@ -8,6 +8,8 @@ pub(super) const RDMA_HOP_SECONDS: f64 = 3e-6;
 pub(super) const SOCKET_HOP_SECONDS: f64 = 8e-6;
 /// What one rank's sockets carry in a second.
 const SOCKET_BANDWIDTH: f64 = 4e9;
+/// A kernel's messages wait for its copies, so it needs two channels for each of a peer's sockets.
+pub(super) const SOCKET_CHANNELS: usize = 8;
 /// The part of a port's line rate that is data.
 const RDMA_EFFICIENCY: f64 = 0.9;
 /// What a kernel adds to a hop: its put's way to the progress thread, and its reads of the signal and the data.
@@ -58,8 +60,11 @@ impl NetworkCosts {
         let rdma = rdma_gigabits.map(|gigabits| [RDMA_HOP_SECONDS, 8e-9 / (RDMA_EFFICIENCY * gigabits)]);
         let costs = Self::new(rdma.unwrap_or([SOCKET_HOP_SECONDS, 1.0 / SOCKET_BANDWIDTH]), on_gpu, !on_gpu);
         let channel_byte = if on_gpu && rdma.is_none() { 1.0 / PINNED_BANDWIDTH } else { costs.channel_byte };
-        // A kernel's messages wait for its copies, so it needs four channels for each of a peer's sockets.
-        Self { channel_byte, socket_channels: rdma.is_none().then_some(if on_gpu { 16 } else { 2 }), ..costs }
+        Self {
+            channel_byte,
+            socket_channels: rdma.is_none().then_some(if on_gpu { SOCKET_CHANNELS } else { 2 }),
+            ..costs
+        }
     }
 
     /// For a rank on each GPU of `machine`, with the link that limits them. `None` without a GPU or a NIC.
