@@ -16,7 +16,7 @@ const JOINED_BYTES: usize = 256 << 10;
 /// Where jobs must share channels, one is not cut into parts smaller than this.
 const LEAST_TASK_BYTES: usize = 64 << 10;
 /// Between hosts, packets are for tasks with no more than this in one exchange: a unit or two for each thread.
-const MOST_PACKET_BYTES: usize = 8 << 10;
+const MOST_PACKET_BYTES: usize = 4 << 10;
 
 /// One or more calls that run as one.
 #[derive(Clone, Debug, PartialEq)]
