@@ -41,12 +41,11 @@ class TaskRun {
   OXCCL_INLINE bool open(bool is_first) {
     bool ok = channel_.open();
     if (index_from_last() < group_team.ranks * kHeaderFields) channel_.send_headers<kHeaderFields>(introduce(), ok);
+    if (is_first && spans_hosts() && blockIdx.x == 0 && threadIdx.x == 0)
+      announce_start(group_team, group().fingerprint, call_number(group_team, channel_.number()));
     // This is the thread that has opened the port channel.
     if (spans_hosts() && threadIdx.x == kWave) {
-      if (is_first && blockIdx.x == 0) {
-        port_channel.call = call_number(group_team, channel_.number());
-        announce_start(group_team, group().fingerprint, port_channel.call);
-      }
+      if (task_.lead_root && blockIdx.x == 0) port_channel.call = call_number(group_team, channel_.number());
       port_channel.open_round(task_);
     }
     if (__syncthreads_or(!ok)) return false;
