@@ -48,13 +48,14 @@ template <class Format>
 class Accumulator {
   using Wide = typename Format::Wide;
   static constexpr int kLanes = Format::kLanes;
+  Wide lanes_[kLanes];
+
+ public:
   static constexpr int kWords = kLanes * sizeof(Wide) / 8;
   struct Words {
     u64 of[kWords];
   };
-  Wide lanes_[kLanes];
 
- public:
   OXCCL_INLINE void start(u64 unit) { Format::widen(unit, lanes_); }
 
   OXCCL_INLINE void save(u64* words) const {
@@ -80,30 +81,37 @@ class Accumulator {
 
   // Takes in the next rank's unit, under any operator. `scale` is that rank's scalar.
   OXCCL_INLINE void fold(Arithmetic args, bool is_first, u64 unit, const u64& scale) {
-    Wide next[kLanes];
-    Format::widen(unit, next);
-    if (args.op == kOpScaledSum) {
-      Wide factor[kLanes];
-      Format::widen(scale, factor);
-      OXCCL_UNROLL for (int i = 0; i < kLanes; i++) next[i] *= factor[0];
-    }
-    if (is_first) {
-      OXCCL_UNROLL for (int i = 0; i < kLanes; i++) lanes_[i] = next[i];
-    } else if (args.op == kOpProd) {
-      OXCCL_UNROLL for (int i = 0; i < kLanes; i++) lanes_[i] *= next[i];
-    } else if (args.op == kOpMin || args.op == kOpMax) {
-      OXCCL_UNROLL for (int i = 0; i < kLanes; i++) lanes_[i] = extreme(args, lanes_[i], next[i]);
-    } else {
-      OXCCL_UNROLL for (int i = 0; i < kLanes; i++) lanes_[i] += next[i];
-    }
+    Accumulator next, factor;
+    next.start(unit);
+    if (args.op == kOpScaledSum) factor.start(scale), next.scale_by(factor);
+    is_first ? void(*this = next) : combine(args, next);
   }
 
   OXCCL_INLINE u64 finish(Arithmetic args) {
-    if (args.op == kOpAvg) {
-      OXCCL_UNROLL for (int i = 0; i < kLanes; i++) lanes_[i] = mean(args, lanes_[i]);
-    }
-    return Format::narrow(lanes_);
+    if (args.op == kOpAvg) divide(args);
+    return narrow();
   }
+
+  // The steps of `fold` and `finish`. A factor is in the first lane.
+  OXCCL_INLINE void scale_by(const Accumulator& factor) {
+    OXCCL_UNROLL for (int i = 0; i < kLanes; i++) lanes_[i] *= factor.lanes_[0];
+  }
+
+  OXCCL_INLINE void combine(Arithmetic args, const Accumulator& next) {
+    if (args.op == kOpProd) {
+      OXCCL_UNROLL for (int i = 0; i < kLanes; i++) lanes_[i] *= next.lanes_[i];
+    } else if (args.op == kOpMin || args.op == kOpMax) {
+      OXCCL_UNROLL for (int i = 0; i < kLanes; i++) lanes_[i] = extreme(args, lanes_[i], next.lanes_[i]);
+    } else {
+      OXCCL_UNROLL for (int i = 0; i < kLanes; i++) lanes_[i] += next.lanes_[i];
+    }
+  }
+
+  OXCCL_INLINE void divide(Arithmetic args) {
+    OXCCL_UNROLL for (int i = 0; i < kLanes; i++) lanes_[i] = mean(args, lanes_[i]);
+  }
+
+  OXCCL_INLINE u64 narrow() const { return Format::narrow(lanes_); }
 
  private:
   static OXCCL_INLINE bool is_signed(Arithmetic args) {
@@ -113,14 +121,18 @@ class Accumulator {
   static OXCCL_INLINE Wide extreme(Arithmetic args, Wide a, Wide b) {
     bool wants_least = args.op == kOpMin;
     if constexpr (Format::kIsFloat) {
+#ifdef OXCCL_NATIVE_EXTREMES
+      if constexpr (sizeof(Wide) == 4) return wants_least ? least_or_nan(a, b) : greatest_or_nan(a, b);
+#endif
       using Bits = typename Format::Bits;
       // Equal values differ at most in the sign of zero, and -0 counts as less than +0.
       Bits x = bit_cast<Bits>(a), y = bit_cast<Bits>(b);
       if (a == b) return bit_cast<Wide>(wants_least ? x | y : x & y);
       return a != a || (wants_least ? a < b : a > b) ? a : b;
     } else {
-      Wide flip = is_signed(args) ? Format::kSign : 0;
-      return ((a ^ flip) < (b ^ flip)) == wants_least ? a : b;
+      // With these bits flipped, the wanted value is the lesser as an unsigned one.
+      Wide flips = (is_signed(args) ? Format::kSign : 0) ^ (wants_least ? 0 : Format::kMask);
+      return least(a ^ flips, b ^ flips) ^ flips;
     }
   }
 

@@ -5,6 +5,6 @@ using namespace oxccl;
 
 OXCCL_KERNEL(oxccl_bulk, CollectiveArgs) {
   start_block(args.team);
-  run_bulk_collective(args, true);
+  run_bulk_collective<true>(args, true);
   count_finished_block(args.team);
 }

@@ -6,7 +6,9 @@
 
 namespace oxccl {
 
-// Without `may_admit`, the block has more to wait for, so the next kernel must not start early.
+// Without `may_admit`, the block has more to wait for, so the next kernel must not start early. `kIsAlone` is
+// false for a part of a group.
+template <bool kIsAlone>
 OXCCL_INLINE void run_bulk_collective(const CollectiveArgs& args, bool may_admit) {
   __shared__ Step step;
   const Team& team = args.team;
@@ -45,7 +47,7 @@ OXCCL_INLINE void run_bulk_collective(const CollectiveArgs& args, bool may_admit
     // Every counterpart is resident by now, so a kernel that starts early cannot keep one out. Its blocks spread evenly
     // only if it starts while all of these are running, or as all of them end.
     if (may_admit && zero_copy) admit_next_kernel();
-    step.run(args);
+    step.run<kIsAlone>(args);
     __syncthreads();
     if (index == last) break;
     channel.signal();

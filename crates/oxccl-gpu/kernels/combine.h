@@ -49,7 +49,7 @@ class Combine : ExpertBlock {
     OXCCL_ROLLED for (u32 first = 0; first < run_starts[args_.ranks]; first += step) {
       const u32 rows = least(step, run_starts[args_.ranks] - first);
       if ((first > 0 && !flush()) || !place_rows(first, rows)) return false;
-      copy_rows(rows, 1);
+      copy_rows(rows, 1, false);
       __syncthreads();
       if (args_.ring && !put_rows(first, rows)) return false;
     }

@@ -82,7 +82,7 @@ class Dispatch : ExpertBlock {
       const u32 tokens = least(step_tokens(), end_ - first);
       place_tokens(first, tokens);
       if (args_.format == kFormatPlain || args_.format == kFormatFp8) {
-        copy_rows(tokens, args_.top_k);
+        copy_rows(tokens, args_.top_k, false);
         if (args_.format == kFormatFp8) send_scales(first, tokens);
       } else {
         quantize_rows(tokens);
@@ -188,7 +188,7 @@ class Dispatch : ExpertBlock {
       OXCCL_UNROLL for (u32 line = 0, at = start; line < kLines; line++, at += kLine) {
         float values[kCount];
         widen_pack(args_.data_type, packs[line][0], values), widen_pack(args_.data_type, packs[line][1], values + 8);
-        float scale = scale_to_fp8(values, args_.format == kFormatPowersOfTwo, Lanes(~0ull >> (64 - kWave)));
+        float scale = scale_to_fp8(values, args_.format == kFormatPowersOfTwo, kAllLanes);
         if (at >= args_.hidden) continue;
         store_in_slots(token, at, Pack{Fp8::narrow(values), Fp8::narrow(values + 8)});
         if (at % kScaleGroup == 0) store_in_slots(token, scale_in_slot(at / kScaleGroup), bit_cast<u32>(scale));
@@ -228,7 +228,7 @@ class Dispatch : ExpertBlock {
     OXCCL_ROLLED for (u32 first = 0; first < run_starts[args_.ranks]; first += step_tokens()) {
       const u32 slots = least(step_tokens(), run_starts[args_.ranks] - first);
       place_rows(first, slots);
-      copy_rows(slots, args_.top_k);
+      copy_rows(slots, args_.top_k, true);
       if (args_.format != kFormatPlain) receive_scales(slots);
       __syncthreads();
     }

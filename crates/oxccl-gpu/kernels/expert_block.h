@@ -158,21 +158,18 @@ class ExpertBlock {
     return low;
   }
 
-  // Reads each of the step's rows once, and writes it to those of its `fan` destinations that are not zero.
-  OXCCL_INLINE void copy_rows(u32 rows, u32 fan) const {
-    constexpr u32 kLine = sizeof(Pack) * kWave;
+  // Reads each of the step's rows once, and writes it to those of its `fan` destinations that are not zero. With
+  // `passes`, those are the caller's, and the cache should rather keep the buffer's rows.
+  OXCCL_INLINE void copy_rows(u32 rows, u32 fan, bool passes) const {
     const u32 bytes = args_.row_bytes, tiles = (bytes + kTileBytes - 1) / kTileBytes;
     OXCCL_ROLLED for (u32 item = wave_index(); item < rows * tiles; item += kWaves) {
       u32 row = item / tiles, at = item % tiles * kTileBytes + sizeof(Pack) * lane_index(), first = row * fan;
       while (first < (row + 1) * fan && !step_to[first]) first++;
       if (first == (row + 1) * fan || at >= bytes) continue;
       Pack packs[kLoadsInFlight] = {};
-      const u64 from = step_from[row] + at;
-      OXCCL_UNROLL for (u32 i = 0; i < kLoadsInFlight; i++) {
-        if (at + i * kLine < bytes) packs[i] = load<Pack>(from + i * kLine);
-      }
+      load_rows(step_from[row] + at, bytes - at, packs);
       OXCCL_ROLLED for (u32 entry = first; entry < (row + 1) * fan; entry++) {
-        if (u64 to = step_to[entry]) store_rows(to + at, packs, bytes - at, kDirect, 0);
+        if (u64 to = step_to[entry]) store_rows(to + at, packs, bytes - at, passes);
       }
     }
   }

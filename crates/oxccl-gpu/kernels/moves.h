@@ -98,7 +98,6 @@ class Cursor {
   OXCCL_INLINE void move_run(u32 bytes) const {
     __shared__ BasicReduceCopy<kMostInRun, 1> runs[kWaves];
     auto& run = runs[wave_index()];
-    constexpr Lanes kAllLanes = Lanes(~0ull >> (64 - kWave));
     u32 lane = lane_index(), sources = move_.sources;
     sync_lanes(kAllLanes);
     if (lane < sources) run.sources[lane] = address(place(lane), 1);

@@ -10,13 +10,16 @@
 
 namespace oxccl {
 
-// All but kAnyShape promise at most one batch of ranks, whole and aligned units, and a copy or a plain sum.
+// All but kAnyShape promise at most one batch of ranks, and a copy or a plain sum.
 enum Shape { kConcatenation, kReduction, kTwoShot, kAnyShape };
 
-// A thread deals with `kBatch` ranks at once. With `kIsJoined` the buffers are those of the running part's calls, and
-// no shape promises whole or aligned units.
-template <Shape kShape, u32 kBatch, bool kIsJoined = false>
+// The buffers are one call's, in whole and aligned units or not, or else those of the running part's calls.
+enum Buffers { kWholeUnits, kAnyUnits, kJoinedCalls };
+
+// A thread deals with `kBatch` ranks at once.
+template <Shape kShape, u32 kBatch, Buffers kBuffers>
 class PacketCollective {
+  static constexpr bool kIsJoined = kBuffers == kJoinedCalls;
   static constexpr bool kIsGeneral = kShape == kAnyShape;
   // A batch of one peer would leave a thread waiting for each unit in turn, so a pair's threads take several at once.
   static constexpr bool kIsPair = kBatch == 2;
@@ -57,7 +60,7 @@ class PacketCollective {
     if (kIsGeneral && args_.op == kOpScaledSum) {
       ok_ = !__syncthreads_or(!(ok_ && channel_.receive_headers<kFields>()));
     } else if (has_headers) {
-      // A peer whose buffers are aligned runs another kernel, which sends no scalar.
+      // A peer may run a kernel for one shape, which sends no scalar.
       ok_ = ok_ && channel_.receive_headers<1 + kFingerprint>();
     }
     // Across PCIe only the threads with headers wait for a peer. Its packets follow its header closely.
@@ -65,7 +68,7 @@ class PacketCollective {
     // The last wave has heard from every counterpart, so a kernel that starts early cannot keep one out. That
     // saves half a microsecond in a graph, but costs more between eager launches, which count their blocks.
     if (!kIsGeneral && may_admit && index_from_last() < kWave) {
-      sync_lanes(Lanes(~0ull >> (64 - kWave)));
+      sync_lanes(kAllLanes);
       admit_next_kernel();
     }
     if constexpr (kIsPair) {
@@ -102,11 +105,15 @@ class PacketCollective {
   // The unit at `at` of `rank`'s piece is at `address` in a single call, with `left` bytes from there on.
   OXCCL_INLINE u64 read(u32 rank, u32 at, u64 address, u32 left) const {
     if (kIsJoined) address = locate<false>(rank, at, left);
-    return kIsGeneral || kIsJoined ? load_unit(address, left) : load<u64>(address);
+    return kIsJoined               ? load_unit(address, left)
+           : kBuffers == kAnyUnits ? gather_unit(address, left)
+                                   : load<u64>(address);
   }
   OXCCL_INLINE void write(u32 rank, u32 at, u64 address, u32 left, u64 unit) const {
     if (kIsJoined) address = locate<true>(rank, at, left);
-    kIsGeneral || kIsJoined ? store_unit(address, left, unit) : store(address, unit);
+    kIsJoined               ? store_unit(address, left, unit)
+    : kBuffers == kAnyUnits ? scatter_unit(address, left, unit)
+                            : store(address, unit);
   }
 
   OXCCL_INLINE u64 read_own(u32 at) const {
@@ -141,7 +148,14 @@ class PacketCollective {
       OXCCL_ROLLED for (u32 first = 0; first < batched_ranks(); first += kBatch) {
         u32 batch = batch_of(route_.first_targets, first, at);
         u64 units[kBatch] = {};
-        if (is_two_shot() || route_.input_step) {
+        if (kBuffers == kAnyUnits && (is_two_shot() || route_.input_step)) {
+          Straddle<2> straddles[kBatch] = {};
+          OXCCL_UNROLL for (u32 i = 0; i < kBatch; i++) {
+            straddles[i].load_at(from + (first + i) * route_.input_step, batch >> i & 1 ? left(first + i, at) : 0);
+          }
+          OXCCL_UNROLL for (u32 i = 0; i < kBatch; i++) units[i] =
+              straddles[i].unit(from + (first + i) * route_.input_step);
+        } else if (is_two_shot() || route_.input_step) {
           OXCCL_UNROLL for (u32 i = 0; i < kBatch; i++) {
             if (batch >> i & 1)
               units[i] = read(first + i, at, from + (first + i) * route_.input_step, left(first + i, at));
@@ -277,14 +291,38 @@ class PacketCollective {
         u32 batch = batch_of(route_.delivered, first, at);
         Units units = {};
         if (!receive(is_two_shot(), first, batch, at, units)) return false;
-        u64 to = args_.output + (begin_ + at + first * route_.output_step);
-        OXCCL_UNROLL for (u32 i = 0; i < kBatch; i++, to += route_.output_step) {
-          if (batch >> i & 1) write(first + i, at, to, left(first + i, at), units.of[i]);
+        auto write_batch = [&](auto write_one) {
+          u64 to = args_.output + (begin_ + at + first * route_.output_step);
+          OXCCL_UNROLL for (u32 i = 0; i < kBatch; i++, to += route_.output_step) write_one(i, to);
+        };
+        if constexpr (kBuffers == kAnyUnits) {
+          // One choice for the batch leaves straight code, of which a launch must fetch much less.
+          const u32 bits = u32(args_.output | args_.segment_bytes);
+          auto bytes_of = [&](u32 i) { return batch >> i & 1 ? left(first + i, at) : 0; };
+          if (bits % 4 == 0) {
+            write_batch([&](u32 i, u64 to) { store_words<u32>(to, bytes_of(i), units.of[i]); });
+          } else if (bits % 2 == 0) {
+            write_batch([&](u32 i, u64 to) { store_words<u16>(to, bytes_of(i), units.of[i]); });
+          } else {
+            write_batch([&](u32 i, u64 to) { store_words<u8>(to, bytes_of(i), units.of[i]); });
+          }
+        } else {
+          write_batch([&](u32 i, u64 to) {
+            if (batch >> i & 1) write(first + i, at, to, left(first + i, at), units.of[i]);
+          });
         }
       }
     }
     return true;
   }
 };
+
+// A whole kernel.
+template <Shape kShape, u32 kBatch, Buffers kBuffers>
+OXCCL_INLINE void run_packet_call(const PacketArgs& args) {
+  start_block(args.call.team);
+  PacketCollective<kShape, kBatch, kBuffers>(args).run(!args.call.team.is_eager);
+  count_finished_block(args.call.team);
+}
 
 }  // namespace oxccl

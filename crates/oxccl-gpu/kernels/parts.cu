@@ -17,7 +17,7 @@ OXCCL_COLD void serve_until_all_have_come() {
 OXCCL_INLINE void run_any_part(bool is_last) {
   if (backlog) serve_until_all_have_come();
   if (running_part.args.shape <= kAnyShape) return run_packets<kAnyShape, 4>(false);
-  run_bulk_collective(running_part.args.packets.call, is_last && !backlog);
+  run_bulk_collective<false>(running_part.args.packets.call, is_last && !backlog);
 }
 
 OXCCL_KERNEL(oxccl_parts, GroupArgs) { run_parts<run_any_part>(args); }

@@ -9,7 +9,7 @@ namespace oxccl {
 
 template <Shape kShape, u32 kBatch>
 OXCCL_INLINE void run_packets(bool may_admit) {
-  PacketCollective<kShape, kBatch, true>(running_part.args.packets).run(may_admit && !group_team.is_eager);
+  PacketCollective<kShape, kBatch, kJoinedCalls>(running_part.args.packets).run(may_admit && !group_team.is_eager);
 }
 
 constexpr u32 kArgsWords = sizeof(PartArgs) / 8, kFetchedParts = 4;

@@ -385,6 +385,18 @@ OXCCL_INLINE u32 narrow_bf16_pair(float a, float b) {
   return pair;
 }
 #endif
+#if __CUDA_ARCH__ >= 800
+#define OXCCL_NATIVE_EXTREMES
+// -0 counts as less than +0.
+OXCCL_INLINE float least_or_nan(float a, float b) {
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+OXCCL_INLINE float greatest_or_nan(float a, float b) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+#endif
 #if __CUDA_ARCH__ >= 890
 #define OXCCL_NATIVE_8_BIT_FLOATS
 template <int kExponentBits>
@@ -425,6 +437,10 @@ OXCCL_INLINE u32 narrow_bf16_pair(float a, float b) {
 
 // The rest is for oxccl's own kernels, and leaves users of its headers alone.
 #ifdef OXCCL_BUILT_IN
+
+namespace oxccl {
+constexpr Lanes kAllLanes = Lanes(~0ull >> (64 - kWave));
+}  // namespace oxccl
 
 #ifdef OXCCL_AMD
 namespace oxccl {

@@ -4,7 +4,7 @@
 #include "accumulator.h"
 #include "channel.h"
 #include "copy.h"
-#include "units.h"
+#include "fold_rows.h"
 
 namespace oxccl {
 
@@ -18,49 +18,90 @@ struct BasicReduceCopy {
   u64 bytes;
   u32 source_count, destination_count;
 
-  // By all threads of its waves.
+  // By all threads of its waves. The kernels for groups take longest to compile, so they go without `kSumsMisaligned`,
+  // and leave those sums to the general code.
+  template <bool kSumsMisaligned = false>
   OXCCL_INLINE void run(const Reduction& args, Passage passage = kDirect) const {
     if (bytes == 0) return;
-    u32 address_bits = 0;
-    for (u32 i = 0; i < source_count; i++) address_bits |= u32(sources[i]);
-    for (u32 i = 0; i < destination_count; i++) address_bits |= u32(destinations[i]);
+    const u32 first = u32(sources[0]);
+    u32 source_differences = 0;
+    for (u32 i = 1; i < source_count; i++) source_differences |= u32(sources[i]) ^ first;
+    u32 differences = source_differences;
+    for (u32 i = 0; i < destination_count; i++) differences |= u32(destinations[i]) ^ first;
+    const u32 address_bits = first | differences;
     if (!args.reduces) {
       for (u64 offset = own_wave() * kTileBytes; offset < bytes; offset += kTeamWaves * kTileBytes) {
         copy_tile(sources[0], destinations, destination_count, offset, bytes, address_bits, passage);
       }
       return;
     }
-    u64 done = 0;
-    if (args.plain_sum_factor != 0 && address_bits % 16 == 0) {
-      with_plain_format(args.arithmetic,
-                        [&](auto format) { done = sum<decltype(format)>(args.plain_sum_factor, passage); });
+    const float factor = args.plain_sum_factor;
+    const bool is_plain = factor != 0 && address_bits % (args.arithmetic.data_type == kTypeF32 ? 4 : 2) == 0;
+    const bool are_alike = differences % 16 == 0;
+    if (!is_plain || !(are_alike || (kSumsMisaligned && source_count <= kLoadsInFlight))) {
+      return fold_rows<kTeamWaves>(*this, args.arithmetic, passage, own_wave());
     }
-    reduce(args.arithmetic, done);
+    // Whole packs start where most sources are aligned. Among more than two, those in staging are.
+    const u32 anchor = source_differences % 16 == 0             ? first
+                       : passage != kDirect && source_count > 2 ? 0
+                                                                : u32(destinations[0]);
+    const u32 head = u32(least<u64>(bytes, (0 - anchor) % 16));
+    const u64 end = bytes - (bytes - head) % 16;
+    with_plain_format(args.arithmetic, [&](auto format) {
+      // The last wave has the fewest packs.
+      if ((head || end < bytes) && own_wave() == kTeamWaves - 1) sum_edges<decltype(format)>(head, end, factor);
+      if (are_alike) sum<decltype(format)>(head, end, factor, passage);
+    });
+    if constexpr (kSumsMisaligned) {
+      if (!are_alike) sum_misaligned(*this, args.arithmetic, factor, head, passage);
+    }
   }
 
  private:
   static OXCCL_INLINE u32 own_wave() { return kTeamWaves == 1 ? 0 : wave_index(); }
 
+  // A lane for each element ahead of `head` or from `end` on.
+  template <class Format>
+  OXCCL_INLINE void sum_edges(u32 head, u64 end, float factor) const {
+    constexpr u32 kSize = Format::kElementBits / 8;
+    const u32 own = kSize * lane_index();
+    const u64 at = own < head ? own : end + (own - head);
+    if (at >= bytes) return;
+    Accumulator<Format> total = {};
+    OXCCL_ROLLED for (u32 first = 0; first < source_count; first += kLoadsInFlight) {
+      u32 elements[kLoadsInFlight] = {};
+      OXCCL_UNROLL for (u32 s = 0; s < kLoadsInFlight; s++) {
+        const u64 from = sources[first + s] + at;
+        if (first + s < source_count) elements[s] = kSize == 4 ? load<u32>(from) : load<u16>(from);
+      }
+      OXCCL_UNROLL for (u32 s = 0; s < kLoadsInFlight; s++) {
+        if (first + s < source_count) first + s == 0 ? total.start(elements[s]) : total.add(elements[s]);
+      }
+    }
+    const u32 result = u32(total.finish_times(factor));
+    OXCCL_ROLLED for (u32 d = 0; d < destination_count; d++) {
+      kSize == 4 ? store(destinations[d] + at, result) : store(destinations[d] + at, u16(result));
+    }
+  }
+
   // Keeps all loads in flight whatever the number of sources.
   template <class Format>
-  OXCCL_INLINE u64 sum(float factor, Passage passage) const {
-    u64 end = bytes / 16 * 16;
+  OXCCL_INLINE void sum(u32 begin, u64 end, float factor, Passage passage) const {
     if (source_count <= 2) {
-      sum_packs<Format, kLoadsInFlight / 2>(end, factor, passage);
+      sum_packs<Format, kLoadsInFlight / 2>(begin, end, factor, passage);
     } else if (source_count <= 4) {
-      sum_packs<Format, kLoadsInFlight / 4>(end, factor, passage);
+      sum_packs<Format, kLoadsInFlight / 4>(begin, end, factor, passage);
     } else {
-      sum_packs<Format, 1>(end, factor, passage);
+      sum_packs<Format, 1>(begin, end, factor, passage);
     }
-    return end;
   }
 
   // With more than one pack to a thread, all the sources fit in one batch.
   template <class Format, u32 kPacks>
-  OXCCL_INLINE void sum_packs(u64 end, float factor, Passage passage) const {
+  OXCCL_INLINE void sum_packs(u32 begin, u64 end, float factor, Passage passage) const {
     constexpr u32 kBatch = kLoadsInFlight / kPacks, kRow = 16 * kWave;
     u32 count = source_count;
-    for (u64 at = own_wave() * kPacks * kRow + 16 * lane_index(); at < end; at += kTeamWaves * kPacks * kRow) {
+    for (u64 at = begin + own_wave() * kPacks * kRow + 16 * lane_index(); at < end; at += kTeamWaves * kPacks * kRow) {
       u32 left = u32(least<u64>(end - at, kPacks * kRow));
       Accumulator<Format> low = {}, high = {};
       Pack results[kPacks] = {};
@@ -93,29 +134,50 @@ struct BasicReduceCopy {
       }
       if (kPacks == 1) results[0] = {low.finish_times(factor), high.finish_times(factor)};
       OXCCL_ROLLED for (u32 d = 0; d < destination_count; d++) {
-        store_rows(destinations[d] + at, results, left, passage, d);
+        store_rows(destinations[d] + at, results, left, is_passing(passage, d));
       }
     }
   }
 
-  // Any type, operator, alignment and length.
-  OXCCL_INLINE void reduce(Arithmetic args, u64 begin) const {
-    constexpr u32 kBatch = 4;
-    for (u64 at = begin + 16 * (own_wave() * kWave + lane_index()); at < bytes; at += 16 * kTeamWaves * kWave) {
-      u32 left = u32(least<u64>(bytes - at, 16));
-      Fold low = {}, high = {};
-      OXCCL_ROLLED for (u32 first = 0; first < source_count; first += kBatch) {
-        u32 count = least(source_count - first, kBatch);
-        Units lows = {}, highs = {};
-        OXCCL_UNROLL for (u32 s = 0; s < kBatch; s++) {
-          Pack pack = s < count ? load_pack(sources[first + s] + at, left) : Pack{};
-          lows.of[s] = pack.low, highs.of[s] = pack.high;
-        }
-        low = fold_batch(args, lows, first, count, low);
-        high = fold_batch(args, highs, first, count, high);
+  static OXCCL_COLD void sum_misaligned(const BasicReduceCopy& work, Arithmetic args, float factor, u32 begin,
+                                        Passage passage) {
+    if (work.source_count <= 2) return work.sum_realigned<2>(args, factor, begin, passage);
+    if (work.source_count <= 4) return work.sum_realigned<4>(args, factor, begin, passage);
+    work.sum_realigned<8>(args, factor, begin, passage);
+  }
+
+  // As `sum_packs`, for at most `kBatch` sources at any addresses.
+  template <u32 kBatch>
+  OXCCL_INLINE void sum_realigned(Arithmetic args, float factor, u32 begin, Passage passage) const {
+    constexpr u32 kRows = kLoadsInFlight / kBatch, kBytes = kRows * kPackRowBytes;
+    const u32 lane = least(lane_index(), kBatch), at = 16 * lane_index(), count = source_count;
+    u32 misaligned = 0;
+    OXCCL_ROLLED for (u32 s = 0; s < count; s++) misaligned |= u32((sources[s] + begin) % 16 != 0) << s;
+    OXCCL_ROLLED for (u64 tile = begin + own_wave() * kBytes; tile + 16 <= bytes; tile += kTeamWaves * kBytes) {
+      const u32 length = u32(least<u64>(bytes - tile, kBytes)) / 16 * 16;
+      Pack packs[kBatch][kRows] = {}, results[kRows];
+      OXCCL_UNROLL for (u32 s = 0; s < kBatch; s++) {
+        load_rows((sources[s] + (tile + at)) / 16 * 16, s < count ? length - at : 0, packs[s]);
       }
-      Pack result = {low.result(), high.result()};
-      OXCCL_ROLLED for (u32 d = 0; d < destination_count; d++) store_pack(destinations[d] + at, left, result);
+      // One lane for each source loads its overhang, so that they take the registers of one.
+      Pack overhangs = {};
+      if (misaligned >> lane & 1) overhangs = load_overhang(sources[lane] + tile + length);
+      OXCCL_UNROLL for (u32 s = 0; s < kBatch; s++) {
+        if (misaligned >> s & 1) realign_rows(packs[s], length, (sources[s] + begin) % 16, overhangs, s);
+      }
+      with_plain_format(args, [&](auto format) {
+        OXCCL_UNROLL for (u32 row = 0; row < kRows; row++) {
+          Accumulator<decltype(format)> low, high;
+          low.start(packs[0][row].low), high.start(packs[0][row].high);
+          OXCCL_UNROLL for (u32 s = 1; s < kBatch; s++) {
+            if (s < count) low.add(packs[s][row].low), high.add(packs[s][row].high);
+          }
+          results[row] = {low.finish_times(factor), high.finish_times(factor)};
+        }
+      });
+      OXCCL_ROLLED for (u32 d = 0; d < destination_count; d++) {
+        store_any_rows(destinations[d] + tile, results, length, is_passing(passage, d));
+      }
     }
   }
 };

@@ -25,8 +25,9 @@ struct Step {
   Passage reduce_copy_passage;
 
   // By the whole block. Slots are read before others are filled, so that the cache holds fewer at once.
+  template <bool kIsAlone>
   OXCCL_INLINE void run(const CollectiveArgs& args) const {
-    reduce_copy.run(reduction_of(args), reduce_copy_passage);
+    reduce_copy.run<kIsAlone>(reduction_of(args), reduce_copy_passage);
     run_copies();
   }
 

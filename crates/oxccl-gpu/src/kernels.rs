@@ -20,6 +20,7 @@ static HEADERS: LazyLock<Vec<(&str, &str)>> = LazyLock::new(|| {
         "dispatch.h",
         "expert_block.h",
         "failure.h",
+        "fold_rows.h",
         "formats.h",
         "fused_norm.h",
         "group.h",
@@ -38,6 +39,7 @@ static HEADERS: LazyLock<Vec<(&str, &str)>> = LazyLock::new(|| {
         "reduce_copy.h",
         "remote_transfers.h",
         "route.h",
+        "rows.h",
         "staged.h",
         "step.h",
         "transfers.h",
@@ -73,6 +75,7 @@ macro_rules! programs {
 
 programs! {
     "packets.cu": concatenate_2, concatenate_8, reduce_2, reduce_8, two_shot_8, any_packets;
+    "ragged_packets.cu": ragged_concatenate_2, ragged_concatenate_8, ragged_reduce_2, ragged_reduce_8, ragged_two_shot_8;
     "bulk.cu": bulk;
     "executor.cu": group;
     "parts.cu": parts;

@@ -177,17 +177,16 @@ impl Engine {
     fn packet_kernel(&self, work: &Collective) -> Kernel {
         let is_whole =
             (work.input.address | work.output.address | work.plan.route.segment_bytes as u64).is_multiple_of(8);
-        match (
-            if is_whole { self.packet_shape(&work.call, &work.plan) } else { PacketShape::Any },
-            self.geometry.ranks(),
-        ) {
-            (PacketShape::Any, _) => self.kernels.any_packets,
-            (PacketShape::TwoShot, _) => self.kernels.two_shot_8,
-            (PacketShape::Reduction, 2) => self.kernels.reduce_2,
-            (PacketShape::Reduction, _) => self.kernels.reduce_8,
-            (PacketShape::Concatenation, 2) => self.kernels.concatenate_2,
-            (PacketShape::Concatenation, _) => self.kernels.concatenate_8,
-        }
+        let kernels = &self.kernels;
+        let [ragged, whole] = match (self.packet_shape(&work.call, &work.plan), self.geometry.ranks()) {
+            (PacketShape::Any, _) => [kernels.any_packets; 2],
+            (PacketShape::TwoShot, _) => [kernels.ragged_two_shot_8, kernels.two_shot_8],
+            (PacketShape::Reduction, 2) => [kernels.ragged_reduce_2, kernels.reduce_2],
+            (PacketShape::Reduction, _) => [kernels.ragged_reduce_8, kernels.reduce_8],
+            (PacketShape::Concatenation, 2) => [kernels.ragged_concatenate_2, kernels.concatenate_2],
+            (PacketShape::Concatenation, _) => [kernels.ragged_concatenate_8, kernels.concatenate_8],
+        };
+        if is_whole { whole } else { ragged }
     }
 
     #[inline]

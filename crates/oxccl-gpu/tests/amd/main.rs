@@ -18,8 +18,9 @@ use oxccl_gpu::driver::{CompilerOptions, Program};
 use crate::llvm::LLVM;
 
 /// For targets other than gfx942, these are compiled only with `OXCCL_TEST_SLOW`.
-const SLOW_PROGRAMS: [&str; 8] = [
+const SLOW_PROGRAMS: [&str; 9] = [
     "oxccl_concatenate_2",
+    "oxccl_ragged_concatenate_2",
     "oxccl_bulk",
     "oxccl_group",
     "oxccl_parts",

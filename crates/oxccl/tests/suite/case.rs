@@ -119,7 +119,6 @@ impl Case {
 
     /// Reserves this rank's buffers and fills them.
     pub fn place(self, rank: &Rank) -> Placed {
-        let (input, output) = (self.input(rank.rank, rank.ranks), self.output(rank.rank, rank.ranks));
         let mut random = Rng::with_seed(self.placement_seed);
         // Most ranks agree with the rest, so that the fast paths are taken too.
         let (mut in_window, mut in_place, odd_one) =
@@ -130,6 +129,12 @@ impl Case {
             in_place ^= random.bool();
             skews = skews.map(|_| random.usize(..4) * self.call.data_type.size());
         }
+        self.place_at(rank, skews, in_window, in_place)
+    }
+
+    /// The same, with the input and the output so many bytes past aligned addresses.
+    pub fn place_at(self, rank: &Rank, skews: [usize; 2], in_window: bool, in_place: bool) -> Placed {
+        let (input, output) = (self.input(rank.rank, rank.ranks), self.output(rank.rank, rank.ranks));
         let own_segment = rank.rank * self.call.segment_bytes();
         let (input_at, output_at) = match self.call.collective {
             _ if !in_place || self.call.collective == Collective::AllToAllV => {

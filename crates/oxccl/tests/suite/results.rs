@@ -33,6 +33,10 @@ pub fn jobs() -> Vec<Job> {
         let job = |name, scenario| Job::new(name, target, 3, scenario).in_processes_of(2);
         jobs.push(job("collectives_through_host", random_collectives).with("NCCL_P2P_DISABLE", "1"));
         jobs.push(job("transfers_through_host", random_transfers).with("NCCL_P2P_DISABLE", "1"));
+        jobs.extend(
+            [2, 3, 5]
+                .map(|ranks| Job::new("every_alignment", target, ranks, every_alignment).with("NCCL_MAX_CTAS", "2")),
+        );
         jobs.push(job("one_block", one_block).with("NCCL_MAX_CTAS", "1"));
     }
     for target in [Target::Cpu, HOST] {
@@ -94,6 +98,32 @@ pub fn random_collectives(seat: &Seat) {
     }
     if rank.ranks == 8 && seat.job.hosts.is_empty() {
         assert_eq!(paths.len(), if rank.gpu.is_some() { 4 } else { 2 }, "not every path was taken: {paths:?}");
+    }
+}
+
+/// Large and small calls with their buffers at every offset in a pack, which the ranks have in common or not.
+fn every_alignment(seat: &Seat) {
+    use Collective::*;
+    use DataType::*;
+    let (rank, mut random) = (seat.join(), seat.random());
+    let kinds =
+        [(AllGather, U8, Op::Sum), (AllReduce, Bf16, Op::Sum), (ReduceScatter, F32, Op::Sum), (AllReduce, I8, Op::Max)];
+    for (collective, data_type, op) in kinds {
+        let size = data_type.size();
+        let call_of = |bytes: usize| Call { op, ..Call::new(collective, bytes / size, data_type) };
+        let is_staged = |bytes| raw::selector_of(&rank.comm).predict(&call_of(bytes)).protocol == "staged";
+        let large = (10..).map(|bits| 1 << bits).find(|&bytes| is_staged(bytes)).unwrap();
+        for (turn, offset) in (0..16).step_by(size).enumerate() {
+            rank.release_all();
+            let own = if turn % 4 < 2 { offset } else { (offset + 3 * size * rank.rank) % 16 };
+            let skews = [own, if random.bool() { own } else { (own + size * random.usize(..16)) % 16 }];
+            for bytes in [random.usize(1..600), large + random.usize(..600)] {
+                let case = Case { call: call_of(bytes), data_seed: random.u64(..), placement_seed: 0 };
+                let placed = case.place_at(&rank, skews, turn % 2 == 1, turn % 3 == 2);
+                rank.finish(placed.submit(&rank)).unwrap();
+                placed.verify(&rank);
+            }
+        }
     }
 }
 
