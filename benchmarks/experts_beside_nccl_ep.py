@@ -1,0 +1,136 @@
+"""Times a dispatch and its combine on oxccl beside NVIDIA's `nccl_ep` on NCCL, and compares their results.
+
+It needs nvcc, `pip install nccl-extensions`, and `NCCL_HOME` with the headers of NCCL 2.30.7.
+
+NCCL_MAX_CTAS=16 oxccl run -n 8 -- python experts_beside_nccl_ep.py --blocks 16
+"""
+
+import argparse
+import statistics
+from collections.abc import Callable
+from functools import partial
+
+import nccl.core as nccl
+import nccl.ep as ep
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from oxccl.experts import Experts, communicator_of
+
+HIDDEN, TOP_K, CALLS, ROUNDS = 7168, 8, 10, 7
+MOST_DECODE_TOKENS = 256
+
+Step = Callable[[], Tensor]
+
+
+def microseconds(step: Step, is_captured: bool) -> float:
+    """The median over some batches, on the slowest rank."""
+
+    def batch() -> None:
+        for _ in range(CALLS):
+            step()
+
+    run, times = batch, []
+    if is_captured:
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            batch()
+        run = graph.replay
+    for _ in range(ROUNDS):
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        dist.barrier()
+        # A first batch lines the GPUs up.
+        run()
+        start.record()
+        run()
+        end.record()
+        end.synchronize()
+        slowest = torch.tensor(1000 * start.elapsed_time(end) / CALLS)
+        dist.all_reduce(slowest, dist.ReduceOp.MAX)
+        times.append(slowest.item())
+    return statistics.median(times)
+
+
+def on_oxccl(experts: Experts, tokens: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+    if len(tokens) <= MOST_DECODE_TOKENS:
+        got = experts.dispatch(tokens, ids)
+        return experts.combine(got.rows, got, weights)
+    got = experts.dispatch(tokens, ids, weights, layout="flat", room=experts.comm.size * len(tokens))
+    return experts.combine(got.rows, got)
+
+
+def on_nccl_ep(
+    world: nccl.Communicator, options: argparse.Namespace, tokens: Tensor, ids: Tensor, weights: Tensor
+) -> Step:
+    is_decode, room = len(tokens) <= MOST_DECODE_TOKENS, dist.get_world_size() * len(tokens)
+    config = ep.GroupConfig(
+        algorithm=ep.Algorithm.LOW_LATENCY if is_decode else ep.Algorithm.HIGH_THROUGHPUT,
+        num_experts=options.experts,
+        max_dispatch_tokens_per_rank=len(tokens),
+        max_recv_tokens_per_rank=room,
+        max_token_bytes=2 * HIDDEN,
+        max_num_sms=options.blocks,
+    )
+    group, routing, output = ep.Group.create(world, config), ep.Tensor(ids), torch.empty_like(tokens)
+    layout = ep.Layout.EXPERT_MAJOR if is_decode else ep.Layout.FLAT
+    handle = group.create_handle(layout, routing, stream=torch.cuda.current_stream().cuda_stream)
+    local_experts = options.experts // dist.get_world_size()
+    buffers = {
+        "tokens": tokens,
+        "weights": weights,
+        "output": output,
+        "rows": tokens.new_empty((local_experts, room, HIDDEN) if is_decode else (room, HIDDEN)),
+        "counts": ids.new_empty(local_experts, dtype=torch.int32),
+        "row_weights": weights.new_empty(room, TOP_K),
+        "row_ids": ids.new_empty(room, TOP_K),
+    }
+
+    def step() -> Tensor:
+        stream = torch.cuda.current_stream().cuda_stream
+        sent, sent_weights, combined, rows, counts, row_weights, row_ids = map(ep.Tensor, buffers.values())
+        if is_decode:
+            layout_info = ep.LayoutInfo(expert_counters=counts)
+            handle.dispatch(
+                ep.DispatchInputs(tokens=sent), ep.DispatchOutputs(tokens=rows), layout_info=layout_info, stream=stream
+            )
+            outputs = ep.CombineOutputs(tokens=combined, topk_weights=sent_weights)
+        else:
+            handle.update(routing, stream=stream)
+            received = ep.DispatchOutputs(tokens=rows, topk_weights=row_weights, topk_idx=row_ids)
+            handle.dispatch(ep.DispatchInputs(tokens=sent, topk_weights=sent_weights), received, stream=stream)
+            outputs = ep.CombineOutputs(tokens=combined)
+        handle.combine(ep.CombineInputs(tokens=rows), outputs, stream=stream)
+        return output
+
+    return step
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--tokens", type=int, nargs="+", default=[16, 128, 4096])
+    parser.add_argument("--experts", type=int, default=256)
+    parser.add_argument("--blocks", type=int, default=0, help="for nccl_ep; NCCL_MAX_CTAS caps oxccl's")
+    options = parser.parse_args()
+    dist.init_process_group("gloo")
+    rank = dist.get_rank()
+    torch.cuda.set_device(rank % torch.cuda.device_count())
+    torch.manual_seed(rank)
+    unique_id = [nccl.get_unique_id().as_bytes]
+    dist.broadcast_object_list(unique_id)
+    world = nccl.Communicator.init(dist.get_world_size(), rank, nccl.UniqueId.from_bytes(unique_id[0]))
+    comm = communicator_of()
+    for count in options.tokens:
+        tokens = torch.randn(count, HIDDEN, dtype=torch.bfloat16, device="cuda")
+        weights, ids = torch.rand(count, options.experts, device="cuda").topk(TOP_K)
+        experts = Experts(comm, experts=options.experts, top_k=TOP_K, hidden=HIDDEN, max_tokens=count)
+        steps = [partial(on_oxccl, experts, tokens, ids, weights), on_nccl_ep(world, options, tokens, ids, weights)]
+        ours, theirs = (step().cpu() for step in steps)
+        torch.testing.assert_close(ours, theirs)
+        times = [microseconds(step, count <= MOST_DECODE_TOKENS) for step in steps]
+        if rank == 0:
+            print(f"{count} tokens: oxccl {times[0]:.0f} us, nccl_ep {times[1]:.0f} us, same results", flush=True)
+
+
+if __name__ == "__main__":
+    main()
