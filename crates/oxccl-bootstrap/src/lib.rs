@@ -48,7 +48,7 @@ pub use set_up::JoinOptions;
 pub use team::Team;
 pub use team::export::DescriptorExports;
 
-/// The most ranks in a team: a set of them fits in one word.
+/// The most ranks in a host's team: a set of them fits in one word.
 pub const MAX_RANKS: usize = 64;
 /// The most ranks on all hosts together.
 pub const MAX_WORLD: usize = 1 << 15;

@@ -26,7 +26,7 @@ pub struct Args {
     /// Predict for this many such hosts [default: 1]
     #[arg(long, value_name = "N")]
     hosts: Option<usize>,
-    /// Show what is lost without a part: gpu3, nic1, gpu0-gpu1, or two links as gpu0-switch/2
+    /// Show what is lost without a part: gpu3, nic1, gpu0-gpu1, two links as gpu0-switch/2, or a rack's fabric
     #[arg(long, value_name = "PART", value_delimiter = ',')]
     without: Vec<String>,
     /// The algorithms allowed between hosts: ring, tree, halving-doubling, direct, one-shot, gin [default: NCCL_ALGO,
@@ -132,14 +132,16 @@ impl Args {
         let Hints { gpu, gpu_at, nic_at, nic_speed } = &self.hints;
         let options =
             ReadOptions { gpu: gpu.clone(), gpu_at: gpu_at.clone(), nic_at: nic_at.clone(), nic_speed: *nic_speed };
-        Ok(match (&self.file, &self.model) {
+        let (source, machine) = match (&self.file, &self.model) {
             (Some(path), _) => {
                 let name = path.file_name().unwrap_or_default().to_string_lossy().replace(char::is_control, " ");
                 (name, Machine::from_file_with(path, &options)?)
             }
             (None, Some(model)) => (model.clone(), Machine::model(model)?),
             (None, None) => ("this machine".to_owned(), Machine::discover()?),
-        })
+        };
+        let is_turned_off = !Settings::get()?.uses_fabric && machine.fabric_of(&machine.gpu_ids()).is_some();
+        Ok((source, if is_turned_off { machine.without(&["fabric"])? } else { machine }))
     }
 }
 

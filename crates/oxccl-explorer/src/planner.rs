@@ -2,8 +2,10 @@
 
 use oxccl_plan::cluster::{Cluster, GinBackEnd, GinMeans, HostCosts, Limit, NetworkCosts, ProgramPlan};
 use oxccl_plan::program::Recipe;
-use oxccl_plan::{Algorithm, AlgorithmFilter, Call, Collective, DataType, Domain, Estimate, HostLayout, MAX_RANKS};
-use oxccl_plan::{Links, NetworkAlgorithm, Path, Placement, Plan, Protocol, Selector};
+use oxccl_plan::{
+    Algorithm, AlgorithmFilter, Call, Collective, DataType, Domain, Estimate, HostLayout, MAX_HOST_RANKS,
+};
+use oxccl_plan::{Links, MAX_RANKS, NetworkAlgorithm, Path, Placement, Plan, Protocol, RankSet, Selector};
 use oxccl_topo::{GpuId, Hop, LinkId, Machine, PeerLevel};
 use serde::Serialize;
 
@@ -80,9 +82,11 @@ pub struct Alternative {
     pub seconds: f64,
 }
 
-/// A rank on each GPU of equal hosts.
+/// A rank on each GPU of equal hosts, which fill racks in turn if they have a fabric.
 pub(crate) struct Planner<'a> {
-    placement: Placement<'a>,
+    machine: &'a Machine,
+    /// Whom each rank of the first host maps. Empty for several hosts.
+    peers: Vec<RankSet>,
     links: Option<Links>,
     host_limit: String,
     /// With the link that limits it, if the machine has a NIC.
@@ -97,31 +101,34 @@ impl<'a> Planner<'a> {
         if !(1..=MAX_HOSTS).contains(&hosts) {
             return refuse(format!("--hosts takes 1 to {MAX_HOSTS}, not {hosts}"));
         }
-        if !(1..=MAX_RANKS).contains(&gpus.len()) {
-            return refuse(format!("plans need 1 to {MAX_RANKS} GPUs on a host, and this one has {}", gpus.len()));
+        if !(1..=MAX_HOST_RANKS).contains(&gpus.len()) {
+            return refuse(format!("plans need 1 to {MAX_HOST_RANKS} GPUs on a host, and this one has {}", gpus.len()));
         }
-        let layout = HostLayout::uniform(hosts, gpus.len())?;
-        let (count, placement) = (gpus.len(), Placement::new(machine, gpus, level));
-        let team = oxccl_gpu::team_on(placement, oxccl_plan::net::Staging::of(&layout));
-        let (domain, placement) = (team.domain(), &team.placement);
-        let modelled_to_each_peer = 1.0 / (f64::from(domain.costs.zero_copy_byte) * (count - 1) as f64);
-        let pairs = (0..count * count).map(|pair| [pair / count, pair % count]).filter(|[from, to]| from != to);
-        let route = if placement.uses_host_memory() { Machine::host_path } else { Machine::path };
-        let paths: Vec<_> = pairs.map(|[from, to]| route(machine, GpuId(from), GpuId(to))).collect();
-        let host_limit = match machine.bottleneck(&paths) {
-            Some((hop, to_each_peer)) if modelled_to_each_peer > 0.99 * to_each_peer => machine.link_name(hop.link),
-            _ => GPU_LIMIT.to_owned(),
-        };
+        let fabric = machine.fabric_of(&gpus).filter(|_| level != Some(PeerLevel::Loc));
+        let hosts_in_fabric = fabric.map(|it| (it.size.map_or(MAX_RANKS, |size| size as usize) / gpus.len()).max(1));
+        let layout = HostLayout::uniform(hosts, gpus.len())?.in_racks(|host| Some(host / hosts_in_fabric?), MAX_RANKS);
         let network = NetworkCosts::of(machine).map(|(costs, limit)| (costs, machine.link_name(limit.link)));
-        let links = placement.links(Vec::new());
-        let alone = Self { placement: team.placement, links, host_limit, network, cluster: Cluster::of_host(domain) };
-        if hosts == 1 {
-            return Ok(alone);
+        let (mut domains, mut largest) = (Vec::new(), None);
+        for &ranks in layout.host_sizes() {
+            let rack = (ranks > gpus.len()).then(|| machine.rack(&gpus, ranks));
+            let (model, members) = rack.as_ref().map_or((machine, &gpus), |(rack, members)| (rack, members));
+            let placement = Placement::new(model, members.clone(), level);
+            let team = oxccl_gpu::team_on(placement, oxccl_plan::net::Staging::of(&layout), rack.is_some());
+            let (domain, placement) = (team.domain(), team.placement);
+            domains.push(domain);
+            largest = Some((limit_within(&placement, &domain), placement.links(Vec::new()), placement.peers));
         }
-        let Some((network, _)) = alone.network else {
-            return refuse(format!("this machine has no NIC to join {hosts} hosts; in a file, --nic-at names one"));
+        let (host_limit, links, peers) = largest.expect("there is a host");
+        let cluster = match (layout.hosts(), &network) {
+            (1, _) => Cluster::of_host(domains[0]),
+            (_, &Some((network, _))) => {
+                Cluster::new(layout, domains.into_iter().map(|domain| HostCosts { domain, network }).collect())?
+            }
+            _ => {
+                return refuse(format!("this machine has no NIC to join {hosts} hosts; in a file, --nic-at names one"));
+            }
         };
-        Ok(Self { cluster: Cluster::new(layout, vec![HostCosts { domain, network }])?, ..alone })
+        Ok(Self { machine, peers: if hosts == 1 { peers } else { Vec::new() }, links, host_limit, network, cluster })
     }
 
     /// What the library would choose with, if GIN had this back end.
@@ -185,7 +192,7 @@ impl<'a> Planner<'a> {
                 (Limit::Latency, ..) => "latency".to_owned(),
                 (Limit::Network, Some((_, link)), _) => link.clone(),
                 (.., Some(plan)) => {
-                    plan.limit.map_or(GPU_LIMIT.to_owned(), |edge| self.placement.machine.link_name(LinkId(edge / 2)))
+                    plan.limit.map_or(GPU_LIMIT.to_owned(), |edge| self.machine.link_name(LinkId(edge / 2)))
                 }
                 _ => self.host_limit.clone(),
             };
@@ -211,20 +218,33 @@ impl<'a> Planner<'a> {
             return Vec::new();
         };
         let (scheduled, direct) = (selector.scheduled(&call), domain.plan(&call));
-        let pairs = (0..domain.ranks).flat_map(|from| (0..domain.ranks).map(move |to| [from, to]));
+        let pairs = (0..self.peers.len()).flat_map(|from| (0..domain.ranks).map(move |to| [from, to]));
         let flow = |[from, to]: [usize; 2]| {
             let segments = scheduled
                 .as_ref()
                 .map_or_else(|| direct.segments_sent(from, to), |it| it.schedule.segments_sent(from, to));
             let through_host = match scheduled {
-                Some(_) => !self.placement.peers[from].contains(to),
-                None => self.placement.uses_host_memory(),
+                Some(_) => !self.peers[from].contains(to),
+                None => self.peers.iter().any(|peers| peers.len() < domain.ranks),
             };
             let route = if through_host { Machine::host_path } else { Machine::path };
             let (from, to, share) = (GpuId(from), GpuId(to), segments * call.segment_bytes() as f64 / size as f64);
-            Flow { from, to, share, through_host, hops: route(self.placement.machine, from, to).hops }
+            Flow { from, to, share, through_host, hops: route(self.machine, from, to).hops }
         };
         pairs.filter(|[from, to]| from != to).map(flow).filter(|flow| flow.share > 0.0).collect()
+    }
+}
+
+/// The link that bounds what ranks send straight to one another, or else their GPUs.
+fn limit_within(placement: &Placement<'_>, domain: &Domain) -> String {
+    let (Placement { machine, gpus, .. }, count) = (placement, domain.ranks);
+    let modelled_to_each_peer = 1.0 / (f64::from(domain.costs.zero_copy_byte) * (count - 1) as f64);
+    let pairs = (0..count * count).map(|pair| [pair / count, pair % count]).filter(|[from, to]| from != to);
+    let route = if placement.uses_host_memory() { Machine::host_path } else { Machine::path };
+    let paths: Vec<_> = pairs.map(|[from, to]| route(machine, gpus[from], gpus[to])).collect();
+    match machine.bottleneck(&paths) {
+        Some((hop, to_each_peer)) if modelled_to_each_peer > 0.99 * to_each_peer => machine.link_name(hop.link),
+        _ => GPU_LIMIT.to_owned(),
     }
 }
 

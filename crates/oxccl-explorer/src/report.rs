@@ -1,8 +1,8 @@
 //! All that the explorer has to say about a cluster, as data.
 
-use oxccl_plan::AlgorithmFilter;
 use oxccl_plan::cluster::GinBackEnd;
 use oxccl_plan::program::tree_parent;
+use oxccl_plan::{AlgorithmFilter, HostLayout};
 use oxccl_topo::{Branch, Machine, NearestNic, Path, PeerLevel, Rings, Warning};
 use serde::Serialize;
 
@@ -72,7 +72,8 @@ pub struct Report {
     pub host_chains: Option<Rings>,
     /// Rings through every rank: those of the one host, or the chains joined. The largest clusters get only the first few.
     pub rings: Vec<Vec<usize>>,
-    /// For several hosts, one tree: each host's parent when a whole all-reduce goes up the tree of sums.
+    /// For several hosts, one tree: each host's parent when a whole all-reduce goes up the tree of sums. A rack counts
+    /// as one host.
     pub trees: Vec<Vec<Option<usize>>>,
     /// The plans and their predicted times.
     pub collectives: Vec<CollectivePlans>,
@@ -111,14 +112,15 @@ impl Report {
         Question { source, hosts, algorithms, gin, peer_level, .. }: &Question,
     ) -> Result<Self, Error> {
         let (hosts, gpus) = (*hosts, machine.gpu_ids());
-        let (collectives, caveats) = match Planner::new(&machine, hosts, *peer_level) {
+        let (collectives, caveats, racks) = match Planner::new(&machine, hosts, *peer_level) {
             Ok(planner) => {
                 let selector = planner.selector(*gin, algorithms);
                 let plans = COLLECTIVES.map(|collective| planner.plans(collective, &selector));
-                (plans.into(), caveats(&machine, hosts, algorithms))
+                let layout = planner.cluster.layout();
+                (plans.into(), caveats(layout, hosts, algorithms), layout.hosts())
             }
             // The devices of a single host are worth showing without plans.
-            Err(cause) if hosts == 1 => (Vec::new(), vec![format!("Nothing is predicted: {cause}.")]),
+            Err(cause) if hosts == 1 => (Vec::new(), vec![format!("Nothing is predicted: {cause}.")], 1),
             Err(cause) => return Err(cause),
         };
         let paths = machine.paths();
@@ -138,7 +140,7 @@ impl Report {
                 Some(found) => through_all_hosts(found, hosts),
                 None => gpus.iter().map(|gpu| vec![gpu.0]).collect(),
             },
-            trees: if hosts > 1 { vec![(0..hosts).map(|host| tree_parent(hosts, host)).collect()] } else { Vec::new() },
+            trees: if racks > 1 { vec![(0..racks).map(|rack| tree_parent(racks, rack)).collect()] } else { Vec::new() },
             losses: Vec::new(),
             machine,
             paths,
@@ -182,16 +184,19 @@ fn through_all_hosts(found: &Rings, hosts: usize) -> Vec<Vec<usize>> {
     rings.collect()
 }
 
-fn caveats(machine: &Machine, hosts: usize, algorithms: &AlgorithmFilter) -> Vec<String> {
+fn caveats(layout: &HostLayout, hosts: usize, algorithms: &AlgorithmFilter) -> Vec<String> {
+    let (racks, most) = (layout.hosts(), layout.most_ranks());
+    let of_racks = format!(
+        "The fabric joins the hosts in {racks} rack{} of up to {most} GPUs, and plans treat a rack as one host. No rack \
+         has been measured. The rings show the NICs alone, as do the plans with --without fabric.",
+        if racks == 1 { "" } else { "s" }
+    );
     let caveats = [
         (true, "Times are predictions of the library's cost model, not measurements."),
-        (hosts > 1, "The costs of the network are assumptions: no cluster of GPUs has been measured."),
+        (racks > 1, "The costs of the network are assumptions: no cluster of GPUs has been measured."),
+        (racks < hosts, &of_racks),
         (
-            hosts > 1 && machine.gpus().iter().any(|gpu| gpu.fabric.is_some()),
-            "The planner joins hosts through their NICs, and does not use the fabric between them.",
-        ),
-        (
-            hosts == 1 && *algorithms != AlgorithmFilter::default(),
+            racks == 1 && *algorithms != AlgorithmFilter::default(),
             "Apart from GIN, the choice of algorithms by name applies between hosts, and changes nothing on one.",
         ),
     ];

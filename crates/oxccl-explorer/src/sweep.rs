@@ -17,8 +17,8 @@ pub const SWEPT_HOSTS: [usize; 5] = [1, 2, 4, 8, 16];
 /// Checks machine after machine, and proves only once the programs that several plans share.
 #[derive(Default)]
 pub struct Sweep {
-    /// By the numbers of hosts and of ranks.
-    verdicts: HashMap<(usize, usize, Recipe, Variant), Result<(), Defect>>,
+    /// By the numbers of hosts or racks, of ranks in the largest, and of all ranks.
+    verdicts: HashMap<([usize; 3], Recipe, Variant), Result<(), Defect>>,
 }
 
 /// The outcome for one machine and number of hosts.
@@ -53,7 +53,7 @@ impl Sweep {
                 checked.defects.extend(verdict.as_ref().err().map(|defect| format!("{call} on a schedule: {defect}")));
             }
             let one_lane = Recipe::of(&call, layout);
-            let recipes: Vec<_> = match hosts {
+            let recipes: Vec<_> = match layout.hosts() {
                 1 => [Recipe { lanes: ranks, ..one_lane }]
                     .into_iter()
                     .chain(one_lane.shape().has_one_result().then_some(one_lane))
@@ -67,7 +67,11 @@ impl Sweep {
                 checked.plans += 1;
                 for variant in [false, true].map(|is_zero_copy| Variant { is_zero_copy, puts_input: false }) {
                     let prove = || check(&recipe, layout, |rank| recipe.program(layout, rank, variant));
-                    match self.verdicts.entry((hosts, ranks, recipe, variant)).or_insert_with(prove) {
+                    match self
+                        .verdicts
+                        .entry(([layout.hosts(), layout.most_ranks(), ranks], recipe, variant))
+                        .or_insert_with(prove)
+                    {
                         Ok(()) => {}
                         Err(defect @ Defect::TooManyRanks(_)) => return Err(Error::Question(defect.to_string())),
                         Err(defect) => checked.defects.push(format!("{call} by {}: {defect}", recipe.algorithm)),

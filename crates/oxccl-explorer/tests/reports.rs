@@ -114,7 +114,8 @@ fn a_gpu_uses_all_the_nics_beside_it() {
 fn one_host_has_the_plans_of_the_library() {
     let (machine, report) = (Machine::model("h100").unwrap(), ask("h100", 1, &[]).unwrap());
     let domain =
-        oxccl_gpu::team_on(oxccl_plan::Placement::new(&machine, machine.gpu_ids(), None), Default::default()).domain();
+        oxccl_gpu::team_on(oxccl_plan::Placement::new(&machine, machine.gpu_ids(), None), Default::default(), false)
+            .domain();
     for shown in &report.collectives[0].sizes {
         let plan = domain.plan(&Call::new(Collective::AllReduce, shown.size / 4, DataType::F32));
         assert_eq!((&shown.algorithm, shown.channels), (&plan.algorithm.to_string(), plan.channels));
@@ -229,4 +230,14 @@ fn every_plan_of_every_model_is_proved() {
         let checked = sweep.check(&Machine::model(model).unwrap(), hosts, None).unwrap();
         assert!(checked.plans > 300 && checked.defects.is_empty(), "{model}: {checked:?}");
     }
+}
+
+#[test]
+fn the_hosts_of_a_rack_are_planned_as_one() {
+    let report = ask("pod", 18, &["fabric"]).unwrap();
+    let loss = report.losses.iter().find(|loss| loss.what.starts_with("all_reduce")).unwrap();
+    assert!(loss.before > 600e9 && loss.after < 200e9, "{loss:?}");
+    let [one, two] = [18, 19].map(|hosts| ask("pod", hosts, &[]).unwrap());
+    assert!(all_reduce(&one, 1 << 33).limit.starts_with("NVLink") && one.trees.is_empty());
+    assert_eq!(two.trees, [[None, Some(0)]]);
 }

@@ -196,7 +196,7 @@ class Channel {
         Pack input = load_halves_relaxed(header + 16 * kInputAddress);
         bool has_come = has_arrived(sent, flag_of(number)) && has_arrived(input, flag_of(number));
         bool shares = has_come && unit_of(sent) == call && unit_of(input) != kNeedsStaging;
-        if (!shares || load_relaxed(team.device_status + kStatusExcused) >> peer & 1) break;
+        if (!shares || is_listed(team, kStatusExcused, peer)) break;
       }
     }
     __syncthreads();

@@ -76,6 +76,11 @@ OXCCL_INLINE u32 judge_wait(const Team& team, u64 fault, u64 call, u32 peer, u32
   return kGiveUp;
 }
 
+// Whether the host has put `rank` in the set at this offset of the device status.
+OXCCL_INLINE bool is_listed(const Team& team, u32 set, u32 rank) {
+  return load_acquire(team.device_status + set + rank / 64 * 8) >> rank % 64 & 1;
+}
+
 OXCCL_INLINE u64 wait_tables(const Team& team) { return team.device_status + (blockIdx.x ? kWaitTablesBytes : 0); }
 
 // The slow part of a wait.
@@ -85,7 +90,7 @@ OXCCL_COLD u32 review_wait(const Team& team, u64 call, u32 peer, Awaited awaited
                    ? load_relaxed(p2p_counters(team.state + kStateChannels, peer, awaited == kCredit) + 8) + 1
                    : call_number(team, load_relaxed(team.state + kStateCurrentCall));
   store_halves_relaxed(wait_tables(team) + kStatusWaits + 16 * (awaited * kMaxRanks + peer), {number, call});
-  return load_acquire(team.device_status + kStatusLeft) >> peer & 1 ? kFirstPeerHasLeft + peer : kKeepWaiting;
+  return is_listed(team, kStatusLeft, peer) ? kFirstPeerHasLeft + peer : kKeepWaiting;
 }
 
 // As `review_wait`, for a peer on another host, which is numbered among all ranks.
@@ -93,8 +98,7 @@ OXCCL_COLD u32 review_remote_wait(const Team& team, u64 call, u32 peer, u64 numb
   if (u32 verdict = judge_wait(team, kFaultRemotePeerLeft, call, peer, earlier)) return verdict;
   u64 entry = wait_tables(team) + kStatusRemoteWaits + 16 * (peer % kRemoteWaits);
   store_halves_relaxed(entry, {number << 16 | peer, call});
-  bool has_ended = load_acquire(team.device_status + kStatusEnded + peer / 64 * 8) >> peer % 64 & 1;
-  return has_ended ? kFirstPeerHasLeft + peer : kKeepWaiting;
+  return is_listed(team, kStatusEnded, peer) ? kFirstPeerHasLeft + peer : kKeepWaiting;
 }
 
 // Paces one wait: start it as `{}`, poll, and call `again` after each miss.

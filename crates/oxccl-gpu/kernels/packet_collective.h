@@ -93,9 +93,13 @@ class PacketCollective {
   // The bytes from `at` to the end of the share. In two-shot, `at` is within the slice that `rank` owns.
   OXCCL_INLINE int left(u32 rank, u32 at) const { return bytes_ - at - (is_two_shot() ? rank * args_.slot_bytes : 0); }
 
-  // A bit for each of `ranks` in the batch from `first` whose piece has a unit at `at`.
-  OXCCL_INLINE u32 batch_of(u64 ranks, u32 first, u32 at) const {
-    u32 batch = u32(ranks >> first) % (1u << kBatch);
+  // A bit for each rank in the batch from `first` that is in a set of the route, which has this place among the four.
+  OXCCL_INLINE u32 batch_in(u64 set, u32 place, u32 first) const {
+    return (kIsGeneral && first >= 64 ? route_.upper_ranks[place] >> (first - 64) : u32(set >> first)) % (1u << kBatch);
+  }
+
+  // Those of the batch from `first` whose piece has a unit at `at`.
+  OXCCL_INLINE u32 with_units(u32 batch, u32 first, u32 at) const {
     if (is_two_shot()) {
       OXCCL_ROLLED for (u32 i = kBatch; i > 0 && left(first + i - 1, at) <= 0; i--) batch &= ~(1u << (i - 1));
     }
@@ -146,7 +150,7 @@ class PacketCollective {
       bool keeps_own = !reduces_or_relays() && route_.keeps_own;
       if (keeps_own) own = read_own(at);
       OXCCL_ROLLED for (u32 first = 0; first < batched_ranks(); first += kBatch) {
-        u32 batch = batch_of(route_.first_targets, first, at);
+        u32 batch = with_units(batch_in(route_.first_targets, 0, first), first, at);
         u64 units[kBatch] = {};
         if (kBuffers == kAnyUnits && (is_two_shot() || route_.input_step)) {
           Straddle<2> straddles[kBatch] = {};
@@ -254,7 +258,7 @@ class PacketCollective {
       if (kShape == kReduction) first = 0;
       OXCCL_ROLLED do {
         Units units = {};
-        if (!receive(0, first, u32(route_.first_sources >> first) % (1u << kBatch), at, units)) return false;
+        if (!receive(0, first, batch_in(route_.first_sources, 1, first), at, units)) return false;
         OXCCL_UNROLL for (u32 i = 0; i < kBatch; i++) units.of[i] = first + i == rank ? own : units.of[i];
         if (kShape != kReduction && !args_.reduces) {
           fold.words[0] = units.of[0];
@@ -279,7 +283,7 @@ class PacketCollective {
     OXCCL_ROLLED for (u32 first = 0; first < batched_ranks(); first += kBatch) {
       u64 to = channel_.packet_area(first) + place(1, team_.rank, at);
       OXCCL_UNROLL for (u32 i = 0; i < kBatch; to += heap_gap_after(team_, first + i), i++) {
-        if (u32(route_.second_targets >> first) >> i & 1) send_packet(to, unit, channel_.flag());
+        if (batch_in(route_.second_targets, 2, first) >> i & 1) send_packet(to, unit, channel_.flag());
       }
     }
   }
@@ -288,7 +292,7 @@ class PacketCollective {
   OXCCL_INLINE bool deliver() const {
     OXCCL_ROLLED for (u32 at = 8 * threadIdx.x; at < piece_bytes(); at += 8 * blockDim.x) {
       OXCCL_ROLLED for (u32 first = 0; first < batched_ranks(); first += kBatch) {
-        u32 batch = batch_of(route_.delivered, first, at);
+        u32 batch = with_units(batch_in(route_.delivered, 3, first), first, at);
         Units units = {};
         if (!receive(is_two_shot(), first, batch, at, units)) return false;
         auto write_batch = [&](auto write_one) {

@@ -12,7 +12,7 @@ constexpr u32 kPackRowBytes = sizeof(Pack) * kWave;
 
 // Users' bytes that pass through staging would push the staging itself out of the cache, unless their stores say
 // otherwise. Of the destinations of a copy into staging, only the first is a slot.
-enum Passage : u32 { kDirect, kIntoStaging, kOutOfStaging };
+enum Passage : u8 { kDirect, kIntoStaging, kOutOfStaging };
 
 OXCCL_INLINE bool is_passing(Passage passage, u32 destination) {
   return passage == kOutOfStaging || (passage == kIntoStaging && destination > 0);

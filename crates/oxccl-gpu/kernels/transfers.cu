@@ -32,7 +32,7 @@ OXCCL_KERNEL(oxccl_wait, WaitArgs) {
 // first staging area, and the sum of all copies of it goes behind those of all ranks.
 OXCCL_KERNEL(oxccl_probe, ProbeArgs) {
   const Team& team = args.team;
-  if (!args.multicast && threadIdx.x < team.ranks && args.peers >> threadIdx.x & 1)
+  if (!args.multicast && threadIdx.x < team.ranks && args.peers[threadIdx.x / 64] >> threadIdx.x % 64 & 1)
     store_release(heap_of(team, threadIdx.x) + kControlMarks + 8 * team.rank, team.rank + 1);
   if (!kHasMulticast || !args.multicast || threadIdx.x != 0) return;
   u64 mark = kControlBytes + team.staging_offset + 16 * team.rank;

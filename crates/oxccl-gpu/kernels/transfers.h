@@ -11,13 +11,14 @@
 
 namespace oxccl {
 
-enum Motion : u32 { kIdle, kPlainCopy, kSendPackets, kReceivePackets };
+enum Motion : u8 { kIdle, kPlainCopy, kSendPackets, kReceivePackets };
 
 struct Move {
   Copy copy;
   Motion motion;
   Passage passage;
-  u32 flag, peer;
+  u16 peer;
+  u32 flag;
   u64 call;
 };
 
@@ -61,10 +62,12 @@ __shared__ Move moves[2 * kMaxRanks];
 // One thread's work: the transfers, in order, in one direction between this rank and one peer.
 class Queue {
   const Team* team_;
-  const Transfer *transfer_, *end_;
+  const Transfer* transfer_;
   Piece left_;
   // Messages that have passed in this p2p channel, and whole transfers.
   u64 messages_, transfers_;
+  // The present transfer and those after it.
+  u32 unfinished_;
   bool in_packets_, awaits_pull_, is_pulling_;
   Spin spin_;
 
@@ -74,14 +77,15 @@ class Queue {
   OXCCL_INLINE void open(const Team& team, const Start* starts, u32 queues, const Transfer* transfers) {
     u32 own = queue_of_thread();
     team_ = &team, awaits_pull_ = is_pulling_ = false, spin_ = {};
-    transfer_ = transfers + (own < queues ? starts[own] : 0), end_ = transfers + (own < queues ? starts[own + 1] : 0);
+    transfer_ = transfers + (own < queues ? starts[own] : 0);
+    unfinished_ = own < queues ? starts[own + 1] - starts[own] : 0;
     if (is_done()) return;
     Pack counters = load_halves_relaxed(counters_address());
     messages_ = counters.low, transfers_ = counters.high;
     open_transfer();
   }
 
-  OXCCL_INLINE bool is_done() const { return transfer_ == end_; }
+  OXCCL_INLINE bool is_done() const { return unfinished_ == 0; }
 
   // Polls once, and fills in `move` if there is something to do. False if the queue has failed.
   OXCCL_INLINE bool prepare(Move& move) {
@@ -139,7 +143,7 @@ class Queue {
 
   // Skips transfers of which this block has no share. Block 0 has a share of each, even an empty one.
   OXCCL_INLINE void open_transfer() {
-    for (; !is_done(); transfer_++) {
+    for (; !is_done(); transfer_++, unfinished_--) {
       left_ = share_of(*team_, transfer_->call);
       in_packets_ = share_size(*team_, bytes_of(transfer_->call)) <= team_->p2p_packet_bytes;
       if (left_.bytes > 0 || blockIdx.x == 0) return;
@@ -150,7 +154,7 @@ class Queue {
     left_ = {left_.offset + bytes, left_.bytes - bytes};
     if (left_.bytes > 0) return;
     store_halves_relaxed(counters_address(), {messages_, ++transfers_});
-    transfer_++;
+    transfer_++, unfinished_--;
     open_transfer();
   }
 

@@ -2,6 +2,8 @@
 
 use std::sync::LazyLock;
 
+use oxccl_plan::MAX_RANKS;
+
 use crate::driver::{Device, Kernel, Program, Result};
 use crate::layout;
 
@@ -106,8 +108,11 @@ pub(crate) fn experts_program(threads: usize) -> (Program<'static>, &'static [&'
 /// The executor needs twice the registers that other kernels do, so its blocks have half of their threads. It still has
 /// one for each p2p channel.
 pub(crate) fn executor_threads(threads: usize) -> usize {
-    (threads / 2).max(2 * oxccl_plan::MAX_RANKS)
+    (threads / 2).max(threads.min((2 * MAX_RANKS).next_multiple_of(64)))
 }
+
+/// Whole waves with a thread for each rank.
+pub(crate) const RANK_THREADS: usize = MAX_RANKS.next_multiple_of(64);
 
 fn threads_of(name: &str, threads: usize) -> usize {
     if name == "oxccl_group" { executor_threads(threads) } else { threads }

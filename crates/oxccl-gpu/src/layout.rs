@@ -91,12 +91,12 @@ shared_constants! {
     /// For each channel: its call and step counters, then two counters for each peer and direction.
     STATE_CHANNELS = 256;
 
-    /// The host writes the device status's first three words, and kernels the rest.
+    /// The host writes the device status's first five words, and kernels the rest.
     STATUS_ABORT = 0;
     /// A bit for each rank that has left.
     STATUS_LEFT = 8;
     /// A bit for each rank whose kernel a failed call no longer waits for.
-    STATUS_EXCUSED = 16;
+    STATUS_EXCUSED = 24;
     /// Written last, after the four fields that describe it.
     STATUS_FAULT = 128;
     STATUS_CALL = 136;
@@ -250,7 +250,7 @@ shared_structs! {
     ProbeArgs {
         team: Team,
         /// The ranks whose heaps are mapped.
-        peers: u64,
+        peers: u64[2],
         /// The multicast address of the heaps, to check that; and whether to check its sums.
         multicast: u64,
         sums: u64,
@@ -311,7 +311,9 @@ shared_structs! {
         own_input: u32,
         own_output: u32,
         /// Whether this rank's own piece goes to its output.
-        keeps_own: u64,
+        keeps_own: u32,
+        /// The bits of the ranks from 64 up in those four sets. Only the kernel for any shape has so many ranks.
+        upper_ranks: u8[4],
         /// For each hop in which all peers get the same packets: how much further than this rank's heap the multicast
         /// address of all heaps lies. Otherwise zero.
         multicast: u64[2],
@@ -445,7 +447,7 @@ shared_structs! {
         /// The fingerprint without its count and its peer.
         call: u64,
         signal: u64,
-        counts: u32[64],
+        counts: u32[72],
     }
 
     /// The executor's argument. Within a group's description, parts name one another by their offsets in it.
@@ -678,11 +680,12 @@ shared_structs! {
     /// As many as fit in the 4 KiB that every driver allows.
     ManyTransfers {
         group: TransferGroup,
-        starts: u8[128],
-        transfers: Transfer[160],
+        starts: u8[144],
+        transfers: Transfer[158],
     }
 }
 
+const _: () = assert!(MAX_RANKS == 72, "`upper_ranks`, `counts` and `starts` have room for so many");
 const _: () = assert!(CONTROL_REFUSALS + MAX_RANKS * REFUSAL_BYTES <= CONTROL_BYTES);
 const _: () = assert!(size_of::<ManyTransfers>() <= 4096 && size_of::<GroupArgs>() <= 4096);
 

@@ -1,15 +1,16 @@
 //! A back end that has never run on its hardware must earn trust: the first communicator on each of its GPUs sums known
-//! numbers, through the memory that it will go on to use.
+//! numbers, through the memory that it will go on to use. Sums never touch second heaps, so there it sends numbers too.
 
 use std::time::{Duration, Instant};
 
 use oxccl_bootstrap::{Failure, FailureKind, Team};
-use oxccl_plan::{Call, Collective as Kind, DataType};
+use oxccl_plan::{Call, Collective as Kind, DataType, RankSet};
 use parking_lot::Mutex;
 
 use crate::driver::{Address, Device, DriverError, Result};
 use crate::launch::Engine;
 use crate::launch::collective::{Buffer, Collective, Scale};
+use crate::launch::transfers::Transfer;
 use crate::memory::allocation::Allocation;
 use crate::memory::first_complaint;
 
@@ -33,12 +34,14 @@ fn term(round: usize, rank: usize, index: usize) -> f32 {
 impl Engine {
     /// With all ranks, which all get the same verdict. It leaves the engine as it was after set-up.
     pub(crate) fn check_self(&mut self, team: &Team) -> std::result::Result<(), Failure> {
-        let data = Allocation::new(&self.device, 4 * MOST)?;
+        let data = Allocation::new(&self.device, 4 * MOST * (1 + self.second_peers(team).len()))?;
         let info = self.device.info().clone();
         for (round, count) in COUNTS.into_iter().enumerate() {
             let fault = self.sum(team, data.address(), round, count).unwrap_or_else(|error| Some(error.0));
+            let of_sends = self.swap(team, data.address(), round, count).unwrap_or_else(|error| Some(error.0));
             let place = format!("rank {} ({}, {})", team.rank(), info.name, info.architecture);
-            let complaint = fault.map(|fault| format!("in an all-reduce of {count} floats on {place}, {fault}"));
+            let complaint = (fault.map(|fault| format!("in an all-reduce of {count} floats on {place}, {fault}")))
+                .or(of_sends.map(|fault| format!("in sends of {count} floats to {place}, {fault}")));
             if let Some(complaint) = first_complaint(team, "check the first collective", complaint)? {
                 // A kernel that is stuck may still use them.
                 std::mem::forget((data, self.resources.clone()));
@@ -77,6 +80,38 @@ impl Engine {
         Ok(values.into_iter().enumerate().find_map(|(index, found)| {
             let expected: f32 = (0..team.size()).map(|rank| term(round, rank, index)).sum();
             (found != expected).then(|| format!("element {index} is {found} and not {expected}"))
+        }))
+    }
+
+    fn second_peers(&self, team: &Team) -> RankSet {
+        if self.through_host { self.mapped_peers.without(team.rank()) } else { RankSet::default() }
+    }
+
+    /// What is wrong with one message from each peer with which this rank has second heaps, if anything.
+    fn swap(&mut self, team: &Team, address: Address, round: usize, count: usize) -> Result<Option<String>> {
+        let peers = self.second_peers(team);
+        if peers.is_empty() {
+            return Ok(None);
+        }
+        let transfer = |kind, root, row: usize| Transfer {
+            call: Call { root, ..Call::new(kind, count, DataType::F32) },
+            buffer: Buffer { address: address + (4 * count * row) as u64, window: None },
+        };
+        let both_ways = |(peer, row)| [transfer(Kind::Send, peer, 0), transfer(Kind::Recv, peer, row)];
+        let transfers = Vec::from_iter(peers.iter().zip(1..).flat_map(both_ways));
+        let mut values = Vec::from_iter((0..count).map(|index| term(round, team.rank(), index)));
+        values.resize(count * (1 + peers.len()), -1.0);
+        // SAFETY: the values and the allocation hold a row for this rank and for each peer, and the stream is live.
+        unsafe {
+            self.stream.copy(address, values.as_ptr() as Address, 4 * values.len())?;
+            self.enqueue_transfers(&transfers, 0, self.stream.handle)?;
+            self.await_own_stream()?;
+            self.stream.copy(values.as_mut_ptr() as Address, address, 4 * values.len())?;
+        }
+        Ok(peers.iter().zip(values.chunks(count).skip(1)).find_map(|(peer, row)| {
+            let index = (0..count).find(|&index| row[index] != term(round, peer, index))?;
+            let (sender, found, expected) = (team.name_ranks([peer]), row[index], term(round, peer, index));
+            Some(format!("element {index} of the message from {sender} is {found} and not {expected}"))
         }))
     }
 

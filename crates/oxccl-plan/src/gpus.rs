@@ -197,7 +197,7 @@ impl GpuTeam<'_> {
         distinct.sort_unstable();
         distinct.dedup();
         let mut limits = Limits { link: f64::INFINITY, memory: f64::INFINITY, hop: LOCAL_HOP_SECONDS };
-        for &gpu in &distinct {
+        for (&gpu, egress) in distinct.iter().zip(machine.egress_bandwidths(&distinct)) {
             let peers: Vec<GpuId> = distinct.iter().copied().filter(|&peer| peer != gpu).collect();
             let ranks_on_it = gpus.iter().filter(|&&other| other == gpu).count() as f64;
             // A byte that is moved is read once and written once.
@@ -205,7 +205,7 @@ impl GpuTeam<'_> {
             if let Some(link) = through_host {
                 limits = Limits { link, hop: HOST_STAGING_HOP_SECONDS, ..limits };
             } else if !peers.is_empty() {
-                limits.link = limits.link.min(machine.egress_bandwidth(gpu, &peers) / ranks_on_it);
+                limits.link = limits.link.min(egress / ranks_on_it);
                 limits.hop = peers.iter().map(|&peer| machine.path(gpu, peer).latency).fold(limits.hop, f64::max);
             }
         }

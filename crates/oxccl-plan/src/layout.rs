@@ -16,7 +16,8 @@ impl std::fmt::Display for PlanError {
 
 impl std::error::Error for PlanError {}
 
-/// The ranks of each host. Hosts are numbered in the order of their lowest ranks.
+/// The ranks of each host. Hosts are numbered in the order of their lowest ranks. For calls on GPUs, a whole
+/// [rack](Self::in_racks) counts as one host, here and in all plans.
 ///
 /// A rank's *position* is its place when all ranks are sorted by host, and then by rank. A host's ranks have consecutive
 /// positions, whatever their numbers.
@@ -62,6 +63,27 @@ impl HostLayout {
     /// Equal hosts with consecutive ranks.
     pub fn uniform(hosts: usize, ranks_per_host: usize) -> Result<Self, PlanError> {
         Self::new((0..hosts).flat_map(|host| std::iter::repeat_n(host, ranks_per_host)))
+    }
+
+    /// The layout in which the hosts of each fabric are one. A fabric of more than `most_ranks` is cut between hosts
+    /// into parts of about equal size.
+    pub fn in_racks<Fabric: Ord>(&self, fabric_of_host: impl Fn(usize) -> Option<Fabric>, most_ranks: usize) -> Self {
+        let (mut fabrics, most) = (BTreeMap::<Fabric, Vec<usize>>::new(), most_ranks.min(MAX_RANKS));
+        for (host, fabric) in (0..self.hosts()).filter_map(|host| Some((host, fabric_of_host(host)?))) {
+            fabrics.entry(fabric).or_default().push(host);
+        }
+        let (mut first_in_rack, size) = (Vec::from_iter(0..self.hosts()), |host: usize| self.members(host).len());
+        for hosts in fabrics.values() {
+            let all: usize = hosts.iter().map(|&host| size(host)).sum();
+            let (even, mut first, mut ranks) = (all.div_ceil(all.div_ceil(most)), hosts[0], 0);
+            for &host in hosts {
+                if ranks >= even || ranks + size(host) > most {
+                    (first, ranks) = (host, 0);
+                }
+                (first_in_rack[host], ranks) = (first, ranks + size(host));
+            }
+        }
+        Self::new((0..self.ranks()).map(|rank| first_in_rack[self.host_of(rank)])).expect("no rack is too large")
     }
 
     /// How many ranks there are.

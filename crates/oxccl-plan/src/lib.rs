@@ -44,7 +44,7 @@ pub use links::Links;
 pub use norm::{Bias, Fp8Output, Norm};
 pub use parts::{MOST_JOINED_CALLS, Part};
 pub use plan::{Algorithm, Plan, Protocol};
-pub use ranks::{MAX_RANKS, MAX_WORLD, RankSet};
+pub use ranks::{MAX_HOST_RANKS, MAX_RANKS, MAX_WORLD, RankSet};
 pub use rounds::{Lead, Round, Rounds};
 pub use route::{Combine, Route};
 pub use schedule::{SCHEDULE_STAGING_BYTES, Schedule, ScheduledPlan};

@@ -2,20 +2,22 @@
 
 use std::fmt;
 
-/// The most ranks that one domain holds.
-pub const MAX_RANKS: usize = 64;
+/// The most ranks that one domain holds: the GPUs of a rack.
+pub const MAX_RANKS: usize = 72;
+/// The most of them on one host.
+pub const MAX_HOST_RANKS: usize = 64;
 /// The most ranks on all hosts together: a [`Fingerprint`](crate::Fingerprint) has room for no higher root.
 pub const MAX_WORLD: usize = 1 << 15;
 
 /// A set of ranks below [`MAX_RANKS`]; bit `r` stands for rank `r`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
-pub struct RankSet(pub u64);
+pub struct RankSet(pub u128);
 
 impl RankSet {
     /// Ranks `0..ranks`, where `ranks` is at least one.
     #[inline]
     pub const fn all(ranks: usize) -> Self {
-        Self(u64::MAX >> (MAX_RANKS - ranks))
+        Self(u128::MAX >> (128 - ranks))
     }
 
     /// Just `rank`.
@@ -52,6 +54,12 @@ impl RankSet {
     #[inline]
     pub const fn position(self, rank: usize) -> usize {
         Self(self.0 & ((1 << rank) - 1)).len()
+    }
+
+    /// The bits of the ranks below 64, which are all that a host has, and those of the others.
+    #[inline]
+    pub const fn words(self) -> [u64; 2] {
+        [self.0 as u64, (self.0 >> 64) as u64]
     }
 
     /// The members, in rank order.
@@ -93,6 +101,6 @@ mod tests {
     fn runs_are_shown_as_ranges() {
         assert_eq!(RankSet::only(63).to_string(), "rank 63");
         assert_eq!(RankSet::all(6).without(3).without(4).to_string(), "ranks 0-2, 5");
-        assert_eq!(RankSet::all(64).to_string(), "ranks 0-63");
+        assert_eq!(RankSet::all(72).to_string(), "ranks 0-71");
     }
 }

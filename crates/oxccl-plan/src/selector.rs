@@ -2,12 +2,10 @@
 
 use std::sync::Arc;
 
-use crate::cluster::{Cluster, GIN_COLLECTIVES, GinBackEnd, GinMeans, Limit, ProgramPlan};
+use crate::cluster::{Cluster, GIN_COLLECTIVES, GIN_RANKS, GinBackEnd, GinMeans, Limit, ProgramPlan};
 use crate::program::Recipe;
 use crate::schedule::Schedules;
-use crate::{
-    AlgorithmFilter, Call, DataType, Domain, GinWish, Links, MAX_RANKS, NetworkAlgorithm, Op, Plan, ScheduledPlan,
-};
+use crate::{AlgorithmFilter, Call, DataType, Domain, GinWish, Links, NetworkAlgorithm, Op, Plan, ScheduledPlan};
 
 /// Segments of these powers of two in bytes tell whether GIN ever wins.
 const TRIED_BITS: std::ops::RangeInclusive<u32> = 10..=30;
@@ -80,7 +78,7 @@ impl Selector {
     pub fn with_gin(&self, means: GinMeans) -> Self {
         let (layout, mut selector) =
             (self.cluster.layout(), Self { gin: None, gin_rules: Default::default(), ..self.clone() });
-        if !(2..=MAX_RANKS).contains(&layout.ranks()) {
+        if !(2..=GIN_RANKS).contains(&layout.ranks()) {
             return selector;
         }
         selector.gin = Some(means);

@@ -28,6 +28,7 @@ mod models;
 mod overview;
 mod path;
 mod peer_access;
+mod rack;
 mod rings;
 mod warnings;
 mod without;

@@ -84,12 +84,12 @@ const MODELS: &[Model] = &[
     },
     Model {
         name: "pod",
-        description: "one tray of a 72-GPU NVIDIA GB200 fabric: 4 GPUs with 18 NVLinks and C2C, 4 NICs of 400 Gb/s",
+        description: "one of the 18 hosts of an NVIDIA GB200 NVL72 rack: 4 GPUs with 18 NVLinks and C2C, 4 NICs of 400 Gb/s",
         layout: Layout { gpu: "gb200", processor: Processor::Grace, groups: 4, ..NIC_PER_GPU },
     },
     Model {
         name: "ualoe-pod",
-        description: "one tray of a 72-GPU AMD MI455X fabric: 4 GPUs on UALoE switches, 4 NICs of 800 Gb/s",
+        description: "one of the 18 hosts of an AMD MI455X rack: 4 GPUs on UALoE switches, 4 NICs of 800 Gb/s",
         layout: Layout {
             gpu: "mi455x",
             processor: Processor::Epyc,

@@ -125,16 +125,19 @@ impl Machine {
         let mut group = [peers, &[gpu]].concat();
         group.sort_unstable();
         group.dedup();
-        let mut flows = vec![0.0; self.links.len() * 2];
-        let mut mine = Vec::new();
-        for &from in &group {
-            for hop in group.iter().flat_map(|&to| self.path(from, to).hops) {
-                flows[hop.edge()] += 1.0;
-                mine.extend((from == gpu).then_some(hop));
-            }
-        }
-        let slowest = mine.iter().map(|hop| self.links[hop.link.0].bandwidth / flows[hop.edge()]).reduce(f64::min);
-        slowest.map_or(self.gpus[gpu.0].copy_bandwidth(), |per_peer| per_peer * (group.len() - 1) as f64)
+        self.egress_bandwidths(&group)[group.partition_point(|&other| other < gpu)]
+    }
+
+    /// The same for each of a group of distinct GPUs.
+    pub fn egress_bandwidths(&self, group: &[GpuId]) -> Vec<f64> {
+        let hops_from = |&from: &GpuId| Vec::from_iter(group.iter().flat_map(|&to| self.path(from, to).hops));
+        let (hops, mut flows) = (Vec::from_iter(group.iter().map(hops_from)), vec![0.0; self.links.len() * 2]);
+        hops.iter().flatten().for_each(|hop| flows[hop.edge()] += 1.0);
+        let egress = |(gpu, own): (&GpuId, &Vec<Hop>)| {
+            let slowest = own.iter().map(|hop| self.links[hop.link.0].bandwidth / flows[hop.edge()]).reduce(f64::min);
+            slowest.map_or(self.gpus[gpu.0].copy_bandwidth(), |per_peer| per_peer * (group.len() - 1) as f64)
+        };
+        group.iter().zip(&hops).map(egress).collect()
     }
 
     /// The link that fills first when all of `paths` carry equal traffic, and the bytes a second that each then gets.
@@ -160,7 +163,7 @@ impl Machine {
         self.exits.get(&from).into_iter().flatten().copied()
     }
 
-    fn hop(&self, from: Node, to: Node) -> Option<Hop> {
+    pub(crate) fn hop(&self, from: Node, to: Node) -> Option<Hop> {
         self.exits(from).find(|hop| hop.to == to)
     }
 

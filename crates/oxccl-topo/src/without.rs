@@ -5,13 +5,13 @@ use crate::xml::{Class, Element};
 use crate::{BusId, GpuId, Machine, NicId, Node, TopoError, assemble};
 
 const FORMS: &str = "name a GPU (gpu3), a NIC (nic1, mlx5_0), a bus id, the links between two GPUs (gpu0-gpu1), \
-                     or some of them (gpu0-gpu1/2, gpu0-switch/1)";
+                     some of them (gpu0-gpu1/2, gpu0-switch/1), or the fabric between hosts (fabric)";
 
 impl Machine {
     /// This machine without some of its parts. Names stay as they were; ids close up.
     ///
     /// A part is a GPU (`gpu3`), a NIC (`nic1`, or a port's name), either one's bus id, all the NVLinks or xGMI links
-    /// between two ends (`gpu0-gpu1`, `0-1`, `gpu0-switch`), or a number of those (`gpu0-switch/2`).
+    /// between two ends (`gpu0-gpu1`, `0-1`, `gpu0-switch`), a number of those (`gpu0-switch/2`), or `fabric`.
     pub fn without(&self, parts: &[impl AsRef<str>]) -> Result<Self, TopoError> {
         let mut system = self.system.clone();
         for part in parts.iter().map(|part| part.as_ref().trim()) {
@@ -29,6 +29,11 @@ impl Machine {
 
     /// Edits `system`, and says what went.
     fn remove(&self, system: &mut Element, part: &str) -> Result<String, String> {
+        if part.eq_ignore_ascii_case("fabric") {
+            self.gpus.iter().find(|gpu| gpu.fabric.is_some()).ok_or("no GPU is in a fabric between hosts")?;
+            system.find_mut("gpu").into_iter().for_each(|gpu| gpu.unset("fabric_pod"));
+            return Ok("the fabric between hosts".to_owned());
+        }
         let Some(node) = self.node_called(part) else { return self.remove_links(system, part) };
         let name = self.name(node);
         match node {

@@ -13,6 +13,7 @@ mod history;
 mod link;
 mod node;
 mod presence;
+mod rack;
 mod shared;
 #[cfg(test)]
 mod simulation;

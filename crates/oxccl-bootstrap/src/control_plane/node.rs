@@ -29,6 +29,9 @@ pub(crate) enum Message {
     Failed(Failure),
     Goodbye,
     Note(Vec<u8>),
+    /// The sender's part in the next step of its rack.
+    Post(Vec<u8>),
+    Count(u16, u64),
 }
 
 /// A collective that this rank and another started as different calls.
@@ -63,6 +66,9 @@ pub(crate) struct Node {
     pub failure: Option<Failure>,
     pub mismatch: Option<Mismatch>,
     pub notes: Vec<Vec<u8>>,
+    /// From the ranks of this one's rack: their posts that are unread, oldest first, and their counts.
+    pub posts: BTreeMap<usize, Vec<Vec<u8>>>,
+    pub counts: BTreeMap<(usize, u16), u64>,
     /// The number of the last call that neighbours were told of, in each sequence.
     told: [Option<u64>; 3],
     heard: BTreeMap<(Sequence, usize), Vec<(u64, u64)>>,
@@ -83,6 +89,8 @@ impl Node {
             failure: None,
             mismatch: None,
             notes: Vec::new(),
+            posts: BTreeMap::new(),
+            counts: BTreeMap::new(),
             told: [None; 3],
             heard: BTreeMap::new(),
             censuses: BTreeMap::new(),
@@ -136,6 +144,14 @@ impl Node {
             Message::Census(census) if census.is_well_formed(size) => self.merge(census),
             Message::Note(note) if note.len() <= ControlBlock::MAX_NOTE => {
                 self.notes.extend((self.notes.len() < MAX_NOTES).then_some(note));
+            }
+            // No peer can be more than one step ahead.
+            Message::Post(post) if self.posts.get(&peer).is_none_or(|posts| posts.len() < 2) => {
+                self.posts.entry(peer).or_default().push(post);
+            }
+            Message::Count(key, count) => {
+                let known = self.counts.entry((peer, key)).or_default();
+                *known = count.max(*known);
             }
             Message::Failed(failure) if failure.ranks.iter().all(|&rank| rank < size) => self.fail(failure),
             _ => self.fail(self.roster.junk_from(peer)),

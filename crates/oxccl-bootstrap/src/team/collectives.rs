@@ -34,8 +34,7 @@ impl Team {
                 let (len, part) = step.gather(&own)?.swap_remove(0);
                 bytes.extend(part);
                 if bytes.len() == len {
-                    let block = step.block;
-                    return decode_value(&bytes, &step.title, block.world_rank(0), || block.describe_rank(0));
+                    return decode_value(&bytes, &step.title, self.world_rank(0), || step.describe(0));
                 }
             }
         })
@@ -81,7 +80,7 @@ impl Team {
         if let Some(failure) = block.failure() {
             return Err(failure);
         }
-        let mut step = Step { block, title: title_of(label, operation), round: &mut round };
+        let mut step = Step { team: self, block, title: title_of(label, operation), round: &mut round };
         let outcome = check_label("step label", label).and_then(|()| body(&mut step));
         outcome.map_err(|failure| block.fail_during(&step.title, failure))
     }
@@ -89,27 +88,35 @@ impl Team {
 
 /// A collective in progress.
 struct Step<'a> {
+    team: &'a Team,
     block: &'a ControlBlock,
     title: String,
     round: &'a mut u64,
 }
 
 impl Step<'_> {
+    fn describe(&self, rank: usize) -> String {
+        self.team.members()[rank].describe(self.team.world_rank(rank))
+    }
+
     fn gather<T: Serialize + DeserializeOwned>(&mut self, value: &T) -> Result<Vec<T>, Failure> {
         let value = encode_value(value)?;
         *self.round = self.round.wrapping_add(1);
-        let posts = self.block.exchange(&self.title, *self.round, &[encode(&self.title), value].concat())?;
+        let mine = [encode(&self.title), value].concat();
+        let posts = match self.team.control_plane() {
+            Some(plane) => plane.exchange_among(&self.team.world_ranks, &self.title, *self.round, &mine)?,
+            None => self.block.exchange(&self.title, *self.round, &mine)?,
+        };
         let posts: Vec<(&str, &[u8])> =
             posts.iter().map(|post| postcard::take_from_bytes(post).unwrap_or_default()).collect();
 
         if let Some(rank) = posts.iter().position(|(title, _)| *title != posts[0].0) {
-            let [first, other] =
-                [0, rank].map(|rank| format!("{} is in {}", self.block.describe_rank(rank), posts[rank].0));
+            let [first, other] = [0, rank].map(|rank| format!("{} is in {}", self.describe(rank), posts[rank].0));
             let message = format!("ranks are in different steps: {first}, but {other}");
-            return Err(Failure::new(FailureKind::InvalidUsage, vec![self.block.world_rank(rank)], message));
+            return Err(Failure::new(FailureKind::InvalidUsage, vec![self.team.world_rank(rank)], message));
         }
         let decode = |(rank, (_, value)): (usize, &(&str, &[u8]))| {
-            decode_value(value, &self.title, self.block.world_rank(rank), || self.block.describe_rank(rank))
+            decode_value(value, &self.title, self.team.world_rank(rank), || self.describe(rank))
         };
         posts.iter().enumerate().map(decode).collect()
     }
@@ -121,6 +128,7 @@ impl Step<'_> {
         mine: Option<BorrowedFd<'_>>,
         mut each: impl FnMut(usize, OwnedFd) -> Result<(), Failure>,
     ) -> Result<(), Failure> {
+        assert!(!self.team.is_rack(), "no descriptor leaves its host");
         let secret = mine.map(|_| Secret::generate()).transpose()?;
         let open = |secret| LocalServer::open(secret)?.ok_or_else(|| io::Error::from(io::ErrorKind::AddrInUse));
         let mut server = secret.map(open).transpose()?;

@@ -1,4 +1,4 @@
-//! The ranks on one host, once they have joined.
+//! The ranks on one host, once they have joined; or those of a rack, whose GPUs share memory across hosts.
 
 mod collectives;
 pub mod export;
@@ -8,15 +8,24 @@ use std::fmt;
 use std::sync::{Arc, Mutex};
 
 use self::watcher::Watcher;
-use crate::{Alias, ControlBlock, Failure, Member, UniqueId};
+use crate::{Alias, ControlBlock, ControlPlane, Failure, Member, UniqueId};
 
 /// One rank's membership of a team. Dropping it leaves cleanly, as does a normal exit of the process.
 pub struct Team {
     id: UniqueId,
     members: Vec<Member>,
-    watcher: Watcher,
+    rank: usize,
+    world_ranks: Vec<usize>,
+    span: Span,
     /// The last round of its collectives. Locked for the whole of a collective.
     round: Mutex<u64>,
+}
+
+enum Span {
+    /// With the team of its rack, if it is in one.
+    Host(Watcher, Option<Box<Team>>),
+    /// With the control block of this rank's host.
+    Rack(Arc<ControlPlane>, Arc<ControlBlock>),
 }
 
 impl Team {
@@ -24,13 +33,50 @@ impl Team {
         let size = watcher.control_block().layout().size();
         let members = (0..size).map(|rank| watcher.control_block().layout().member(rank)).collect::<Option<_>>();
         let members = members.ok_or_else(|| std::io::Error::other("the team's control block was overwritten"))?;
-        Ok(Self { id: *id, members, watcher, round: Mutex::new(0) })
+        let block = watcher.control_block();
+        let (rank, world_ranks) = (block.rank(), (0..size).map(|rank| block.world_rank(rank)).collect());
+        Ok(Self { id: *id, members, rank, world_ranks, span: Span::Host(watcher, None), round: Mutex::new(0) })
+    }
+
+    /// A team of these ranks of the whole job, in ascending order, which include this one. Each of them makes one.
+    /// Its steps go over the control plane, so it shares no descriptors and no host memory. It fails with this team.
+    pub fn across_hosts(&self, control_plane: &Arc<ControlPlane>, ranks: &[usize]) -> Team {
+        Self {
+            id: self.id,
+            members: ranks.iter().map(|&rank| control_plane.members()[rank].clone()).collect(),
+            rank: ranks.binary_search(&control_plane.rank()).expect("the rank is a member"),
+            world_ranks: ranks.to_vec(),
+            span: Span::Rack(control_plane.clone(), self.control_block().clone()),
+            round: Mutex::new(0),
+        }
+    }
+
+    /// Makes a team from [`Self::across_hosts`] that of this rank's GPU.
+    pub fn set_rack(&mut self, rack: Team) {
+        if let Span::Host(_, own) = &mut self.span {
+            *own = Some(rack.into());
+        }
+    }
+
+    /// The ranks whose GPUs may map this one's memory: those of its rack, or else this team.
+    pub fn of_gpus(&self) -> &Team {
+        if let Span::Host(_, Some(rack)) = &self.span { rack } else { self }
+    }
+
+    /// What joins its ranks, if they are a rack.
+    pub fn control_plane(&self) -> Option<&Arc<ControlPlane>> {
+        if let Span::Rack(control_plane, _) = &self.span { Some(control_plane) } else { None }
+    }
+
+    /// Whether its ranks are on several hosts.
+    pub fn is_rack(&self) -> bool {
+        self.control_plane().is_some()
     }
 
     /// This rank's number in the team.
     #[inline]
     pub fn rank(&self) -> usize {
-        self.control_block().rank()
+        self.rank
     }
 
     /// The number of ranks.
@@ -42,7 +88,7 @@ impl Team {
     /// The number in the whole job of the team's `rank`.
     #[inline]
     pub fn world_rank(&self, rank: usize) -> usize {
-        self.control_block().world_rank(rank)
+        self.world_ranks[rank]
     }
 
     /// The team's `ranks` for a message, by their numbers in the whole job and under the launcher.
@@ -60,16 +106,20 @@ impl Team {
         &self.members
     }
 
-    /// The state that all ranks share.
+    /// The state that all ranks of this host share.
     #[inline]
     pub fn control_block(&self) -> &Arc<ControlBlock> {
-        self.watcher.control_block()
+        match &self.span {
+            Span::Host(watcher, _) => watcher.control_block(),
+            Span::Rack(_, control_block) => control_block,
+        }
     }
 
     /// Has the watcher thread call `callback` now and about every 20 ms, in place of any earlier one, also after a
     /// failure. Dropping the team waits for a running call, then drops the callback. A panic in it fails the team.
     pub fn on_tick(&self, callback: Box<dyn FnMut(&ControlBlock) + Send>) {
-        self.watcher.on_tick(callback);
+        let Span::Host(watcher, _) = &self.span else { panic!("only a host's team has a watcher") };
+        watcher.on_tick(callback);
     }
 }
 

@@ -6,7 +6,7 @@ use anyhow::{Result, bail, ensure};
 use clap::ValueEnum;
 use clap::builder::{ArgPredicate, RangedU64ValueParser};
 use oxccl_core::raw::{DataType, ExpertLayout, Op};
-use oxccl_plan::MAX_RANKS;
+use oxccl_plan::MAX_HOST_RANKS;
 
 use super::case::Kind;
 use crate::output;
@@ -199,7 +199,7 @@ impl Args {
             self.ranks = self.ranks.or((!is_launched).then_some(1));
             return Ok(());
         }
-        ensure!(ranks <= MAX_RANKS, "-g and -t make {ranks} ranks, and the most is {MAX_RANKS}");
+        ensure!(ranks <= MAX_HOST_RANKS, "-g and -t make {ranks} ranks, and the most is {MAX_HOST_RANKS}");
         ensure!(
             !self.processes && self.ranks.is_none_or(|given| given == ranks),
             "-g and -t make {ranks} ranks in one process, which --ranks or --processes contradicts"

@@ -89,7 +89,7 @@ pub fn on_ranks(mut args: Args, name: &'static str, work: Work) -> Result<ExitCo
     }
 
     let gpus = bench.gpu_count()?;
-    let ranks = bench.args.ranks.unwrap_or(gpus.clamp(2, oxccl_plan::MAX_RANKS));
+    let ranks = bench.args.ranks.unwrap_or(gpus.clamp(2, oxccl_plan::MAX_HOST_RANKS));
     bench.check(ranks, ranks)?;
     let processes_take_turns = match &bench.driver {
         Some(driver) => ranks > gpus && !driver.device(0)?.info().runs_processes_together,

@@ -42,7 +42,7 @@ pub struct Args {
 }
 
 pub fn rank_count() -> RangedU64ValueParser<usize> {
-    (1..=oxccl_plan::MAX_RANKS as u64).into()
+    (1..=oxccl_plan::MAX_HOST_RANKS as u64).into()
 }
 
 fn seconds(text: &str) -> Result<Duration, &'static str> {

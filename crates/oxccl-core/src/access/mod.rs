@@ -14,6 +14,7 @@ use oxccl_bootstrap::{Failure, Team};
 use oxccl_gpu::device_api::{Flat, FlatWindow, MulticastWindow, PinnedPages, WindowHead, WindowTable};
 use oxccl_gpu::driver::Device;
 use oxccl_gpu::{Allocation, Engine};
+use oxccl_plan::HostLayout;
 
 use self::kernel_queues::KernelQueues;
 use self::reach::Reach;
@@ -62,18 +63,25 @@ pub struct Access {
     pub has_local_sockets: bool,
     /// Whether a device communicator has been made for kernels that were built with NVIDIA's headers.
     pub has_nvidia_kernels: bool,
+    is_in_rack: bool,
     is_settled: bool,
 }
 
 impl Access {
-    /// With all ranks, which must pass a barrier before they use it.
-    pub fn new(team: &Team, health: &Arc<Health>, engine: Option<&Engine>, config: &Config) -> Result<Self, Failure> {
+    /// With all ranks, which must pass a barrier before they use it. The team and the layout are those of the GPUs.
+    pub fn new(
+        team: &Team,
+        layout: &HostLayout,
+        health: &Arc<Health>,
+        engine: Option<&Engine>,
+        config: &Config,
+    ) -> Result<Self, Failure> {
         let (settings, device) = (&config.settings, engine.map(Engine::device));
         let mut access = Self {
             proxy: None,
             network: None,
             remote: None,
-            reach: Reach::new(team, health, engine, settings)?,
+            reach: Reach::new(team, layout, health, engine, settings)?,
             table: None,
             device_comms: Vec::new(),
             kept: Vec::new(),
@@ -82,6 +90,7 @@ impl Access {
             uses_multicast: false,
             has_local_sockets: false,
             has_nvidia_kernels: false,
+            is_in_rack: team.is_rack(),
             is_settled: false,
         };
         if let Some(control_plane) = &health.control_plane {
@@ -109,8 +118,10 @@ impl Access {
         Ok(self.proxy.as_ref().expect("it has just been started"))
     }
 
-    fn lsa_parts<'w>(&self, window: &'w RegisteredWindow) -> Option<&'w [Span]> {
-        window.shared.as_ref().ok().map(|(parts, _)| &parts[self.reach.first_local_rank..][..self.reach.lsa_size])
+    /// A window in host memory has no parts on the other hosts of a rack.
+    pub fn lsa_parts<'w>(&self, window: &'w RegisteredWindow) -> Option<&'w [Span]> {
+        let (parts, _) = window.shared.as_ref().ok().filter(|_| window.on_gpu || !self.is_in_rack)?;
+        Some(&parts[self.reach.first_local_rank..][..self.reach.lsa_size])
     }
 
     fn add_region(&self, window: &RegisteredWindow, device: Option<&Arc<dyn Device>>) {
@@ -123,7 +134,7 @@ impl Access {
         proxy.add_region(key, unsafe { Region::window(own, window.on_gpu, parts) }.with_registration(registration));
     }
 
-    /// With all ranks on this host: makes a new window known to kernels and to the proxy.
+    /// With all ranks of `team`: makes a new window known to kernels and to the proxy.
     pub fn publish(
         &mut self,
         window: &mut RegisteredWindow,
@@ -141,7 +152,7 @@ impl Access {
         Ok(())
     }
 
-    /// With all ranks on this host. The inner error is the same on all of them.
+    /// With all ranks of `team`. The inner error is the same on all of them.
     pub fn add_multicast(
         &mut self,
         window: &mut RegisteredWindow,

@@ -2,6 +2,7 @@
 
 use oxccl_bootstrap::{Failure, Team};
 use oxccl_gpu::Engine;
+use oxccl_plan::HostLayout;
 
 use crate::config::settings::Settings;
 use crate::health::Health;
@@ -38,10 +39,10 @@ pub fn gin_type_of(number: i64, source: &str) -> Result<GinType, String> {
 pub struct Reach {
     pub rank: usize,
     pub size: usize,
-    /// LSA teams are runs of this many ranks, each on one host.
+    /// LSA teams are runs of this many ranks, each on one host or in one rack.
     pub lsa_size: usize,
     pub lsa_rank: usize,
-    /// The number on this host of the LSA team's first rank.
+    /// The number on this host, or in its rack, of the LSA team's first rank.
     pub first_local_rank: usize,
     /// Why there is no device API.
     pub obstacle: Option<&'static str>,
@@ -54,8 +55,8 @@ pub struct Reach {
 }
 
 /// The largest number that divides every run of ranks on one host.
-fn team_size(hosts: &[u32]) -> usize {
-    let runs = || hosts.chunk_by(|a, b| a == b).map(<[u32]>::len);
+fn team_size(hosts: &[usize]) -> usize {
+    let runs = || hosts.chunk_by(|a, b| a == b).map(<[usize]>::len);
     let shortest = runs().min().unwrap_or(1);
     (1..=shortest).rev().find(|&size| runs().all(|run| run.is_multiple_of(size))).unwrap_or(1)
 }
@@ -64,12 +65,13 @@ impl Reach {
     /// With all ranks.
     pub(crate) fn new(
         team: &Team,
+        layout: &HostLayout,
         health: &Health,
         engine: Option<&Engine>,
         settings: &Settings,
     ) -> Result<Self, Failure> {
         let (rank, size) = (health.rank_table.rank, health.rank_table.members.len());
-        let mut lsa_size = health.control_plane.as_ref().map_or(size, |control_plane| team_size(control_plane.hosts()));
+        let mut lsa_size = team_size(&Vec::from_iter((0..size).map(|rank| layout.host_of(rank))));
         let (mut obstacle, mut multimem_obstacle) = (Some("the communicator is on the CPU"), None);
         if let Some(engine) = engine {
             let device = engine.device();

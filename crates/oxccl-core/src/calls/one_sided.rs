@@ -44,7 +44,7 @@ pub(super) struct Checked {
     /// An address, or for a peer on another host a place in its window.
     output: usize,
     window: Option<WindowId>,
-    /// The peer's number on this host, if it is here.
+    /// The peer's number on this host, or for a call in a stream in its rack, if it is there.
     local_rank: Option<usize>,
     signal: usize,
     stream: Option<Stream>,
@@ -64,7 +64,7 @@ impl OneSided {
         if signal >= SIGNALS {
             return Err(refusal(&call, format_args!("signal is {signal}, but the signals are 0 to {}", SIGNALS - 1)));
         }
-        let local_rank = shared.health.rank_table.local.iter().position(|&rank| rank == peer);
+        let local_rank = shared.health.team(stream.is_some()).binary_search(&peer).ok();
         let Self::Put { payload: Some(Payload { input, window, offset, .. }), .. } = self else {
             return Ok(Checked { call, input: Span::default(), output: 0, window: None, local_rank, signal, stream });
         };
@@ -101,7 +101,7 @@ impl Checked {
 pub(super) unsafe fn put(shared: &Shared, state: &mut CommState, calls: &[Checked]) -> Result<()> {
     // SAFETY: the caller vouches for all of it.
     unsafe { remote(shared, state, calls, Collective::Put) }?;
-    for &Checked { input, output, window, local_rank, signal, stream, .. } in
+    for &Checked { call, input, output, window, local_rank, signal, stream } in
         calls.iter().filter(|work| work.call.collective == Collective::Put)
     {
         let Some(local_rank) = local_rank else { continue };
@@ -110,7 +110,7 @@ pub(super) unsafe fn put(shared: &Shared, state: &mut CommState, calls: &[Checke
             (Some(_), Some(_)) => state.windows.writers.begin_on_gpu(),
             (None, _) => {}
         }
-        let is_wanted = window.map_or(Ok(true), |window| is_still_wanted(shared, state, window, local_rank));
+        let is_wanted = window.map_or(Ok(true), |window| is_still_wanted(shared, state, window, call.root));
         if is_wanted != Ok(true) {
             state.windows.writers.end();
             is_wanted?;
@@ -137,14 +137,19 @@ pub(super) unsafe fn put(shared: &Shared, state: &mut CommState, calls: &[Checke
     Ok(())
 }
 
-/// Whether a peer on this host still takes puts into a window. One that has left waits for nothing more.
-fn is_still_wanted(shared: &Shared, state: &CommState, window: WindowId, local_rank: usize) -> Result<bool> {
+/// Whether a peer that shares memory still takes puts into a window. One that has left waits for nothing more.
+fn is_still_wanted(shared: &Shared, state: &CommState, window: WindowId, peer: usize) -> Result<bool> {
+    let (rank_table, retirements) = (&shared.health.rank_table, &state.windows.retirements);
     shared.health.check()?;
-    if shared.health.control_block.has_left(local_rank) {
+    if shared.health.knows_to_have_left(peer) {
         return Ok(false);
     }
-    if state.windows.retirements.has_retired(window.tenant(), local_rank) {
-        shared.health.publish(&Fault::LatePut { peer: local_rank });
+    let has_retired = match rank_table.local.binary_search(&peer) {
+        Ok(local_rank) => retirements.has_retired(window.tenant(), local_rank),
+        Err(_) => retirements.has_retired_across(window.tenant(), peer),
+    };
+    if has_retired {
+        shared.health.publish(&Fault::LatePut { peer });
         return Err(shared.health.error());
     }
     Ok(true)

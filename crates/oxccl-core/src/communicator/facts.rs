@@ -6,7 +6,8 @@ use crate::{Communicator, UniqueId};
 
 /// The most ranks of a communicator.
 pub const MAX_WORLD: usize = oxccl_plan::MAX_WORLD;
-const _: () = assert!(MAX_WORLD == oxccl_bootstrap::MAX_WORLD && oxccl_plan::MAX_RANKS == oxccl_bootstrap::MAX_RANKS);
+const _: () =
+    assert!(MAX_WORLD == oxccl_bootstrap::MAX_WORLD && oxccl_plan::MAX_HOST_RANKS == oxccl_bootstrap::MAX_RANKS);
 
 /// Whether some thread is in a call, which giving up a window would have to wait for.
 pub fn is_in_call(comm: &Communicator) -> bool {

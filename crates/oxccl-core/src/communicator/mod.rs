@@ -2,6 +2,7 @@
 
 mod confirmation;
 pub mod facts;
+mod gpu_team;
 pub mod registered;
 pub mod state;
 pub mod suspension;
@@ -99,7 +100,7 @@ impl Communicator {
             health.device_status.get_or_init(|| engine.device_status().clone());
             let (info, blocks, mib) =
                 (engine.device().info(), engine.domain().channels, engine.device_bytes().iter().sum::<usize>() >> 20);
-            let staging = engine.describe_links(&state.team);
+            let staging = engine.describe_links(state.team.of_gpus());
             format!("GPU {} ({}, {}) with {blocks} blocks and {mib} MiB{staging}", info.ordinal, info.name, info.bus_id)
         });
         let (version, name, elapsed) = (env!("CARGO_PKG_VERSION"), &health.rank_table.name, started.elapsed());
@@ -328,7 +329,7 @@ fn leave(mut state: CommState, health: &Health) {
     gpu.engine.device_status().abort();
     let is_drained = gpu.engine.drain(Some(Instant::now() + ABORT_PATIENCE)).unwrap_or(true);
     // The watchdog, which would do so in time, ends with the team.
-    gpu.engine.device_status().excuse(RankSet::all(team.size()));
+    gpu.engine.device_status().excuse(RankSet::all(team.of_gpus().size()));
     health.publish_kernel_fault();
     if !is_drained || health.has_lost_a_call() {
         health.control_block.fail(health.rank_table.abortion());

@@ -5,18 +5,17 @@ use std::sync::Arc;
 
 use oxccl_bootstrap::{ControlPlane, Failure, FailureKind, Team, name_ranks};
 use oxccl_gpu::Engine;
-use oxccl_gpu::driver::{Device, hip};
+use oxccl_gpu::driver::hip;
 use oxccl_os::SharedMemory;
 use oxccl_plan::cluster::Cluster;
-use oxccl_plan::{AlgorithmFilter, Collective, HostLayout, Selector};
+use oxccl_plan::{AlgorithmFilter, HostLayout, Selector};
 use oxccl_proxy::Proxy;
-use oxccl_topo::{GpuId, Machine};
 use rustix::thread::{CpuSet, sched_getaffinity};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::access::Access;
-use crate::config::settings::Settings;
+use crate::communicator::gpu_team::connect_gpu;
 use crate::exec::copy_engines::CopyEngines;
 use crate::exec::gin_collectives;
 use crate::exec::network::{self, Network, all_gather};
@@ -30,7 +29,7 @@ use crate::{Config, Error};
 
 /// The team goes first, so that its watchdog has stopped before anything is freed.
 pub struct CommState {
-    /// The ranks on this host.
+    /// The ranks on this host. Those whose GPUs share memory are [`Team::of_gpus`].
     pub team: Team,
     /// All ranks, if there are other hosts.
     pub control_plane: Option<Arc<ControlPlane>>,
@@ -48,9 +47,9 @@ pub struct CommState {
 
 impl CommState {
     /// With all ranks. An error on any of them fails all.
-    pub fn connect(team: Team, health: &Arc<Health>, config: &Config) -> crate::Result<Self> {
+    pub fn connect(mut team: Team, health: &Arc<Health>, config: &Config) -> crate::Result<Self> {
         let control_plane = health.control_plane.clone();
-        let connect = || {
+        let mut connect = || {
             let device = config.open_gpu().map_err(Error::into_failure)?;
             let salt = (health.rank_table.rank == 0).then(|| RandomState::new().hash_one(()));
             let has_fnuz = device.as_ref().map(|device| hip::has_fnuz(device.info()));
@@ -65,13 +64,17 @@ impl CommState {
                 None => HostLayout::uniform(1, team.size()),
             };
             let (layout, settings) = (&layout.map_err(network::misuse)?, &config.settings);
-            let mut engine = device.map(|device| connect_gpu(&team, health, &device, layout, config)).transpose()?;
+            let connected = device.map(|device| connect_gpu(&mut team, health, &device, layout, config)).transpose()?;
+            let (mut engine, racks) = connected.unzip();
+            let gpu_layout = racks.as_ref().unwrap_or(layout);
             let windows = Windows::new(&team, engine.as_ref(), settings.maps_captured_buffers)?;
             let signals = Signals::new(&team)?;
-            let mut access = Access::new(&team, health, engine.as_ref(), config)?;
+            let mut access = Access::new(team.of_gpus(), gpu_layout, health, engine.as_ref(), config)?;
             let copy_engines = engine.as_mut().map(|engine| {
                 let (is_wanted, device) = (settings.copy_engines == Some(true), engine.device().clone());
-                CopyEngines::connect(&team, health, engine, is_wanted, || access.ensure_proxy(&[], health, &device))
+                CopyEngines::connect(team.of_gpus(), health, engine, is_wanted, || {
+                    access.ensure_proxy(&[], health, &device)
+                })
             });
             let copy_engines = copy_engines.transpose()?.flatten();
             let network = control_plane.as_deref().zip(access.proxy.as_ref());
@@ -79,8 +82,8 @@ impl CommState {
             network.iter().for_each(|network| _ = health.port.set(network.proxy.handle().clone()));
             let cpu = connect_cpu(&team, health, network.as_ref())?;
             let finish = |mut engine: Engine| {
-                let selector = match &network {
-                    Some(network) => network.for_gpu(&mut engine)?,
+                let selector = match network.as_ref().filter(|_| gpu_layout.hosts() > 1) {
+                    Some(network) => Network { layout: gpu_layout, ..*network }.for_gpu(&mut engine)?,
                     None => Selector::new(Cluster::of_host(*engine.domain()), network::filter(settings))
                         .with_links(engine.links().cloned()),
                 };
@@ -167,55 +170,6 @@ fn connect_cpu(team: &Team, health: &Arc<Health>, network: Option<&Network<'_>>)
     // SAFETY: the memory is fresh, as long as the engine asks for, and kept beside it.
     let engine = unsafe { oxccl_cpu::Engine::new(start, [team.rank(), team.size()], net, is_crowded, health.clone()) };
     Ok(Cpu::new(engine, selector, (memory, net_buffer)))
-}
-
-fn connect_gpu(
-    team: &Team,
-    health: &Arc<Health>,
-    device: &Arc<dyn Device>,
-    layout: &HostLayout,
-    config: &Config,
-) -> Result<Engine, Failure> {
-    let (settings, filter) = (&config.settings, network::filter(&config.settings));
-    let (min_channels, max_channels) = settings.blocks();
-    let summed_in_switch = [Collective::AllReduce, Collective::ReduceScatter]
-        .into_iter()
-        .filter(|&collective| settings.nvls == 1 || filter.names_nvls(collective));
-    let options = oxccl_gpu::Options {
-        min_channels,
-        max_channels,
-        peer_level: settings.peer_level(),
-        multicast: (settings.nvls != 0 && layout.hosts() == 1).then(|| summed_in_switch.collect()),
-        staging: oxccl_plan::net::Staging::of(layout),
-        machine: &|bus_ids| match &config.machine {
-            Some(machine) => {
-                Ok((Machine::clone(machine), machine.gpu_ids().into_iter().cycle().take(bus_ids.len()).collect()))
-            }
-            None => machine(bus_ids, settings, health.rank_table.rank),
-        },
-    };
-    Engine::connect(device, team, &options)
-}
-
-/// Each host's first rank calls this.
-fn machine(bus_ids: &[&str], settings: &Settings, rank: usize) -> Result<(Machine, Vec<GpuId>), Failure> {
-    let file = settings.topology_file.as_deref();
-    let machine = Machine::discover_with(file, Some(bus_ids)).map_err(|error| match file {
-        Some(_) => Failure::new(FailureKind::InvalidArgument, Vec::new(), format!("NCCL_TOPO_FILE: {error}")),
-        None => Failure::new(FailureKind::System, Vec::new(), error.to_string()),
-    })?;
-    if let (Some(path), 0) = (&settings.topology_dump, rank)
-        && let Err(error) = std::fs::write(path, machine.to_xml())
-    {
-        tracing::warn!("cannot write NCCL_TOPO_DUMP_FILE {}: {error}", path.display());
-    }
-    let find = |bus_id: &&str| {
-        let absent =
-            || Failure::new(FailureKind::InvalidUsage, Vec::new(), format!("the topology has no GPU at {bus_id}"));
-        machine.gpu_by_bus_id(bus_id).ok_or_else(absent)
-    };
-    let gpus = bus_ids.iter().map(find).collect::<Result<_, _>>()?;
-    Ok((machine, gpus))
 }
 
 pub fn engine_of(state: &CommState) -> &Engine {

@@ -25,7 +25,7 @@ impl Communicator {
             state.gpu.as_mut().map_or(Ok(()), |gpu| gpu.engine.suspend())?;
             state.gpu.as_ref().and_then(|gpu| Some(gpu.copy_engines.as_ref()?.suspend(&gpu.engine))).transpose()?;
             // Memory is free once the last rank has unmapped it.
-            state.team.barrier("finish suspending")
+            state.team.of_gpus().barrier("finish suspending")
         };
         suspend().map_err(|failure| self.0.health.fail_here(failure))?;
         state.is_suspended = true;
@@ -39,7 +39,7 @@ impl Communicator {
         if !state.is_suspended {
             return Err(Error::usage("resume: the communicator is not suspended"));
         }
-        let resumed = state.gpu.as_mut().map_or(Ok(()), |gpu| gpu.engine.resume(&state.team));
+        let resumed = state.gpu.as_mut().map_or(Ok(()), |gpu| gpu.engine.resume(state.team.of_gpus()));
         let resumed = resumed.and_then(|()| {
             state
                 .gpu

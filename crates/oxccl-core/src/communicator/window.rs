@@ -76,7 +76,7 @@ pub(crate) fn open(
         (Some(_), true) if maps.contains(&false) => Err("NCCL_WIN_ENABLE is 0".into()),
         (Some(gpu), true) => gpu
             .engine
-            .share_window(&state.team, id.slot, address as u64, bytes)?
+            .share_window(state.team.of_gpus(), id.slot, address as u64, bytes)?
             .inspect(|peers| flat = peers.flat)
             .map(|peers| (peers.starts.iter().map(|&start| start as usize).collect(), Box::new(peers) as Mappings)),
         (None, true) => {
@@ -90,16 +90,16 @@ pub(crate) fn open(
     if let Err(reason) = &shared {
         logged(|| tracing::info!("calls on the window at {address:#x} are staged: {reason}"));
     }
-    let own = Span { address, bytes };
+    let (own, team) = (Span { address, bytes }, if on_gpu { state.team.of_gpus() } else { &state.team });
     let shared = shared.map(|(starts, mappings): (Vec<usize>, _)| {
-        let part = |(local_rank, address)| Span { address, bytes: lens[state.team.world_rank(local_rank)] };
+        let part = |(local_rank, address)| Span { address, bytes: lens[team.world_rank(local_rank)] };
         let mut parts: Vec<_> = starts.into_iter().enumerate().map(part).collect();
-        parts[state.team.rank()] = own;
+        parts[team.rank()] = own;
         (parts, mappings)
     });
     let identity = state.gpu.as_ref().filter(|_| on_gpu).map(|gpu| Identity::of(gpu.engine.device(), [address as u64]));
     let mut window = RegisteredWindow { id, own, on_gpu, host, identity, lens, shared, flat, multicast: None };
-    let published = state.access.publish(&mut window, &state.team, state.gpu.as_ref().map(|gpu| &gpu.engine));
+    let published = state.access.publish(&mut window, team, state.gpu.as_ref().map(|gpu| &gpu.engine));
     // Nobody may put before every proxy knows the window.
     if let Err(failure) = published
         .and_then(|()| register_window(state, &window))

@@ -99,6 +99,8 @@ settings! {
     "NCCL_MIN_CTAS" => min_blocks: Option<usize> = None, positive;
     "NCCL_MIN_NCHANNELS" => min_channels: Option<usize> = None, channels;
     "NCCL_MIN_NRINGS" => min_rings: Option<usize> = None, channels;
+    "NCCL_MNNVL_CLIQUE_ID" => clique: Option<u32> = None, |value| within::<i64>(value, -1..=u32::MAX.into(), "a number from 0, or -1").map(|id| u32::try_from(id).ok());
+    "NCCL_MNNVL_ENABLE" => uses_fabric: bool = true, nonzero;
     "NCCL_NET" => network: Option<String> = None, text::<String>;
     "NCCL_NET_GDR_LEVEL" => gpu_direct_level: GpuDirectLevel = GpuDirectLevel::P2c, gpu_direct_level;
     "NCCL_NET_PLUGIN" => net_plugins: Option<String> = None, text::<String>;

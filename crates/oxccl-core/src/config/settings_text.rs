@@ -54,6 +54,8 @@ pub fn setting_text(settings: &Settings, variable: &str) -> String {
         "NCCL_MIN_CTAS" => count(settings.min_blocks),
         "NCCL_MIN_NCHANNELS" => count(settings.min_channels),
         "NCCL_MIN_NRINGS" => count(settings.min_rings),
+        "NCCL_MNNVL_CLIQUE_ID" => settings.clique.map(|id| id.to_string()),
+        "NCCL_MNNVL_ENABLE" => flag(settings.uses_fabric),
         "NCCL_NET" => settings.network.clone(),
         "NCCL_NET_GDR_LEVEL" => Some(settings.gpu_direct_level.name()),
         "NCCL_NET_PLUGIN" => settings.net_plugins.clone(),

@@ -133,7 +133,7 @@ fn check_links(state: &CommState, reach: &Reach, plan: &GinPlan, window: WindowI
     unsafe {
         ProxyKernels::load(engine)?.stamp(engine, &own_marks, stamp)?;
         own_marks.iter().try_for_each(|&mark| engine.copy(mark + 8, own_marks[reach.lsa_rank], 8))?;
-        state.team.barrier("check the links for GIN")?;
+        state.team.of_gpus().barrier("check the links for GIN")?;
         engine.read(words(reach.lsa_rank), &mut marks)?;
     }
     let complaint = marks.iter().position(|&mark| mark != [stamp; 2]).map(|peer| {

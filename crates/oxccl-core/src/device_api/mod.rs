@@ -77,9 +77,9 @@ pub struct WindowAddresses {
 pub fn window_addresses(comm: &Communicator, id: WindowId) -> Result<WindowAddresses> {
     let (state, reach) = (comm.0.lock_even_if_failed()?, &comm.0.reach);
     let window = state.windows.get(id).ok_or_else(unknown_window)?;
-    let part = |peer| match &window.shared {
-        Ok((parts, _)) => Some(parts[reach.first_local_rank + peer]),
-        Err(_) => (peer == reach.lsa_rank).then_some(window.own),
+    let part = |peer: usize| match state.access.lsa_parts(window) {
+        Some(parts) => Some(parts[peer]),
+        None => (peer == reach.lsa_rank).then_some(window.own),
     };
     Ok(WindowAddresses {
         handle: state.access.table.as_ref().filter(|_| window.on_gpu).map_or(0, |table| table.handle(id.slot)),
@@ -194,18 +194,18 @@ fn connect(shared: &Shared, state: &mut CommState, layout: &Layout, window: Wind
     Ok(gin::connect(shared, state, plan, window, &mut device_comm)?.map(|()| device_comm))
 }
 
-/// Gives a multicast mapping to the windows that all ranks on this host still have, and to all later ones. Only the
+/// Gives a multicast mapping to the windows that all ranks of the GPUs' team still have, and to all later ones. Only the
 /// one that is `needed` must get it.
 fn use_multicast(
     state: &mut CommState,
     needed: WindowId,
 ) -> std::result::Result<std::result::Result<(), String>, Failure> {
-    let held = state.team.all_gather("compare windows", &state.windows.held_slots())?;
+    let held = state.team.of_gpus().all_gather("compare windows", &state.windows.held_slots())?;
     let CommState { team, gpu: Some(gpu), windows, access, .. } = state else { return Ok(Ok(())) };
     windows.registered.sort_by_key(|window| std::cmp::Reverse(window.id.serial));
     for window in &mut windows.registered {
         if window.on_gpu && held.iter().all(|slots| has_slot(slots, window.id.slot)) {
-            match access.add_multicast(window, team, &gpu.engine)? {
+            match access.add_multicast(window, team.of_gpus(), &gpu.engine)? {
                 Err(reason) if window.id == needed => return Ok(Err(format!("cannot set up multimem: {reason}"))),
                 outcome => outcome.unwrap_or_else(|reason| window.warn_of_no_multicast(&reason)),
             }

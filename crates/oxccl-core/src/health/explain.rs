@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use oxccl_bootstrap::status::{Search, TeamStatus};
 use oxccl_bootstrap::{Alias, ControlBlock, Failure, FailureKind, Label, Member, Waiting};
-use oxccl_plan::{Call, Collective, Fault, Fingerprint, RankSet};
+use oxccl_plan::{Call, Collective, Fault, Fingerprint};
 use parking_lot::Mutex;
 
 use crate::health::survey::{Survey, describe_call, describe_last_calls, goal};
@@ -29,7 +29,7 @@ impl fmt::Debug for Name {
     }
 }
 
-/// Who is who in one communicator. Ranks have their numbers in the whole job, except in a [`Fault`] or a [`RankSet`],
+/// Who is who in one communicator. Ranks have their numbers in the whole job, except in a [`Fault`] or a `RankSet`,
 /// which come from the engines of one host.
 pub struct RankTable {
     pub name: Name,
@@ -46,7 +46,7 @@ impl RankTable {
     pub fn fault(&self, fault: &Fault) -> Option<Failure> {
         Some(match *fault {
             Fault::Aborted => return None,
-            Fault::Mismatch { number, ref calls } => self.mismatch(number, &self.local_calls(calls)),
+            Fault::Mismatch { number, ref calls } => self.mismatch(number, &calls_of(&self.local, calls)),
             Fault::TransferMismatch { number, sender, sent, expected } => {
                 self.transfer_mismatch(number, self.local[sender], sent, self.in_job(expected))
             }
@@ -58,7 +58,7 @@ impl RankTable {
                 Failure::new(FailureKind::InvalidUsage, vec![self.rank], message)
             }
             Fault::LatePut { peer } => {
-                let (own, peer) = (self.name_ranks(&[self.rank]), self.describe(self.local[peer]));
+                let (own, peer) = (self.name_ranks(&[self.rank]), self.describe(peer));
                 let message = format!("{own} puts into a window that {peer} has deregistered");
                 Failure::new(FailureKind::InvalidUsage, vec![self.rank], message)
             }
@@ -69,14 +69,7 @@ impl RankTable {
 
     /// A call of this host's engines, with its peer numbered as in the whole job.
     pub fn in_job(&self, call: Fingerprint) -> Fingerprint {
-        let transfer = call
-            .call()
-            .filter(|call| matches!(call.collective, Collective::Send | Collective::Recv | Collective::WaitSignal));
-        transfer.and_then(|call| Some(Call { root: *self.local.get(call.root)?, ..call }.fingerprint())).unwrap_or(call)
-    }
-
-    pub fn local_calls(&self, calls: &[Option<Fingerprint>]) -> BTreeMap<usize, Fingerprint> {
-        self.local.iter().zip(calls).filter_map(|(&rank, &call)| Some((rank, call?))).collect()
+        in_job(&self.local, call)
     }
 
     /// Blames the ranks that differ from the most, with a line for each distinct call.
@@ -124,8 +117,7 @@ impl RankTable {
 
     /// For a call that a peer's kernel gave up when no rank had a cause to tell: a graph outlived the peer's
     /// membership.
-    pub fn desertion(&self, left: RankSet) -> Failure {
-        let left: Vec<_> = left.iter().map(|rank| self.local[rank]).collect();
+    pub fn desertion(&self, left: Vec<usize>) -> Failure {
         let who: String = left.iter().map(|&rank| format!("; {} has left", self.describe(rank))).collect();
         let message = format!("a peer's kernel gave up a call on communicator {:?}{who}", self.name);
         Failure::new(FailureKind::Remote, left, message)
@@ -218,6 +210,18 @@ impl RankTable {
         };
         sides.iter().map(line).collect()
     }
+}
+
+/// A call of an engine that numbers the ranks of `team` from zero, with its peer numbered as in the whole job.
+pub fn in_job(team: &[usize], call: Fingerprint) -> Fingerprint {
+    let transfer = call
+        .call()
+        .filter(|call| matches!(call.collective, Collective::Send | Collective::Recv | Collective::WaitSignal));
+    transfer.and_then(|call| Some(Call { root: *team.get(call.root)?, ..call }.fingerprint())).unwrap_or(call)
+}
+
+pub fn calls_of(team: &[usize], calls: &[Option<Fingerprint>]) -> BTreeMap<usize, Fingerprint> {
+    team.iter().zip(calls).filter_map(|(&rank, &call)| Some((rank, call?))).collect()
 }
 
 /// A line for each run of equal calls in one of this rank's groups.

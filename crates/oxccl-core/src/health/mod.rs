@@ -20,7 +20,7 @@ use oxccl_plan::{Call, Collective, Fault, Fingerprint, RankSet};
 use parking_lot::Mutex;
 
 use crate::config::log::logged;
-use crate::health::explain::{Name, RankTable};
+use crate::health::explain::{Name, RankTable, calls_of, in_job};
 use crate::health::notes::Note;
 use crate::health::waits::{Need, Waiter, Waits};
 use crate::health::watchdog::Watches;
@@ -56,6 +56,8 @@ pub struct Health {
     /// This rank's number on the control block.
     pub local_rank: usize,
     pub control_plane: Option<Arc<ControlPlane>>,
+    /// The ranks whose GPUs this one's maps, if they are on several hosts.
+    pub rack: OnceLock<Vec<usize>>,
     pub device_status: OnceLock<Arc<DeviceStatus>>,
     /// For kernels' waits for other hosts.
     pub port: OnceLock<oxccl_proxy::Handle>,
@@ -105,6 +107,7 @@ impl Health {
             control_block: team.control_block().clone(),
             local_rank: team.rank(),
             control_plane,
+            rack: OnceLock::new(),
             device_status: OnceLock::new(),
             port: OnceLock::new(),
             watches: Watches::default(),
@@ -158,7 +161,7 @@ impl Health {
             match self.control_block.failure() {
                 Some(failure) => return failure,
                 None if started.elapsed() < WAIT_FOR_CAUSE => std::thread::sleep(Duration::from_millis(1)),
-                None => return self.control_block.fail(self.rank_table.desertion(self.left())),
+                None => return self.control_block.fail(self.rank_table.desertion(self.gone_from_gpu_team())),
             }
         }
     }
@@ -183,7 +186,8 @@ impl Health {
 
     /// Tells the control plane of the last collectives that kernels have started across hosts, and gives the last number.
     pub fn note_started_kernel(&self) -> Option<u64> {
-        let (control_plane, mut last) = (self.control_plane.as_ref()?, self.last_started.lock());
+        let control_plane = self.control_plane.as_ref().filter(|_| !self.is_one_rack())?;
+        let mut last = self.last_started.lock();
         let status = self.device_status.get()?;
         if let Some((call, number)) = status.started().filter(|&(_, number)| u64::from(number) != *last % (1 << 31)) {
             let number = *last + u64::from(number).wrapping_sub(*last) % (1 << 31);
@@ -216,12 +220,26 @@ impl Health {
         (0..self.rank_table.local.len()).filter(|&rank| self.control_block.has_left(rank)).collect()
     }
 
+    /// The ranks that the GPU's engine numbers from zero, or the CPU's.
+    pub fn team(&self, on_gpu: bool) -> &[usize] {
+        self.rack.get().filter(|_| on_gpu).unwrap_or(&self.rank_table.local)
+    }
+
+    /// Whether all ranks are in one rack. Kernels then compare their calls by themselves, as on one host.
+    pub fn is_one_rack(&self) -> bool {
+        self.rack.get().is_some_and(|rack| rack.len() == self.rank_table.members.len())
+    }
+
     /// Whether a rank on any host is known to have left.
     pub fn knows_to_have_left(&self, rank: usize) -> bool {
         match self.rank_table.local.binary_search(&rank) {
             Ok(local_rank) => self.control_block.has_left(local_rank),
             Err(_) => self.control_plane.as_ref().is_some_and(|control_plane| control_plane.has_left(rank)),
         }
+    }
+
+    fn gone_from_gpu_team(&self) -> Vec<usize> {
+        self.team(true).iter().copied().filter(|&rank| self.knows_to_have_left(rank)).collect()
     }
 
     /// For a rank that is about to leave: tells of deaths that its process has heard of elsewhere.
@@ -289,7 +307,7 @@ impl Health {
     #[cold]
     pub fn publish(&self, fault: &Fault) {
         match *fault {
-            Fault::Mismatch { number, ref calls } => self.publish_calls(number, self.rank_table.local_calls(calls)),
+            Fault::Mismatch { number, ref calls } => self.publish_calls(number, calls_of(self.team(false), calls)),
             Fault::RemotePeerLeft { peer, call } => self.publish_departure(peer, call),
             _ => drop(self.rank_table.fault(fault).map(|failure| self.control_block.fail(failure))),
         }
@@ -355,9 +373,20 @@ impl Health {
         if let Some(fault) =
             self.device_status.get().and_then(|status| status.fault()).filter(|_| !self.control_block.has_failed())
         {
-            match (fault, self.note_started_kernel()) {
-                (Fault::Mismatch { calls, .. }, Some(number)) => self.publish(&Fault::Mismatch { number, calls }),
-                (fault, _) => self.publish(&fault),
+            let (team, started) = (self.team(true), self.note_started_kernel());
+            match fault {
+                Fault::Mismatch { number, calls } => {
+                    self.publish_calls(started.unwrap_or(number), calls_of(team, &calls))
+                }
+                Fault::TransferMismatch { number, sender, sent, expected } => {
+                    let (sender, expected) = (team[sender], in_job(team, expected));
+                    self.publish(&Fault::RemoteTransferMismatch { number, sender, sent, expected });
+                }
+                Fault::PeerLeft { peer, call } if self.rack.get().is_some() => {
+                    self.publish_departure(team[peer], in_job(team, call));
+                }
+                Fault::LatePut { peer } => self.publish(&Fault::LatePut { peer: team[peer] }),
+                fault => self.publish(&fault),
             }
         }
     }
@@ -393,7 +422,11 @@ impl oxccl_cpu::Monitor for Health {
     }
 
     fn waiting(&self, number: u64, call: Fingerprint, missing: RankSet) {
-        self.control_block.set_waiting(Some(Wait { number, call: self.rank_table.in_job(call).0, missing: missing.0 }));
+        self.control_block.set_waiting(Some(Wait {
+            number,
+            call: self.rank_table.in_job(call).0,
+            missing: missing.words()[0],
+        }));
     }
 
     fn waiting_across(&self, number: u64, call: Fingerprint, peer: usize) {

@@ -5,8 +5,9 @@
 
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::{Arc, Weak};
 
-use oxccl_bootstrap::{ControlBlock, Failure, Team};
+use oxccl_bootstrap::{ControlBlock, ControlPlane, Failure, Team};
 use oxccl_gpu::CAPTURED_SLOTS;
 use oxccl_os::SharedMemory;
 use parking_lot::Mutex;
@@ -27,6 +28,9 @@ pub struct Retirements {
     /// For each slot and rank, the serial number of the last tenant given up.
     table: SharedMemory,
     ranks: usize,
+    /// The ranks of the whole job on the other hosts of this one's rack. They send what they would write in the table.
+    across: Vec<usize>,
+    control_plane: Weak<ControlPlane>,
     /// With the owner, for a buffer.
     waiting: Mutex<Vec<(Tenant, Option<usize>, Mappings)>>,
 }
@@ -35,12 +39,16 @@ impl Retirements {
     /// With all ranks on this host.
     pub fn new(team: &Team) -> Result<Self, Failure> {
         let table = team.share_memory("share the table of windows", 8 * CAPTURED_SLOTS.end * team.size())?;
-        Ok(Self { table, ranks: team.size(), waiting: Mutex::default() })
+        let (rack, is_here) = (team.of_gpus(), |rank: usize| (0..team.size()).any(|own| team.world_rank(own) == rank));
+        let across = (0..rack.size()).map(|rank| rack.world_rank(rank)).filter(|&rank| !is_here(rank)).collect();
+        let control_plane = rack.control_plane().map(Arc::downgrade).unwrap_or_default();
+        Ok(Self { table, ranks: team.size(), across, control_plane, waiting: Mutex::default() })
     }
 
     /// Says that `rank` offers a window or buffer no more. A slot's buffers may end out of order.
     pub fn retire(&self, tenant: Tenant, rank: usize) {
         self.word(tenant.slot, rank).fetch_max(tenant.serial, Release);
+        self.control_plane.upgrade().inspect(|it| it.raise_count(&self.across, tenant.slot as u16, tenant.serial));
     }
 
     /// Keeps `mappings` until `owner` has retired the tenant, or without an owner until all ranks have.
@@ -53,13 +61,21 @@ impl Retirements {
         // That a rank has left says nothing: its last offer may be unread, and its graphs may make more.
         let is_unused = |tenant, owner| match owner {
             Some(owner) => self.has_retired(tenant, owner),
-            None => (0..self.ranks).all(|rank| self.has_retired(tenant, rank)),
+            None => {
+                (0..self.ranks).all(|rank| self.has_retired(tenant, rank))
+                    && self.across.iter().all(|&rank| self.has_retired_across(tenant, rank))
+            }
         };
         self.waiting.lock().retain(|&(tenant, owner, _)| !is_unused(tenant, owner) || control_block.has_failed());
     }
 
     pub fn has_retired(&self, tenant: Tenant, rank: usize) -> bool {
         self.word(tenant.slot, rank).load(Acquire) >= tenant.serial
+    }
+
+    /// Whether a rank on another host of the rack is known to have.
+    pub fn has_retired_across(&self, tenant: Tenant, world_rank: usize) -> bool {
+        self.control_plane.upgrade().is_some_and(|it| it.count_of(world_rank, tenant.slot as u16) >= tenant.serial)
     }
 
     fn word(&self, slot: usize, rank: usize) -> &AtomicU64 {

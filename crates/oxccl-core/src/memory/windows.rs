@@ -66,7 +66,7 @@ pub struct RegisteredWindow {
     pub identity: Option<Identity>,
     /// The length of every rank's part.
     pub lens: Vec<usize>,
-    /// Where the part of every rank on this host is mapped, or why the window is not shared and its calls are staged.
+    /// Where the part of every rank on this host, or of its GPUs' rack, is mapped, or why the window is not shared and its calls are staged.
     pub shared: Result<(Vec<Span>, Mappings), String>,
     /// Where those parts lie for NVIDIA's kernels.
     pub flat: Option<Flat>,

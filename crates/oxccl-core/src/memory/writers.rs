@@ -35,6 +35,8 @@ pub struct Writers {
     table: SharedMemory,
     rank: usize,
     ranks: usize,
+    /// For each rank of the GPUs' team, its number on this host. A rack has ranks that are not here.
+    gpu_team: Vec<Option<usize>>,
     /// The windows on the GPU that this rank has given up.
     pub refusals: Refusals,
 }
@@ -43,7 +45,10 @@ impl Writers {
     /// With all ranks on this host.
     pub fn new(team: &Team) -> Result<Self, Failure> {
         let table = team.share_memory("share the table of writers", 8 * STRIDE_WORDS * team.size())?;
-        Ok(Self { table, rank: team.rank(), ranks: team.size(), refusals: Refusals::NONE })
+        let (ranks, of_gpus) = (team.size(), team.of_gpus());
+        let here = |peer| (0..ranks).find(|&rank| team.world_rank(rank) == of_gpus.world_rank(peer));
+        let gpu_team = (0..of_gpus.size()).map(here).collect();
+        Ok(Self { table, rank: team.rank(), ranks, gpu_team, refusals: Refusals::NONE })
     }
 
     #[inline]
@@ -63,12 +68,15 @@ impl Writers {
         fence(SeqCst);
     }
 
-    /// Returns once no put on a GPU can land where `refusals` say. Ranks that have never made one need not be told.
+    /// Returns once no put on a GPU can land where `refusals` say. Ranks that are known never to have made one need
+    /// not be told.
     pub fn refuse_on_gpu(&self, refusals: &Refusals, engine: &Engine, control_block: &ControlBlock) {
         fence(SeqCst);
-        for peer in (0..self.ranks).filter(|&peer| self.puts_on_gpu(peer).load(Relaxed) != 0) {
+        let may_put = |here: &Option<usize>| here.is_none_or(|rank| self.puts_on_gpu(rank).load(Relaxed) != 0);
+        for (peer, here) in self.gpu_team.iter().enumerate().filter(|(_, here)| may_put(here)) {
+            let is_dead = || here.is_some_and(|rank| control_block.is_dead(rank));
             // An error means that the GPU runs nothing more.
-            if let Err(error) = engine.refuse_puts(refusals, peer, || control_block.is_dead(peer)) {
+            if let Err(error) = engine.refuse_puts(refusals, peer, is_dead) {
                 logged(|| tracing::debug!("while refusing puts: {error}"));
             }
         }

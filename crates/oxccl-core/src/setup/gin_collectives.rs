@@ -3,8 +3,7 @@
 use std::sync::Arc;
 
 use oxccl_gpu::device_api::{DevComm, GinLauncher, RESOURCE_UNIT};
-use oxccl_plan::MAX_RANKS;
-use oxccl_plan::cluster::{GIN_BLOCKS, GinBackEnd, GinMeans, NetworkCosts};
+use oxccl_plan::cluster::{GIN_BLOCKS, GIN_RANKS, GinBackEnd, GinMeans, NetworkCosts};
 use oxccl_transport::verbs::mlx5::Mlx5;
 
 use crate::access::Access;
@@ -71,7 +70,7 @@ pub fn connect(comm: &Communicator) -> Result<()> {
     }
     let obstacle = (reach.obstacle.map(String::from))
         .or_else(|| reach.gin_type().is_none().then(|| "NCCL_GIN_TYPE is 0".into()))
-        .or_else(|| (reach.size > MAX_RANKS).then(|| format!("there are more than {MAX_RANKS} ranks")));
+        .or_else(|| (reach.size > GIN_RANKS).then(|| format!("there are more than {GIN_RANKS} ranks")));
     if let Some(reason) = settle_complaints(&*shared.lock()?, "ask for GIN", obstacle).map_err(fail)? {
         tracing::info!("no collective uses GIN: {reason}");
         return Ok(());

@@ -41,7 +41,7 @@ prop_compose! {
     fn calls()(
         (collective, root) in (prop_oneof![5 => Just(Kind::Broadcast), 1 => Just(Kind::AllGather)], 0usize..40),
         bytes in prop_oneof![select(&[0usize, 40, 41, 1 << 17][..]), 0usize..5000, 0usize..700_000],
-        (in_place, in_window) in (any::<u64>(), prop_oneof![Just(0), Just(!0), any::<u64>()]),
+        (in_place, in_window) in (any::<u128>(), prop_oneof![Just(0), Just(!0), any::<u128>()]),
     ) -> (Call, RankSet, RankSet) {
         let root = if collective.is_rooted() { root.saturating_sub(32) } else { 0 };
         (Call { collective, ..broadcast(root, bytes) }, RankSet(in_place), RankSet(in_window))

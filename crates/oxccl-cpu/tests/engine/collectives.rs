@@ -35,8 +35,8 @@ impl Shape {
 
     fn placement(&self, rank: usize) -> Placement {
         Placement {
-            in_place: RankSet(self.in_place).contains(rank),
-            in_window: RankSet(self.in_window).contains(rank),
+            in_place: RankSet(self.in_place.into()).contains(rank),
+            in_window: RankSet(self.in_window.into()).contains(rank),
             misalignment: self.seed.rotate_right(2 * rank as u32) as usize % 4,
         }
     }

@@ -167,7 +167,7 @@ fn data_read_from_a_rank_that_gave_up_is_not_believed() {
     for is_transfer in [false, true] {
         let mut world = world(2);
         for (index, expected_peer) in [(0, 1), (1, 0)] {
-            world[index].health.left.store(RankSet::only(expected_peer).0, SeqCst);
+            world[index].health.left.store(1 << expected_peer, SeqCst);
             let rank = &mut world[index];
             let outcome = if is_transfer {
                 let buffer = rank.allocate(1 << 20, 0).in_window();

@@ -84,7 +84,7 @@ impl Monitor for Health {
     }
 
     fn has_left(&self, rank: usize) -> bool {
-        RankSet(self.left.load(SeqCst)).contains(rank)
+        RankSet(self.left.load(SeqCst).into()).contains(rank)
     }
 
     fn waiting(&self, number: u64, call: Fingerprint, missing: RankSet) {
@@ -174,7 +174,7 @@ impl Rank {
     }
 
     pub fn leave(&self) {
-        self.health.left.fetch_or(RankSet::only(self.index).0, SeqCst);
+        self.health.left.fetch_or(1 << self.index, SeqCst);
     }
 }
 

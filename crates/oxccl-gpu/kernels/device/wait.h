@@ -68,8 +68,9 @@ OXCCL_INLINE bool await(const ncclDevComm& comm, int peer, Limit limit, Ready is
       return false;
     }
     // It counts from the next check on, since the peer's last store may have come after this poll.
-    peer_has_left = u32(peer) < u32(comm.lsaSize) &&
-                    load_acquire(comm.internal.leftRanks) >> (comm.internal.firstOnHost + peer) & 1;
+    u32 bit = comm.internal.firstOnHost + peer;
+    peer_has_left =
+        u32(peer) < u32(comm.lsaSize) && load_acquire(comm.internal.leftRanks + bit / 64 * 8) >> bit % 64 & 1;
   }
   return true;
 }

@@ -6,7 +6,7 @@ use oxccl_bootstrap::{Failure, FailureKind, Team};
 use oxccl_plan::RankSet;
 
 use super::probe::Probe;
-use crate::driver::Device;
+use crate::driver::{Device, Offer};
 use crate::memory::device_heaps::DeviceHeaps;
 use crate::memory::first_complaint;
 use crate::memory::geometry::Geometry;
@@ -38,21 +38,26 @@ fn is_whole(peers: &[RankSet]) -> bool {
 
 impl Linker<'_> {
     /// Maps the heaps of `peers`, and takes the pairs whose link fails out of them. `geometry` is told whether all pairs
-    /// are left.
+    /// are left. A rack has no host memory to fall back on, so there the inner error tells of a link that has failed.
     pub fn map(
         &self,
         peers: &mut Vec<RankSet>,
         geometry: impl Fn(bool) -> Geometry,
-    ) -> Result<(Geometry, Heaps), Failure> {
+    ) -> Result<Offer<(Geometry, Heaps)>, Failure> {
         let (team, stream, rank) = (self.probe.team, self.probe.stream, self.probe.team.rank());
         let stride = |geometry: &Geometry| geometry.heap_bytes().next_multiple_of(self.granularity);
         let has_pairs = |peers: &[RankSet]| peers.iter().any(|own| own.len() > 1);
+        let mut loss = None;
         if is_whole(peers) && self.device.info().shares_memory {
             let geometry = geometry(true);
             let heaps = self.map_devices(peers, &geometry, stride(&geometry))?;
             if is_whole(peers) {
-                return Ok((geometry, Heaps::Devices(None, heaps)));
+                return Ok(Ok((geometry, Heaps::Devices(None, heaps))));
             }
+            loss = heaps.complaint;
+        }
+        if team.is_rack() {
+            return Ok(Err(loss.unwrap_or_else(|| "the driver rules out peer access between some of the GPUs".into())));
         }
         let geometry = geometry(false);
         let second = has_pairs(peers).then(|| self.map_devices(peers, &geometry, stride(&geometry))).transpose()?;
@@ -67,7 +72,7 @@ impl Linker<'_> {
             Some(reason) => {
                 Err(Failure::new(FailureKind::Device, Vec::new(), format!("{reason}, even through host memory")))
             }
-            None => Ok((geometry, heaps)),
+            None => Ok(Ok((geometry, heaps))),
         }
     }
 
@@ -78,7 +83,7 @@ impl Linker<'_> {
         stride: usize,
     ) -> Result<DeviceHeaps, Failure> {
         let (team, rank) = (self.probe.team, self.probe.team.rank());
-        let heaps = DeviceHeaps::new(self.device, team, self.probe.stream, stride, peers[rank])?;
+        let mut heaps = DeviceHeaps::new(self.device, team, self.probe.stream, stride, peers[rank])?;
         if team.size() == 1 {
             return Ok(heaps);
         }
@@ -86,12 +91,12 @@ impl Linker<'_> {
         let (working, complaint) = self.probe.links(heaps.describe(geometry.0), mapped[rank], |at| heaps.of(at))?;
         let left = agree(team, "check every link", working)?;
         if left != *peers {
-            let reason = first_complaint(team, "explain lost links", heaps.complaint.clone().or(complaint))?;
+            heaps.complaint = first_complaint(team, "explain lost links", heaps.complaint.take().or(complaint))?;
             let pairs = |peers: &[RankSet]| peers.iter().map(|own| own.len() - 1).sum::<usize>() / 2;
             let (lost, all) = (pairs(peers) - pairs(&left), team.size() * (team.size() - 1) / 2);
             let who =
                 if pairs(&left) == 0 { "all ranks".into() } else { format!("{lost} of the {all} pairs of ranks") };
-            if let (Some(reason), 0) = (reason, rank) {
+            if let (Some(reason), 0, false) = (&heaps.complaint, rank, team.is_rack()) {
                 tracing::warn!("{reason}; {who} stage their data in host memory instead, which is slower");
             }
         }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use oxccl_bootstrap::{Failure, FailureKind, Team};
 use oxccl_plan::net::Staging;
-use oxccl_plan::{Collective, Domain, GpuTeam, Links, Placement, RankSet};
+use oxccl_plan::{Collective, Domain, GpuTeam, Links, MAX_RANKS, Placement, RankSet};
 use oxccl_topo::{GpuId, Machine, PeerLevel};
 use serde::{Deserialize, Serialize};
 
@@ -21,13 +21,13 @@ use crate::launch::group::Groups;
 use crate::launch::order::Order;
 use crate::launch::{Engine, Resources};
 use crate::layout::{self, STATE_FINISHED_BLOCKS};
-use crate::memory::allocation::Allocation;
+use crate::memory::allocation::{Allocation, Handle};
 use crate::memory::device_status::DeviceStatus;
 use crate::memory::geometry::{Geometry, Needs};
 use crate::memory::heap::Heaps;
 
 /// What a rank asks for. The strictest rank decides.
-pub struct Options<'a> {
+pub struct Options {
     /// The blocks that a launch may have on a GPU of its own, if that is more than the usual number and they fit.
     pub min_channels: usize,
     /// The most blocks in a launch.
@@ -38,23 +38,21 @@ pub struct Options<'a> {
     pub multicast: Option<Vec<Collective>>,
     /// What calls across hosts need. All ranks give the same.
     pub staging: Staging,
-    /// Gives the model of a machine that has GPUs with these bus ids, and which ones they are. Only rank 0 calls it.
-    pub machine: &'a dyn Fn(&[&str]) -> Result<Described, Failure>,
+    /// A model of the machine, and each rank's GPU on it. Rank 0 must give it, and only that one's counts.
+    pub machine: Option<(Machine, Vec<GpuId>)>,
 }
-
-/// A machine, and each rank's GPU on it.
-type Described = (Machine, Vec<GpuId>);
 
 /// What each rank tells the others of itself.
 #[derive(Serialize, Deserialize)]
 struct Offer {
     gpu: [u8; 16],
-    bus_id: String,
     granularity: usize,
     runs_processes_together: bool,
     peer_level: Option<PeerLevel>,
     multicast: Option<Vec<Collective>>,
     needs_self_check: bool,
+    /// In a rack: why it cannot export memory to the fabric.
+    obstacle: Option<String>,
 }
 
 /// What rank 0 makes of the machine. Its view counts for all, so that their plans agree.
@@ -66,29 +64,37 @@ struct Model {
 }
 
 impl Engine {
-    /// With all ranks. On an error the caller must fail the team, since its peers may be waiting.
-    pub fn connect(device: &Arc<dyn Device>, team: &Team, options: &Options<'_>) -> Result<Self, Failure> {
+    /// The most ranks in a team of such devices: a block has a thread for each peer and direction.
+    pub fn most_ranks(device: &dyn Device) -> usize {
+        MAX_RANKS.min(device.info().block_threads / 2)
+    }
+
+    /// With all ranks. On an error the caller must fail the team, since its peers may be waiting. The inner error says
+    /// why a rack's GPUs cannot map one another, and is the same on all of its ranks.
+    pub fn connect(device: &Arc<dyn Device>, team: &Team, options: &Options) -> Result<Result<Self, String>, Failure> {
         let (info, rank) = (device.info(), team.rank());
         // A driver that fails when asked has no multicast to offer, and the device API reports why.
         let has_multicast = || device.multicast().is_ok_and(|found| found.is_some());
         let own = Offer {
             gpu: info.uuid,
-            bus_id: info.bus_id.clone(),
             granularity: info.granularity,
             runs_processes_together: info.runs_processes_together,
             peer_level: if info.shares_memory { options.peer_level } else { Some(PeerLevel::Loc) },
             multicast: options.multicast.clone().filter(|_| team.size() > 2 && has_multicast()),
             needs_self_check: crate::self_check::is_due(&**device),
+            obstacle: team.is_rack().then(|| obstacle_to_fabric(&**device, team)).flatten(),
         };
         let offers = team.all_gather("place ranks on GPUs", &own)?;
+        if let Some(obstacle) = offers.iter().find_map(|offer| offer.obstacle.clone()) {
+            return Ok(Err(obstacle));
+        }
         let sharers = count_sharers(team, &offers)?;
         let (kernels, stream) = (Kernels::load(&**device)?, OwnStream::new(device)?);
         tracing::trace!("kernels are loaded");
 
-        let bus_ids: Vec<&str> = offers.iter().map(|offer| &*offer.bus_id).collect();
-        let machine = (rank == 0).then(|| (options.machine)(&bus_ids)).transpose()?;
+        let machine = options.machine.as_ref().filter(|_| rank == 0);
         let level = offers.iter().filter_map(|offer| offer.peer_level).min();
-        let placement = machine.as_ref().map(|(machine, gpus)| Placement::new(machine, gpus.clone(), level));
+        let placement = machine.map(|(machine, gpus)| Placement::new(machine, gpus.clone(), level));
         let allowed = placement
             .as_ref()
             .map(|placement| (placement.peers.clone(), placement.is_uneven(), placement.blocks_for_links()));
@@ -118,8 +124,12 @@ impl Engine {
             sharers: most_sharers,
             staging: options.staging,
             is_uneven,
+            is_rack: team.is_rack(),
         };
-        let (geometry, mut heaps) = linker.map(&mut peers, |all_map| needs.geometry(rank, all_map))?;
+        let (geometry, mut heaps) = match linker.map(&mut peers, |all_map| needs.geometry(rank, all_map))? {
+            Ok(mapped) => mapped,
+            Err(reason) => return Ok(Err(reason)),
+        };
         let mut summed_in_switch = wanted_multicast(&offers).filter(|_| most_sharers == 1);
         let multicast_offset = match &summed_in_switch {
             Some(collectives) => linker.add_multicast(&mut heaps, &geometry, !collectives.is_empty())?,
@@ -168,6 +178,7 @@ impl Engine {
             device: device.clone(),
             kernels,
             stream,
+            past_kernels: Default::default(),
             geometry,
             domain,
             links,
@@ -184,8 +195,14 @@ impl Engine {
             engine.check_self(team)?;
         }
         engine.count_for_lulls();
-        Ok(engine)
+        Ok(Ok(engine))
     }
+}
+
+fn obstacle_to_fabric(device: &dyn Device, team: &Team) -> Option<String> {
+    let memory = device.create_coherent(device.info().granularity).map(|memory| Handle(device, memory));
+    let error = memory.and_then(|memory| memory.export_to(team)).err()?;
+    Some(format!("{} cannot export memory to the fabric: {error}", team.name_ranks([team.rank()])))
 }
 
 /// Those of the `allowed` ranks that the driver does not rule out. A GPU that this process does not see, as in another

@@ -41,12 +41,12 @@ impl Probe<'_> {
         peers: RankSet,
         heap_of: impl Fn(usize) -> Address,
     ) -> std::result::Result<(RankSet, Option<String>), Failure> {
-        self.launch(ProbeArgs { team: shape, peers: peers.0, multicast: 0, sums: 0 })?;
+        self.launch(ProbeArgs { team: shape, peers: peers.words(), multicast: 0, sums: 0 })?;
         let (team, rank, mut lost) = (self.team, self.team.rank(), [RankSet::default(); 2]);
         for peer in peers.iter() {
             for ((at, of), lost) in [(rank, peer), (peer, rank)].into_iter().zip(&mut lost) {
                 let mark = self.read(heap_of(at) + (CONTROL_MARKS + 8 * of) as u64)?;
-                lost.0 |= u64::from(mark != of as u64 + 1) << peer;
+                lost.0 |= u128::from(mark != of as u64 + 1) << peer;
             }
         }
         let own = team.name_ranks([rank]);
@@ -71,7 +71,7 @@ impl Probe<'_> {
             let word = self.read(own_heap + (CONTROL_BYTES + shape.staging_offset as usize + 16 * slot) as u64)?;
             Ok::<_, Failure>(word as u32 == (number as f32).to_bits())
         };
-        self.launch(ProbeArgs { team: shape, peers: 0, multicast, sums: 0 })?;
+        self.launch(ProbeArgs { team: shape, peers: [0; 2], multicast, sums: 0 })?;
         let mut fault = None;
         for peer in 0..ranks {
             if !holds(peer, peer + 1)? {
@@ -82,7 +82,7 @@ impl Probe<'_> {
         if lost.is_some() || !sums {
             return Ok(lost);
         }
-        self.launch(ProbeArgs { team: shape, peers: 0, multicast, sums: 1 })?;
+        self.launch(ProbeArgs { team: shape, peers: [0; 2], multicast, sums: 1 })?;
         let is_wrong = !holds(ranks + rank, ranks * (rank + 1))?;
         first_complaint(self.team, "check sums in the switch", is_wrong.then(|| "a sum in the switch is wrong".into()))
     }

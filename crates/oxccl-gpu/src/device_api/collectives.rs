@@ -54,7 +54,7 @@ impl GinLauncher {
         2 * ROW_BYTES + blocks * AREA_BYTES
     }
 
-    /// For up to [`MAX_RANKS`] ranks. It may wait for running kernels.
+    /// For up to [`GIN_RANKS`](oxccl_plan::cluster::GIN_RANKS) ranks. It may wait for running kernels.
     pub fn load(engine: &Engine, comm: DevComm, buffer: usize, layout: &HostLayout) -> Result<Self> {
         let (mut host_ends, mut ranks_by_host) = (0, [0; MAX_RANKS]);
         for rank in 0..layout.ranks() {

@@ -7,6 +7,7 @@ use oxccl_plan::MAX_RANKS;
 
 use super::Descriptor;
 use crate::driver::{Address, Kernel, Launch, Program, Result, Stream};
+use crate::kernels::RANK_THREADS;
 use crate::launch::Engine;
 use crate::layout::Team;
 
@@ -113,7 +114,7 @@ impl ProxyKernels {
             descriptors[..batch.len()].copy_from_slice(batch);
             let argument = |team| RemoteArgs { team, queue: call.queue, count: batch.len() as u64, descriptors };
             // SAFETY: the argument is the kernel's; the caller vouches for the rest.
-            unsafe { engine.launch(self.remote, [1, MAX_RANKS], call.stream, argument) }
+            unsafe { engine.launch(self.remote, [1, 64], call.stream, argument) }
         })
     }
 
@@ -128,7 +129,7 @@ impl ProxyKernels {
         let launch = Launch {
             kernel: self.stamp,
             blocks: 1,
-            threads: MAX_RANKS,
+            threads: RANK_THREADS,
             argument,
             stream,
             overlaps: false,

@@ -36,6 +36,9 @@ pub struct Kernel(pub usize);
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Physical(pub u64);
 
+/// Names physical memory, or a multicast object, to every host of an NVLink or UALoE fabric.
+pub type FabricHandle = [u64; 8];
+
 /// An executable graph.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Graph(pub usize);
@@ -201,6 +204,11 @@ pub trait PhysicalApi {
     unsafe fn export_dma_buf(&self, start: Address, len: usize) -> Result<OwnedFd>;
     /// A handle to exported memory.
     fn import(&self, descriptor: BorrowedFd<'_>) -> Result<Physical>;
+    /// What [`Self::import_from_fabric`] takes, for as long as this process has the memory. The error says what a rack
+    /// lacks.
+    unsafe fn export_to_fabric(&self, physical: Physical) -> Result<FabricHandle>;
+    /// A handle to memory of any process on this device's fabric.
+    fn import_from_fabric(&self, exported: &FabricHandle) -> Result<Physical>;
     /// Gives up a handle.
     unsafe fn release(&self, physical: Physical) -> Result<()>;
     /// The exportable physical memory mapped at an address, if that is what is there.
@@ -329,7 +337,7 @@ pub trait CopyApi {
 }
 
 /// Stream capture and graphs.
-pub trait GraphApi {
+pub trait GraphApi: StreamApi {
     /// The id of the capture that a stream is in, if any. It is on every call's path.
     unsafe fn capture_id(&self, stream: Stream) -> Result<Option<u64>>;
     /// Keeps `value` until the graph that `stream` is being captured into, and every executable made from it, is
@@ -341,6 +349,12 @@ pub trait GraphApi {
     /// Makes each replay mark `event` after the kernel that was just captured in `stream`, without holding up what
     /// follows it. An `earlier` marker of the same capture is moved here.
     unsafe fn record_in_replays(&self, event: Event, stream: Stream, earlier: Option<Marker>) -> Result<Marker>;
+    /// As [`StreamApi::wait_for_event`] outside a capture, for an event that replays mark too. The stream that recorded
+    /// it last may be in a capture by now, or destroyed.
+    unsafe fn wait_for_replays(&self, stream: Stream, event: Event) -> Result<()> {
+        // SAFETY: the caller's promises are the same.
+        unsafe { self.wait_for_event(stream, event) }
+    }
     /// Starts a capture in the strictest mode (global).
     unsafe fn begin_capture(&self, stream: Stream) -> Result<()>;
     /// Ends a capture and makes it executable.
@@ -378,8 +392,8 @@ pub trait SdmaQueue: Send + Sync {
 /// Objects that stand for memory on several devices at once. A [`Device`] exports, imports, maps and releases them as
 /// it does physical memory, in the same granularity and under the same rules of safety.
 pub trait Multicast: Send + Sync {
-    /// A new object of `len` bytes for that many devices.
-    fn create(&self, devices: usize, len: usize) -> Result<Physical>;
+    /// A new object of `len` bytes for that many devices, to be exported by a descriptor or `to_fabric`.
+    fn create(&self, devices: usize, len: usize, to_fabric: bool) -> Result<Physical>;
     /// Makes this device one of them. All must be added before any binds or maps.
     unsafe fn add_device(&self, object: Physical) -> Result<()>;
     /// Makes the first `len` bytes of `memory` this device's copy.

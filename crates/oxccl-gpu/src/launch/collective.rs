@@ -245,15 +245,22 @@ fn staging_slots(Plan { route, algorithm, .. }: &Plan, ranks: usize) -> usize {
 pub(crate) fn with_hops(call: CollectiveArgs, route: &Route) -> PacketArgs {
     let (rank, two_shot) = (call.team.rank, call.two_shot != 0);
     let (sends, receives) = (route.senders.contains(rank as usize), route.receivers.contains(rank as usize));
-    let peers = |ranks: RankSet, applies: bool| if applies { ranks.without(rank as usize).0 } else { 0 };
+    let peers = |ranks: RankSet, applies: bool| if applies { ranks.without(rank as usize).words() } else { [0; 2] };
     let owners = RankSet::all(call.team.ranks as usize);
     let step = |stride: u64| if two_shot { call.slot_bytes } else { stride as u32 };
     let (input_step, output_step) = (step(call.input_stride), step(call.output_stride));
+    let sets = [
+        peers(if two_shot { owners } else { route.receivers }, sends),
+        peers(route.senders, true),
+        peers(route.receivers, two_shot),
+        peers(if two_shot { owners } else { route.senders }, receives && (two_shot || call.reduces == 0)),
+    ];
     PacketArgs {
-        first_targets: peers(if two_shot { owners } else { route.receivers }, sends),
-        first_sources: peers(route.senders, true),
-        second_targets: peers(route.receivers, two_shot),
-        delivered: peers(if two_shot { owners } else { route.senders }, receives && (two_shot || call.reduces == 0)),
+        first_targets: sets[0][0],
+        first_sources: sets[1][0],
+        second_targets: sets[2][0],
+        delivered: sets[3][0],
+        upper_ranks: sets.map(|[_, upper]| upper as u8),
         input_step,
         output_step,
         own_input: rank * input_step,

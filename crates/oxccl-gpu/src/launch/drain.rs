@@ -51,7 +51,7 @@ impl Engine {
     /// Waits until every eager call so far has finished, and says so; or until `deadline`.
     pub fn drain(&self, deadline: Option<Instant>) -> Result<bool> {
         let calls = self.eager_calls();
-        let past_kernels = OwnStream::past_kernels(&self.device);
+        let past_kernels = self.past_kernels.get_or_init(|| OwnStream::past_kernels(&self.device));
         poll(deadline, || calls.have_finished(past_kernels.as_ref().unwrap_or(&self.stream)))
     }
 

@@ -66,6 +66,8 @@ pub struct Engine {
     pub(crate) device_bytes: [usize; 2],
     pub(crate) resources: Arc<Resources>,
     pub(crate) stream: OwnStream,
+    /// For the waits for eager calls, from the first on.
+    pub(crate) past_kernels: OnceLock<Option<OwnStream>>,
     pub(crate) order: Order,
     /// For each window and registered buffer, where every rank sees this rank's part of it.
     pub(crate) views: Vec<Vec<Address>>,
@@ -92,14 +94,16 @@ impl Engine {
         self.links.as_ref()
     }
 
-    /// How this rank reaches those on its host, as the end of a sentence about it. Empty for plain loads and stores.
+    /// How this rank reaches its team, as the end of a sentence about it. Empty for plain loads and stores on a host.
     pub fn describe_links(&self, team: &Team) -> String {
-        match self.mapped_peers.without(team.rank()) {
+        let rack = team.is_rack().then(|| format!(", in a rack of {}", team.name_ranks(0..team.size())));
+        let means: String = match self.mapped_peers.without(team.rank()) {
             _ if self.multicast_offset != 0 => ", using multicast".into(),
             _ if !self.through_host => String::new(),
             peers if peers.is_empty() => ", staging in host memory".into(),
             peers => format!(", staging in host memory for all but {}", team.name_ranks(peers.iter())),
-        }
+        };
+        rack.unwrap_or_default() + &means
     }
 
     /// The line to this rank's kernels.

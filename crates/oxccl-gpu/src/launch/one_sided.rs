@@ -3,6 +3,7 @@
 use oxccl_plan::{Call, Collective, DataType, MAX_RANKS};
 
 use crate::driver::{Address, Result, Stream};
+use crate::kernels::RANK_THREADS;
 use crate::launch::Engine;
 use crate::layout::{PutArgs, WaitArgs};
 
@@ -34,6 +35,6 @@ impl Engine {
         let call = Call::new(Collective::WaitSignal, 0, DataType::U8).fingerprint().0;
         let argument = |team| WaitArgs { team, call, signal: signal as u64, counts };
         // SAFETY: as above.
-        unsafe { self.launch(self.kernels.wait, [1, MAX_RANKS], stream, argument) }
+        unsafe { self.launch(self.kernels.wait, [1, RANK_THREADS], stream, argument) }
     }
 }

@@ -70,7 +70,9 @@ impl Order {
 
     pub fn hold_behind_replays(&self, stream: &OwnStream) -> Result<()> {
         // SAFETY: both are live.
-        unsafe { self.enqueued.device.wait_for_event(stream.handle, self.enqueued.after_last_call.handle) }
+        let wait =
+            |_| unsafe { self.enqueued.device.wait_for_replays(stream.handle, self.enqueued.after_last_call.handle) };
+        self.last_captured.as_ref().map_or(Ok(()), wait)
     }
 
     /// Runs `launch`, of `blocks` blocks, behind all earlier launches and replays.
@@ -87,10 +89,11 @@ impl Order {
         let among_graphs = self.last_captured.as_ref().map(|_| after_last_call.handle);
         // SAFETY: the caller vouches for the stream; the event and the counter live as long as `self`.
         unsafe {
-            if let Some(event) = among_graphs {
-                device.wait_for_event(stream, event)?;
-            } else if self.last_eager.is_some_and(|last| last != place) {
-                device.wait_for_count(stream, *finished_blocks, *launched_blocks)?;
+            match (among_graphs, self.last_eager.is_some_and(|last| last != place)) {
+                (Some(event), false) => device.wait_for_event(stream, event)?,
+                (Some(event), true) => device.wait_for_replays(stream, event)?,
+                (None, true) => device.wait_for_count(stream, *finished_blocks, *launched_blocks)?,
+                (None, false) => {}
             }
             launch()?;
             self.last_eager = Some(place);

@@ -1,6 +1,6 @@
 //! Device memory that peers can map, and ranges in which every rank's is mapped.
 
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use oxccl_bootstrap::{Failure, Team};
@@ -8,6 +8,7 @@ use parking_lot::Mutex;
 
 use crate::driver::owned::log_if_failed;
 use crate::driver::{Address, Device, DriverError, Physical, Result};
+use crate::memory::export::Export;
 
 /// A window's memory is mapped twice, and its owner and the reaper would otherwise unmap both at the same moment. Each
 /// GPU has a lock of its own, since unmapping may wait for that GPU's kernels.
@@ -20,6 +21,11 @@ impl Handle<'_> {
     pub fn export(&self) -> Result<OwnedFd> {
         // SAFETY: the handle is live.
         unsafe { self.0.export(self.1) }
+    }
+
+    pub fn export_to(&self, team: &Team) -> Result<Export> {
+        // SAFETY: the handle is live.
+        unsafe { Export::new(self.0, team, self.1) }
     }
 }
 
@@ -61,9 +67,9 @@ impl Range {
     }
 
     /// As [`Self::map`], for memory that a peer has exported.
-    pub fn import(&mut self, offset: usize, len: usize, descriptor: BorrowedFd<'_>) -> Result<()> {
+    pub fn import(&mut self, offset: usize, len: usize, export: &Export) -> Result<()> {
         let device = self.device.clone();
-        self.map(offset, len, &Handle(&*device, device.import(descriptor)?))
+        self.map(offset, len, &Handle(&*device, export.import(&*device)?))
     }
 
     /// Where kernels find what is mapped at `offset`.
@@ -85,17 +91,15 @@ impl Range {
     pub fn map_peers(
         &mut self,
         team: &Team,
-        own: &Handle<'_>,
+        own: &Export,
         lens: &[usize],
         stride: usize,
     ) -> std::result::Result<Result<()>, Failure> {
-        let descriptor = own.export()?;
         let mut outcome = Ok(());
-        team.share_descriptors("map GPU memory", Some(descriptor.as_fd()), |peer, descriptor| {
+        Export::share(team, "map GPU memory", Some(own), |peer, export| {
             if outcome.is_ok() {
-                outcome = self.import(peer * stride, lens[peer], descriptor.as_fd());
+                outcome = self.import(peer * stride, lens[peer], &export);
             }
-            Ok(())
         })?;
         Ok(outcome)
     }

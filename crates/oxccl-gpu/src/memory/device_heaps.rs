@@ -1,6 +1,5 @@
 //! A heap of device memory for every rank, mapped by the peers that can.
 
-use std::os::fd::AsFd;
 use std::sync::Arc;
 
 use oxccl_bootstrap::{Failure, Team};
@@ -10,6 +9,7 @@ use crate::driver::owned::OwnStream;
 use crate::driver::{Address, Device, DriverError};
 use crate::layout;
 use crate::memory::allocation::{Allocation, Handle, Range};
+use crate::memory::export::Export;
 
 /// Kernels step through the table for a batch of ranks past the last.
 const TABLE_BYTES: usize = 8 * 2 * MAX_RANKS;
@@ -50,15 +50,14 @@ impl DeviceHeaps {
     fn map(&mut self, device: &Arc<dyn Device>, team: &Team) -> Result<(), Failure> {
         let own = Handle(&**device, device.create_coherent(self.stride)?);
         self.range.map(team.rank() * self.stride, self.stride, &own)?;
-        team.share_descriptors("map GPU memory", Some(own.export()?.as_fd()), |peer, descriptor| {
+        Export::share(team, "map GPU memory", Some(&own.export_to(team)?), |peer, export| {
             if self.mapped.contains(peer)
-                && let Err(error) = self.range.import(peer * self.stride, self.stride, descriptor.as_fd())
+                && let Err(error) = self.range.import(peer * self.stride, self.stride, &export)
             {
                 let [own, other] = [team.rank(), peer].map(|rank| team.name_ranks([rank]));
                 self.complaint.get_or_insert(format!("{own} cannot map the memory of {other}: {error}"));
                 self.mapped = self.mapped.without(peer);
             }
-            Ok(())
         })
     }
 

@@ -82,12 +82,16 @@ impl DeviceStatus {
 
     /// Tells the kernels which ranks have left.
     pub fn set_left(&self, left: RankSet) {
-        self.word(STATUS_LEFT).store(left.0, Release);
+        self.list(STATUS_LEFT, left);
     }
 
     /// Lets failed calls end, even if these ranks' kernels have not said that they are done with this rank's buffers.
     pub fn excuse(&self, ranks: RankSet) {
-        self.word(STATUS_EXCUSED).fetch_or(ranks.0, Release);
+        self.list(STATUS_EXCUSED, ranks);
+    }
+
+    fn list(&self, set: usize, ranks: RankSet) {
+        (set..).step_by(8).zip(ranks.words()).for_each(|(offset, bits)| _ = self.word(offset).fetch_or(bits, Release));
     }
 
     /// Makes each replay say that it has begun, at this point of what `stream` is capturing.

@@ -32,7 +32,7 @@ pub const MAX_BUFFERS: usize = 1024;
 /// The slots after those, for the buffers of captured calls. Such a slot's row is empty until the peers have mapped it.
 pub const CAPTURED_SLOTS: Range<usize> = MAX_WINDOWS + MAX_BUFFERS..MAX_WINDOWS + MAX_BUFFERS + 512;
 
-/// What a host's ranks have agreed on before they map their heaps.
+/// What a team's ranks have agreed on before they map their heaps.
 #[derive(Clone, Copy)]
 pub struct Needs {
     pub ranks: usize,
@@ -43,6 +43,8 @@ pub struct Needs {
     pub staging: Staging,
     /// Whether large calls may run on schedules.
     pub is_uneven: bool,
+    /// Whether the ranks are those of a rack. They keep all their blocks, and their heaps grow instead.
+    pub is_rack: bool,
 }
 
 impl Needs {
@@ -51,8 +53,9 @@ impl Needs {
         let across_hosts = if self.staging.is_wide { 0 } else { self.staging.bytes };
         let staging =
             across_hosts.max(if self.is_uneven && !self.staging.is_wide { SCHEDULE_STAGING_BYTES } else { 0 });
+        let scale = if self.is_rack { (self.channels * (self.ranks - 1)).div_ceil(MAX_P2P_CHANNELS) } else { 1 };
         let Geometry(team) = match all_map || self.ranks == 1 {
-            true => Geometry::new(rank, self.ranks, self.channels, self.sharers, staging),
+            true => Geometry::scaled(scale, rank, self.ranks, self.channels, self.sharers, staging),
             false => Geometry::in_host_memory(rank, self.ranks, self.channels, staging),
         };
         let wide_channels = self.staging.wide_channels(team.channels as usize) as u16;
@@ -69,8 +72,13 @@ impl Geometry {
     /// For at most `sharers` ranks on one GPU, whose staging must fit in its cache together, unless calls across hosts
     /// need staging areas of `least_staging` bytes.
     pub fn new(rank: usize, ranks: usize, most_channels: usize, sharers: usize, least_staging: usize) -> Self {
+        Self::scaled(1, rank, ranks, most_channels, sharers, least_staging)
+    }
+
+    /// With `scale` times the usual room for slots.
+    fn scaled(scale: usize, rank: usize, ranks: usize, blocks: usize, sharers: usize, least_staging: usize) -> Self {
         let peers = ranks - 1;
-        let channels = most_channels.min(MAX_P2P_CHANNELS / peers.max(1));
+        let channels = blocks.min(scale * MAX_P2P_CHANNELS / peers.max(1));
         let mut team = Team::zeroed();
         (team.rank, team.ranks, team.channels) = (rank as u32, ranks as u32, channels as u32);
         team.state_bytes = (16 + 32 * ranks).next_multiple_of(128) as u32;
@@ -79,10 +87,11 @@ impl Geometry {
             return Self(team);
         }
         let p2p_channels = channels * peers;
-        let packets = round_down(4 * MIB / channels, 512).min(128 * KIB);
-        let p2p_packets = round_down(MIB / p2p_channels, SHARE_ALIGNMENT).min(8 * KIB);
+        let packets = round_down(scale * 4 * MIB / channels, 512).min(128 * KIB);
+        let p2p_packets = round_down(scale * MIB / p2p_channels, SHARE_ALIGNMENT).min(8 * KIB);
         // Each chunk costs a fence, so collectives get half of the room that is left, and p2p channels the rest.
-        let spare = SLOT_BYTES - 2 * channels * (headers_bytes(ranks) + packets) - 4 * p2p_channels * p2p_packets;
+        let spare =
+            scale * SLOT_BYTES - 2 * channels * (headers_bytes(ranks) + packets) - 4 * p2p_channels * p2p_packets;
         let staging_area = step_within((spare / 2).min(CACHE_BYTES / sharers) / (2 * channels));
         let p2p_chunk = step_within((spare - 2 * channels * staging_area) / (2 * p2p_channels));
         let staging_area = staging_area.max(least_staging.next_multiple_of(TILE_BYTES));
@@ -226,6 +235,19 @@ mod tests {
                 assert!(geometry.staging_slot_bytes(ranks) >= SHARE_ALIGNMENT, "{geometry:?}");
                 assert!(geometry.0.p2p_chunk_bytes > 0 && geometry.0.p2p_packet_bytes > 0, "{geometry:?}");
             }
+        }
+    }
+
+    #[test]
+    fn a_rack_keeps_its_blocks_and_has_room_in_its_slots() {
+        for (ranks, channels) in (2..=72).flat_map(|ranks| (1..=64).map(move |channels| (ranks, channels))) {
+            let needs =
+                Needs { ranks, channels, sharers: 1, staging: Staging::default(), is_uneven: false, is_rack: true };
+            let geometry = needs.geometry(0, true);
+            assert!(geometry.channels() == channels && geometry.heap_bytes() <= 264 * MIB, "{geometry:?}");
+            assert!(geometry.packet_slot_bytes() >= 2 * SHARE_ALIGNMENT, "{geometry:?}");
+            assert!(geometry.staging_slot_bytes(ranks) >= SHARE_ALIGNMENT, "{geometry:?}");
+            assert!(geometry.0.p2p_chunk_bytes > 0 && geometry.0.p2p_packet_bytes > 0, "{geometry:?}");
         }
     }
 

@@ -3,6 +3,7 @@
 pub mod allocation;
 pub mod device_heaps;
 pub mod device_status;
+pub mod export;
 pub mod geometry;
 pub mod heap;
 pub mod launch_times;

@@ -1,6 +1,5 @@
 //! A mapping through which one store reaches all ranks' parts of a window, and one load sums them.
 
-use std::os::fd::AsFd;
 use std::sync::Arc;
 
 use oxccl_bootstrap::{Failure, Team};
@@ -8,6 +7,7 @@ use oxccl_bootstrap::{Failure, Team};
 use crate::driver::owned::log_if_failed;
 use crate::driver::{Address, Device, DriverError, Physical, Result};
 use crate::memory::allocation::{Handle, Range};
+use crate::memory::export::Export;
 use crate::memory::first_complaint;
 
 /// This rank's hold on a multicast object, to which its part of the window is bound.
@@ -104,15 +104,15 @@ impl Object {
         }
 
         let hold = |handle| Object { device: device.clone(), handle, bound_bytes: 0 };
-        let created = (team.rank() == 0).then(|| multicast.create(team.size(), bytes).map(hold)).transpose();
+        let created =
+            (team.rank() == 0).then(|| multicast.create(team.size(), bytes, team.is_rack()).map(hold)).transpose();
         let object = on_all!(team, "create a multicast object", created);
         // SAFETY: the handle is live.
-        let descriptor = object.as_ref().map(|object| unsafe { device.export(object.handle) }).transpose();
-        let descriptor = on_all!(team, "export a multicast object", descriptor);
+        let export = object.as_ref().map(|object| unsafe { Export::new(&**device, team, object.handle) }).transpose();
+        let export = on_all!(team, "export a multicast object", export);
         let mut object = object.ok_or_else(|| DriverError("rank 0 has shared no multicast object".into()));
-        team.share_descriptors("share a multicast object", descriptor.as_ref().map(AsFd::as_fd), |_, descriptor| {
-            object = device.import(descriptor.as_fd()).map(hold);
-            Ok(())
+        Export::share(team, "share a multicast object", export.as_ref(), |_, export| {
+            object = export.import(&**device).map(hold);
         })?;
         let mut object = on_all!(team, "import a multicast object", object);
         // Binding waits until every device has been added, so a rank that fails to must stop the others first.

@@ -14,7 +14,7 @@ use crate::launch::drain::poll;
 use crate::launch::lull::drop_in_lull;
 use crate::launch::{Engine, Resources};
 use crate::layout::VIEW_NEEDS_CHECK;
-use crate::memory::allocation::Range;
+use crate::memory::allocation::{Handle, Range};
 use crate::memory::geometry::Geometry;
 use crate::peer_memory::window::find_backing;
 
@@ -114,7 +114,7 @@ impl PeerBuffer {
                     Some(range) => range,
                     none => none.insert(Reaped::new(Range::reserve(device, whole)?)),
                 };
-                range.import(offset, len, descriptor.as_fd())?;
+                range.map(offset, len, &Handle(&**device, device.import(descriptor.as_fd())?))?;
                 let is_adjacent = range.at(offset) == range.at(0) + offset as u64;
                 is_adjacent.then(|| range.at(0)).ok_or_else(|| refusal("the driver cannot map its parts side by side"))
             }

@@ -31,15 +31,19 @@ impl Engine {
             return Ok(Err("the GPUs do not map one another's memory".into()));
         }
         let device = self.device.clone();
-        let backing = find_backing(&*device, address, len)?;
-        let place = backing.as_ref().map(|(_, backing)| (backing.len, address - backing.start));
-        let places = team.all_gather("size a window", &place)?;
-        let (Some((own, backing)), Some((lens, offsets))) =
-            (backing, places.iter().copied().collect::<Option<(Vec<_>, Vec<_>)>>())
-        else {
-            let rank = places.iter().position(Option::is_none).unwrap_or_default();
-            let rank = team.world_rank(rank);
-            return Ok(Err(format!("the buffer of rank {rank} is not within one allocation from ncclMemAlloc")));
+        let buffer = format!("the buffer of rank {}", team.world_rank(team.rank()));
+        let exported = match find_backing(&*device, address, len)? {
+            Some((own, backing)) => match own.export_to(team) {
+                Ok(export) => Ok((own, backing, export)),
+                Err(error) => Err(format!("{buffer} cannot be exported: {error}")),
+            },
+            None => Err(format!("{buffer} is not within one allocation from ncclMemAlloc")),
+        };
+        let place = exported.as_ref().map(|(_, at, _)| (at.len, address - at.start)).map_err(Clone::clone);
+        let places: Result<(Vec<_>, Vec<_>), _> = team.all_gather("size a window", &place)?.into_iter().collect();
+        let ((lens, offsets), (own, backing, export)) = match places.and_then(|places| Ok((places, exported?))) {
+            Ok(found) => found,
+            Err(reason) => return Ok(Err(reason)),
         };
 
         let (longest, offset) = (lens.iter().copied().max().unwrap_or_default(), offsets[team.rank()]);
@@ -59,7 +63,7 @@ impl Engine {
                 (alone, Range::reserve(&device, longest * team.size())?, longest)
             }
         };
-        let complaint = range.map_peers(team, &own, &lens, stride)?.err().map(|error| error.0);
+        let complaint = range.map_peers(team, &export, &lens, stride)?.err().map(|error| error.0);
         if let Some(complaint) = first_complaint(team, "map a window", complaint)? {
             return Ok(Err(complaint));
         }

@@ -14,6 +14,8 @@ use crate::{Call, Collective, Domain, PlanError};
 pub const GIN_COLLECTIVES: [Collective; 2] = [Collective::AllReduce, Collective::AllToAll];
 /// The most blocks of GIN's kernel. Each takes three boxes and a context.
 pub const GIN_BLOCKS: usize = 8;
+/// The most ranks that it serves: a set of them is one word there.
+pub const GIN_RANKS: usize = 64;
 /// What a block stages in one round, for all peers together.
 pub const GIN_BOX_BYTES: usize = 2 << 20;
 /// The least share of a segment that is worth a block's puts.

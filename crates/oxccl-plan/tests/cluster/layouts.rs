@@ -95,6 +95,18 @@ fn layouts_are_checked() {
     let layout = HostLayout::new(["b", "a", "b", "c", "a"]).unwrap();
     assert_eq!([layout.members(0), layout.members(1), layout.members(2)], [&[0, 2][..], &[1, 4], &[3]]);
     assert!(HostLayout::uniform(0, 8).unwrap_err().to_string().contains("at least one rank"));
-    assert!(HostLayout::uniform(2, 65).unwrap_err().to_string().contains("65 ranks"));
+    assert!(HostLayout::uniform(2, 73).unwrap_err().to_string().contains("73 ranks"));
     assert!(Cluster::new(layout, Vec::new()).unwrap_err().to_string().contains("a host of 1 ranks"));
+}
+
+#[test]
+fn a_fabric_is_cut_between_hosts_into_racks_of_even_size() {
+    let sizes = |hosts: usize, fabric_of: fn(usize) -> Option<usize>| {
+        let racks = HostLayout::uniform(hosts, 4).unwrap().in_racks(fabric_of, usize::MAX);
+        Vec::from_iter((0..racks.hosts()).map(|rack| racks.members(rack).len()))
+    };
+    assert_eq!(sizes(18, |_| Some(0)), [72]);
+    assert_eq!(sizes(19, |_| Some(0)), [40, 36]);
+    assert_eq!(sizes(144, |_| Some(0)), [72; 8]);
+    assert_eq!(sizes(6, |host| (host > 1).then_some(host % 2)), [4, 4, 8, 8]);
 }

@@ -114,6 +114,10 @@ impl Element {
         }
     }
 
+    pub fn unset(&mut self, name: &str) {
+        self.attributes.retain(|(key, _)| key != name);
+    }
+
     /// Takes the attributes that it lacks from `other`.
     pub fn fill_from(&mut self, other: &Self) {
         let lacking = other.attributes.iter().filter(|(name, _)| self.get(name).is_none());

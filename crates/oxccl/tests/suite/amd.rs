@@ -3,12 +3,12 @@
 use oxccl::{Communicator, ErrorKind};
 use oxccl_core::raw::driver::hip::{Version, stand_in};
 use oxccl_core::raw::driver::host::HostOptions;
-use oxccl_core::raw::{self, Call, Collective, DataType};
+use oxccl_core::raw::{self, Call, Collective, DataType, Request};
 
 use crate::harness::{HOST, Job, Target};
 use crate::rank::{Rank, Seat, assert_fails};
 
-const STAND_IN: Target = Target::Host { devices: 8, wave: 64 };
+pub const STAND_IN: Target = Target::Host { devices: 8, wave: 64 };
 
 /// Between them: all kernels, FNUZ, heaps behind a table, both kinds of window, graphs, and the reports of faults.
 /// The releases are the three ways to share a window: IPC handles, and descriptors behind a pointer or by value.
@@ -46,6 +46,9 @@ pub fn jobs(others: &[Job]) -> Vec<Job> {
     let wrong_sum = Job::new("a_wrong_sum_fails_set_up", STAND_IN, 3, a_wrong_sum_fails_set_up);
     jobs.push(wrong_sum.in_processes_of(2).breaking("oxccl_bulk"));
     jobs.push(Job::on_hosts("unlike_fp8_is_not_added", HOST, &[0, 1], unlike_fp8_is_not_added).in_processes());
+    let lost_send = Job::new("a_lost_send_fails_set_up", STAND_IN, 4, a_lost_send_fails_set_up);
+    jobs.push(lost_send.on(crate::links::bridged_pairs).breaking("oxccl_few_transfers"));
+    jobs.push(Job::new("calls_beside_a_capture", STAND_IN, 2, calls_beside_a_capture));
     let is_portable = |job: &&Job| job.target == Target::Cuda && !job.needs_cuda;
     jobs.extend(others.iter().filter(is_portable).map(|job| job.clone().on_real_hip()));
     jobs
@@ -65,4 +68,26 @@ fn unlike_fp8_is_not_added(seat: &Seat) {
     let (data, call) = (rank.reserve(8, false), Call::new(Collective::AllReduce, 8, DataType::F8E4M3));
     assert_fails(rank.run(call, data, data), ErrorKind::InvalidArgument, &["FNUZ on some ranks' GPUs"]);
     rank.sum_ranks().unwrap();
+}
+
+/// Sums go through host memory here, so only sends try the heaps on the GPUs.
+fn a_lost_send_fails_set_up(seat: &Seat) {
+    let joined = Communicator::new(&seat.id, seat.rank, 4, seat.config());
+    assert_fails(joined, ErrorKind::Device, &["failed its self-check", "of the message from rank 1"]);
+}
+
+/// HIP refuses a wait for an event while the stream that recorded it last is being captured.
+fn calls_beside_a_capture(seat: &Seat) {
+    let rank = seat.join();
+    let (call, data) = (Call::new(Collective::AllReduce, 4, DataType::U32), rank.buffer(&[1u32; 4], false));
+    let other = rank.gpu.as_ref().unwrap().create_stream().unwrap();
+    let graph = rank.capture(|| rank.submit(call, data, data).unwrap());
+    rank.submit(call, data, data).unwrap();
+    rank.replay(graph);
+    rank.capture(|| {
+        rank.comm.synchronize().unwrap();
+        rank.submit_request(&Request::new(call, data, data, Some(other))).unwrap();
+    });
+    rank.comm.synchronize().unwrap();
+    assert_eq!(rank.read::<u32>(data, 4), [8; 4]);
 }

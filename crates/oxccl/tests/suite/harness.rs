@@ -72,6 +72,9 @@ pub struct Job {
     pub seed: u64,
     /// The host of each rank; empty if all are on one.
     pub hosts: &'static [usize],
+    /// The rack that each rank is expected in; empty if the hosts stay apart.
+    pub racks: &'static [usize],
+    pub has_fabric: bool,
     preparation: fn(),
     verdict: fn(&Ending),
 }
@@ -103,6 +106,8 @@ impl Job {
             is_ignored: false,
             seed,
             hosts: &[],
+            racks: &[],
+            has_fabric: false,
             preparation: || {},
             verdict,
         }
@@ -126,6 +131,17 @@ impl Job {
         let layout: String = hosts.iter().take(10).map(usize::to_string).collect();
         let job = Self::new(&format!("hosts::{name}::on_{layout}"), target, hosts.len(), scenario);
         Self { hosts, ..job }.with("NCCL_SOCKET_IFNAME", "lo")
+    }
+
+    /// The hosts are those of a GB200 fabric, in which each rank has this clique.
+    pub fn in_racks(self, racks: &'static [usize]) -> Self {
+        let layout: String = racks.iter().take(10).map(usize::to_string).collect();
+        let name = format!("racks::{}::in_{layout}", self.name);
+        Self { name, racks, has_fabric: true, ..self }.on(|| Machine::model("pod").unwrap())
+    }
+
+    pub fn with_fabric(self) -> Self {
+        Self { has_fabric: true, ..self }
     }
 
     pub fn dropping_peer_writes(self) -> Self {
@@ -259,7 +275,7 @@ impl Job {
             std::process::abort();
         }));
         (self.preparation)();
-        crate::reference::HOSTS.get_or_init(|| self.hosts);
+        crate::reference::HOSTS.get_or_init(|| if self.racks.is_empty() { self.hosts } else { self.racks });
         let machine = self.machine.map(|machine| Arc::new(machine()));
         let traffic = machine.clone().filter(|_| self.is_metered).map(|machine| Arc::new(Traffic::new(machine)));
         let driver: Option<Arc<dyn Driver>> = match self.target {
@@ -272,6 +288,8 @@ impl Job {
                     topology: machine.clone(),
                     traffic: traffic.clone(),
                     has_multicast: self.has_multicast,
+                    has_fabric: self.has_fabric,
+                    block_threads: if self.ranks > 64 { 256 } else { 128 },
                     shares_memory: self.shares_memory,
                     drop_peer_writes: self.drops_peer_writes,
                     has_one_connection: self.variables.contains(&("CUDA_DEVICE_MAX_CONNECTIONS", "1")),

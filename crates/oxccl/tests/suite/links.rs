@@ -70,7 +70,7 @@ pub fn jobs() -> Vec<Job> {
     jobs
 }
 
-fn said(ending: &Ending, phrase: &str, times: usize) {
+pub fn said(ending: &Ending, phrase: &str, times: usize) {
     assert!(ending.statuses.iter().all(|status| status.success()));
     assert_eq!(ending.output.matches(phrase).count(), times);
 }
@@ -93,7 +93,7 @@ fn cube_mesh() -> Machine {
 }
 
 /// GPUs 0 and 1 have a bridge, and so have 2 and 3.
-fn bridged_pairs() -> Machine {
+pub fn bridged_pairs() -> Machine {
     let gpu = |number: usize| {
         let link = format!(r#"<nvlink target="0000:1{}:00.0" count="4" tclass="0x030200"/>"#, number ^ 1);
         format!(r#"<gpu dev="{number}" rank="{number}" sm="86">{link}</gpu>"#)

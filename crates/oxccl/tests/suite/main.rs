@@ -29,6 +29,7 @@ mod lifecycle;
 mod links;
 mod networks;
 mod one_sided;
+mod racks;
 mod rank;
 mod recovery;
 mod reference;
@@ -69,5 +70,5 @@ fn main() {
         recovery::jobs,
     ];
     let jobs: Vec<Job> = modules.into_iter().flat_map(|jobs| jobs()).collect();
-    harness::main([amd::jobs(&jobs), networks::jobs(&jobs), jobs].concat());
+    harness::main([amd::jobs(&jobs), networks::jobs(&jobs), racks::jobs(&jobs), jobs].concat());
 }

@@ -32,6 +32,9 @@ impl Seat<'_> {
         if let Some(host) = self.job.hosts.get(rank) {
             raw::settings_of(&mut config).host_id = Some(format!("host-{host}"));
         }
+        if let Some(&rack) = self.job.racks.get(rank) {
+            raw::settings_of(&mut config).clique = Some(rack as u32);
+        }
         if let Some(machine) = &self.machine {
             config = raw::with_machine(config, machine.clone());
         }

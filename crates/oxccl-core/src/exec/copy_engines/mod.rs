@@ -76,7 +76,9 @@ impl CopyEngines {
         } else if hosts.iter().any(|ranks| ranks.len() != hosts[0].len()) {
             Some("the hosts have different numbers of ranks".into())
         } else {
-            all_gather(team, control_plane, "try the copy engines", &engine.obstacle_to_copies())?
+            // Their barriers are in host memory.
+            let own = team.is_rack().then(|| "the GPUs of several hosts are one rack".into());
+            all_gather(team, control_plane, "try the copy engines", &own.or(engine.obstacle_to_copies()))?
                 .into_iter()
                 .flatten()
                 .next()

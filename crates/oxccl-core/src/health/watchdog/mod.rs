@@ -5,6 +5,7 @@ mod hops;
 mod kernel_needs;
 mod stalls;
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -18,6 +19,7 @@ pub use stalls::{Cause, Stall, Watch, Watched, Watches};
 
 use crate::config::log::logged;
 use crate::config::settings::Settings;
+use crate::health::explain::in_job;
 use crate::health::notes::Note;
 use crate::health::waits::{Need, Waiter};
 use crate::health::{Health, Occasion, WAIT_FOR_CAUSE};
@@ -44,6 +46,8 @@ pub struct Watchdog {
     settings: Settings,
     /// The wait that a kernel last told of, and when.
     kernel_wait: Option<(Wait, Instant)>,
+    /// The ranks that had not come to that call, if it is a collective of one rack.
+    latecomers: Vec<usize>,
     kernel_needs: KernelNeeds,
     failed_at: Option<Instant>,
     lost_a_call_at: Option<Instant>,
@@ -63,6 +67,7 @@ impl Watchdog {
             mapper: windows.and_then(|windows| windows.buffers.mapper()),
             settings,
             kernel_wait: None,
+            latecomers: Vec::new(),
             kernel_needs: KernelNeeds::default(),
             failed_at: None,
             lost_a_call_at: None,
@@ -102,22 +107,25 @@ impl Watchdog {
     }
 
     fn relay(&mut self, device_status: &DeviceStatus) {
-        let health = &self.health;
+        let (health, team) = (&self.health, self.health.team(true));
+        let on_host = |rank: usize| health.rank_table.local.binary_search(&rank).ok();
         health.publish_kernel_fault();
         if health.control_block.has_failed() {
             device_status.abort();
             let since_failure = self.failed_at.get_or_insert_with(Instant::now).elapsed();
-            let patience =
-                |rank| if health.control_block.is_dead(rank) { WAIT_FOR_DEAD_KERNELS } else { WAIT_FOR_KERNELS };
-            let local_ranks = 0..health.rank_table.local.len();
-            device_status.excuse(local_ranks.filter(|&rank| since_failure >= patience(rank)).collect());
+            let is_dead = |rank| match (on_host(rank), &health.control_plane) {
+                (Some(local_rank), _) => health.control_block.is_dead(local_rank),
+                (None, plane) => plane.iter().any(|plane| plane.has_left(rank) && !plane.has_said_goodbye(rank)),
+            };
+            let patience = |rank| if is_dead(rank) { WAIT_FOR_DEAD_KERNELS } else { WAIT_FOR_KERNELS };
+            device_status.excuse((0..team.len()).filter(|&peer| since_failure >= patience(team[peer])).collect());
         }
-        device_status.set_left(health.left());
+        device_status.set_left((0..team.len()).filter(|&peer| health.knows_to_have_left(team[peer])).collect());
         let started = health.note_started_kernel();
         let mut waits = device_status.take_waits();
         for wait in &mut waits {
             if !wait.is_remote {
-                wait.call = health.rank_table.in_job(wait.call);
+                (wait.call, wait.peer) = (in_job(team, wait.call), team[wait.peer]);
             } else if health.port.get().is_some_and(|port| port.has_ended(wait.peer)) {
                 device_status.set_ended(wait.peer);
             }
@@ -127,7 +135,7 @@ impl Watchdog {
         let needs = waits.iter().filter(|wait| wait.is_first_block).map(
             |&KernelWait { peer, number, call, is_remote, .. }| match is_remote {
                 true => health.need_across(Waiter::Kernel, peer, number, call),
-                false => Need { peer: health.rank_table.local[peer], number, call: call.0, detail: 0 },
+                false => Need { peer, number, call: call.0, detail: 0 },
             },
         );
         if let Some(needs) = self.kernel_needs.update(needs.collect()) {
@@ -136,12 +144,15 @@ impl Watchdog {
         // A collective comes ahead of a transfer, and then a rank of this host ahead of one on another.
         if let Some(first) = waits.iter().min_by_key(|wait| (!is_collective(wait.call), wait.is_remote, wait.kind)) {
             let alike = waits.iter().filter(|wait| !first.is_remote && !wait.is_remote && wait.kind == first.kind);
-            let missing = alike.map(|wait| wait.peer).collect::<RankSet>().0;
+            let peers = BTreeSet::from_iter(alike.chain([first]).map(|wait| wait.peer));
+            let missing = peers.iter().filter_map(|&peer| on_host(peer)).collect::<RankSet>().words()[0];
             let wait = Wait { number: first.number, call: first.call.0, missing };
-            match first.is_remote {
-                true => health.control_block.set_waiting_across(wait, first.peer),
-                false => health.control_block.set_waiting(Some(wait)),
+            match peers.iter().find(|&&peer| on_host(peer).is_none()) {
+                Some(&peer) => health.control_block.set_waiting_across(wait, peer),
+                None => health.control_block.set_waiting(Some(wait)),
             }
+            let awaits_arrivals = health.is_one_rack() && is_collective(first.call) && first.kind == 0;
+            self.latecomers = peers.into_iter().filter(|_| awaits_arrivals).collect();
             self.kernel_wait = Some((wait, Instant::now()));
         } else if let Some((wait, _)) = self.kernel_wait.take_if(|(_, at)| at.elapsed() > SILENCE_OF_A_WAITING_KERNEL)
             // The host may have begun a wait of its own since.
@@ -202,7 +213,10 @@ impl Watchdog {
         let waits_here =
             |local_rank| control_block.waiting(local_rank).is_some_and(|other| identity(other.wait) == identity(wait));
         let (mut is_speaker, mut are_late) = (!(0..*local_rank).any(waits_here), false);
-        if let Some(control_plane) = control_plane.as_ref().filter(|_| involves_all_hosts(wait))
+        if !self.latecomers.is_empty() && self.kernel_wait.is_some_and(|(told, _)| told == wait) {
+            is_speaker = (0..rank_table.rank).all(|rank| self.latecomers.contains(&rank));
+            (waiting.awaited, are_late) = (self.latecomers.clone(), true);
+        } else if let Some(control_plane) = control_plane.as_ref().filter(|_| involves_all_hosts(wait))
             && let Some(attendance) = control_plane.attendance(wait.number, wait.call, WAIT_FOR_ATTENDANCE)
         {
             if !waits_here(*local_rank) || control_block.has_failed() {

@@ -74,6 +74,7 @@ impl Buffers {
         let (local_rank, mut captured) = (team.rank(), None);
         let sharing = match engine {
             None => Err(ONLY_ON_GPUS),
+            Some(_) if team.of_gpus().is_rack() => Err("in a rack, only windows are shared"),
             Some(_) if team.size() == 1 => Err("the communicator has one rank on this host"),
             Some(engine) if engine.is_through_host() => Err("the GPUs do not map one another's memory"),
             Some(engine) => {

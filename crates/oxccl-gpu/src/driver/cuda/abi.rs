@@ -113,6 +113,7 @@ pub(super) enum Attribute {
     VirtualMemory = 102,
     DescriptorHandles = 103,
     RdmaWithVirtualMemory = 110,
+    FabricHandles = 128,
     Multicast = 132,
     MpsEnabled = 133,
 }

@@ -56,9 +56,9 @@ impl CudaDevice {
             DriverError(format!("there is no CUDA device {ordinal}: this process sees {}", devices.len()))
         })?;
         let probe = Probe { functions: &installation.functions, device };
-        let memory = probe.memory(ordinal)?;
         let context = Context::retain(device)?;
         let _entered = context.enter_relaxed()?;
+        let memory = probe.memory(ordinal)?;
         let info = probe.info(ordinal, &memory)?;
         let launch_attributes = match probe.number(Attribute::CapabilityMajor)? {
             ..9 => 0,
@@ -212,6 +212,15 @@ impl PhysicalApi for CudaDevice {
         // The descriptor is passed in place of a pointer, not behind one.
         let descriptor = descriptor.as_raw_fd() as usize as *mut c_void;
         in_context!(relaxed self, fetch!(cuMemImportFromShareableHandle(descriptor, DESCRIPTOR))).map(Physical)
+    }
+
+    unsafe fn export_to_fabric(&self, physical: Physical) -> Result<FabricHandle> {
+        in_context!(relaxed self, self.memory.export_to_fabric(physical))
+    }
+
+    fn import_from_fabric(&self, exported: &FabricHandle) -> Result<Physical> {
+        let _entered = self.context.enter_relaxed()?;
+        self.memory.import_from_fabric(*exported)
     }
 
     unsafe fn release(&self, physical: Physical) -> Result<()> {

@@ -7,16 +7,20 @@ use std::ptr;
 use cudarc::driver::sys::{self, CUdevice, CUmemAllocationHandleType, CUmemorytype, CUpointer_attribute, CUresult};
 
 use super::abi::{call, check, fetch, location, status};
-use crate::driver::{Address, Backing, Extent, Physical, Result};
+use crate::driver::{Address, Backing, DriverError, Extent, FabricHandle, Physical, Result};
 
 pub(super) const DESCRIPTOR: CUmemAllocationHandleType =
     CUmemAllocationHandleType::CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
+/// cudarc names it only from CUDA 12.3.
+pub(super) const FABRIC: CUmemAllocationHandleType = CUmemAllocationHandleType(8);
 
 pub(super) struct Memory {
     pub device: CUdevice,
     pub ordinal: c_int,
     pub rdma_capable: bool,
     pub reaches_pageable: bool,
+    /// Why new memory has only descriptors, and no fabric handles beside them.
+    pub lack_of_fabric: Option<DriverError>,
 }
 
 impl Memory {
@@ -24,7 +28,7 @@ impl Memory {
         // SAFETY: zero is valid in every field.
         let mut properties: sys::CUmemAllocationProp = unsafe { mem::zeroed() };
         properties.type_ = sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED;
-        properties.requestedHandleTypes = DESCRIPTOR;
+        properties.requestedHandleTypes.0 = DESCRIPTOR.0 | if self.lack_of_fabric.is_none() { FABRIC.0 } else { 0 };
         properties.location = location(self.device);
         properties.allocFlags.gpuDirectRDMACapable = self.rdma_capable.into();
         properties
@@ -39,6 +43,32 @@ impl Memory {
     pub fn create(&self, len: usize) -> Result<Physical> {
         // SAFETY: the call reads the properties and writes one handle.
         unsafe { fetch!(cuMemCreate(len, &self.properties(), 0)) }.map(Physical)
+    }
+
+    /// Any allocation may later become a window of a rack, so all get fabric handles if this one can.
+    pub fn try_fabric(&self) -> Result<()> {
+        let created = self.granularity().and_then(|len| self.create(len));
+        let advice = "fabric handles need access to a channel in /dev/nvidia-caps-imex-channels";
+        let Physical(handle) = created.map_err(|error| DriverError(format!("{error}; {advice}")))?;
+        // SAFETY: the handle was just made.
+        unsafe { call!(cuMemRelease(handle)) }
+    }
+
+    /// # Safety
+    ///
+    /// The handle is live.
+    pub unsafe fn export_to_fabric(&self, physical: Physical) -> Result<FabricHandle> {
+        self.lack_of_fabric.clone().map_or(Ok(()), Err)?;
+        let mut exported = FabricHandle::default();
+        // SAFETY: the caller vouches for the handle, and the call writes 64 bytes.
+        let outcome = unsafe { call!(cuMemExportToShareableHandle((&raw mut exported).cast(), physical.0, FABRIC, 0)) };
+        outcome.map(|()| exported).map_err(with_imex_advice)
+    }
+
+    pub fn import_from_fabric(&self, mut exported: FabricHandle) -> Result<Physical> {
+        // SAFETY: the call reads 64 bytes and writes one handle.
+        let outcome = unsafe { fetch!(cuMemImportFromShareableHandle((&raw mut exported).cast(), FABRIC)) };
+        outcome.map(Physical).map_err(with_imex_advice)
     }
 
     /// # Safety
@@ -96,7 +126,7 @@ impl Memory {
             call!(cuMemGetAllocationPropertiesFromHandle(properties, physical.0))?;
             let place = (&raw const (*properties).location).cast::<[c_int; 2]>().read();
             let is_ours = place == mem::transmute::<sys::CUmemLocation, [c_int; 2]>(location(self.device));
-            if !is_ours || (*properties).requestedHandleTypes.0 & DESCRIPTOR.0 == 0 {
+            if !is_ours || (*properties).requestedHandleTypes.0 & (DESCRIPTOR.0 | FABRIC.0) == 0 {
                 return Ok(None);
             }
             call!(cuMemGetAddressRange_v2(&mut start, &mut len, address))?;
@@ -146,6 +176,10 @@ impl Memory {
                 .is_some_and(|[managed, access]| managed != 0 || (seen_at == address && access != 0)),
         }
     }
+}
+
+fn with_imex_advice(error: DriverError) -> DriverError {
+    DriverError(format!("{error}; `nvidia-imex-ctl -N` shows whether the IMEX daemons of all hosts are connected"))
 }
 
 /// Lets a device read and write a range, which must be mapped.

@@ -6,7 +6,7 @@ use cudarc::driver::sys::{CUdevice, CUresult};
 
 use super::abi::{Attribute, check};
 use super::context::Context;
-use super::memory::DESCRIPTOR;
+use super::memory::{DESCRIPTOR, FABRIC};
 use super::probe::Probe;
 use crate::driver::{Multicast, Physical, Result};
 
@@ -20,8 +20,9 @@ struct Properties {
 }
 
 impl Properties {
-    fn new(devices: usize, bytes: usize) -> Self {
-        Self { devices: devices as c_uint, bytes, handle_types: DESCRIPTOR.0.into(), flags: 0 }
+    fn new(devices: usize, bytes: usize, to_fabric: bool) -> Self {
+        let handle_types = if to_fabric { FABRIC } else { DESCRIPTOR }.0.into();
+        Self { devices: devices as c_uint, bytes, handle_types, flags: 0 }
     }
 }
 
@@ -47,7 +48,7 @@ impl CudaMulticast {
         unsafe {
             let get_unit: unsafe extern "C" fn(*mut usize, *const Properties, c_int) -> CUresult =
                 library.function("cuMulticastGetGranularity")?;
-            check("cuMulticastGetGranularity", get_unit(&mut unit, &Properties::new(2, granularity), MINIMUM))?;
+            check("cuMulticastGetGranularity", get_unit(&mut unit, &Properties::new(2, granularity, false), MINIMUM))?;
             let multicast = Self {
                 context,
                 device: probe.device,
@@ -62,10 +63,10 @@ impl CudaMulticast {
 }
 
 impl Multicast for CudaMulticast {
-    fn create(&self, devices: usize, len: usize) -> Result<Physical> {
+    fn create(&self, devices: usize, len: usize, to_fabric: bool) -> Result<Physical> {
         let (_entered, mut handle) = (self.context.enter_relaxed()?, 0);
         // SAFETY: the call reads the properties and writes one handle.
-        check("cuMulticastCreate", unsafe { (self.create)(&mut handle, &Properties::new(devices, len)) })?;
+        check("cuMulticastCreate", unsafe { (self.create)(&mut handle, &Properties::new(devices, len, to_fabric)) })?;
         Ok(Physical(handle))
     }
 

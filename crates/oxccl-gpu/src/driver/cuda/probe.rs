@@ -1,4 +1,4 @@
-//! The fixed facts of devices. None of this needs a context.
+//! The fixed facts of devices. Only the trial of fabric handles needs a context.
 
 use std::ffi::{CStr, c_char, c_int};
 
@@ -6,7 +6,7 @@ use cudarc::driver::sys::{CUdevice, CUdevice_P2PAttribute, CUresult};
 
 use super::abi::{Attribute, Functions, call, check, fetch};
 use super::memory::Memory;
-use crate::driver::{DeviceInfo, Result};
+use crate::driver::{DeviceInfo, DriverError, Result};
 
 /// The devices that this process sees, by ordinal.
 pub(super) fn devices() -> Result<Vec<CUdevice>> {
@@ -60,10 +60,8 @@ impl Probe<'_> {
         let mut value = 0;
         // SAFETY: the call writes one number.
         match unsafe { (self.functions.device_attribute)(&mut value, attribute, self.device) } {
-            // Drivers before 12.3 and 12.1 do not know these.
-            CUresult::CUDA_ERROR_INVALID_VALUE if matches!(attribute, Attribute::MpsEnabled | Attribute::Multicast) => {
-                Ok(0)
-            }
+            // Drivers before 12.3 do not know all of these.
+            CUresult::CUDA_ERROR_INVALID_VALUE if attribute as u32 >= Attribute::FabricHandles as u32 => Ok(0),
             result => check("cuDeviceGetAttribute", result).map(|()| value),
         }
     }
@@ -81,13 +79,20 @@ impl Probe<'_> {
         Ok(self.has(Attribute::VirtualMemory)? && self.has(Attribute::DescriptorHandles)?)
     }
 
+    /// The device's context must be current.
     pub fn memory(&self, ordinal: usize) -> Result<Memory> {
-        Ok(Memory {
+        let mut memory = Memory {
             device: self.device,
             ordinal: ordinal as c_int,
             rdma_capable: self.has(Attribute::RdmaWithVirtualMemory)?,
             reaches_pageable: self.has(Attribute::PageableMemoryAccess)?,
-        })
+            lack_of_fabric: None,
+        };
+        memory.lack_of_fabric = match self.shares_memory()? && self.has(Attribute::FabricHandles)? {
+            true => memory.try_fabric().err(),
+            false => Some(DriverError("the GPU or its driver has no fabric handles".into())),
+        };
+        Ok(memory)
     }
 
     pub fn info(&self, ordinal: usize, memory: &Memory) -> Result<DeviceInfo> {

@@ -220,6 +220,7 @@ functions! {
         hipStream_t, *mut hipStreamCaptureStatus, *mut c_ulonglong, *mut hipGraph_t, *mut *const hipGraphNode_t, *mut usize
     );
     hipStreamUpdateCaptureDependencies(hipStream_t, *mut hipGraphNode_t, usize, c_uint);
+    hipGraphCreate(*mut hipGraph_t, c_uint);
     hipGraphAddEventWaitNode(*mut hipGraphNode_t, hipGraph_t, *const hipGraphNode_t, usize, hipEvent_t);
     hipGraphAddEventRecordNode(*mut hipGraphNode_t, hipGraph_t, *const hipGraphNode_t, usize, hipEvent_t);
     hipUserObjectCreate(*mut hipUserObject_t, *mut c_void, hipHostFn_t, c_uint, c_uint);

@@ -55,6 +55,19 @@ impl Runtime {
         }
     }
 
+    /// Holds a stream until an event's last mark, by a graph of one node. `hipStreamWaitEvent` looks at the stream that
+    /// recorded the event last: it fails while that is being captured, and waits for nothing once that is destroyed.
+    pub unsafe fn wait_by_graph(&self, stream: Stream, event: Event) -> Result<()> {
+        // SAFETY: each handle is destroyed once, and a launch outlives its graph.
+        unsafe {
+            let graph = fetch!(self, hipGraphCreate(0))?;
+            let executable = call!(self, hipGraphAddEventWaitNode(&mut 0, graph, ptr::null(), 0, event.0))
+                .and_then(|()| fetch!(self, hipGraphInstantiateWithFlags(graph, 0)));
+            let executable = call!(self, hipGraphDestroy(graph)).and(executable)?;
+            call!(self, hipGraphLaunch(executable, stream.0)).and(call!(self, hipGraphExecDestroy(executable)))
+        }
+    }
+
     /// Ties a value's life to the graph that a stream is captured into, and to its executables.
     pub unsafe fn keep(&self, stream: Stream, value: Box<dyn Send>) -> Result<()> {
         // SAFETY: the box goes to `let_go` exactly once, here or from the user object, whose one reference goes to the

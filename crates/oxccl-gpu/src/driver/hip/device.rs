@@ -33,6 +33,8 @@ pub(super) struct HipDevice {
     info: DeviceInfo,
     cache_dir: Option<PathBuf>,
     mappings: Mappings,
+    /// Whether all new memory has a fabric handle, or why none has.
+    fabric: Result<()>,
     modules: OnceMap<Key, hipModule_t>,
     kernels: OnceMap<(hipModule_t, String), Kernel>,
     await_count: OnceLock<Kernel>,
@@ -50,8 +52,8 @@ impl HipDevice {
             return Err(DriverError(format!("{objection}; HIP_VISIBLE_DEVICES can hide it")));
         }
         let (modules, kernels, await_count, streams, sdma) = Default::default();
-        let mappings = Mappings::new(gpu)?;
-        Ok(Self { gpu, runtime, info, cache_dir, mappings, modules, kernels, await_count, streams, sdma })
+        let (mappings, fabric) = (Mappings::new(gpu)?, Memory::try_fabric(gpu, info.granularity));
+        Ok(Self { gpu, runtime, info, cache_dir, mappings, fabric, modules, kernels, await_count, streams, sdma })
     }
 
     fn load_module(&self, program: &Program<'_>, key: Key) -> Result<hipModule_t> {
@@ -154,14 +156,20 @@ impl KernelApi for HipDevice {
 
 impl PhysicalApi for HipDevice {
     fn create_physical(&self, len: usize) -> Result<Physical> {
-        if self.mappings.has_virtual_memory {
-            return Memory::create_virtual(self.gpu, len).map(into_handle);
-        }
-        Memory::allocate(self.gpu, len, hipDeviceMallocDefault).map(into_handle)
+        let memory = match self.fabric {
+            Ok(()) => Memory::create_on_fabric(self.gpu, len, false),
+            Err(_) if self.mappings.has_virtual_memory => Memory::create_virtual(self.gpu, len),
+            Err(_) => Memory::allocate(self.gpu, len, hipDeviceMallocDefault),
+        };
+        memory.map(into_handle)
     }
 
     fn create_coherent(&self, len: usize) -> Result<Physical> {
-        Memory::allocate(self.gpu, len, hipDeviceMallocUncached).map(into_handle)
+        let memory = match self.fabric {
+            Ok(()) => Memory::create_on_fabric(self.gpu, len, true),
+            Err(_) => Memory::allocate(self.gpu, len, hipDeviceMallocUncached),
+        };
+        memory.map(into_handle)
     }
 
     unsafe fn export(&self, physical: Physical) -> Result<OwnedFd> {
@@ -172,11 +180,20 @@ impl PhysicalApi for HipDevice {
     unsafe fn export_dma_buf(&self, start: Address, len: usize) -> Result<OwnedFd> {
         let backing = self.mappings.find(start).ok_or_else(|| DriverError("nothing is mapped there".into()))?;
         // SAFETY: the handle was just made.
-        unsafe { from_handle(backing.physical) }.export_dma_buf(len)
+        unsafe { from_handle(backing.physical) }.export_dma_buf(backing.start, len)
     }
 
     fn import(&self, descriptor: BorrowedFd<'_>) -> Result<Physical> {
         Memory::import(self.gpu, descriptor).map(into_handle)
+    }
+
+    unsafe fn export_to_fabric(&self, physical: Physical) -> Result<FabricHandle> {
+        // SAFETY: the caller vouches for the handle.
+        self.fabric.clone().and_then(|()| unsafe { behind_handle(physical) }.export_to_fabric())
+    }
+
+    fn import_from_fabric(&self, exported: &FabricHandle) -> Result<Physical> {
+        Memory::import_from_fabric(self.gpu, *exported).map(into_handle)
     }
 
     unsafe fn release(&self, physical: Physical) -> Result<()> {
@@ -348,6 +365,10 @@ impl GraphApi for HipDevice {
     unsafe fn record_in_replays(&self, event: Event, stream: Stream, _earlier: Option<Marker>) -> Result<Marker> {
         let add = ("hipGraphAddEventRecordNode", self.runtime.functions.hipGraphAddEventRecordNode);
         on_gpu!(relaxed self.gpu, self.runtime.append(add, event, stream)).map(|()| Marker::default())
+    }
+
+    unsafe fn wait_for_replays(&self, stream: Stream, event: Event) -> Result<()> {
+        on_gpu!(relaxed self.gpu, self.runtime.wait_by_graph(stream, event))
     }
 
     unsafe fn begin_capture(&self, stream: Stream) -> Result<()> {

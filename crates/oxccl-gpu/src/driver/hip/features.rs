@@ -52,7 +52,8 @@ fn dma_buf(gpu: Gpu) -> Result<Option<String>> {
     if gpu.runtime.export_dma_buf.is_none() {
         return Ok(Some("this ROCm lacks it, so RDMA goes through host memory".into()));
     }
-    Memory::allocate(gpu, GRANULARITY, hipDeviceMallocUncached)?.export_dma_buf(GRANULARITY).map(|_| None)
+    let memory = Memory::allocate(gpu, GRANULARITY, hipDeviceMallocUncached)?;
+    memory.export_dma_buf(memory.address().unwrap_or_default(), GRANULARITY).map(|_| None)
 }
 
 fn virtual_memory(gpu: Gpu) -> Result<Option<String>> {

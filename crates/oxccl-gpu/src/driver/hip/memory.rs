@@ -3,6 +3,7 @@
 //! HIP promises that running kernels see one another's writes only in uncached or fine-grained memory, and up to ROCm
 //! 7.2 its virtual memory is neither. So flags and staging are in plain uncached allocations, as in RCCL and MSCCL++.
 //! Those lie where HIP puts them: mapping one only notes it here, and [`Mappings::locate`] says where it is.
+//! A GPU with fabric handles has a later ROCm, and all its memory is virtual.
 
 use std::collections::BTreeMap;
 use std::ffi::c_void;
@@ -86,7 +87,7 @@ impl Mappings {
     }
 
     pub unsafe fn map(&self, start: Address, len: usize, memory: Arc<Memory>) -> Result<()> {
-        if let Kind::Virtual(handle) = memory.kind {
+        if let Kind::Virtual(handle) | Kind::Fabric(handle) = memory.kind {
             if !self.has_virtual_memory {
                 return Err(DriverError("a peer's memory is virtual, which this rank's HIP does not offer".into()));
             }
@@ -114,7 +115,9 @@ impl Mappings {
     pub unsafe fn unmap(&self, start: Address, len: usize) -> Result<()> {
         let removed = self.mapped.lock().remove(&start);
         match removed.ok_or_else(|| DriverError(format!("nothing is mapped at {start:#x}")))?.1.kind {
-            Kind::Virtual(_) => on_gpu!(relaxed self.gpu, call!(self.gpu.runtime, hipMemUnmap(start as _, len))),
+            Kind::Virtual(_) | Kind::Fabric(_) => {
+                on_gpu!(relaxed self.gpu, call!(self.gpu.runtime, hipMemUnmap(start as _, len)))
+            }
             _ => Ok(()),
         }
     }
@@ -139,7 +142,7 @@ impl Mappings {
     fn mapping_at(&self, address: Address) -> Option<(Address, usize, Arc<Memory>, u64)> {
         self.mapped.lock().iter().find_map(|(&reserved, &(len, ref memory, serial))| {
             let start = memory.address().unwrap_or(reserved);
-            let is_exportable = matches!(memory.kind, Kind::Virtual(_) | Kind::Own(..));
+            let is_exportable = matches!(memory.kind, Kind::Virtual(_) | Kind::Fabric(_) | Kind::Own(..));
             let holds = is_exportable && address.checked_sub(start).is_some_and(|offset| offset < len as u64);
             holds.then(|| (start, len, Arc::clone(memory), serial))
         })

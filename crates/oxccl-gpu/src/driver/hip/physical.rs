@@ -15,7 +15,12 @@ use super::abi::*;
 use super::runtime::{Gpu, Version, call, fetch, on_gpu};
 use crate::driver::owned::log_if_failed;
 use crate::driver::reaper::Kept;
-use crate::driver::{Address, DriverError, Result};
+use crate::driver::{Address, DriverError, FabricHandle, Result};
+
+/// The headers of ROCm 6 and of early releases of 7 lack these.
+pub(super) const FABRIC_SUPPORTED: hipDeviceAttribute_t = 95;
+pub(super) const FABRIC: hipMemAllocationHandleType = 8;
+const UNCACHED: c_int = 1 << 30;
 
 /// Some memory, as one device of this process knows it.
 pub(super) struct Memory {
@@ -28,6 +33,8 @@ pub(super) struct Memory {
 pub(super) enum Kind {
     /// It is mapped where we choose.
     Virtual(hipMemGenericAllocationHandle_t),
+    /// The same, with a fabric handle. HIP then gives it no descriptor, so that handle serves within the host too.
+    Fabric(hipMemGenericAllocationHandle_t),
     /// An allocation of this process's, with a random id.
     Own(Address, [u8; 16]),
     /// Another process's allocation.
@@ -69,20 +76,74 @@ unsafe fn adopt(number: c_int) -> Result<OwnedFd> {
     marked.map(|()| descriptor).map_err(|error| system_error("export", error))
 }
 
+fn create(
+    gpu: Gpu,
+    len: usize,
+    kind: c_int,
+    handles: hipMemAllocationHandleType,
+) -> Result<hipMemGenericAllocationHandle_t> {
+    let properties = hipMemAllocationProp {
+        r#type: kind,
+        requestedHandleType: handles,
+        location: location(gpu),
+        ..Zeroable::zeroed()
+    };
+    on_gpu!(relaxed gpu, fetch!(gpu.runtime, hipMemCreate(len, &properties, 0)))
+}
+
+/// Its size tells an importer what it holds.
+fn file_of<T: Pod>(content: &T) -> Result<OwnedFd> {
+    let write = || {
+        let mut file = File::from(memfd_create("oxccl-ipc-handle", MemfdFlags::CLOEXEC)?);
+        file.write_all(bytemuck::bytes_of(content)).map(|()| file)
+    };
+    write().map(OwnedFd::from).map_err(|error| system_error("export", error))
+}
+
+fn content_of<T: Pod>(file: BorrowedFd<'_>) -> Result<T> {
+    let mut content = T::zeroed();
+    let read = rustix::io::pread(file, bytemuck::bytes_of_mut(&mut content), 0);
+    read.map(|_| content).map_err(|error| system_error("import", error))
+}
+
 impl Memory {
     fn new(gpu: Gpu, kind: Kind) -> Arc<Self> {
         Arc::new(Self { gpu, kind, exported: Mutex::default() })
     }
 
     pub fn create_virtual(gpu: Gpu, len: usize) -> Result<Arc<Self>> {
-        let properties = hipMemAllocationProp {
-            r#type: hipMemAllocationTypePinned,
-            requestedHandleType: hipMemHandleTypePosixFileDescriptor,
-            location: location(gpu),
-            ..Zeroable::zeroed()
-        };
-        let handle = on_gpu!(relaxed gpu, fetch!(gpu.runtime, hipMemCreate(len, &properties, 0)))?;
+        let handle = create(gpu, len, hipMemAllocationTypePinned, hipMemHandleTypePosixFileDescriptor)?;
         Ok(Self::new(gpu, Kind::Virtual(handle)))
+    }
+
+    pub fn create_on_fabric(gpu: Gpu, len: usize, is_uncached: bool) -> Result<Arc<Self>> {
+        let handle = create(gpu, len, if is_uncached { UNCACHED } else { hipMemAllocationTypePinned }, FABRIC)?;
+        Ok(Self::new(gpu, Kind::Fabric(handle)))
+    }
+
+    /// Whether a GPU's memory can have fabric handles, found by trying.
+    pub fn try_fabric(gpu: Gpu, len: usize) -> Result<()> {
+        if gpu.runtime.version < Version(7, 0) || !gpu.attribute(FABRIC_SUPPORTED).is_ok_and(|has| has != 0) {
+            return Err(DriverError("the GPU or this ROCm has no fabric handles".into()));
+        }
+        let memory = Self::create_on_fabric(gpu, len, true)?;
+        Self::import_from_fabric(gpu, memory.export_to_fabric()?).map(drop)
+    }
+
+    pub fn export_to_fabric(&self) -> Result<FabricHandle> {
+        let (Kind::Fabric(handle), gpu) = (&self.kind, self.gpu) else {
+            return Err(DriverError("the memory has no fabric handle".into()));
+        };
+        let mut exported = FabricHandle::default();
+        let output = (&raw mut exported).cast();
+        on_gpu!(relaxed gpu, call!(gpu.runtime, hipMemExportToShareableHandle(output, *handle, FABRIC, 0)))?;
+        Ok(exported)
+    }
+
+    pub fn import_from_fabric(gpu: Gpu, mut exported: FabricHandle) -> Result<Arc<Self>> {
+        let given = (&raw mut exported).cast();
+        let handle = on_gpu!(relaxed gpu, fetch!(gpu.runtime, hipMemImportFromShareableHandle(given, FABRIC)))?;
+        Ok(Self::new(gpu, Kind::Fabric(handle)))
     }
 
     /// `flags` are those of `hipExtMallocWithFlags`.
@@ -99,7 +160,7 @@ impl Memory {
     /// Where HIP has put it, unless it is virtual.
     pub fn address(&self) -> Option<Address> {
         match &self.kind {
-            Kind::Virtual(_) => None,
+            Kind::Virtual(_) | Kind::Fabric(_) => None,
             Kind::Own(address, _) | Kind::Opened(address) => Some(*address),
             Kind::Sibling(memory) => memory.address(),
         }
@@ -126,19 +187,18 @@ impl Memory {
                 if status != hipSuccess {
                     gpu.runtime.forget_error();
                 }
-                let write = || {
-                    let mut file = File::from(memfd_create("oxccl-ipc-handle", MemfdFlags::CLOEXEC)?);
-                    file.write_all(bytemuck::bytes_of(&Ticket { id, handle: handle.reserved, status })).map(|()| file)
-                };
-                write().map(OwnedFd::from).map_err(|error| system_error("export", error))
+                file_of(&Ticket { id, handle: handle.reserved, status })
             }
+            Kind::Fabric(_) => file_of(&self.export_to_fabric()?),
             _ => Err(DriverError("a peer's memory cannot be exported again".into())),
         }
     }
 
-    /// The descriptor of virtual memory is a dma-buf already.
-    pub fn export_dma_buf(&self, len: usize) -> Result<OwnedFd> {
-        let Some(start) = self.address() else { return self.export() };
+    /// For memory that lies at `start`. The descriptor of virtual memory is a dma-buf already.
+    pub fn export_dma_buf(&self, start: Address, len: usize) -> Result<OwnedFd> {
+        if let Kind::Virtual(_) = self.kind {
+            return self.export();
+        }
         let export = self.gpu.runtime.export_dma_buf.ok_or_else(|| DriverError("this ROCm lacks dma-buf".into()))?;
         let (mut number, mut offset) = (-1, 0);
         let descriptor = on_gpu!(relaxed self.gpu, match export(start as _, len, &mut number, &mut offset) {
@@ -150,11 +210,10 @@ impl Memory {
 
     pub fn import(gpu: Gpu, descriptor: BorrowedFd<'_>) -> Result<Arc<Self>> {
         let size = rustix::fs::fstat(descriptor).map_err(|error| system_error("import", error))?.st_size;
-        let kind = if size == size_of::<Ticket>() as _ {
-            let mut ticket = Ticket::zeroed();
-            rustix::io::pread(descriptor, bytemuck::bytes_of_mut(&mut ticket), 0)
-                .map_err(|error| system_error("import", error))?;
-            redeem(gpu, ticket)?
+        let kind = if size == size_of::<FabricHandle>() as _ {
+            return Self::import_from_fabric(gpu, content_of(descriptor)?);
+        } else if size == size_of::<Ticket>() as _ {
+            redeem(gpu, content_of(descriptor)?)?
         } else {
             let (mut number, kind) = (descriptor.as_raw_fd(), hipMemHandleTypePosixFileDescriptor);
             // CUDA takes the descriptor in place of a pointer. HIP has since 7.1, and took it behind one before.
@@ -192,7 +251,9 @@ impl Drop for Memory {
     fn drop(&mut self) {
         let (gpu, functions) = (self.gpu, &self.gpu.runtime.functions);
         let release = || match self.kind {
-            Kind::Virtual(handle) => on_gpu!(relaxed gpu, call!(gpu.runtime, hipMemRelease(handle))),
+            Kind::Virtual(handle) | Kind::Fabric(handle) => {
+                on_gpu!(relaxed gpu, call!(gpu.runtime, hipMemRelease(handle)))
+            }
             Kind::Own(address, id) => {
                 OWN.lock().remove(&id);
                 Release::later(gpu, functions.hipFree, address)

@@ -54,7 +54,7 @@ impl HostDevice {
             name: "host test device".into(),
             architecture: "host".into(),
             multiprocessors: machine.options.multiprocessors,
-            block_threads: 128,
+            block_threads: machine.options.block_threads,
             memory_bandwidth: 10e9,
             granularity: GRANULARITY,
             shares_memory: machine.options.shares_memory,
@@ -139,8 +139,10 @@ impl HostDevice {
 
     fn reaches(&self, ordinal: usize) -> bool {
         let (options, own) = (&self.machine.options, self.info.ordinal);
-        let is_near =
-            |machine: &Arc<oxccl_topo::Machine>| machine.path(GpuId(own), GpuId(ordinal)).kind < PathKind::Phb;
+        let is_near = |machine: &Arc<oxccl_topo::Machine>| {
+            let [from, to] = [own, ordinal].map(|device| GpuId(device % machine.gpus().len()));
+            machine.path(from, to).kind < PathKind::Phb
+        };
         ordinal == own || options.peer_access && options.topology.as_ref().is_none_or(is_near)
     }
 
@@ -173,7 +175,7 @@ fn multicast_error(error: std::io::Error) -> DriverError {
 }
 
 impl Multicast for HostDevice {
-    fn create(&self, devices: usize, len: usize) -> Result<Physical> {
+    fn create(&self, devices: usize, len: usize, _to_fabric: bool) -> Result<Physical> {
         check_granular(len)?;
         multicast::create(devices, len).and_then(|it| self.machine.handles.lock().adopt(it)).map_err(multicast_error)
     }
@@ -262,6 +264,20 @@ impl PhysicalApi for HostDevice {
         Allocation::import(descriptor)
             .and_then(|allocation| self.machine.handles.lock().adopt(allocation))
             .map_err(|error| DriverError(format!("cannot import memory: {error}")))
+    }
+
+    unsafe fn export_to_fabric(&self, physical: Physical) -> Result<FabricHandle> {
+        if !self.machine.options.has_fabric {
+            return Err(DriverError("the device has no fabric handles".into()));
+        }
+        let name = self.machine.handles.lock().get(physical)?.name();
+        name.map_err(|error| DriverError(format!("cannot export memory: {error}")))
+    }
+
+    fn import_from_fabric(&self, exported: &FabricHandle) -> Result<Physical> {
+        let file =
+            Allocation::open(exported).map_err(|error| DriverError(format!("the exporter has let go: {error}")))?;
+        self.import(file.as_fd())
     }
 
     unsafe fn release(&self, physical: Physical) -> Result<()> {

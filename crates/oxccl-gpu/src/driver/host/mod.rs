@@ -47,6 +47,8 @@ pub struct HostOptions {
     pub multiprocessors: usize,
     /// The threads in a wave: 32 or 64.
     pub wave: usize,
+    /// The threads in a block of the built-in kernels. A team has at most half as many ranks.
+    pub block_threads: usize,
     /// Decides the order in which a block's threads run.
     pub seed: u64,
     /// Whether devices can map one another's memory.
@@ -59,6 +61,8 @@ pub struct HostOptions {
     pub traffic: Option<Arc<Traffic>>,
     /// Whether devices have multicast. With `drop_peer_writes` its stores are lost, and no others.
     pub has_multicast: bool,
+    /// Whether they have fabric handles. Devices beyond the GPUs of the `topology` are those of other such hosts.
+    pub has_fabric: bool,
     /// Whether writes to another device's memory are silently lost, as behind a misconfigured PCIe switch.
     pub drop_peer_writes: bool,
     /// Single links that are slow or lose writes.
@@ -77,12 +81,14 @@ impl Default for HostOptions {
             devices: 8,
             multiprocessors: 4,
             wave: 32,
+            block_threads: 128,
             seed: 0,
             peer_access: true,
             shares_memory: true,
             topology: None,
             traffic: None,
             has_multicast: false,
+            has_fabric: false,
             drop_peer_writes: false,
             link_faults: Arc::default(),
             has_one_connection: false,

@@ -36,7 +36,7 @@ fn all_at(object: &Allocation, stage: u32) -> io::Result<Vec<Entry>> {
 }
 
 pub(super) fn create(devices: usize, len: usize) -> io::Result<Allocation> {
-    if !(2..=64).contains(&devices) {
+    if !(2..=oxccl_plan::MAX_RANKS).contains(&devices) {
         return Err(io::Error::other(format!("a multicast object cannot have {devices} devices")));
     }
     let object = Allocation::create(len, OWNER)?;

@@ -3,14 +3,14 @@
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::io;
-use std::os::fd::BorrowedFd;
+use std::os::fd::{AsRawFd, BorrowedFd};
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::sync::{Arc, Weak};
 
 use rustix::fs::{MemfdFlags, memfd_create};
 
 use super::GRANULARITY;
-use crate::driver::{DriverError, Physical, Result};
+use crate::driver::{DriverError, FabricHandle, Physical, Result};
 
 const JUNK_SPAN: usize = 256 << 10;
 static JUNK: [u8; JUNK_SPAN] = [0xa5; JUNK_SPAN];
@@ -35,6 +35,16 @@ impl Allocation {
             file.write_all_at(&JUNK[..4096], offset as u64)?;
         }
         Ok(Self { file, len, owner, is_plain: false })
+    }
+
+    /// What lets any process [open](Self::open) it, while this one has it.
+    pub fn name(&self) -> io::Result<FabricHandle> {
+        Ok([std::process::id().into(), self.file.as_raw_fd() as u64, self.file.metadata()?.ino(), 0, 0, 0, 0, 0])
+    }
+
+    pub fn open(&[process, descriptor, inode, ..]: &FabricHandle) -> io::Result<File> {
+        let file = File::options().read(true).write(true).open(format!("/proc/{process}/fd/{descriptor}"))?;
+        if file.metadata()?.ino() == inode { Ok(file) } else { Err(io::ErrorKind::NotFound.into()) }
     }
 
     pub fn import(descriptor: BorrowedFd<'_>) -> io::Result<Self> {

@@ -9,6 +9,7 @@ use parking_lot::Mutex;
 
 use super::super::Version;
 use super::super::abi::*;
+use super::super::physical::FABRIC;
 use super::{current, give, relaxed, stand_in, status};
 use crate::driver::{Address, DriverError, Physical, Result, Stream};
 
@@ -88,9 +89,12 @@ pub unsafe extern "C" fn hipMemRelease(handle: Handle) -> hipError_t {
 pub unsafe extern "C" fn hipMemExportToShareableHandle(
     output: Pointer,
     handle: Handle,
-    _: c_int,
+    kind: c_int,
     _: u64,
 ) -> hipError_t {
+    if kind == FABRIC {
+        return give(output.cast(), current().export_to_fabric(Physical(handle as u64)));
+    }
     let (mut exported, own) = (EXPORTED.lock(), (current().info().ordinal, handle));
     if exported.contains(&own) {
         return status(Err(crate::driver::DriverError("the handle has been exported before".into())));
@@ -99,7 +103,14 @@ pub unsafe extern "C" fn hipMemExportToShareableHandle(
     give(output.cast(), current().export(Physical(handle as u64)).map(IntoRawFd::into_raw_fd))
 }
 
-pub unsafe extern "C" fn hipMemImportFromShareableHandle(handle: *mut Handle, given: Pointer, _: c_int) -> hipError_t {
+pub unsafe extern "C" fn hipMemImportFromShareableHandle(
+    handle: *mut Handle,
+    given: Pointer,
+    kind: c_int,
+) -> hipError_t {
+    if kind == FABRIC {
+        return give(handle, current().import_from_fabric(&*given.cast()).map(|physical| physical.0 as Handle));
+    }
     let descriptor = if stand_in().options.version < Version(7, 1) { *given.cast() } else { given as usize as c_int };
     give(handle, current().import(BorrowedFd::borrow_raw(descriptor)).map(|physical| physical.0 as Handle))
 }

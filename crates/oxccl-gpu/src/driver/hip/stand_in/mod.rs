@@ -184,6 +184,7 @@ unsafe extern "C" fn hipDeviceGetAttribute(output: *mut c_int, which: hipDeviceA
     let known = [
         (hipDeviceAttributeMultiprocessorCount, stand_in().options.host.multiprocessors as c_int),
         (hipDeviceAttributeVirtualMemoryManagementSupported, 1),
+        (super::physical::FABRIC_SUPPORTED, stand_in().options.host.has_fabric.into()),
     ];
     give(output, Ok(known.into_iter().find(|&(name, _)| name == which).map_or(0, |(_, value)| value)))
 }

@@ -1,10 +1,26 @@
 //! The stand-in's streams, events and graphs. While it is being captured, a graph's handle is that of a stream in it.
 
+use std::cell::Cell;
+use std::collections::BTreeMap;
 use std::ffi::{c_int, c_uint, c_void};
+
+use parking_lot::Mutex;
 
 use super::super::abi::*;
 use super::{current, give, relaxed, status};
-use crate::driver::{Event, Graph, Stream};
+use crate::driver::{DriverError, Event, Graph, Stream};
+
+/// The stream that recorded each event last, unless that was in a capture.
+static RECORDERS: Mutex<BTreeMap<hipEvent_t, hipStream_t>> = Mutex::new(BTreeMap::new());
+
+/// The one graph that is not captured. It waits for an event, and its thread launches it before it makes another.
+const WAITING_GRAPH: hipGraph_t = usize::MAX;
+thread_local!(static AWAITED: Cell<Event> = const { Cell::new(Event(0)) });
+
+fn is_capturing(stream: hipStream_t) -> bool {
+    // SAFETY: the host driver refuses a stream that it does not know.
+    matches!(unsafe { current().capture_id(Stream(stream)) }, Ok(Some(_)))
+}
 
 pub unsafe extern "C" fn hipStreamCreateWithPriority(stream: *mut hipStream_t, _: c_uint, _: c_int) -> hipError_t {
     give(stream, current().create_stream().map(|stream| stream.0))
@@ -26,6 +42,9 @@ pub unsafe extern "C" fn hipStreamSynchronize(stream: hipStream_t) -> hipError_t
 }
 
 pub unsafe extern "C" fn hipStreamWaitEvent(stream: hipStream_t, event: hipEvent_t, _: c_uint) -> hipError_t {
+    if RECORDERS.lock().get(&event).is_some_and(|&recorder| is_capturing(recorder)) {
+        return status(Err(DriverError("the event's stream is being captured".into())));
+    }
     status(current().wait_for_event(Stream(stream), Event(event)))
 }
 
@@ -47,6 +66,8 @@ pub unsafe extern "C" fn hipEventDestroy(event: hipEvent_t) -> hipError_t {
 }
 
 pub unsafe extern "C" fn hipEventRecord(event: hipEvent_t, stream: hipStream_t) -> hipError_t {
+    let mut recorders = RECORDERS.lock();
+    _ = if is_capturing(stream) { recorders.remove(&event) } else { recorders.insert(event, stream) };
     status(current().record(Event(event), Stream(stream)))
 }
 
@@ -80,6 +101,10 @@ pub unsafe extern "C" fn hipStreamUpdateCaptureDependencies(
     hipSuccess
 }
 
+pub unsafe extern "C" fn hipGraphCreate(graph: *mut hipGraph_t, _: c_uint) -> hipError_t {
+    give(graph, Ok(WAITING_GRAPH))
+}
+
 pub unsafe extern "C" fn hipGraphAddEventWaitNode(
     _: *mut hipGraphNode_t,
     graph: hipGraph_t,
@@ -87,7 +112,8 @@ pub unsafe extern "C" fn hipGraphAddEventWaitNode(
     _: usize,
     event: hipEvent_t,
 ) -> hipError_t {
-    status(current().wait_in_replays(Stream(graph), Event(event)))
+    AWAITED.set(Event(event));
+    if graph == WAITING_GRAPH { hipSuccess } else { status(current().wait_in_replays(Stream(graph), Event(event))) }
 }
 
 pub unsafe extern "C" fn hipGraphAddEventRecordNode(
@@ -132,7 +158,10 @@ pub unsafe extern "C" fn hipGraphInstantiateWithFlags(executable: *mut usize, gr
 }
 
 pub unsafe extern "C" fn hipGraphLaunch(graph: hipGraphExec_t, stream: hipStream_t) -> hipError_t {
-    status(current().replay(Graph(graph), Stream(stream)))
+    status(match graph {
+        WAITING_GRAPH => current().wait_for_event(Stream(stream), AWAITED.get()),
+        _ => current().replay(Graph(graph), Stream(stream)),
+    })
 }
 
 pub unsafe extern "C" fn hipGraphDestroy(_: hipGraph_t) -> hipError_t {
@@ -140,5 +169,5 @@ pub unsafe extern "C" fn hipGraphDestroy(_: hipGraph_t) -> hipError_t {
 }
 
 pub unsafe extern "C" fn hipGraphExecDestroy(graph: hipGraphExec_t) -> hipError_t {
-    status(current().destroy_graph(Graph(graph)))
+    if graph == WAITING_GRAPH { hipSuccess } else { status(current().destroy_graph(Graph(graph))) }
 }
