@@ -1,10 +1,12 @@
 //! Runs the checker of programs on every plan for a machine.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
+use std::sync::Mutex;
+use std::thread;
 
 use oxccl_plan::cluster::GinBackEnd;
 use oxccl_plan::program::{Defect, Recipe, Variant, check};
-use oxccl_plan::{AlgorithmFilter, Call, Collective, DataType};
+use oxccl_plan::{AlgorithmFilter, Call, Collective, DataType, HostLayout};
 use oxccl_topo::{Machine, PeerLevel};
 use serde::Serialize;
 
@@ -14,11 +16,18 @@ use crate::{COLLECTIVES, Error};
 /// The numbers of hosts that a sweep covers unless it is given one.
 pub const SWEPT_HOSTS: [usize; 5] = [1, 2, 4, 8, 16];
 
+/// The largest proofs take some 400 MB each.
+const MOST_THREADS: usize = 4;
+
+/// What all ranks' programs follow from.
+type Programs = (Recipe, Variant);
+type Verdicts = HashMap<Programs, Result<(), Defect>>;
+
 /// Checks machine after machine, and proves only once the programs that several plans share.
 #[derive(Default)]
 pub struct Sweep {
     /// By the numbers of hosts or racks, of ranks in the largest, and of all ranks.
-    verdicts: HashMap<([usize; 3], Recipe, Variant), Result<(), Defect>>,
+    verdicts: HashMap<[usize; 3], Verdicts>,
 }
 
 /// The outcome for one machine and number of hosts.
@@ -46,6 +55,7 @@ impl Sweep {
         let mut checked = Checked { hosts, ranks, plans: 0, defects: Vec::new() };
         let (selector, mut schedules) =
             (planner.selector(GinBackEnd::default(), &AlgorithmFilter::default()), HashMap::new());
+        let mut plans = Vec::new();
         for call in calls {
             if let Some(plan) = selector.best_schedule(&call) {
                 checked.plans += 1;
@@ -63,22 +73,33 @@ impl Sweep {
                     planner.programs(&call).flat_map(|plan| [Some(plan.recipe), ahead(plan.recipe)]).flatten().collect()
                 }
             };
-            for recipe in recipes {
-                checked.plans += 1;
-                for variant in [false, true].map(|is_zero_copy| Variant { is_zero_copy, puts_input: false }) {
-                    let prove = || check(&recipe, layout, |rank| recipe.program(layout, rank, variant));
-                    match self
-                        .verdicts
-                        .entry(([layout.hosts(), layout.most_ranks(), ranks], recipe, variant))
-                        .or_insert_with(prove)
-                    {
-                        Ok(()) => {}
-                        Err(defect @ Defect::TooManyRanks(_)) => return Err(Error::Question(defect.to_string())),
-                        Err(defect) => checked.defects.push(format!("{call} by {}: {defect}", recipe.algorithm)),
-                    }
-                }
+            checked.plans += recipes.len();
+            let variants = [false, true].map(|is_zero_copy| Variant { is_zero_copy, puts_input: false });
+            plans.extend(recipes.into_iter().flat_map(|recipe| variants.map(|variant| (call, (recipe, variant)))));
+        }
+        let verdicts = self.verdicts.entry([layout.hosts(), layout.most_ranks(), ranks]).or_default();
+        let unproved = HashSet::<_>::from_iter(plans.iter().map(|plan| plan.1).filter(|it| !verdicts.contains_key(it)));
+        verdicts.extend(prove_all(layout, unproved));
+        for (call, programs) in plans {
+            match &verdicts[&programs] {
+                Ok(()) => {}
+                Err(defect @ Defect::TooManyRanks(_)) => return Err(Error::Question(defect.to_string())),
+                Err(defect) => checked.defects.push(format!("{call} by {}: {defect}", programs.0.algorithm)),
             }
         }
         Ok(checked)
     }
+}
+
+fn prove_all(layout: &HostLayout, unproved: HashSet<Programs>) -> Verdicts {
+    let left = Mutex::new(unproved.into_iter());
+    let prove = |programs @ (recipe, variant): Programs| {
+        (programs, check(&recipe, layout, |rank| recipe.program(layout, rank, variant)))
+    };
+    let work = || Vec::from_iter(std::iter::from_fn(|| left.lock().ok()?.next()).map(prove));
+    let threads = thread::available_parallelism().map_or(1, |cores| cores.get().min(MOST_THREADS));
+    thread::scope(|scope| {
+        let workers = Vec::from_iter((0..threads).map(|_| scope.spawn(work)));
+        workers.into_iter().flat_map(|it| it.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))).collect()
+    })
 }

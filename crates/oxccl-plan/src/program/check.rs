@@ -3,8 +3,9 @@
 //! Data appears as late as it may: a put when its signal is awaited, and a write to a peer after the next exchange. No
 //! place has two writers, and a step that can run stays able to. So one order of execution proves them all.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::fmt;
+use std::rc::Rc;
 
 use super::recipe::{Footprint, Recipe};
 use super::steps::{Fold, Move, Phase, Place, Program, Put};
@@ -71,7 +72,10 @@ pub(crate) fn check_pipeline(
     let mut run = Run::new(recipe, layout, footprint, programs);
     run.prove(programs)?;
     for (rank, state) in run.ranks.iter().enumerate() {
-        let mut cells: Vec<_> = state.inbox.keys().map(|&(exchange, offset)| (offset, exchange)).collect();
+        let mut cells = Vec::new();
+        for (exchange, inbox) in state.inboxes.iter().enumerate() {
+            cells.extend((0..inbox.len()).filter(|&offset| inbox[offset].is_some()).map(|offset| (offset, exchange)));
+        }
         cells.sort_unstable();
         if let Some(pair) = cells.windows(2).find(|pair| pair[0].0 == pair[1].0) {
             return Err(Defect::BadStep { rank, phase: pair[1].1, cause: "shares staging memory with another".into() });
@@ -89,6 +93,8 @@ enum Stage {
 
 /// A hash of the expression that a piece holds.
 type Value = (u64, Stage);
+/// A staged value, with the number on its host of the rank that wrote it, unless the switch did.
+type Staged = (u64, Stage, Option<u8>);
 type Outcome<T> = Result<T, &'static str>;
 
 /// A bit for each rank that is known to have started the chunk.
@@ -113,33 +119,44 @@ impl Started {
 }
 
 /// A put's sender, its pieces with their places, and what the sender knew.
-type Delivery = (usize, Vec<(usize, Value)>, Started);
+type Delivery = (usize, Vec<(usize, Value)>, Rc<Started>);
 
 #[derive(Default)]
-struct Rank {
+struct Rank<'a> {
+    host: usize,
+    /// The ranks of that host, and this one's number among them.
+    members: &'a [usize],
+    local: u8,
     phase: usize,
     /// How many exchanges it has come to, and whether it waits in the last.
     exchanges: usize,
     is_exchanging: bool,
-    started: Started,
+    /// All its puts of a phase share it.
+    started: Rc<Started>,
     output: Vec<Option<Value>>,
     /// Each cell, and whether a put may still be reading it.
     net: Vec<Option<(Value, bool)>>,
-    /// By exchange and offset, with the number on its host of the rank that wrote it, unless the switch did.
-    inbox: HashMap<(usize, u32), (Value, Option<u8>)>,
+    /// By exchange and offset.
+    inboxes: Vec<Vec<Option<Staged>>>,
     /// By receiver, the cells of puts that no signal has followed yet.
-    unsignalled: HashMap<usize, Vec<(usize, Value)>>,
+    unsignalled: BTreeMap<usize, Vec<(usize, Value)>>,
     /// By signal: its sender, the cells that it vouches for, and what the sender knew.
-    signals: HashMap<u32, Delivery>,
+    signals: Vec<Option<Delivery>>,
+}
+
+impl Rank<'_> {
+    fn staged(&self, exchange: usize, offset: u32) -> Option<Staged> {
+        *self.inboxes.get(exchange)?.get(offset as usize)?
+    }
 }
 
 struct Run<'a> {
     recipe: &'a Recipe,
     layout: &'a HostLayout,
     footprint: Footprint,
-    ranks: Vec<Rank>,
+    ranks: Vec<Rank<'a>>,
     /// By host and exchange: how many ranks have come to it, and what they knew.
-    exchanges: HashMap<(usize, usize), (usize, Started)>,
+    exchanges: BTreeMap<(usize, usize), (usize, Started)>,
 }
 
 impl<'a> Run<'a> {
@@ -151,15 +168,17 @@ impl<'a> Run<'a> {
                 && last_phases.flat_map(|phase| &phase.moves).all(|it| !matches!(it.sources[..], [Place::Net(_), ..]))
         };
         let rank = |rank: usize| {
-            let members = layout.members(layout.host_of(rank));
-            let started = Started::of(if members.iter().all(ends_together) { members } else { &[] }, layout.ranks());
+            let (host, local) = (layout.host_of(rank), layout.local_rank(rank) as u8);
+            let members = layout.members(host);
+            let mut started =
+                Started::of(if members.iter().all(ends_together) { members } else { &[] }, layout.ranks());
             let [_, segments] = recipe.shape().segments(rank, recipe.root, layout.ranks());
             let output = vec![None; if recipe.has_data() { segments * footprint.chunk } else { 0 }];
-            let mut state = Rank { started, output, net: vec![None; footprint.net], ..Rank::default() };
-            state.started.merge(&Started::of(&[rank], layout.ranks()));
-            state
+            started.merge(&Started::of(&[rank], layout.ranks()));
+            let (started, net) = (started.into(), vec![None; footprint.net]);
+            Rank { host, members, local, started, output, net, ..Rank::default() }
         };
-        Self { recipe, layout, footprint, ranks: (0..layout.ranks()).map(rank).collect(), exchanges: HashMap::new() }
+        Self { recipe, layout, footprint, ranks: (0..layout.ranks()).map(rank).collect(), exchanges: BTreeMap::new() }
     }
 
     fn prove(&mut self, programs: &[Program]) -> Result<(), Defect> {
@@ -178,23 +197,24 @@ impl<'a> Run<'a> {
 
     /// Says whether the rank could go on.
     fn advance(&mut self, rank: usize, phase: &Phase) -> Outcome<bool> {
-        let (host, own) = (self.layout.host_of(rank), &mut self.ranks[rank]);
+        let (host, own) = (self.ranks[rank].host, &mut self.ranks[rank]);
         if own.is_exchanging {
             let (arrived, started) = &self.exchanges[&(host, own.exchanges)];
-            let is_over = *arrived == self.layout.members(host).len();
+            let is_over = *arrived == own.members.len();
             if is_over {
-                own.started.merge(started);
+                Rc::make_mut(&mut own.started).merge(started);
                 (own.phase, own.is_exchanging) = (own.phase + 1, false);
             }
             return Ok(is_over);
         }
-        if !phase.waits.iter().all(|wait| own.signals.contains_key(&wait.signal)) {
+        if !phase.waits.iter().all(|wait| own.signals.get(wait.signal as usize).is_some_and(Option::is_some)) {
             return Ok(false);
         }
         for wait in &phase.waits {
-            let (sender, cells, started) = own.signals.remove(&wait.signal).ok_or("waits twice for one signal")?;
+            let (sender, cells, started) =
+                own.signals[wait.signal as usize].take().ok_or("waits twice for one signal")?;
             require(sender == wait.peer as usize, "names the wrong rank in a wait")?;
-            own.started.merge(&started);
+            Rc::make_mut(&mut own.started).merge(&started);
             for (offset, value) in cells {
                 let cell = own.net.get_mut(offset).ok_or("is sent more than its net buffer holds")?;
                 require(cell.replace((value, false)).is_none(), "is sent data for a place that is in use")?;
@@ -217,8 +237,7 @@ impl<'a> Run<'a> {
     }
 
     fn neighbour(&self, rank: usize, local: u8) -> Outcome<usize> {
-        let members = self.layout.members(self.layout.host_of(rank));
-        members.get(usize::from(local)).copied().ok_or("names a rank that its host lacks")
+        self.ranks[rank].members.get(usize::from(local)).copied().ok_or("names a rank that its host lacks")
     }
 
     /// Piece `index` of a step that starts at piece `first`, where pieces take `growth` cells each.
@@ -233,12 +252,12 @@ impl<'a> Run<'a> {
             }
             // Each pair of ranks may stage in memory of its own, so a read must name the writer.
             Place::Inbox { rank: local, offset } => {
-                let cell = |offset| own.inbox.get(&(own.exchanges, offset));
-                let is_whole = |first: &&_| (offset + 1..offset + growth).all(|next| cell(next) == Some(*first));
-                cell(offset).filter(is_whole).filter(|cell| cell.1.is_none_or(|it| it == local)).map(|cell| cell.0)
+                let cell = |offset| own.staged(own.exchanges, offset);
+                let is_whole = |first: &_| (offset + 1..offset + growth).all(|next| cell(next) == Some(*first));
+                cell(offset).filter(is_whole).filter(|it| it.2.is_none_or(|it| it == local)).map(|it| (it.0, it.1))
             }
             Place::Multicast(offset) => {
-                let term = |peer: &Rank| peer.inbox.get(&(own.exchanges, offset)).map(|cell| cell.0.0);
+                let term = |peer: &Rank<'_>| peer.staged(own.exchanges, offset).map(|cell| cell.0);
                 let terms: Option<Vec<_>> = self.ranks.iter().map(term).collect();
                 terms.map(|terms| (self.fold(terms.into_iter()), Stage::Input))
             }
@@ -253,13 +272,15 @@ impl<'a> Run<'a> {
 
     fn compute(&self, rank: usize, step: &Move) -> Outcome<Vec<Value>> {
         let [growth, _] = step.growths(self.recipe.growth.into());
+        let mut terms = Vec::new();
         let piece = |index| {
             let (carried, sources) = step.sources.split_at(step.fold.is_some_and(|fold| fold.continues).into());
             let read = |&place| self.read(rank, place, step.first, index, growth);
-            let terms = sources.iter().map(read).collect::<Outcome<Vec<_>>>()?;
             let Some(Fold { reads_inputs, is_final, .. }) = step.fold else {
-                return if let [value] = terms[..] { Ok(value) } else { Err("copies from several places") };
+                return if let [source] = sources { read(source) } else { Err("copies from several places") };
             };
+            terms.clear();
+            sources.iter().try_for_each(|source| read(source).map(|term| terms.push(term)))?;
             let input_is_partial = self.recipe.growth == 1 && !self.recipe.scales;
             let fits = |&(_, stage): &Value| match stage {
                 Stage::Input => reads_inputs || input_is_partial,
@@ -301,7 +322,7 @@ impl<'a> Run<'a> {
                     require(cell.replace(value).is_none(), "writes a piece of an output twice")?;
                 }
                 Place::Outbox { rank: local, offset } => {
-                    let (peer, writer) = (self.neighbour(rank, local)?, Some(self.layout.local_rank(rank) as u8));
+                    let (peer, writer) = (self.neighbour(rank, local)?, Some(self.ranks[rank].local));
                     (offset..offset + growth)
                         .try_for_each(|offset| self.stage([rank, peer], offset, (value, writer)))?;
                 }
@@ -321,30 +342,35 @@ impl<'a> Run<'a> {
         Ok(())
     }
 
-    fn stage(&mut self, [from, to]: [usize; 2], offset: u32, cell: (Value, Option<u8>)) -> Outcome<()> {
+    fn stage(&mut self, [from, to]: [usize; 2], offset: u32, (value, writer): (Value, Option<u8>)) -> Outcome<()> {
         require((offset as usize) < self.footprint.staging, "writes past a peer's staging memory")?;
-        let exchange = self.ranks[from].exchanges + 1;
-        require(self.ranks[to].inbox.insert((exchange, offset), cell).is_none(), "overwrites staged data")
+        let (exchange, offset) = (self.ranks[from].exchanges + 1, offset as usize);
+        let cell = grown_to(grown_to(&mut self.ranks[to].inboxes, exchange), offset);
+        require(cell.replace((value.0, value.1, writer)).is_none(), "overwrites staged data")
     }
 
     fn put(&mut self, rank: usize, put: &Put) -> Outcome<()> {
         let (peer, layout) = (put.peer as usize, self.layout);
-        require(peer < layout.ranks() && layout.host_of(peer) != layout.host_of(rank), "puts to no other host")?;
+        require(self.ranks.get(peer).is_some_and(|it| it.host != self.ranks[rank].host), "puts to no other host")?;
         let has_heard = !self.recipe.runs_ahead || self.ranks[rank].started.has(self.recipe.root);
         require(has_heard, "puts before it has heard from the root")?;
+        let mut cells = self.ranks[rank].unsignalled.remove(&peer).unwrap_or_default();
+        cells.reserve(put.pieces as usize);
         for index in 0..put.pieces {
             let value = self.read(rank, put.source, put.first, index, 1)?;
             let own = &mut self.ranks[rank];
             if let Place::Net(offset) = put.source.plus(index) {
                 own.net[offset as usize] = Some((value, true));
             }
-            own.unsignalled.entry(peer).or_default().push(((put.to + index) as usize, value));
+            cells.push(((put.to + index) as usize, value));
         }
-        let Some(signal) = put.signal else { return Ok(()) };
+        let Some(signal) = put.signal else {
+            self.ranks[rank].unsignalled.insert(peer, cells);
+            return Ok(());
+        };
         require((signal as usize) < Recipe::signals(layout), "sets a signal that there is no room for")?;
-        let own = &mut self.ranks[rank];
-        let news = (rank, own.unsignalled.remove(&peer).unwrap_or_default(), own.started.clone());
-        require(self.ranks[peer].signals.insert(signal, news).is_none(), "sets a signal twice")
+        let news = (rank, cells, self.ranks[rank].started.clone());
+        require(grown_to(&mut self.ranks[peer].signals, signal as usize).replace(news).is_none(), "sets a signal twice")
     }
 
     fn check_ends(&self, programs: &[Program]) -> Result<(), Defect> {
@@ -354,10 +380,10 @@ impl<'a> Run<'a> {
         }
         ranks.try_for_each(|(rank, state)| {
             let stray = state.unsignalled.keys().map(|&to| (rank, to));
-            if let Some((from, to)) = stray.chain(state.signals.values().map(|signal| (signal.0, rank))).min() {
+            if let Some((from, to)) = stray.chain(state.signals.iter().flatten().map(|signal| (signal.0, rank))).min() {
                 return Err(Defect::StrayPut { from, to });
             }
-            let (local, phases) = (self.layout.local_rank(rank) as u8, &programs[rank].phases);
+            let (local, phases) = (state.local, &programs[rank].phases);
             let is_peers = |place: &Place| matches!(*place, Place::Input { rank, .. } | Place::Output { rank, .. } if rank != local);
             let mut last_moves = phases.iter().rev().take_while(|phase| !phase.exchanges).flat_map(|phase| &phase.moves);
             if last_moves.any(|step| step.sources.iter().chain(&step.destinations).any(is_peers)) {
@@ -382,12 +408,12 @@ impl<'a> Run<'a> {
     }
 
     fn check_outputs(&self) -> Result<(), Defect> {
-        let (shape, chunk, mut sums) = (self.recipe.shape(), self.footprint.chunk, HashMap::new());
+        let (shape, chunk, mut sums) = (self.recipe.shape(), self.footprint.chunk, Vec::<Option<Value>>::new());
         for (rank, state) in self.ranks.iter().enumerate() {
             for (cell, &found) in state.output.iter().enumerate() {
                 let (segment, piece, taken) = (cell / chunk, cell % chunk, if shape.split_input { rank } else { 0 });
                 let wanted = match shape.reduces {
-                    true => *sums.entry((taken, piece)).or_insert_with(|| self.sum(taken, piece)),
+                    true => *grown_to(&mut sums, taken * chunk + piece).get_or_insert_with(|| self.sum(taken, piece)),
                     false => input(if shape.only_root_sends { self.recipe.root } else { segment }, taken, piece),
                 };
                 if found != Some(wanted) {
@@ -401,6 +427,13 @@ impl<'a> Run<'a> {
 
 fn input(rank: usize, segment: usize, piece: usize) -> Value {
     (mix(rank as u64, (segment as u64) << 32 | piece as u64), Stage::Input)
+}
+
+fn grown_to<T: Default>(list: &mut Vec<T>, index: usize) -> &mut T {
+    if list.len() <= index {
+        list.resize_with(index + 1, T::default);
+    }
+    &mut list[index]
 }
 
 fn require(holds: bool, flaw: &'static str) -> Outcome<()> {
