@@ -193,11 +193,13 @@ class Job:
         return [process.poll() for process in self.processes]
 
 
-def run_checks(run: Run, modules: Sequence[str], start_seconds: float = START_SECONDS) -> None:
+def run_checks(
+    run: Run, modules: Sequence[str], start_seconds: float = START_SECONDS, settings: Mapping[str, str] = {}
+) -> None:
     """Runs the modules' checks. After one that may have broken the job, new ranks go on with the next."""
     waiting: list[str] | None = None
     for _ in range(1 + MOST_RESTARTS):
-        with Job(run, modules) as job:
+        with Job(run, modules, settings=settings) as job:
             answers = job.collect(start_seconds)
             if not run.report("ranks_start", job.problems(answers)):
                 break
