@@ -273,6 +273,8 @@ impl ControlBlock {
     }
 
     pub(crate) fn leave(&self) {
+        // It may be leaving because of a death that no watcher has seen yet, and would be blamed in the dead rank's place.
+        self.report_deaths();
         self.slot().presence.store(LEFT, Release);
         self.ring();
         self.uplink.get().inspect(|uplink| uplink.leave());

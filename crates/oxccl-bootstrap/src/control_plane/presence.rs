@@ -72,9 +72,19 @@ impl Shared {
                 dead.extend(host);
             }
         }
+        // One that has given up because of the death is gone too, but its process still answers.
+        let lives = |rank: &usize| {
+            let answer = self.call_once::<()>(*rank, PRESENCE, &(), &|| started.elapsed() < INQUIRY);
+            answer.is_err_and(|miss| miss.has_met_process())
+        };
+        let living =
+            BTreeSet::from_iter(dead.iter().copied().take_while(|_| started.elapsed() < INQUIRY).filter(lives));
         self.post(|state| {
             let lost = std::mem::take(&mut state.lost);
             dead.extend(&lost);
+            if dead.len() > living.len() {
+                dead.retain(|rank| !living.contains(rank));
+            }
             state.node.fail(Member::deaths(&self.roster.members, Vec::from_iter(dead)));
             lost.into_iter().for_each(|peer| state.node.depart(peer));
         });

@@ -31,6 +31,8 @@ pub(crate) struct Callee<'a> {
     pub is_awaited: bool,
 }
 
+const STRANGER: &str = "the process there does not know this job's secret";
+
 /// Why there was no answer, with what happened at each address.
 #[derive(Debug)]
 pub(crate) enum Miss {
@@ -39,6 +41,13 @@ pub(crate) enum Miss {
     Unreachable(String),
     /// This process gave up, or could not call.
     Ended(Failure, String),
+}
+
+impl Miss {
+    /// Whether a process has answered in the callee's place, as its own does once it has dropped its handle.
+    pub fn has_met_process(&self) -> bool {
+        matches!(self, Self::Absent(report) if report.contains(STRANGER))
+    }
 }
 
 struct Attempt {
@@ -61,7 +70,7 @@ impl Attempt {
             return Ok(None);
         };
         if let Some(session) = &self.session {
-            let stranger = || io::Error::new(ErrorKind::NotFound, "the process there does not know this job's secret");
+            let stranger = || io::Error::new(ErrorKind::NotFound, STRANGER);
             let reply = connection.receive(handshake::MAX_BYTES)?;
             if reply.is_none() && socket::is_ignored(connection.stream.socket()) {
                 return Err(ErrorKind::TimedOut.into());
