@@ -16,8 +16,8 @@ use crate::{COLLECTIVES, Error};
 /// The numbers of hosts that a sweep covers unless it is given one.
 pub const SWEPT_HOSTS: [usize; 5] = [1, 2, 4, 8, 16];
 
-/// The largest proofs take some 400 MB each.
-const MOST_THREADS: usize = 4;
+/// The largest proofs take over 600 MB each.
+const MOST_THREADS: usize = 2;
 
 /// What all ranks' programs follow from.
 type Programs = (Recipe, Variant);

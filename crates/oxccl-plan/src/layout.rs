@@ -25,6 +25,7 @@ impl std::error::Error for PlanError {}
 pub struct HostLayout {
     rank_at: Vec<usize>,
     position_of: Vec<usize>,
+    host_of: Vec<usize>,
     /// Each host's first position, and then the number of ranks.
     starts: Vec<usize>,
     /// The distinct sizes of the hosts, from the smallest.
@@ -49,7 +50,9 @@ impl HostLayout {
         }
         let sizes = Vec::from_iter(hosts.iter().map(Vec::len).collect::<BTreeSet<_>>());
         let (mut rank_at, mut starts) = (Vec::new(), vec![0]);
-        for ranks in hosts {
+        let mut host_of = vec![0; hosts.iter().map(Vec::len).sum()];
+        for (host, ranks) in hosts.into_iter().enumerate() {
+            ranks.iter().for_each(|&rank| host_of[rank] = host);
             rank_at.extend(ranks);
             starts.push(rank_at.len());
         }
@@ -57,7 +60,7 @@ impl HostLayout {
         for (position, &rank) in rank_at.iter().enumerate() {
             position_of[rank] = position;
         }
-        Ok(Self { rank_at, position_of, starts, sizes })
+        Ok(Self { rank_at, position_of, host_of, starts, sizes })
     }
 
     /// Equal hosts with consecutive ranks.
@@ -108,7 +111,7 @@ impl HostLayout {
 
     /// The host of a rank.
     pub fn host_of(&self, rank: usize) -> usize {
-        self.starts.partition_point(|&start| start <= self.position_of[rank]) - 1
+        self.host_of[rank]
     }
 
     /// The ranks of a host, in rank order.

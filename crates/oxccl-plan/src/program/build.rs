@@ -28,6 +28,8 @@ pub(super) struct Builder<'a> {
     /// This rank's number on its host, and how many ranks that has.
     pub local: usize,
     pub locals: usize,
+    /// The hosts that own a block of each lane, in the order of the blocks.
+    pub owning_hosts: Vec<usize>,
     /// Whether any rank of the host stages data before the first hop, and after the last.
     pub stages: [bool; 2],
     phases: Vec<Phase>,
@@ -38,6 +40,8 @@ impl<'a> Builder<'a> {
     pub fn new(recipe: &'a Recipe, variant: Variant, layout: &'a HostLayout, rank: usize) -> Self {
         let host = layout.host_of(rank);
         let (local, locals) = (layout.local_rank(rank), layout.members(host).len());
+        let owning_hosts =
+            if recipe.flows_whole() { vec![layout.host_of(recipe.root)] } else { recipe.tree(layout.hosts()).order() };
         Self {
             recipe,
             variant,
@@ -45,6 +49,7 @@ impl<'a> Builder<'a> {
             host,
             local,
             locals,
+            owning_hosts,
             stages: [false; 2],
             phases: Vec::new(),
             closing: Phase::default(),

@@ -40,8 +40,7 @@ impl<'a, 'b> Lane<'a, 'b> {
         let (shape, hosts, room) = (recipe.shape(), layout.hosts(), recipe.lane_room(layout));
         let root_host = layout.host_of(recipe.root);
         let (mut pieces, mut blocks) = (Vec::new(), vec![0..0; hosts]);
-        let owning_hosts = if recipe.flows_whole() { vec![root_host] } else { recipe.tree(hosts).order() };
-        for host in owning_hosts {
+        for &host in &program.owning_hosts {
             let start = pieces.len();
             if shape.has_one_result() {
                 pieces.push(Piece { owner: 0, index: (number * room.whole + start) as u32 });
