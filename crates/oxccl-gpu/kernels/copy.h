@@ -30,32 +30,35 @@ OXCCL_INLINE void copy_misaligned(u64 from, const u64* to, u32 destinations, u64
   }
 }
 
-// One copy of it for all collectives keeps their kernels quick to compile.
-OXCCL_COLD void call_copy_misaligned(u64 from, const u64* to, u32 destinations, u64 offset, u32 bytes,
-                                     Passage passage) {
-  copy_misaligned<kLoadsInFlight>(from, to, destinations, offset, bytes, passage);
-}
-
-// For kernels with few registers to spare.
-OXCCL_INLINE void copy_misaligned_halves(u64 from, const u64* to, u32 destinations, u64 offset, u32 bytes,
-                                         Passage passage) {
-  OXCCL_ROLLED for (u32 done = 0; done < bytes; done += kTileBytes / 2) {
-    copy_misaligned<kLoadsInFlight / 2>(from, to, destinations, offset + done, least(bytes - done, kTileBytes / 2),
-                                        passage);
+// By one wave: the tile at `offset` of a range, to each destination. Everything is a multiple of 16 bytes.
+OXCCL_INLINE void copy_aligned(u64 from, const u64* to, u32 destinations, u64 offset, u32 bytes, Passage passage) {
+  const u32 at = 16 * lane_index();
+  Pack rows[kLoadsInFlight] = {};
+  load_rows(from + offset + at, bytes - at, rows);
+  OXCCL_ROLLED for (u32 d = 0; d < destinations; d++) {
+    if (to[d] != from) store_rows(to[d] + offset + at, rows, bytes - at, is_passing(passage, d));
   }
 }
 
-// By one wave: copies the tile at `offset` of a range of `bytes` to each destination. `address_bits` is the bitwise or
-// of all the addresses.
-template <auto misaligned = call_copy_misaligned>
-OXCCL_INLINE void copy_tile(u64 from, const u64* to, u32 destinations, u64 offset, u64 bytes, u32 address_bits,
-                            Passage passage = kDirect) {
-  const u32 length = u32(least<u64>(kTileBytes, bytes - offset)), at = 16 * lane_index();
-  if ((address_bits | length) % 16) return misaligned(from, to, destinations, offset, length, passage);
-  Pack rows[kLoadsInFlight] = {};
-  load_rows(from + offset + at, length - at, rows);
-  OXCCL_ROLLED for (u32 d = 0; d < destinations; d++) {
-    if (to[d] != from) store_rows(to[d] + offset + at, rows, length - at, is_passing(passage, d));
+OXCCL_INLINE u32 tile_bytes_at(u64 offset, u64 bytes) { return u32(least<u64>(kTileBytes, bytes - offset)); }
+
+// A call spills as many bytes as a tile has, so it does all the tiles that are left.
+OXCCL_COLD void copy_misaligned_tiles(u64 from, const u64* to, u32 destinations, u64 offset, u32 stride, u64 bytes,
+                                      Passage passage) {
+  OXCCL_ROLLED for (; offset < bytes; offset += stride) {
+    copy_misaligned<kLoadsInFlight>(from, to, destinations, offset, tile_bytes_at(offset, bytes), passage);
+  }
+}
+
+// By one wave: copies the tile at `offset` of a range of `bytes` to each destination, and those `stride` apart from
+// there on. `address_bits` is the bitwise or of all the addresses.
+OXCCL_INLINE void copy_tiles(u64 from, const u64* to, u32 destinations, u64 offset, u32 stride, u64 bytes,
+                             u32 address_bits, Passage passage) {
+  for (; offset < bytes; offset += stride) {
+    const u32 length = tile_bytes_at(offset, bytes);
+    if ((address_bits | length) % 16)
+      return copy_misaligned_tiles(from, to, destinations, offset, stride, bytes, passage);
+    copy_aligned(from, to, destinations, offset, length, passage);
   }
 }
 
@@ -63,10 +66,14 @@ OXCCL_INLINE void copy_tile(u64 from, const u64* to, u32 destinations, u64 offse
 struct Copy {
   u64 from, to, bytes;
 
+  // Even a call that is never made costs a small send 10%, and so would the registers for a whole misaligned tile.
   OXCCL_INLINE void move_tile(u64 offset, Passage passage = kDirect) const {
-    // Even a call that is never made costs a small send 4%.
-    if (offset < bytes && from != to)
-      copy_tile<copy_misaligned_halves>(from, &to, 1, offset, bytes, u32(from | to), passage);
+    if (offset >= bytes || from == to) return;
+    const u32 length = tile_bytes_at(offset, bytes);
+    if ((from | to | length) % 16 == 0) return copy_aligned(from, &to, 1, offset, length, passage);
+    OXCCL_ROLLED for (u32 done = 0; done < length; done += kTileBytes / 2) {
+      copy_misaligned<kLoadsInFlight / 2>(from, &to, 1, offset + done, least(length - done, kTileBytes / 2), passage);
+    }
   }
 };
 

@@ -32,9 +32,9 @@ OXCCL_INLINE bool may_write(const PutArgs& args) {
 OXCCL_INLINE void run_put(const PutArgs& args) {
   const Team& team = args.team;
   if (__syncthreads_or(threadIdx.x == 0 && may_write(args))) {
-    for (u64 tile = blockIdx.x * kWaves + wave_index(); tile * kTileBytes < args.bytes; tile += gridDim.x * kWaves) {
-      copy_tile(args.from, &args.to, 1, tile * kTileBytes, args.bytes, u32(args.from | args.to));
-    }
+    const u64 first = u64(blockIdx.x * kWaves + wave_index()) * kTileBytes;
+    copy_tiles(args.from, &args.to, 1, first, gridDim.x * kWaves * kTileBytes, args.bytes, u32(args.from | args.to),
+               kDirect);
   } else if (__syncthreads_or(has_failed(team))) {
     announce_failure(team);
   }

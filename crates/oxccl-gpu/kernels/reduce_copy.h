@@ -30,10 +30,8 @@ struct BasicReduceCopy {
     for (u32 i = 0; i < destination_count; i++) differences |= u32(destinations[i]) ^ first;
     const u32 address_bits = first | differences;
     if (!args.reduces) {
-      for (u64 offset = own_wave() * kTileBytes; offset < bytes; offset += kTeamWaves * kTileBytes) {
-        copy_tile(sources[0], destinations, destination_count, offset, bytes, address_bits, passage);
-      }
-      return;
+      return copy_tiles(sources[0], destinations, destination_count, own_wave() * kTileBytes, kTeamWaves * kTileBytes,
+                        bytes, address_bits, passage);
     }
     const float factor = args.plain_sum_factor;
     const bool is_plain = factor != 0 && address_bits % (args.arithmetic.data_type == kTypeF32 ? 4 : 2) == 0;

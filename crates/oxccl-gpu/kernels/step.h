@@ -9,11 +9,6 @@ namespace oxccl {
 struct Fork {
   u64 from, to[2], bytes;
   Passage passage;
-
-  OXCCL_INLINE void move_tile(u64 offset) const {
-    bool moves = offset < bytes && (from != to[0] || from != to[1]);
-    if (moves) copy_tile(from, to, 2, offset, bytes, u32(from | to[0] | to[1]), passage);
-  }
 };
 
 // None of its parts depends on another, so waves take them in any order.
@@ -28,22 +23,32 @@ struct Step {
   template <bool kIsAlone>
   OXCCL_INLINE void run(const CollectiveArgs& args) const {
     reduce_copy.run<kIsAlone>(reduction_of(args), reduce_copy_passage);
-    run_copies();
+    if (copy_count) run_copies<true>(kWaves - 1 - wave_index(), 0);
   }
 
  private:
   // Tiles alternate between the copies, so that all links work at once. They are dealt from the last wave down,
   // and the reduce-copy's from the first up.
-  OXCCL_INLINE void run_copies() const {
-    if (copy_count == 0) return;
-    u64 offset = 0;
-    for (u32 index = kWaves - 1 - wave_index();; index += kWaves) {
+  template <bool kIsAligned>
+  OXCCL_INLINE void run_copies(u32 index, u64 offset) const {
+    for (;; index += kWaves) {
       offset += index / copy_count * kTileBytes;
       index %= copy_count;
       if (offset >= longest_copy) return;
-      copies[index].move_tile(offset);
+      const Fork& copy = copies[index];
+      if (offset >= copy.bytes || (copy.from == copy.to[0] && copy.from == copy.to[1])) continue;
+      const u32 length = tile_bytes_at(offset, copy.bytes);
+      if constexpr (kIsAligned) {
+        if ((copy.from | copy.to[0] | copy.to[1] | length) % 16) return run_misaligned_copies(index, offset);
+        copy_aligned(copy.from, copy.to, 2, offset, length, copy.passage);
+      } else {
+        copy_misaligned<kLoadsInFlight>(copy.from, copy.to, 2, offset, length, copy.passage);
+      }
     }
   }
+
+  // As `copy_misaligned_tiles`.
+  OXCCL_COLD void run_misaligned_copies(u32 index, u64 offset) const { run_copies<false>(index, offset); }
 };
 
 }  // namespace oxccl
