@@ -23,7 +23,7 @@ use crate::launch::{Engine, Resources};
 use crate::layout::{self, STATE_FINISHED_BLOCKS};
 use crate::memory::allocation::{Allocation, Handle};
 use crate::memory::device_status::DeviceStatus;
-use crate::memory::geometry::{Geometry, Needs};
+use crate::memory::geometry::{Geometry, Needs, cache_share};
 use crate::memory::heap::Heaps;
 
 /// What a rank asks for. The strictest rank decides.
@@ -47,6 +47,7 @@ pub struct Options {
 struct Offer {
     gpu: [u8; 16],
     granularity: usize,
+    cache_bytes: usize,
     runs_processes_together: bool,
     peer_level: Option<PeerLevel>,
     multicast: Option<Vec<Collective>>,
@@ -78,6 +79,7 @@ impl Engine {
         let own = Offer {
             gpu: info.uuid,
             granularity: info.granularity,
+            cache_bytes: info.cache_bytes,
             runs_processes_together: info.runs_processes_together,
             peer_level: if info.shares_memory { options.peer_level } else { Some(PeerLevel::Loc) },
             multicast: options.multicast.clone().filter(|_| team.size() > 2 && has_multicast()),
@@ -121,7 +123,7 @@ impl Engine {
         let needs = Needs {
             ranks: team.size(),
             channels: channels.into_iter().min().unwrap_or(1),
-            sharers: most_sharers,
+            cache: cache_share(offers.iter().map(|offer| offer.cache_bytes).min().unwrap_or(0), most_sharers),
             staging: options.staging,
             is_uneven,
             is_rack: team.is_rack(),
@@ -146,7 +148,7 @@ impl Engine {
                 placement,
                 channels: geometry.channels(),
                 memory_bandwidth: info.memory_bandwidth,
-                packets: geometry.packet_sizes(most_sharers),
+                packets: geometry.packet_sizes(needs.cache),
                 staging_bytes: geometry.staging_bytes(),
                 helpers: geometry.helpers(),
             };

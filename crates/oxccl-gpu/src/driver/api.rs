@@ -58,6 +58,9 @@ pub struct Program<'a> {
     pub defines: Vec<String>,
 }
 
+/// What stands for [`DeviceInfo::cache_bytes`] where that is not known: a data-centre GPU's.
+pub const USUAL_CACHE_BYTES: usize = 48 << 20;
+
 /// The fixed facts of one device.
 #[derive(Clone, Debug)]
 pub struct DeviceInfo {
@@ -77,6 +80,8 @@ pub struct DeviceInfo {
     pub block_threads: usize,
     /// Bytes a second to and from its own memory.
     pub memory_bandwidth: f64,
+    /// The size of the cache that all multiprocessors share.
+    pub cache_bytes: usize,
     /// Physical memory, its mappings and their addresses are multiples of this.
     pub granularity: usize,
     /// Whether it has physical memory that peers can map. Without, as under WSL, it has only [`PhysicalApi::allocate`].

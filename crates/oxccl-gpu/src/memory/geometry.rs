@@ -18,8 +18,8 @@ const MAX_P2P_CHANNELS: usize = 512;
 /// What a wave copies at once, and what a block does.
 const TILE_BYTES: usize = 4 * KIB;
 const ROUND_BYTES: usize = 64 * KIB;
-/// What a data-centre GPU's cache keeps of slots in use, for all the ranks on it.
-const CACHE_BYTES: usize = 32 * MIB;
+/// With less of the cache than this, steps would lose more to their signals than to memory.
+const LEAST_CACHE_SHARE: usize = 4 * MIB;
 /// A step this long costs twenty times its signal, so a longer one gains nothing.
 const LONGEST_STEP_BYTES: usize = 512 * KIB;
 
@@ -37,14 +37,19 @@ pub const CAPTURED_SLOTS: Range<usize> = MAX_WINDOWS + MAX_BUFFERS..MAX_WINDOWS 
 pub struct Needs {
     pub ranks: usize,
     pub channels: usize,
-    /// The most ranks on one GPU.
-    pub sharers: usize,
+    /// The least [`cache_share`] of any rank.
+    pub cache: usize,
     /// What calls across hosts need.
     pub staging: Staging,
     /// Whether large calls may run on schedules.
     pub is_uneven: bool,
     /// Whether the ranks are those of a rack. They keep all their blocks, and their heaps grow instead.
     pub is_rack: bool,
+}
+
+/// How much of a GPU's cache keeps the slots of one of `sharers` ranks, while the callers' data passes through the rest.
+pub fn cache_share(cache_bytes: usize, sharers: usize) -> usize {
+    (cache_bytes / 3 * 2 / sharers).max(LEAST_CACHE_SHARE)
 }
 
 impl Needs {
@@ -55,7 +60,7 @@ impl Needs {
             across_hosts.max(if self.is_uneven && !self.staging.is_wide { SCHEDULE_STAGING_BYTES } else { 0 });
         let scale = if self.is_rack { (self.channels * (self.ranks - 1)).div_ceil(MAX_P2P_CHANNELS) } else { 1 };
         let Geometry(team) = match all_map || self.ranks == 1 {
-            true => Geometry::scaled(scale, rank, self.ranks, self.channels, self.sharers, staging),
+            true => Geometry::scaled(scale, rank, self.ranks, self.channels, self.cache, staging),
             false => Geometry::in_host_memory(rank, self.ranks, self.channels, staging),
         };
         let wide_channels = self.staging.wide_channels(team.channels as usize) as u16;
@@ -69,14 +74,13 @@ impl Needs {
 pub struct Geometry(pub layout::Team);
 
 impl Geometry {
-    /// For at most `sharers` ranks on one GPU, whose staging must fit in its cache together, unless calls across hosts
-    /// need staging areas of `least_staging` bytes.
-    pub fn new(rank: usize, ranks: usize, most_channels: usize, sharers: usize, least_staging: usize) -> Self {
-        Self::scaled(1, rank, ranks, most_channels, sharers, least_staging)
+    /// Staging fits in `cache` bytes, unless calls across hosts need staging areas of `least_staging` bytes.
+    pub fn new(rank: usize, ranks: usize, most_channels: usize, cache: usize, least_staging: usize) -> Self {
+        Self::scaled(1, rank, ranks, most_channels, cache, least_staging)
     }
 
     /// With `scale` times the usual room for slots.
-    fn scaled(scale: usize, rank: usize, ranks: usize, blocks: usize, sharers: usize, least_staging: usize) -> Self {
+    fn scaled(scale: usize, rank: usize, ranks: usize, blocks: usize, cache: usize, least_staging: usize) -> Self {
         let peers = ranks - 1;
         let channels = blocks.min(scale * MAX_P2P_CHANNELS / peers.max(1));
         let mut team = Team::zeroed();
@@ -92,7 +96,7 @@ impl Geometry {
         // Each chunk costs a fence, so collectives get half of the room that is left, and p2p channels the rest.
         let spare =
             scale * SLOT_BYTES - 2 * channels * (headers_bytes(ranks) + packets) - 4 * p2p_channels * p2p_packets;
-        let staging_area = step_within((spare / 2).min(CACHE_BYTES / sharers) / (2 * channels));
+        let staging_area = step_within((spare / 2).min(cache) / (2 * channels));
         let p2p_chunk = step_within((spare - 2 * channels * staging_area) / (2 * p2p_channels));
         let staging_area = staging_area.max(least_staging.next_multiple_of(TILE_BYTES));
         team.least_transfer_share = p2p_packets.min(TILE_BYTES) as u32;
@@ -102,7 +106,7 @@ impl Geometry {
     /// For heaps in host memory, and at least two ranks. Its steps are short, so that one chunk's reads cross PCIe
     /// beside the next one's writes.
     pub fn in_host_memory(rank: usize, ranks: usize, most_channels: usize, least_staging: usize) -> Self {
-        let Self(team) = Self::new(rank, ranks, most_channels.min(CHANNELS_IN_HOST_MEMORY), 1, least_staging);
+        let Self(team) = Self::new(rank, ranks, most_channels.min(CHANNELS_IN_HOST_MEMORY), usize::MAX, least_staging);
         let wanted = (ranks * HOST_SLOT_BYTES).max(least_staging.next_multiple_of(TILE_BYTES));
         let slots = [team.packet_area_bytes - team.headers_bytes, team.staging_area_bytes.min(wanted as u32)];
         let p2p_slots = [team.p2p_packet_bytes, team.p2p_chunk_bytes];
@@ -171,10 +175,10 @@ impl Geometry {
         round_down((self.0.packet_area_bytes - self.0.headers_bytes) as usize / 2 / self.ranks(), 2 * SHARE_ALIGNMENT)
     }
 
-    /// What the cost model needs to know of the packet slots, with at most `sharers` ranks on a GPU.
-    pub fn packet_sizes(&self, sharers: usize) -> PacketSizes {
+    /// What the cost model needs to know of the packet slots, for a rank with `cache` bytes.
+    pub fn packet_sizes(&self, cache: usize) -> PacketSizes {
         // Flags double the data, and there are two areas. The caller's buffers need the other half of the cache.
-        PacketSizes { slot_bytes: self.packet_slot_bytes(), round_bytes: 1024, cached_bytes: CACHE_BYTES / sharers / 8 }
+        PacketSizes { slot_bytes: self.packet_slot_bytes(), round_bytes: 1024, cached_bytes: cache / 8 }
     }
 
     /// The size of each slot when a staging area is cut into `slots`: whole tiles if possible.
@@ -226,9 +230,10 @@ mod tests {
     #[test]
     fn every_shape_fits_in_32_mib_and_has_room_in_its_slots() {
         for ranks in 2..=64 {
-            let on_gpus = |sharers| (1..=160).map(move |channels| Geometry::new(0, ranks, channels, sharers, 0));
+            let on_gpus = |cache| (1..=160).map(move |channels| Geometry::new(0, ranks, channels, cache, 0));
             let in_host_memory = (1..=17).map(|channels| Geometry::in_host_memory(0, ranks, channels, 0));
-            for geometry in on_gpus(1).chain(on_gpus(8)).chain(in_host_memory) {
+            for geometry in on_gpus(cache_share(256 * MIB, 1)).chain(on_gpus(cache_share(MIB, 8))).chain(in_host_memory)
+            {
                 let pages = |bytes: usize| bytes.next_multiple_of(2 * MIB);
                 assert!(pages(geometry.heap_bytes()) + pages(geometry.state_bytes()) <= 32 * MIB, "{geometry:?}");
                 assert!(geometry.packet_slot_bytes() >= 2 * SHARE_ALIGNMENT, "{geometry:?}");
@@ -241,8 +246,14 @@ mod tests {
     #[test]
     fn a_rack_keeps_its_blocks_and_has_room_in_its_slots() {
         for (ranks, channels) in (2..=72).flat_map(|ranks| (1..=64).map(move |channels| (ranks, channels))) {
-            let needs =
-                Needs { ranks, channels, sharers: 1, staging: Staging::default(), is_uneven: false, is_rack: true };
+            let needs = Needs {
+                ranks,
+                channels,
+                cache: 32 * MIB,
+                staging: Staging::default(),
+                is_uneven: false,
+                is_rack: true,
+            };
             let geometry = needs.geometry(0, true);
             assert!(geometry.channels() == channels && geometry.heap_bytes() <= 264 * MIB, "{geometry:?}");
             assert!(geometry.packet_slot_bytes() >= 2 * SHARE_ALIGNMENT, "{geometry:?}");
@@ -252,7 +263,14 @@ mod tests {
     }
 
     #[test]
+    fn staging_follows_the_cache() {
+        let area = |cache, sharers| Geometry::new(0, 8, 16, cache_share(cache, sharers), 0).staging_bytes() / KIB;
+        assert_eq!([area(50 * MIB, 1), area(50 * MIB, 8), area(12 * MIB, 1), area(126 * MIB, 8)], [256, 128, 256, 256]);
+        assert_eq!(area(6 * MIB, 1), 128);
+    }
+
+    #[test]
     fn one_rank_has_no_staging() {
-        assert_eq!(Geometry::new(0, 1, 132, 1, 0).heap_bytes(), CONTROL_BYTES);
+        assert_eq!(Geometry::new(0, 1, 132, MIB, 0).heap_bytes(), CONTROL_BYTES);
     }
 }

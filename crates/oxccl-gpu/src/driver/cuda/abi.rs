@@ -107,6 +107,7 @@ pub(super) enum Attribute {
     Multiprocessors = 16,
     MemoryKilohertz = 36,
     MemoryBusBits = 37,
+    L2CacheBytes = 38,
     CapabilityMajor = 75,
     CapabilityMinor = 76,
     PageableMemoryAccess = 88,

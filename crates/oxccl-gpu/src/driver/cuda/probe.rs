@@ -111,6 +111,7 @@ impl Probe<'_> {
             multiprocessors: self.number(Attribute::Multiprocessors)? as usize,
             block_threads: 512,
             memory_bandwidth: transfers_a_second * f64::from(self.number(Attribute::MemoryBusBits)?) / 8.0,
+            cache_bytes: self.number(Attribute::L2CacheBytes)? as usize,
             granularity: if shares_memory { memory.granularity()? } else { 2 << 20 },
             shares_memory,
             runs_processes_together: self.has(Attribute::MpsEnabled)?,

@@ -104,6 +104,8 @@ impl Gpu {
             block_threads: 512,
             // The cost model divides by this, and a hypervisor may hide the clock.
             memory_bandwidth: (transfers_a_cycle * cycles_a_second * bus_bytes).max(1e10),
+            // HIP tells only of one die's L2, and not of the far larger cache behind it.
+            cache_bytes: crate::driver::USUAL_CACHE_BYTES,
             granularity: GRANULARITY,
             shares_memory: true,
             // The hardware's scheduler does that by itself, for up to eight processes.

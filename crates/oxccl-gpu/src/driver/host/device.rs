@@ -56,6 +56,7 @@ impl HostDevice {
             multiprocessors: machine.options.multiprocessors,
             block_threads: machine.options.block_threads,
             memory_bandwidth: 10e9,
+            cache_bytes: crate::driver::USUAL_CACHE_BYTES,
             granularity: GRANULARITY,
             shares_memory: machine.options.shares_memory,
             runs_processes_together: true,
