@@ -241,6 +241,7 @@ OXCCL_INLINE bool move_packets(const Team& team, const Move& move, u32 offset) {
 // By the whole block. Sends come first in the list, so no wave waits for packets while it still owes some.
 OXCCL_INLINE bool carry_out(const Team& team, u32 count, bool& has_moved) {
   u64 index = wave_index();
+  bool ok = true;
   for (const Move* move = moves; move < moves + count; move++) {
     if (move->motion == kIdle) continue;
     has_moved = true;
@@ -249,11 +250,12 @@ OXCCL_INLINE bool carry_out(const Team& team, u32 count, bool& has_moved) {
     u64 items = is_plain ? (bytes + kTileBytes - 1) / kTileBytes : (bytes + 8 * kWave - 1) / (8 * kWave);
     for (; index < items; index += kWaves) {
       if (is_plain) move->copy.move_tile(index * kTileBytes, move->passage);
-      if (!is_plain && !move_packets(team, *move, u32(index) * 8 * kWave)) return false;
+      // A lane whose wait has failed stays with its wave, whose copies need all lanes.
+      if (!is_plain) ok = ok && move_packets(team, *move, u32(index) * 8 * kWave);
     }
     index -= items;
   }
-  return true;
+  return ok;
 }
 
 OXCCL_COLD void abandon(const Team& team, const Transfer* transfers, u32 count) {
