@@ -36,14 +36,14 @@ struct BasicReduceCopy {
     const float factor = args.plain_sum_factor;
     const bool is_plain = factor != 0 && address_bits % (args.arithmetic.data_type == kTypeF32 ? 4 : 2) == 0;
     const bool are_alike = differences % 16 == 0;
-    if (!is_plain || !(are_alike || (kSumsMisaligned && source_count <= kLoadsInFlight))) {
-      return fold_rows<kTeamWaves>(*this, args.arithmetic, passage, own_wave());
-    }
     // Whole packs start where most sources are aligned. Among more than two, those in staging are.
     const u32 anchor = source_differences % 16 == 0             ? first
                        : passage != kDirect && source_count > 2 ? 0
                                                                 : u32(destinations[0]);
     const u32 head = u32(least<u64>(bytes, (0 - anchor) % 16));
+    if (!is_plain || !(are_alike || (kSumsMisaligned && source_count <= kLoadsInFlight))) {
+      return fold_rows<kTeamWaves>(*this, args.arithmetic, passage, head, own_wave());
+    }
     const u64 end = bytes - (bytes - head) % 16;
     with_plain_format(args.arithmetic, [&](auto format) {
       // The last wave has the fewest packs.
