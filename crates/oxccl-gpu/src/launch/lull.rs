@@ -51,11 +51,10 @@ fn run() {
     };
     while let Some(value) = next() {
         let mut value = Some(value);
-        // A GPU that cannot answer runs nothing more.
-        while unless_exiting(|| in_lull(|| value = None)) == Ok(false) {
+        // While one GPU cannot answer, another may have kernels that wait.
+        while unless_exiting(|| in_lull(|| value = None)) != Ok(true) {
             std::thread::sleep(PAUSE);
         }
-        unless_exiting(|| drop(value));
     }
 }
 

@@ -103,12 +103,11 @@ impl DeviceStatus {
         unsafe { device.write_word(stream, self.address() + STATUS_REPLAY as u64, REPLAY_BEGUN as u64) }
     }
 
-    /// If a replay has begun: says so, does `check`, and tells the kernels of that unless the next has begun.
-    pub fn check_replay(&self, check: impl FnOnce()) -> bool {
+    /// If a replay has begun: says so, does `check`, and tells the kernels if that has passed and the next has not begun.
+    pub fn check_replay(&self, check: impl FnOnce() -> bool) -> bool {
         let step = |from, to| self.word(STATUS_REPLAY).compare_exchange(from as u64, to as u64, SeqCst, SeqCst).is_ok();
         let has_begun = step(REPLAY_BEGUN, REPLAY_CHECKING);
-        if has_begun {
-            check();
+        if has_begun && check() {
             step(REPLAY_CHECKING, REPLAY_CHECKED);
         }
         has_begun

@@ -125,6 +125,8 @@ struct Registrar {
 struct Watched {
     region: Arc<Region>,
     is_mapped: bool,
+    /// Its row should be gone, and could not be written yet.
+    is_stale: bool,
     last_in_graph: Instant,
 }
 
@@ -147,6 +149,7 @@ impl Registrar {
             }
             let mut look = || {
                 watched = std::mem::take(&mut watched).into_iter().filter_map(|it| self.look_at(it)).collect();
+                watched.iter().all(|it| !it.is_stale)
             };
             if self.status.check_replay(&mut look) {
                 last_replay = Instant::now();
@@ -176,27 +179,27 @@ impl Registrar {
         }
         #[cfg(feature = "host-driver")]
         MAPPED.fetch_add(shown.is_ok().into(), Relaxed);
-        Watched { is_mapped: shown.is_ok(), region, last_in_graph: Instant::now() }
+        Watched { is_mapped: shown.is_ok(), is_stale: false, region, last_in_graph: Instant::now() }
     }
 
     /// Gives the region back unless it has been freed, or no graph has used it for a while.
-    fn look_at(&self, Watched { region, is_mapped, last_in_graph }: Watched) -> Option<Watched> {
+    fn look_at(&self, Watched { mut region, is_mapped, is_stale, last_in_graph }: Watched) -> Option<Watched> {
         let last_in_graph = if Arc::strong_count(&region) > 1 { Instant::now() } else { last_in_graph };
-        let keep = |region| Some(Watched { region, is_mapped, last_in_graph });
+        let keep = |region, is_stale| Some(Watched { region, is_mapped, is_stale, last_in_graph });
         let lease = region.lease.clone();
-        if unless_exiting(|| region.identity.holds()) {
+        if !is_stale && unless_exiting(|| region.identity.holds()) {
             if last_in_graph.elapsed() < GRACE {
-                return keep(region);
+                return keep(region, false);
             }
-            // A capture may have just taken it.
-            if let Err(region) = Arc::try_unwrap(region) {
-                return keep(region);
+            // A capture may have just taken it. If not, none can find it from now on.
+            match Arc::try_unwrap(region) {
+                Ok(alone) => region = Arc::new(alone),
+                Err(region) => return keep(region, false),
             }
         }
         if is_mapped && self.rows.hide(lease.id.slot).is_err() {
             // Kernels may still find the row, so neither its slot nor its mappings may go.
-            std::mem::forget(lease);
-            return None;
+            return keep(region, true);
         }
         lease.end();
         #[cfg(feature = "host-driver")]
