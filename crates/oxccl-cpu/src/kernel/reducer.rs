@@ -9,6 +9,7 @@ use super::copy::{STREAM_UNIT, Store, copy, finish_streaming};
 use super::float_mode::FloatMode;
 use super::fold::{GRAIN, Job};
 use super::select::{Kernel, Kernels, kernels};
+use crate::layout::LINE;
 
 /// A kernel, and room for its operands so that a call allocates nothing.
 pub(crate) struct Reducer {
@@ -114,16 +115,19 @@ impl Reducer {
         unsafe { if self.store == Store::Streamed { self.stream(bytes) } else { self.fold(bytes) } }
     }
 
-    /// Takes the bytes before a streamed target is aligned by themselves. Targets that are aligned otherwise are cached.
+    /// Takes the bytes before a streamed target's first line by themselves. Targets that are aligned otherwise are cached:
+    /// a line that two tiles share would go to memory in halves.
     unsafe fn stream(&mut self, bytes: usize) {
         let streamed = self.targets.iter().find(|&&(_, store)| store == Store::Streamed);
-        let head = streamed.map_or(0, |(target, _)| target.addr().wrapping_neg() % STREAM_UNIT).min(bytes);
-        // SAFETY: the head is whole elements of the caller's bytes, and no longer than a grain.
-        unsafe { self.fold_padded(0, head) };
+        let head = streamed.map_or(0, |(target, _)| target.addr().wrapping_neg() % LINE).min(bytes);
+        for offset in (0..head).step_by(GRAIN) {
+            // SAFETY: this is whole elements of the caller's bytes, and no longer than a grain.
+            unsafe { self.fold_padded(offset, GRAIN.min(head - offset)) };
+        }
         self.sources.iter_mut().for_each(|source| *source = source.wrapping_add(head));
         for (target, store) in &mut self.targets {
             *target = target.wrapping_add(head);
-            if !target.addr().is_multiple_of(STREAM_UNIT) {
+            if !target.addr().is_multiple_of(LINE) {
                 *store = Store::Cached;
             }
         }
@@ -176,4 +180,4 @@ impl Reducer {
     }
 }
 
-const _: () = assert!(STREAM_UNIT <= GRAIN);
+const _: () = assert!(LINE.is_multiple_of(STREAM_UNIT));
