@@ -349,7 +349,15 @@ OXCCL_INLINE void add_in_block(u32& word, u32 value) {
 #endif
 }
 
-OXCCL_INLINE u32 lane_index() { return threadIdx.x % kWave; }
+OXCCL_INLINE u32 lane_index() {
+  u32 lane = threadIdx.x % kWave;
+#if defined(OXCCL_AMD) && defined(OXCCL_BUILT_IN)
+  // Otherwise what follows from it is worked out once for a whole kernel, and kept in registers that then run out.
+  asm volatile("" : "+v"(lane));
+  __builtin_assume(lane < kWave);
+#endif
+  return lane;
+}
 OXCCL_INLINE u32 wave_index() { return threadIdx.x / kWave; }
 
 template <class T>
