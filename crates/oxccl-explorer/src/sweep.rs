@@ -16,8 +16,8 @@ use crate::{COLLECTIVES, Error};
 /// The numbers of hosts that a sweep covers unless it is given one.
 pub const SWEPT_HOSTS: [usize; 5] = [1, 2, 4, 8, 16];
 
-/// The largest proofs take over 600 MB each.
-const MOST_THREADS: usize = 2;
+/// Proofs for more ranks take over a gigabyte each, and so run one at a time.
+const MOST_RANKS_IN_PARALLEL: usize = 1024;
 
 /// What all ranks' programs follow from.
 type Programs = (Recipe, Variant);
@@ -97,7 +97,7 @@ fn prove_all(layout: &HostLayout, unproved: HashSet<Programs>) -> Verdicts {
         (programs, check(&recipe, layout, |rank| recipe.program(layout, rank, variant)))
     };
     let work = || Vec::from_iter(std::iter::from_fn(|| left.lock().ok()?.next()).map(prove));
-    let threads = thread::available_parallelism().map_or(1, |cores| cores.get().min(MOST_THREADS));
+    let threads = if layout.ranks() > MOST_RANKS_IN_PARALLEL { 1 } else { 2 };
     thread::scope(|scope| {
         let workers = Vec::from_iter((0..threads).map(|_| scope.spawn(work)));
         workers.into_iter().flat_map(|it| it.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))).collect()
