@@ -6,7 +6,7 @@ import nccl.ep as ep
 import torch
 
 from nccl4py_world import world
-from rank import check, expect_oxccl_in_log
+from rank import check, expect, expect_oxccl_in_log
 from torch_world import DEVICE, RANK, SIZE, data, expect_equal
 
 TOKENS, HIDDEN, OWN_EXPERTS, CHOICES = 32, 2048, 4, 2
@@ -36,6 +36,12 @@ def zeros(*shape: int, dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:
     return torch.zeros(shape, dtype=dtype, device=DEVICE)
 
 
+def expect_no_failure() -> None:
+    """A failure ends the kernels' waits, and nccl_ep then returns whatever is in its buffers."""
+    torch.cuda.synchronize()
+    expect(world().get_async_error() == 0, f"the communicator has failed: {world().get_last_error()}")
+
+
 OWN_TOKENS = data(RANK, TOKENS * HIDDEN).view(TOKENS, HIDDEN).to(DEVICE, torch.bfloat16)
 WEIGHTS = torch.ones(TOKENS, CHOICES, device=DEVICE)
 
@@ -59,6 +65,7 @@ def low_latency() -> None:
         results, combined = received * (own + 1).view(-1, 1, 1).to(received), zeros(TOKENS, HIDDEN)
         outputs = ep.CombineOutputs(tokens=ep.Tensor(combined), topk_weights=ep.Tensor(WEIGHTS))
         handle.combine(ep.CombineInputs(tokens=ep.Tensor(results)), outputs, stream=STREAM)
+        expect_no_failure()
         everyones = torch.cat([choices_of(rank) for rank in range(SIZE)]).flatten()
         expect_equal(counts, everyones.bincount(minlength=EXPERTS)[own])
         expect_equal(combined, OWN_TOKENS.float() * (choices + 1).sum(1, keepdim=True), tolerance=1 / 128)
@@ -80,6 +87,7 @@ def high_throughput() -> None:
         stream=STREAM,
     )
     handle.combine(ep.CombineInputs(tokens=received), ep.CombineOutputs(tokens=ep.Tensor(combined)), stream=STREAM)
+    expect_no_failure()
     visits = sum((choices // OWN_EXPERTS == rank).any(1, keepdim=True) for rank in range(SIZE))
     expect_equal(combined, OWN_TOKENS.float() * visits)
     handle.destroy()

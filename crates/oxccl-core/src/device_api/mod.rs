@@ -5,6 +5,8 @@ pub mod kernel_queues;
 mod nvidia_gin;
 mod requirements;
 
+use std::sync::atomic::Ordering::Relaxed;
+
 use bytemuck::Zeroable;
 use oxccl_bootstrap::{Failure, name_ranks};
 use oxccl_gpu::Allocation;
@@ -188,6 +190,7 @@ fn connect(shared: &Shared, state: &mut CommState, layout: &Layout, window: Wind
         ..DevComm::zeroed()
     };
     if layout.is_for_nvidia && !std::mem::replace(&mut state.access.has_nvidia_kernels, true) {
+        shared.health.loses_calls_unseen.store(true, Relaxed);
         state.windows.registered.iter().for_each(|window| state.access.warn_unless_flat(window));
     }
     let Some(plan) = &layout.gin else { return Ok(Ok(device_comm)) };

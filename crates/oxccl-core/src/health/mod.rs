@@ -74,6 +74,8 @@ pub struct Health {
     last_started: Mutex<u64>,
     /// The calls of recent groups, for a mismatch to show.
     groups: Mutex<HashMap<Fingerprint, Arc<[Call]>>>,
+    /// Set once it has had kernels that were built with NVIDIA's headers, which give up a wait without saying so.
+    pub loses_calls_unseen: AtomicBool,
     is_closed: AtomicBool,
     is_acknowledged: AtomicBool,
     logged_lost_call: Once,
@@ -116,6 +118,7 @@ impl Health {
             on_invitation: Mutex::default(),
             last_started: Mutex::default(),
             groups: Mutex::default(),
+            loses_calls_unseen: false.into(),
             is_closed: false.into(),
             is_acknowledged: false.into(),
             logged_lost_call: Once::new(),
@@ -249,9 +252,10 @@ impl Health {
         }
     }
 
-    /// Logs why a GPU call has no result, once, whether or not the program asks. A rank's own abort is no news to it.
+    /// Logs why a GPU call may have no result, once, whether or not the program asks. A rank's own abort is no news to it.
     pub fn log_lost_call(&self) {
-        if self.has_lost_a_call() && !self.is_closed() {
+        let may_have_lost_one = self.loses_calls_unseen.load(Relaxed) && self.control_block.has_failed();
+        if (may_have_lost_one || self.has_lost_a_call()) && !self.is_closed() {
             self.logged_lost_call.call_once(|| {
                 let cause = self.with_own_group(self.await_cause());
                 logged(|| tracing::error!("{cause}"));
@@ -458,5 +462,27 @@ impl oxccl_cpu::Monitor for Health {
 
     fn starts_across(&self, number: u64, call: Fingerprint) {
         self.control_plane.iter().for_each(|control_plane| control_plane.record_collective(false, number, call.0));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use oxccl_gpu::driver::host;
+
+    use super::*;
+    use crate::{Communicator, Config, DeviceRequirements, UniqueId, raw};
+
+    #[test]
+    fn a_failure_is_logged_before_it_ends_the_waits_of_nvidias_kernels() {
+        for nvidia_release in [None, Some(23007)] {
+            let config = raw::with_driver(Config::new(), host::load(Default::default()));
+            let comm = Communicator::new(&UniqueId::new().unwrap(), 0, 1, config).unwrap();
+            raw::create_device_comm(&comm, &DeviceRequirements { nvidia_release, ..Default::default() }, &[]).unwrap();
+            let health = &comm.0.health;
+            health.control_block.fail(Failure::new(FailureKind::Timeout, vec![0], "a copy is held up"));
+            let mut naps = std::iter::repeat_n(Duration::from_millis(10), 3000).map(std::thread::sleep);
+            assert!(naps.any(|()| health.device_status.get().unwrap().is_aborted()));
+            assert_eq!(health.logged_lost_call.is_completed(), nvidia_release.is_some());
+        }
     }
 }

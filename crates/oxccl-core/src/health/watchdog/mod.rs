@@ -111,6 +111,8 @@ impl Watchdog {
         let on_host = |rank: usize| health.rank_table.local.binary_search(&rank).ok();
         health.publish_kernel_fault();
         if health.control_block.has_failed() {
+            // The program may end as soon as its kernels have.
+            health.log_lost_call();
             device_status.abort();
             let since_failure = self.failed_at.get_or_insert_with(Instant::now).elapsed();
             let is_dead = |rank| match (on_host(rank), &health.control_plane) {
