@@ -16,7 +16,7 @@ template <u32 kWords>
 struct Straddle {
   u32 words[kWords + 1];
 
-  // They start `offset` after the address, which is a multiple of 4. Nothing is loaded unless `left` is above zero.
+  // `offset`, a multiple of 4, is added to the address. Nothing is loaded unless `left` is above zero.
   OXCCL_INLINE void load_at(u64 address, int left, u32 offset = 0) {
     const int skip = address % 4, end = left > 0 ? skip + left : 0;
     OXCCL_UNROLL for (int i = 0; i <= int(kWords); i++) {
