@@ -265,7 +265,7 @@ mod tests {
     #[test]
     fn staging_follows_the_cache() {
         let area = |cache, sharers| Geometry::new(0, 8, 16, cache_share(cache, sharers), 0).staging_bytes() / KIB;
-        assert_eq!([area(50 * MIB, 1), area(50 * MIB, 8), area(12 * MIB, 1), area(126 * MIB, 8)], [256, 128, 256, 256]);
+        assert_eq!([area(50 * MIB, 1), area(50 * MIB, 8), area(12 * MIB, 1), area(126 * MIB, 8)], [320, 128, 256, 320]);
         assert_eq!(area(6 * MIB, 1), 128);
     }
 
