@@ -16,6 +16,7 @@ __all__ = [
     "Window",
     "__version__",
     "call_site",
+    "new_stream",
     "unique_id",
 ]
 __version__: str
