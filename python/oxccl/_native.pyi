@@ -257,8 +257,16 @@ class Script(Collectives):
     def __new__(cls, comm: Communicator) -> Self: ...
     @property
     def outcome(self) -> Outcome: ...
-    def all_gather_bytes(self, array: _Array) -> None:
-        """Ends the script by gathering arrays of any lengths. The outcome's value is a `bytearray` from each rank."""
+    def copy(self, out: _Array, array: _Array) -> None:
+        """Copies between tensors of one shape and any strides. Like the next two, it runs in turn with the calls."""
+    def bitwise(self, out: _Array, array: _Array, op: str) -> None:
+        """Combines `array` into `out`, with `and`, `or` or `xor`."""
+    def scale(self, array: _Array, factor: float) -> None: ...
+    def all_gather_bytes(self, array: _Array, earlier: Outcome | None = None) -> None:
+        """Ends the script by gathering arrays of any lengths. The outcome's value is a `bytearray` from each rank.
+
+        What an `earlier` script has gathered follows the array, each part behind its length in 16 little-endian bytes.
+        """
     def start(self) -> None: ...
 
 def new_stream(gpu: int) -> int:

@@ -127,6 +127,22 @@ def test_operators_that_gloo_lacks(rank: Rank) -> None:
     assert (flags.view(torch.uint8).item(), mean.item(), scaled.item(), given.tolist()) == (1, 1, 6, [8] * 3)
 
 
+@pytest.mark.parametrize("is_async", [False, True])
+def test_views_with_gaps_are_scaled_and_written_in_place(rank: Rank, is_async: bool) -> None:
+    rank.join_torch()
+    for dtype in (torch.float16, torch.bfloat16, torch.float64, torch.complex64):
+        for view in (lambda it: it[1:, ::2, :, :3].transpose(0, 1), lambda it: it[..., 1], lambda it: it[:0, ::2]):
+            whole = torch.arange(120, device=rank.device).remainder(23).view(3, 4, 1, 5, 2).to(dtype)
+            wanted = whole.clone()
+            view(wanted).mul_(1.5)
+            Caller(rank, None, rank.device, dtype, is_async)(
+                dist.all_reduce, view(whole), dist._make_nccl_premul_sum(0.5)
+            )
+            assert torch.equal(whole, wanted)
+    with pytest.raises(oxccl.InvalidArgumentError, match="resolve_neg"):
+        dist.all_reduce(whole.conj().imag, async_op=is_async)
+
+
 def test_all_to_all_single_keeps_rows_whole(rank: Rank) -> None:
     rank.join_torch()
     uneven, even = torch.ones(2, 3, device=rank.device), torch.ones(6, device=rank.device)

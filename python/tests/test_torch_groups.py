@@ -15,6 +15,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from ranks import DIES_ON_PURPOSE, PATIENCE, TIMEOUT, Rank
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
@@ -52,7 +53,7 @@ def test_asynchronous_calls_need_no_gil(cpu_rank: Rank) -> None:
     me, group, pipe = cpu_rank.number, dist.new_group(), f"{cpu_rank.folder}/pipe"
     data, strided, bits = torch.ones(LARGE), torch.ones(2, 3).T, torch.tensor([1 << me])
     parts, entries, received = [torch.zeros(1) for _ in range(3)], torch.ones(2).to_sparse(), torch.zeros(LARGE)
-    from_any = torch.full((LARGE,), me)
+    from_any, bucket = torch.full((LARGE,), me), mock.Mock(buffer=torch.full((2,), 3.0 * me).detach)
     if me == 0:
         os.mkfifo(pipe)
         end = os.open(pipe, os.O_RDWR)
@@ -61,9 +62,14 @@ def test_asynchronous_calls_need_no_gil(cpu_rank: Rank) -> None:
     works = [
         dist.all_reduce(data, group=group, async_op=True),
         dist.all_reduce(data, group=group, async_op=True),
-        dist.all_reduce(strided, group=group, async_op=True),
+        dist.all_reduce(strided, group=group, async_op=True).get_future(),
+        dist.all_reduce(strided, dist._make_nccl_premul_sum(2.0), group=group, async_op=True),
+        fp16_compress_hook(group, bucket),
         dist.all_reduce(bits, dist.ReduceOp.BOR, group=group, async_op=True),
+        dist.all_reduce(bits, group=group, async_op=True),
         dist.all_gather(parts, torch.ones(1) * me, group=group, async_op=True),
+        dist.reduce_scatter(parts[2], parts, group=group, async_op=True),
+        dist.all_reduce(entries, group=group, async_op=True),
         dist.all_reduce(entries, group=group, async_op=True),
         dist.isend(torch.ones(LARGE), cpu_rank.next, group=group, tag=1),
         dist.irecv(received, cpu_rank.previous, group=group, tag=1),
@@ -79,11 +85,12 @@ def test_asynchronous_calls_need_no_gil(cpu_rank: Rank) -> None:
         libc.mkdir(f"{cpu_rank.folder}/holds the GIL".encode(), 0o700)
         libc.read(end, ctypes.create_string_buffer(1), 1)
         os.close(end)
-    assert all(work.wait() for work in works)
+    for work in works:
+        work.wait()
     if me == 1:
         Path(pipe).write_text("!")
-    results = [data, strided, bits, torch.cat(parts), entries.to_dense(), received]
-    assert [it.unique().tolist() for it in results] == [[9], [3], [7], [0, 1, 2], [3], [1]]
+    results = [data, strided, bucket.buffer(), bits, parts[1], parts[2], entries.to_dense(), received]
+    assert [it.unique().item() for it in results] == [9, 18, 3, 21, 1, 3 * me, 9, 1]
     assert from_any.unique().item() == max(me, 1)
     dist.barrier()
     dist.destroy_process_group(group)
@@ -95,12 +102,15 @@ def test_a_call_meets_what_earlier_ones_have_written(cpu_rank: Rank) -> None:
     entries = torch.ones(2).to_sparse()
     if cpu_rank.number > 0:
         cpu_rank.await_flag("all started")
-    for tensor in (square, square.T, other, square, entries, entries):
+    for tensor in (square, square.T, other, square, entries):
         dist.all_reduce(tensor, async_op=True)
+    dist.all_reduce(entries, dist.ReduceOp.AVG, async_op=True)
+    last = dist.all_reduce(entries, async_op=True)
     dist.all_gather(parts, square, async_op=True)
     dist.all_reduce(parts[1], async_op=True)
     cpu_rank.flag("all started")
     dist.all_reduce(parts[2])
+    last.wait()
     assert [it.unique().item() for it in (*parts, other, entries.to_dense())] == [27, 81, 81, 3, 9]
 
 
@@ -110,7 +120,8 @@ def test_a_callbacks_call_has_one_place_on_all_ranks(cpu_rank: Rank) -> None:
     # Rank 0 makes the later call ahead of the callback's, and the others behind it.
     if cpu_rank.number > 0:
         cpu_rank.await_flag("made the later call")
-    future = dist.all_reduce(torch.ones(1), async_op=True).get_future().then(lambda _: dist.all_reduce(inner))
+    first = torch.futures.collect_all([dist.all_reduce(torch.ones(1), async_op=True).get_future()])
+    future = first.then(lambda _: dist.all_reduce(inner))
     if cpu_rank.number > 0:
         future.wait()
     work = dist.all_reduce(later, async_op=True)
@@ -367,8 +378,9 @@ def test_a_dead_rank_fails_training_and_receives(new_rank: Rank) -> None:
     if new_rank.number == 2:
         dist.recv(data, 3)
     new_rank.flag(f"ready {new_rank.number}")
-    with pytest.raises(RuntimeError, match=r"RemoteError: .*rank 3"):
+    with pytest.raises(dist.DistBackendError, match="rank 3") as failure:
         model(data).sum().backward()
+    assert isinstance(failure.value, oxccl.RemoteError) and failure.value.ranks == (3,)
     with pytest.raises(oxccl.RemoteError) as caught:
         dist.recv(data, 3)
     assert caught.value.ranks == (3,)

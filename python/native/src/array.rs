@@ -87,6 +87,31 @@ impl<'a, 'py> Borrower<'a, 'py> {
         object: &'a Bound<'py, PyAny>,
         access: Access,
     ) -> PyResult<Array<'a, 'py>> {
+        self.lend(name, object, access, false)
+    }
+
+    /// Also takes a tensor with gaps, and gives the length of each axis and its stride in bytes.
+    pub fn borrow_strided(
+        &mut self,
+        name: &'static str,
+        object: &'a Bound<'py, PyAny>,
+        access: Access,
+    ) -> PyResult<(Array<'a, 'py>, Vec<(usize, isize)>)> {
+        let array = self.lend(name, object, access, true)?;
+        let Some(Loan::Tensor(imported)) = self.loans.0.last() else {
+            return Err(self.refuse(format_args!("`{name}` is a buffer, and not a tensor")));
+        };
+        Ok((array, imported.tensor().axes().map(|(len, stride)| (len, stride * array.item_bytes as isize)).collect()))
+    }
+
+    #[inline]
+    fn lend(
+        &mut self,
+        name: &'static str,
+        object: &'a Bound<'py, PyAny>,
+        access: Access,
+        may_have_gaps: bool,
+    ) -> PyResult<Array<'a, 'py>> {
         let loan = self.take(name, object)?;
         let (start, sizes, is_read_only, is_contiguous, place, stream) = match &loan {
             Loan::Buffer(it) => {
@@ -103,7 +128,7 @@ impl<'a, 'py> Borrower<'a, 'py> {
         let Some((element, item_bytes, bytes)) = sizes else {
             return Err(self.refuse(format_args!("`{name}` holds Python objects, or elements of less than a byte")));
         };
-        if !is_contiguous {
+        if !is_contiguous && !may_have_gaps {
             return Err(self.refuse(format_args!("`{name}` is not contiguous in C order; pass a contiguous copy")));
         }
         if is_read_only && access == Access::Write {

@@ -218,6 +218,14 @@ impl Tensor {
         self.numbers(self.shape).iter().product::<i64>() as usize
     }
 
+    /// The length of each, and its stride in elements.
+    pub fn axes(&self) -> impl Iterator<Item = (usize, isize)> {
+        let (shape, strides) = (self.numbers(self.shape), self.numbers(self.strides));
+        let stride =
+            move |axis: usize| strides.get(axis).copied().unwrap_or_else(|| shape[axis + 1..].iter().product());
+        (0..shape.len()).map(move |axis| (shape[axis] as usize, stride(axis) as isize))
+    }
+
     pub fn is_contiguous(&self) -> bool {
         let mut axes = self.numbers(self.shape).iter().zip(self.numbers(self.strides)).rev();
         let packed = |expected, (&len, &stride)| (len == 1 || stride == expected).then_some(expected * len);

@@ -15,6 +15,7 @@ mod mail;
 mod outcome;
 mod script;
 mod site;
+mod steps;
 mod waiting;
 mod window;
 

@@ -12,10 +12,11 @@ use crate::error::{Failure, raise};
 use crate::waiting::POLL;
 
 /// What the work gives, besides what it writes to its arrays.
+#[derive(Clone)]
 pub enum Value {
     Nothing,
     Sender(usize),
-    Parts(Vec<Vec<u8>>),
+    Parts(Arc<[Vec<u8>]>),
 }
 
 /// The thread's side of an [`Outcome`].
@@ -35,6 +36,11 @@ impl Promise {
         *slot = Some(result);
         drop(slot);
         self.kept.notify_all();
+    }
+
+    /// Its result, if it has been kept.
+    pub fn result(&self) -> Option<Result<Value, Failure>> {
+        self.result.lock().clone()
     }
 
     fn wait(&self, patience: Duration) {
@@ -68,11 +74,7 @@ impl Outcome {
 
     fn take<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
         self.wait(py)?;
-        let result = match self.promise.result.lock().as_mut().expect("the work has ended") {
-            Ok(value) => Ok(std::mem::replace(value, Value::Nothing)),
-            Err(failure) => Err(failure.clone()),
-        };
-        match result.map_err(raise)? {
+        match self.promise.result().expect("the work has ended").map_err(raise)? {
             Value::Nothing => Ok(py.None().into_bound(py)),
             Value::Sender(rank) => Ok(rank.into_pyobject(py)?.into_any()),
             Value::Parts(parts) => Vec::from_iter(parts.iter().map(|it| PyByteArray::new(py, it))).into_pyobject(py),

@@ -1,6 +1,8 @@
 //! Calls that run in turn on the communicator's background thread, without the GIL. `_native.pyi` documents them.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::slice::from_raw_parts;
+use std::sync::Arc;
 
 use oxccl_core::raw::{self, Batch, Call, Collective, DataType, Request, Segments};
 use oxccl_core::{Device, Error, Result};
@@ -13,7 +15,10 @@ use crate::collectives::{Collected, Collectives};
 use crate::communicator::Communicator;
 use crate::detached::Detached;
 use crate::error::{bad_argument, bad_usage, raise};
-use crate::outcome::{Outcome, Value};
+use crate::outcome::{Outcome, Promise, Value};
+use crate::steps::Step;
+
+type Object<'py> = Bound<'py, PyAny>;
 
 const STARTED: &str = "the script has been started";
 
@@ -22,8 +27,16 @@ const STARTED: &str = "the script has been started";
 pub struct Script {
     #[pyo3(get)]
     outcome: Py<Outcome>,
-    /// The address and length of the bytes to gather after the calls.
-    to_gather: Mutex<Option<(usize, usize)>>,
+    own: Mutex<Own>,
+}
+
+/// What a script does besides the calls that it has collected.
+#[derive(Default)]
+struct Own {
+    /// Each with the number of calls before it.
+    steps: Vec<(usize, Step)>,
+    /// The bytes to gather after the calls, and the script whose parts follow them.
+    to_gather: Option<(Vec<u8>, Option<Arc<Promise>>)>,
 }
 
 #[pymethods]
@@ -37,15 +50,28 @@ impl Script {
         raw::background_of(comm).map_err(raise)?;
         let collected = Some(Mutex::new(Some(Collected::default())));
         let calls = Collectives { comm: Detached::new(comm.clone()), collected, notes_sites: false.into() };
-        Ok(PyClassInitializer::from(calls).add_subclass(Self { outcome, to_gather: Mutex::default() }))
+        Ok(PyClassInitializer::from(calls).add_subclass(Self { outcome, own: Mutex::default() }))
     }
 
-    fn all_gather_bytes(this: &Bound<'_, Self>, array: &Bound<'_, PyAny>) -> PyResult<()> {
+    fn copy<'py>(this: &Bound<'py, Self>, out: &Object<'py>, array: &Object<'py>) -> PyResult<()> {
+        Self::add_step(this, "copy", |arrays| Step::copy(arrays, out, array))
+    }
+
+    fn bitwise<'py>(this: &Bound<'py, Self>, out: &Object<'py>, array: &Object<'py>, op: &str) -> PyResult<()> {
+        Self::add_step(this, "bitwise", |arrays| Step::bitwise(arrays, out, array, op))
+    }
+
+    fn scale<'py>(this: &Bound<'py, Self>, array: &Object<'py>, factor: f64) -> PyResult<()> {
+        Self::add_step(this, "scale", |arrays| Step::scale(arrays, array, factor))
+    }
+
+    #[pyo3(signature = (array, earlier = None))]
+    fn all_gather_bytes(&self, array: &Object<'_>, earlier: Option<&Outcome>) -> PyResult<()> {
         let mut borrower = Borrower::new("all_gather_bytes", Device::Cpu);
         let array = borrower.borrow("array", array, Access::Read)?;
-        let is_open = Self::collected(this).lock().as_mut().map(|calls| calls.loans.push(borrower.loans));
-        is_open.ok_or_else(|| bad_usage(STARTED))?;
-        *this.get().to_gather.lock() = Some((array.address, array.bytes));
+        // SAFETY: the array is borrowed, and an empty one is not read.
+        let bytes = (array.bytes > 0).then(|| unsafe { from_raw_parts(array.address as *const u8, array.bytes) });
+        self.own.lock().to_gather = Some((bytes.unwrap_or_default().into(), earlier.map(|it| it.promise.clone())));
         Ok(())
     }
 
@@ -54,14 +80,14 @@ impl Script {
         let background = raw::background_of(comm).map_err(raise)?;
         let collected = Self::collected(this).lock().take();
         let Collected { work, label, loans } = collected.ok_or_else(|| bad_usage(STARTED))?;
-        let (outcome, to_gather) = (this.get().outcome.get(), this.get().to_gather.lock().take());
+        let (outcome, own) = (this.get().outcome.get(), std::mem::take(&mut *this.get().own.lock()));
         *outcome.loans.lock() = loans;
         let (comm, promise) = (comm.clone(), outcome.promise.clone());
         background.push(Box::new(move || {
             // Only a forked child is refused, and it has no such thread.
             let _ = label.map(|[name, site]| raw::label_calls(&comm, &name, &site));
             // SAFETY: the outcome holds the arrays until the promise is kept.
-            let result = catch_unwind(AssertUnwindSafe(|| unsafe { run(&comm, &work, to_gather) }));
+            let result = catch_unwind(AssertUnwindSafe(|| unsafe { run(&comm, &work, own) }));
             raw::background_of(&comm).into_iter().for_each(raw::Background::finish_job);
             let result = result.unwrap_or_else(|_| Err(Error::usage("a call has panicked")));
             promise.keep(result.map_err(Into::into));
@@ -71,6 +97,22 @@ impl Script {
 }
 
 impl Script {
+    fn add_step<'a, 'py: 'a>(
+        this: &Bound<'py, Self>,
+        name: &'static str,
+        prepare: impl FnOnce(&mut Borrower<'a, 'py>) -> PyResult<Step>,
+    ) -> PyResult<()> {
+        let mut borrower = Borrower::new(name, Device::Cpu);
+        let step = prepare(&mut borrower)?;
+        let calls_before = Self::collected(this).lock().as_mut().map(|calls| {
+            calls.loans.push(borrower.loans);
+            calls.work.len()
+        });
+        let calls_before = calls_before.ok_or_else(|| bad_usage(STARTED))?;
+        this.get().own.lock().steps.push((calls_before, step));
+        Ok(())
+    }
+
     fn collected<'a>(this: &'a Bound<'_, Self>) -> &'a Mutex<Option<Collected>> {
         this.as_super().get().collected.as_ref().expect("a script collects")
     }
@@ -78,26 +120,34 @@ impl Script {
 
 /// # Safety
 /// The arrays must still be borrowed.
-unsafe fn run(comm: &oxccl_core::Communicator, calls: &[Work], to_gather: Option<(usize, usize)>) -> Result<Value> {
+unsafe fn run(comm: &oxccl_core::Communicator, calls: &[Work], Own { steps, to_gather }: Own) -> Result<Value> {
+    let mut done = 0;
     // SAFETY: the caller's promise is the same.
     unsafe {
-        calls.iter().try_for_each(|call| call.run(comm))?;
-        to_gather.map_or(Ok(Value::Nothing), |(address, bytes)| all_gather_bytes(comm, address, bytes))
+        for (calls_before, step) in steps {
+            calls[std::mem::replace(&mut done, calls_before)..calls_before].iter().try_for_each(|it| it.run(comm))?;
+            step.run();
+        }
+        calls[done..].iter().try_for_each(|call| call.run(comm))?;
     }
+    let Some((mut bytes, earlier)) = to_gather else { return Ok(Value::Nothing) };
+    // If that script has failed, so has the communicator.
+    if let Some(Ok(Value::Parts(parts))) = earlier.and_then(|earlier| earlier.result()) {
+        parts.iter().for_each(|part| bytes.extend((part.len() as u128).to_le_bytes().iter().chain(part)));
+    }
+    all_gather_bytes(comm, &mut bytes)
 }
 
-/// # Safety
-/// So many bytes must be readable at the address.
-unsafe fn all_gather_bytes(comm: &oxccl_core::Communicator, address: usize, bytes: usize) -> Result<Value> {
-    let (own, mut counts) = (vec![bytes; comm.size()], vec![0usize; comm.size()]);
+fn all_gather_bytes(comm: &oxccl_core::Communicator, bytes: &mut [u8]) -> Result<Value> {
+    let (own, mut counts) = (vec![bytes.len(); comm.size()], vec![0usize; comm.size()]);
     let call = Call::new(Collective::AllGather, size_of::<usize>(), DataType::U8);
     // SAFETY: the output has a count for each rank.
     unsafe { raw::submit(comm, &Request::new(call, own.as_ptr().cast(), counts.as_mut_ptr().cast(), None)) }?;
     let offsets = Vec::from_iter(counts.iter().scan(0, |end, count| Some(std::mem::replace(end, *end + count))));
     let (mut all, zeros) = (vec![0u8; counts.iter().sum()], vec![0; comm.size()]);
-    let sent = Segments { start: address as *mut u8, counts: &own, offsets: &zeros };
+    let sent = Segments { start: bytes.as_mut_ptr(), counts: &own, offsets: &zeros };
     let received = Segments { start: all.as_mut_ptr(), counts: &counts, offsets: &offsets };
-    // SAFETY: the caller vouches for the input, and the output has room for every rank's count.
+    // SAFETY: the input is that long, and the output has room for every rank's count.
     unsafe { Batch::with_spare(|batch| batch.push_all_to_all_v(comm, DataType::U8, [sent, received], None)) }?;
     Ok(Value::Parts(offsets.iter().zip(&counts).map(|(&offset, &count)| all[offset..][..count].to_vec()).collect()))
 }

@@ -1,6 +1,5 @@
 """torch.distributed's calls as the communicator's. Only lists, and tensors that are not contiguous, are copied."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,7 +9,7 @@ from torch import Tensor
 
 from .._native import Collectives
 from .errors import InvalidArgumentError
-from .script import afterwards, note_read
+from .script import bitwise, copy, joined, scaled
 
 # The ranks of a p2p channel.
 SENDER, RECEIVER = 0, 1
@@ -18,25 +17,31 @@ SENDER, RECEIVER = 0, 1
 _OP = dist.ReduceOp.RedOpType
 # By number, since hashing an operator takes as long as a small call.
 _NAMES = {int(_OP.SUM): "sum", int(_OP.AVG): "avg", int(_OP.PRODUCT): "prod", int(_OP.MIN): "min", int(_OP.MAX): "max"}
-_BITWISE = {_OP.BAND: torch.bitwise_and, _OP.BOR: torch.bitwise_or, _OP.BXOR: torch.bitwise_xor}
+_BITWISE = {_OP.BAND: "and", _OP.BOR: "or", _OP.BXOR: "xor"}
 
 
-def dense(comm: Collectives | None, tensor: Tensor) -> Tensor:
-    """The tensor if the communicator can take it, or else a copy for `write_back`."""
+def _strided(tensor: Tensor) -> Tensor:
     if type(tensor) is not Tensor and hasattr(tensor, "trigger_wait"):
         # The result of a functional collective, which has no memory of its own.
         tensor = tensor.trigger_wait()
     if tensor.layout is not torch.strided:
         raise InvalidArgumentError(f"the oxccl backend takes dense tensors, and this one is {tensor.layout}")
+    return tensor
+
+
+def dense(comm: Collectives | None, tensor: Tensor) -> Tensor:
+    """The tensor if the communicator can take it, or else a copy for `write_back`."""
+    tensor = _strided(tensor)
     if tensor.is_contiguous():
         return tensor
-    note_read(comm)
-    return tensor.detach().contiguous()
+    data = tensor.new_empty(tensor.shape)
+    copy(comm, data, tensor)
+    return data
 
 
 def write_back(comm: Collectives | None, tensor: Tensor, data: Tensor) -> None:
     if data is not tensor:
-        afterwards(comm, lambda: tensor.data.copy_(data.view(tensor.shape)))
+        copy(comm, _strided(tensor), data.view(tensor.shape))
 
 
 def _operand(comm: Collectives, data: Tensor, op: Any) -> tuple[Tensor, Any]:
@@ -45,21 +50,23 @@ def _operand(comm: Collectives, data: Tensor, op: Any) -> tuple[Tensor, Any]:
     name = _NAMES.get(int(kind))
     if name is not None:
         return data, name
-    if kind == _OP.PREMUL_SUM:
-        note_read(comm)
-        return (data.detach() * op.__getstate__()[1]).to(data.dtype), "sum"
-    if data.is_floating_point():
+    is_float = data.is_floating_point() or data.is_complex()
+    if kind == _OP.PREMUL_SUM and is_float:
+        return scaled(comm, data, op.__getstate__()[1]), "sum"
+    if kind not in _BITWISE or is_float:
         raise InvalidArgumentError(f"there is no {kind.name} of {data.dtype}")
     return data, None
 
 
 def _reduce_bitwise(comm: Collectives, data: Tensor, op: Any, out: Tensor | None, start: int = 0) -> None:
     """Gathers all ranks' data, and gives `out` the part of the result that begins at element `start`."""
-    gathered, fold = data.new_empty((comm.size, data.numel())), _BITWISE[op.op]
+    gathered = data.new_empty((comm.size, data.numel()))
     comm.all_gather(data, gathered)
     if out is not None:
-        parts = gathered[:, start : start + out.numel()].unbind()
-        afterwards(comm, lambda: out.data.copy_(functools.reduce(fold, parts).view(out.shape)))
+        first, *rest = (part.view(out.shape) for part in gathered[:, start : start + out.numel()])
+        copy(comm, out, first)
+        for part in rest:
+            bitwise(comm, out, part, _BITWISE[op.op])
 
 
 def _reduce(comm: Collectives, tensor: Tensor, out: Tensor, op: Any, root: int) -> None:
@@ -72,8 +79,7 @@ def _reduce(comm: Collectives, tensor: Tensor, out: Tensor, op: Any, root: int) 
 
 def _join(comm: Collectives, tensors: Sequence[Tensor]) -> Tensor:
     _sizes(comm, tensors)
-    note_read(comm)
-    return torch.cat([dense(comm, tensor).detach().view(-1) for tensor in tensors])
+    return joined(comm, list(map(_strided, tensors)))
 
 
 def _sizes(comm: Collectives, tensors: Sequence[Tensor]) -> list[int]:
@@ -125,8 +131,7 @@ def all_gather_list(comm: Collectives, outputs: Sequence[Tensor], tensor: Tensor
         comm.all_gather(dense(comm, tensor), flat)
     else:
         parts = flat.split(sizes)
-        note_read(comm)
-        write_back(None, parts[comm.rank], dense(comm, tensor).detach())
+        write_back(comm, parts[comm.rank], dense(comm, tensor))
         for root, part in enumerate(parts):
             comm.broadcast(part, root=root)
     _spread(comm, flat, outputs)

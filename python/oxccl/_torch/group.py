@@ -126,7 +126,7 @@ class ProcessGroup(dist.ProcessGroup):
         op = opts.reduceOp
         if listed[0].is_sparse:
             tensor = _only(listed)
-            return self._run(name, lambda script: sparse.all_reduce(script, tensor, op), listed, (), None)
+            return self._run(name, lambda script: sparse.all_reduce(script, tensor, op, self), listed, (), None)
         return self._run(name, lambda comm: calls.all_reduce(comm, listed, op), listed, (), opts)
 
     def allreduce_coalesced(self, tensors: Tensors, opts: Any = None) -> dist.Work:

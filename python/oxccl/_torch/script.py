@@ -1,40 +1,64 @@
-"""An asynchronous call on the CPU, cut into what needs the GIL and what the peers wait for."""
+"""An asynchronous call on the CPU, and the work on tensors that goes with a call, which needs no GIL there."""
 
 from collections.abc import Callable
 
 import torch
+from torch import Tensor
 
 from .. import _native
+from .errors import InvalidArgumentError
 
 
 class Script(_native.Script):
     """It takes a communicator's place in a job. Its calls run later, on a thread that never takes the GIL."""
 
     def __init__(self, _comm: _native.Communicator) -> None:
-        # Whether the job has read tensors already, and what it still has to do once its calls have ended.
-        self.has_read = False
-        self.last_steps: list[Callable[[], object]] = []
+        # What Python makes of the outcome. No call may depend on it.
+        self.last_step: Callable[[], object] | None = None
 
     def finish(self) -> None:
-        """Waits for the calls, and takes the last steps."""
-        if not self.outcome.wait():
+        """Waits for the calls, and takes the last step."""
+        step, self.last_step = self.last_step, None
+        if step is not None:
+            step()
+        elif not self.outcome.wait():
             self.outcome.take()
-        if self.last_steps:
-            # The mode does not follow a tensor to this thread, and it allows writes to both kinds.
-            with torch.inference_mode():
-                while self.last_steps:
-                    self.last_steps.pop(0)()
 
 
-def note_read(comm: _native.Collectives | None) -> None:
-    """Says that a job reads a tensor itself, ahead of its calls."""
+def copy(comm: _native.Collectives | None, out: Tensor, tensor: Tensor) -> None:
+    """Copies between tensors of one shape, in turn with the job's calls."""
+    if any(it.is_conj() or it.is_neg() for it in (out, tensor)):
+        raise InvalidArgumentError("the tensor is a conjugate or negative view: use resolve_conj() or resolve_neg()")
     if isinstance(comm, Script):
-        comm.has_read = True
-
-
-def afterwards(comm: _native.Collectives | None, step: Callable[[], object]) -> None:
-    """Takes `step` once the job's calls have ended. No call may depend on it."""
-    if isinstance(comm, Script):
-        comm.last_steps.append(step)
+        comm.copy(out.detach(), tensor.detach())
     else:
-        step()
+        out.data.copy_(tensor.detach())
+
+
+def bitwise(comm: _native.Collectives, out: Tensor, tensor: Tensor, op: str) -> None:
+    """Combines `tensor` into `out`, in turn with the job's calls."""
+    if isinstance(comm, Script):
+        comm.bitwise(out, tensor, op)
+    else:
+        getattr(out.data, f"bitwise_{op}_")(tensor)
+
+
+def scaled(comm: _native.Collectives, tensor: Tensor, factor: float | Tensor) -> Tensor:
+    """A new tensor, which has the product in turn with the job's calls."""
+    if not isinstance(comm, Script):
+        return (tensor.detach() * (float(factor) if tensor.is_cpu else factor)).to(tensor.dtype)
+    product = tensor.new_empty(tensor.shape)
+    comm.copy(product, tensor.detach())
+    comm.scale(product, float(factor))
+    return product
+
+
+def joined(comm: _native.Collectives, tensors: list[Tensor]) -> Tensor:
+    """A new tensor, which has their elements end to end in turn with the job's calls."""
+    if not isinstance(comm, Script):
+        return torch.cat([tensor.detach().reshape(-1) for tensor in tensors])
+    sizes = [tensor.numel() for tensor in tensors]
+    flat = tensors[0].new_empty(sum(sizes))
+    for part, tensor in zip(flat.split(sizes), tensors, strict=True):
+        copy(comm, part.view(tensor.shape), tensor)
+    return flat

@@ -40,7 +40,7 @@ def compare(
                 ranks_of.setdefault(call.decode(), []).append(rank)
 
         script.all_gather_bytes(own.encode())
-        script.last_steps.append(sort)
+        script.last_step = sort
 
     host.start(exchange, (), ()).wait()
     if len(ranks_of) > 1:

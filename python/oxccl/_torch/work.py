@@ -1,20 +1,34 @@
 """The handles that calls return."""
 
 import concurrent.futures
-import inspect
+import sys
 import time
+import traceback
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.autograd import function
 
 from .._native import Outcome
+from . import callbacks
 from .errors import InvalidArgumentError, RankTimeoutError
 from .worker import settle
 
 NO_TIMEOUT = timedelta(0)
+
+
+def _is_for_ddp() -> bool:
+    """Whether the caller of `get_future` is C++, in a backward pass that is not inside another."""
+    if torch._C._current_graph_task_id() == -1:
+        return False
+    caller = sys._getframe(1).f_back
+    if caller is None:
+        return True
+    codes = [frame.f_code for frame, _ in traceback.walk_stack(caller)]
+    return codes[0].co_name == "_engine_run_backward" and all(it.co_filename != function.__file__ for it in codes)
 
 
 class Work(dist.Work):
@@ -58,8 +72,14 @@ class Work(dist.Work):
         ended: torch.futures.Future[None] = self._new_future()
         # Only what a callback raises reaches C++, and so DDP, as an error.
         future = ended.then(lambda _: self._results if self.wait() else [])
-        self.outcome.add_done_callback(lambda _: ended.set_result(None))
+        self._complete(ended)
+        if _is_for_ddp():
+            # DDP waits for it at the end of this backward pass, but would pass on only the text of an error.
+            torch.autograd.Variable._execution_engine.queue_callback(self.synchronize)
         return future
+
+    def _complete(self, ended: torch.futures.Future[None]) -> None:
+        self.outcome.add_done_callback(lambda _: ended.set_result(None))
 
     def _get_sequence_number(self) -> int:
         return self.sequence_number
@@ -92,15 +112,12 @@ class CpuWork(Work):
         if self._native is None or not self._native.wait():
             self.outcome.result()
 
-    def get_future(self) -> torch.futures.Future[list[torch.Tensor]]:
-        # A future does not tell of its callbacks. Those of C++, as in DDP, make no calls, so only Python's hold any up.
-        frame = inspect.currentframe()
-        caller = frame and frame.f_back
-        del frame
-        future = super().get_future()
-        if self._hold is not None and caller is not None and "get_future" in caller.f_code.co_names:
-            self._hold()
-        return future
+    def _complete(self, ended: torch.futures.Future[None]) -> None:
+        if self._hold is not None:
+            callbacks.watch()
+            callbacks.holds[ended] = self._hold
+        super()._complete(ended)
+        self.outcome.add_done_callback(lambda _: callbacks.holds.pop(ended, None))
 
     def before_end(self, step: Callable[[BaseException | None], None]) -> None:
         """Has the call count as complete only once `step` has been given its error, or None."""
