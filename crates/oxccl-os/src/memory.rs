@@ -63,6 +63,7 @@ impl SharedMemory {
     }
 
     /// The region as words, for one that is only ever used atomically.
+    #[inline]
     pub fn words(&self) -> &[std::sync::atomic::AtomicU64] {
         // SAFETY: the mapping is aligned, initialised and that long; other access to it takes `unsafe` of its own.
         unsafe { std::slice::from_raw_parts(self.start.cast(), self.len / 8) }

@@ -17,10 +17,10 @@ pub struct Clock {
 
 impl Clock {
     pub fn new() -> Self {
-        // Linux takes the processor's counter only once it has seen all cores agree on it.
+        // Linux offers the processor's counter only while it sees all cores agree on it. A guest may prefer another.
         static IS_SOUND: LazyLock<bool> = LazyLock::new(|| {
-            std::fs::read("/sys/devices/system/clocksource/clocksource0/current_clocksource")
-                .is_ok_and(|source| source == b"tsc\n")
+            std::fs::read_to_string("/sys/devices/system/clocksource/clocksource0/available_clocksource")
+                .is_ok_and(|sources| sources.split_whitespace().any(|source| source == "tsc"))
         });
         Self { reads_counter: *IS_SOUND }
     }

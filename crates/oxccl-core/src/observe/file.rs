@@ -96,7 +96,8 @@ impl TraceFile {
             use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
             _mm_prefetch::<_MM_HINT_T0>(self.call(index + 16).as_ptr().cast());
         }
-        self.call(index).iter().zip(values).for_each(|(word, value)| word.store(value, Relaxed));
+        let words = self.call(index);
+        (0..CALL_WORDS).for_each(|word| words[word].store(values[word], Relaxed));
         self.memory.words()[at::CALL_COUNT].store(index + 1, Release);
     }
 

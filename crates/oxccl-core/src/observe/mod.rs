@@ -40,7 +40,9 @@ pub struct Observer {
     nvtx: Option<Nvtx>,
     sinks: Arc<Sinks>,
     gpu: Option<Arc<dyn Device>>,
-    /// Whether calls have begun and not ended.
+    /// Whether there is no more to do than to record calls on the host.
+    only_records: bool,
+    /// Otherwise, whether calls have begun and not ended.
     is_open: bool,
     /// The first that those calls can have made, and how many had been captured before them.
     first_launch: u64,
@@ -95,6 +97,7 @@ impl Observer {
             Box::new(move |health, occasion| of_watchdog.upgrade().iter().for_each(|it| it.catch_up(health, occasion)))
         });
         Some(Box::new(Self {
+            only_records: gpu.is_none() && nvtx.is_none() && sinks.profiler.is_none(),
             health: health.clone(),
             recorder,
             nvtx,
@@ -112,8 +115,11 @@ impl Observer {
     pub fn begin<'a>(&mut self, calls: impl Iterator<Item = Seen> + Clone, selector: impl Fn(bool) -> &'a Selector) {
         if let Some(recorder) = &mut self.recorder {
             for seen in calls.clone() {
-                recorder.add(&seen, selector(seen.stream.is_some()), &self.health.control_block);
+                recorder.add(&seen, || selector(seen.stream.is_some()), &self.health.control_block);
             }
+        }
+        if self.only_records {
+            return;
         }
         self.is_open = true;
         if let Some(times) = self.health.device_status.get().map(|status| status.launch_times()) {
@@ -146,9 +152,16 @@ impl Observer {
     /// The calls that have begun, if any, are done or enqueued or have failed. It is called on the same thread.
     #[inline(never)]
     pub fn end(&mut self, gpu: Option<&Gpu>) {
-        if !std::mem::take(&mut self.is_open) {
-            return;
+        if self.is_open {
+            self.end_for_all(gpu);
+        } else if let Some(recorder) = &mut self.recorder {
+            recorder.end();
         }
+    }
+
+    #[inline(never)]
+    fn end_for_all(&mut self, gpu: Option<&Gpu>) {
+        self.is_open = false;
         let times = gpu.map(|gpu| gpu.engine.device_status().launch_times());
         let launches = self.first_launch..times.as_ref().map_or(0, |times| times.next());
         let copy_engine_calls = gpu.map_or(0, |gpu| gpu.copy_engine_calls);
@@ -161,7 +174,8 @@ impl Observer {
             if !marks.is_empty() {
                 self.sinks.replays.lock().capture(file, recorder.open_calls(), marks);
             }
-            recorder.end(timed.clone(), on_copy_engines > 0);
+            recorder.note_launches(timed.clone(), on_copy_engines > 0);
+            recorder.end();
         }
         self.sinks.profiler.iter().for_each(|profiler| profiler.lock().end(timed.clone()));
         self.nvtx.iter().for_each(|nvtx| nvtx.pop());

@@ -38,7 +38,7 @@ impl Recorder {
 
     /// Records the start of a call, which is in one group with any others since the last [`Self::end`].
     #[inline(always)]
-    pub fn add(&mut self, seen: &Seen, selector: &Selector, control_block: &ControlBlock) {
+    pub fn add<'a>(&mut self, seen: &Seen, selector: impl FnOnce() -> &'a Selector, control_block: &ControlBlock) {
         if self.open.is_empty() {
             self.started = self.file.clock.ticks();
         }
@@ -50,7 +50,7 @@ impl Recorder {
             let slot = (fingerprint.wrapping_mul(oxccl_plan::Fingerprint::ROUND_FACTOR) >> 56) as usize;
             if self.recent[slot].0 != fingerprint || self.recent[slot].1 & ON_GPU != on_gpu {
                 self.recent[slot] =
-                    (fingerprint, u64::from(self.note_algorithm(seen, selector)) << PLACE_BITS | on_gpu);
+                    (fingerprint, u64::from(self.note_algorithm(*seen, selector())) << PLACE_BITS | on_gpu);
             }
             self.collectives += 1;
             (self.collectives, self.recent[slot].1)
@@ -67,17 +67,25 @@ impl Recorder {
         self.open.clone().map(|index| [0, 2].map(|word| self.file.call(index)[word].load(Relaxed))).collect()
     }
 
-    /// Records that the calls have returned, and which `launches` they have made.
-    #[inline(always)]
-    pub fn end(&mut self, launches: Range<u64>, on_copy_engines: bool) {
-        let now = self.file.clock.ticks();
-        for index in self.open.by_ref() {
-            let [_, _, details, launched, _, end] = self.file.call(index);
+    /// Records which `launches` the calls have made.
+    pub fn note_launches(&self, launches: Range<u64>, on_copy_engines: bool) {
+        for index in self.open.clone() {
+            let [_, _, details, launched, ..] = self.file.call(index);
             if on_copy_engines {
                 details.fetch_or(ON_COPY_ENGINES, Relaxed);
             }
             launched.store(launches.start | (launches.end - launches.start) << LAUNCH_BITS, Relaxed);
+        }
+    }
+
+    /// Records that the calls have returned. The peers wait for this, as it lies between two calls.
+    #[inline(always)]
+    pub fn end(&mut self) {
+        let now = self.file.clock.ticks();
+        while self.open.start < self.open.end {
+            let [.., end] = self.file.call(self.open.start);
             end.store(now, Relaxed);
+            self.open.start += 1;
         }
     }
 
@@ -95,7 +103,7 @@ impl Recorder {
     }
 
     #[cold]
-    fn note_algorithm(&mut self, seen: &Seen, selector: &Selector) -> u16 {
+    fn note_algorithm(&mut self, seen: Seen, selector: &Selector) -> u16 {
         let Some((algorithm, protocol, channels)) = seen.describe_path(selector) else { return 0 };
         let blocks = seen
             .stream

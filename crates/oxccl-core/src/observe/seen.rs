@@ -25,7 +25,7 @@ impl Seen {
     /// From what the engine has in memory anyway, so that an unobserved call keeps no more values alive.
     #[inline(always)]
     pub fn on_host(work: &oxccl_cpu::Collective) -> Self {
-        let buffers = [work.input, work.output].map(|buffer| buffer.address.addr());
+        let buffers = [work.input.address.addr(), work.output.address.addr()];
         Self { call: work.call, path: Some((Path::Kernel(work.plan), work.call)), buffers, stream: None }
     }
 
