@@ -69,6 +69,20 @@ def test_a_monitored_barrier_names_the_missing_ranks(cpu_rank: Rank) -> None:
         dist.destroy_process_group(group)
 
 
+def test_a_monitored_barrier_works_where_pytorch_keeps_it_for_gloo(cpu_rank: Rank) -> None:
+    def only_for_gloo(group: dist.ProcessGroup, *_: object) -> str:
+        assert dist.get_backend(group) == dist.Backend.GLOO
+        return "theirs"
+
+    gloo = cpu_rank.gloo
+    with (
+        mock.patch.object(dist.distributed_c10d, "monitored_barrier", only_for_gloo),
+        mock.patch.object(dist, "monitored_barrier"),
+    ):
+        dist.destroy_process_group(dist.new_group())
+        assert [dist.monitored_barrier(group, PATIENCE) for group in (None, gloo)] == [None, "theirs"]
+
+
 def test_the_detail_level_compares_shapes(rank: Rank) -> None:
     rank.join_torch()
     dist.set_debug_level(dist.DebugLevel.DETAIL)

@@ -378,9 +378,11 @@ def test_a_dead_rank_fails_training_and_receives(new_rank: Rank) -> None:
     if new_rank.number == 2:
         dist.recv(data, 3)
     new_rank.flag(f"ready {new_rank.number}")
-    with pytest.raises(dist.DistBackendError, match="rank 3") as failure:
-        model(data).sum().backward()
-    assert isinstance(failure.value, oxccl.RemoteError) and failure.value.ranks == (3,)
+    # DDP is left in order, so the next step fails for the same reason.
+    for _ in range(2):
+        with pytest.raises(dist.DistBackendError, match="rank 3") as failure:
+            model(data).sum().backward()
+        assert isinstance(failure.value, oxccl.RemoteError) and failure.value.ranks == (3,)
     with pytest.raises(oxccl.RemoteError) as caught:
         dist.recv(data, 3)
     assert caught.value.ranks == (3,)

@@ -53,6 +53,7 @@ class ProcessGroup(dist.ProcessGroup):
         self._links = Links(store, rank, global_ranks, timeout.total_seconds(), name, comm)
         self._unread = self._links.unread
         self._roll_call = RollCall(self._links.store, rank, global_ranks, self._links.host.check)
+        patches.allow_monitored_barrier(ProcessGroup)
         self._name, self._description = name, ""
         self._coalesced: list[dist.Work] | None = None
         self._sequence_number = self._splits = 0

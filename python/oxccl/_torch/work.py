@@ -3,14 +3,12 @@
 import concurrent.futures
 import sys
 import time
-import traceback
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.autograd import function
 
 from .._native import Outcome
 from . import callbacks
@@ -21,14 +19,34 @@ NO_TIMEOUT = timedelta(0)
 
 
 def _is_for_ddp() -> bool:
-    """Whether the caller of `get_future` is C++, in a backward pass that is not inside another."""
-    if torch._C._current_graph_task_id() == -1:
-        return False
+    """Whether the caller of `get_future` is C++, in a backward pass."""
     caller = sys._getframe(1).f_back
-    if caller is None:
-        return True
-    codes = [frame.f_code for frame, _ in traceback.walk_stack(caller)]
-    return codes[0].co_name == "_engine_run_backward" and all(it.co_filename != function.__file__ for it in codes)
+    is_python = caller is not None and caller.f_code.co_name != "_engine_run_backward"
+    return not is_python and torch._C._current_graph_task_id() != -1
+
+
+def _raising_after_backward(wait: Callable[[], object]) -> Callable[[], None]:
+    """Keeps an error of `wait` for the end of this backward pass, since a future would pass on only its text."""
+    # Whichever comes first: the error, or None for the end.
+    first: list[Exception | None] = []
+
+    def wait_quietly() -> None:
+        try:
+            wait()
+        except Exception as error:
+            first.append(error)
+            if first[0] is None:
+                raise
+
+    def end() -> None:
+        first.append(None)
+        if first[0] is not None:
+            raise first[0]
+
+    # In two steps it comes behind DDP's own callback, which waits for the futures.
+    queue = torch.autograd.Variable._execution_engine.queue_callback
+    queue(lambda: queue(end))
+    return wait_quietly
 
 
 class Work(dist.Work):
@@ -70,12 +88,15 @@ class Work(dist.Work):
     def get_future(self) -> torch.futures.Future[list[torch.Tensor]]:
         self.is_read = True
         ended: torch.futures.Future[None] = self._new_future()
-        # Only what a callback raises reaches C++, and so DDP, as an error.
-        future = ended.then(lambda _: self._results if self.wait() else [])
+        wait = _raising_after_backward(self.wait) if _is_for_ddp() else self.wait
+
+        def results(_: object) -> list[torch.Tensor]:
+            wait()
+            return self._results
+
+        # Only what a callback raises reaches C++ as an error.
+        future = ended.then(results)
         self._complete(ended)
-        if _is_for_ddp():
-            # DDP waits for it at the end of this backward pass, but would pass on only the text of an error.
-            torch.autograd.Variable._execution_engine.queue_callback(self.synchronize)
         return future
 
     def _complete(self, ended: torch.futures.Future[None]) -> None:
