@@ -64,26 +64,26 @@ impl Span {
 impl Collective {
     #[inline]
     pub(crate) fn input_span(&self, rank: usize) -> Span {
-        let route = &self.plan.route;
-        Span { start: self.input.address, bytes: route.input_segments(rank) * route.segment_bytes }
+        let plan = &self.plan;
+        Span { start: self.input.address, bytes: plan.input_segments(rank) * plan.segment_bytes }
     }
 
     #[inline]
     pub(crate) fn output_span(&self, rank: usize) -> Span {
-        let route = &self.plan.route;
-        Span { start: self.output.address, bytes: route.output_segments(rank) * route.segment_bytes }
+        let plan = &self.plan;
+        Span { start: self.output.address, bytes: plan.output_segments(rank) * plan.segment_bytes }
     }
 
     /// Byte `offset` of the segment that this rank gives to `receiver`.
     #[inline]
     pub(crate) fn input_for(&self, receiver: usize, offset: usize) -> *const u8 {
-        self.input.address.wrapping_add(receiver * self.plan.route.input_stride() + offset)
+        self.input.address.wrapping_add(receiver * self.plan.input_stride() + offset)
     }
 
     /// Byte `offset` of the segment that this rank gets from `sender`.
     #[inline]
     pub(crate) fn output_from(&self, sender: usize, offset: usize) -> *mut u8 {
-        self.output.address.wrapping_add(sender * self.plan.route.output_stride() + offset)
+        self.output.address.wrapping_add(sender * self.plan.output_stride() + offset)
     }
 }
 

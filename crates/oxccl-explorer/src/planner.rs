@@ -248,9 +248,9 @@ fn limit_within(placement: &Placement<'_>, domain: &Domain) -> String {
     }
 }
 
-/// The plan with each algorithm that its route can take.
+/// The plan with each algorithm that its shape can take.
 fn variants(plan: Plan) -> impl Iterator<Item = Plan> {
-    let two_shot = plan.route.has_one_result().then_some(Algorithm::TwoShot);
+    let two_shot = plan.shape.has_one_result().then_some(Algorithm::TwoShot);
     [Algorithm::OneShot].into_iter().chain(two_shot).map(move |algorithm| Plan { algorithm, ..plan })
 }
 

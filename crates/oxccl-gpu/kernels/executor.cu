@@ -9,13 +9,13 @@ using namespace oxccl;
 // One block's run through one task. Every method is for the whole block, and gives false if that has failed.
 class TaskRun {
   const TaskArgs& task_;
-  const JobArgs& job_;
+  const BucketArgs& bucket_;
   Channel channel_;
   bool has_headers_ = false, is_zero_copy_ = false, knows_outcome_ = false, has_sent_last_ = false;
 
  public:
   explicit OXCCL_INLINE TaskRun(const TaskArgs& task)
-      : task_(task), job_(*group_at<JobArgs>(task.job)), channel_(group_team, group().fingerprint) {}
+      : task_(task), bucket_(*group_at<BucketArgs>(task.bucket)), channel_(group_team, group().fingerprint) {}
 
   // A helper only passes through, on its way to the moves.
   OXCCL_INLINE bool run(bool is_first, bool is_last) {
@@ -24,7 +24,7 @@ class TaskRun {
     do {
       if (!run_chunk(number++, is_last)) return false;
       if (is_helper()) return true;
-    } while (number <= job_.lag || begin_of(number - job_.lag) < task_.end);
+    } while (number <= bucket_.lag || begin_of(number - bucket_.lag) < task_.end);
     if (!receive_headers()) return false;
     // A peer that gave up after its signal may have poisoned a buffer while it was being read.
     if (is_zero_copy_ && __syncthreads_or(threadIdx.x == 0 && has_failed(group_team))) return false;
@@ -34,7 +34,7 @@ class TaskRun {
 
   // After `run` has failed.
   OXCCL_INLINE void withdraw_buffers() const {
-    if (job_.can_share) channel_.withdraw_buffers(is_zero_copy_ || !knows_outcome_, has_sent_last_);
+    if (bucket_.can_share) channel_.withdraw_buffers(is_zero_copy_ || !knows_outcome_, has_sent_last_);
   }
 
  private:
@@ -52,7 +52,7 @@ class TaskRun {
     // Once the headers have come, no later wait for them has to serve transfers.
     if (!serve_until_come(channel_, kArrival)) return false;
     // A rank that needs staging knows the outcome already, and sends its first chunk before it reads the headers.
-    if (job_.can_share) {
+    if (bucket_.can_share) {
       if (!receive_headers()) return false;
       fence_acquire();
       is_zero_copy_ =
@@ -65,13 +65,13 @@ class TaskRun {
   static OXCCL_INLINE bool spans_hosts() { return group().port.net != 0; }
 
   OXCCL_INLINE u64 begin_of(u32 chunk_number) const {
-    return task_.begin + u64(chunk_number) * job_.chunk_pieces * task_.piece_bytes[is_zero_copy_];
+    return task_.begin + u64(chunk_number) * bucket_.chunk_pieces * task_.piece_bytes[is_zero_copy_];
   }
 
   OXCCL_INLINE Introduction introduce() const {
-    u64 scale = job_.scale_bytes ? load_unit(job_.scale, job_.scale_bytes) : job_.scale;
-    return {group().fingerprint, scale,         job_.can_share != 0, job_.views[0],
-            job_.offsets[0],     job_.views[1], job_.offsets[1]};
+    u64 scale = bucket_.scale_bytes ? load_unit(bucket_.scale, bucket_.scale_bytes) : bucket_.scale;
+    return {group().fingerprint, scale, bucket_.can_share != 0, bucket_.views[0], bucket_.offsets[0], bucket_.views[1],
+            bucket_.offsets[1]};
   }
 
   OXCCL_INLINE bool receive_headers() {
@@ -82,8 +82,8 @@ class TaskRun {
 
   OXCCL_INLINE bool run_chunk(u32 number, bool is_last) {
     u32 variant = is_zero_copy_ + 2 * (task_.lead_root && port_channel.runs_ahead()), exchanges = 0;
-    const PhaseArgs* phase = group_at<PhaseArgs>(job_.phases[variant]);
-    for (const PhaseArgs* end = phase + job_.phase_counts[variant]; phase < end || is_helper();
+    const PhaseArgs* phase = group_at<PhaseArgs>(bucket_.phases[variant]);
+    for (const PhaseArgs* end = phase + bucket_.phase_counts[variant]; phase < end || is_helper();
          exchanges += phase++->exchanges != 0) {
       if (!is_helper()) {
         if (threadIdx.x == kThreads - 1) place_chunk(number, exchanges);
@@ -112,13 +112,13 @@ class TaskRun {
     u64 inbox = channel_.staging_area(team.rank, true), outbox = channel_.staging_area(team.rank, false);
     if (team.wide_channels) inbox = channel_.wide_area(true), outbox = channel_.wide_area(false);
     if (task_.in_packets) {
-      u32 exchange_bytes = 2 * job_.staging_pieces * piece;
+      u32 exchange_bytes = 2 * bucket_.staging_pieces * piece;
       outbox = channel_.packet_area(team.rank) + team.headers_bytes + exchanges * exchange_bytes;
       inbox = outbox - exchange_bytes;
     }
-    u64 begin = begin_of(number), end = least(task_.end, begin + u64(job_.chunk_pieces) * piece);
+    u64 begin = begin_of(number), end = least(task_.end, begin + u64(bucket_.chunk_pieces) * piece);
     u64 net = group().port.net + port_channel.data;
-    chunk = {&job_,
+    chunk = {&bucket_,
              begin,
              end,
              number,
@@ -182,13 +182,13 @@ class TaskRun {
 };
 
 OXCCL_COLD void poison_task(const TaskArgs& task) {
-  const JobArgs& job = *group_at<JobArgs>(task.job);
-  const CallArgs* call = group_at<CallArgs>(job.calls);
-  for (const CallArgs* end = call + job.call_count; call < end; call++) {
+  const BucketArgs& bucket = *group_at<BucketArgs>(task.bucket);
+  const CallArgs* call = group_at<CallArgs>(bucket.calls);
+  for (const CallArgs* end = call + bucket.call_count; call < end; call++) {
     u64 bytes = bytes_of(call->call);
     u64 from = task.begin > call->start ? task.begin - call->start : 0;
     u64 to = task.end > call->start ? least(task.end - call->start, bytes) : 0;
-    for (u32 segment = 0; from < to && segment < job.output_segments; segment++) {
+    for (u32 segment = 0; from < to && segment < bucket.output_segments; segment++) {
       poison(call->output + segment * bytes + from, to - from, data_type_of(call->call));
     }
   }

@@ -5,7 +5,7 @@
 #pragma once
 
 #include "norm.h"
-#include "route.h"
+#include "shares.h"
 
 namespace oxccl {
 

@@ -36,10 +36,10 @@ OXCCL_COLD void offer_moves(u32 phase, u32 shares) {
   }
   if (threadIdx.x == 0) {
     offer_channel = blockIdx.x, offer_phase = phase, offer_shares = shares;
-    u64 job = reinterpret_cast<const u8*>(chunk.job) - group_data;
+    u64 bucket = reinterpret_cast<const u8*>(chunk.bucket) - group_data;
     store_halves_relaxed(offer + kOfferChunk, {chunk.begin, chunk.end});
     store_halves_relaxed(offer + kOfferChunk + 16, {chunk.inbox, chunk.net});
-    store_halves_relaxed(offer + kOfferChunk + 32, {chunk.outbox, job << 32 | chunk.piece_bytes});
+    store_halves_relaxed(offer + kOfferChunk + 32, {chunk.outbox, bucket << 32 | chunk.piece_bytes});
     store_relaxed(offer + kOfferChunk + 48, u64(phase) << 32 | shares);
     store_relaxed(offer + kOfferDone, 0);
   }
@@ -57,7 +57,7 @@ OXCCL_INLINE void read_offer() {
   Pack range = load_halves_relaxed(offer + kOfferChunk), areas = load_halves_relaxed(offer + kOfferChunk + 16);
   Pack rest = load_halves_relaxed(offer + kOfferChunk + 32);
   u64 phase = load_relaxed(offer + kOfferChunk + 48);
-  chunk.job = group_at<JobArgs>(u32(rest.high >> 32));
+  chunk.bucket = group_at<BucketArgs>(u32(rest.high >> 32));
   chunk.begin = range.low, chunk.end = range.high, chunk.inbox = areas.low, chunk.net = areas.high;
   chunk.outbox = rest.low, chunk.piece_bytes = u32(rest.high), chunk.number = chunk.flag = 0;
   offer_phase = u32(phase >> 32), offer_shares = u32(phase);

@@ -1,7 +1,7 @@
 // The part of a group that a block is running by the hand-written code, and the calls that it joins end to end.
 #pragma once
 
-#include "route.h"
+#include "shares.h"
 
 namespace oxccl {
 

@@ -1,8 +1,8 @@
 // The moves of one phase of a program, on one chunk.
 //
-// A job's calls lie end to end in one range of offsets, and its waves take tiles of that. Where a tile has a long run
-// within one call, the wave does it as the kernel for large calls would. All else goes a unit for each lane, whichever
-// call that is in: short calls, packets, and partial results that are wider than their elements.
+// A bucket's calls lie end to end in one range of offsets, and its waves take tiles of that. Where a tile has a long
+// run within one call, the wave does it as the kernel for large calls would. All else goes a unit for each lane,
+// whichever call that is in: short calls, packets, and partial results that are wider than their elements.
 #pragma once
 
 #include "group.h"
@@ -19,7 +19,7 @@ constexpr u32 kMostInRun = 16;
 
 // Where the chunk that the block is running lies.
 struct Chunk {
-  const JobArgs* job;
+  const BucketArgs* bucket;
   u64 begin, end;
   // How many chunks of its task have come before it.
   u32 number;
@@ -34,10 +34,10 @@ struct Chunk {
 
 __shared__ Chunk chunk;
 
-// The call that has byte `at` of the job, or the padding before the next.
+// The call that has byte `at` of the bucket, or the padding before the next.
 OXCCL_INLINE const CallArgs& call_at(u64 at) {
-  const CallArgs* calls = group_at<CallArgs>(chunk.job->calls);
-  OXCCL_ROLLED for (u32 count = chunk.job->call_count; count > 1;) {
+  const CallArgs* calls = group_at<CallArgs>(chunk.bucket->calls);
+  OXCCL_ROLLED for (u32 count = chunk.bucket->call_count; count > 1;) {
     u32 half = count / 2;
     if (calls[half].start <= at) calls += half;
     count -= half;
@@ -61,7 +61,8 @@ class Cursor {
         in_call_(start(move) + in_move - call_.start) {}
 
   static OXCCL_INLINE u64 start(const MoveStep& move) {
-    return chunk.begin + move.first * chunk.piece_bytes - u64(move.lag * chunk.job->chunk_pieces) * chunk.piece_bytes;
+    return chunk.begin + move.first * chunk.piece_bytes -
+           u64(move.lag * chunk.bucket->chunk_pieces) * chunk.piece_bytes;
   }
 
   // The bytes from here to the end of the call, or `most`.
@@ -112,8 +113,8 @@ class Cursor {
   OXCCL_INLINE void sum_in_switch(u32 bytes) const {
     constexpr u32 kBatch = 4, kRow = 16 * kWave;
     PlaceArgs to = place(1);
-    u64 from = chunk.inbox + chunk.job->multicast + place(0).offset * chunk.piece_bytes + in_move_;
-    u64 copies = heap_of(group_team, group_team.rank) + chunk.outbox + chunk.job->multicast;
+    u64 from = chunk.inbox + chunk.bucket->multicast + place(0).offset * chunk.piece_bytes + in_move_;
+    u64 copies = heap_of(group_team, group_team.rank) + chunk.outbox + chunk.bucket->multicast;
     u64 target = to.area == kAreaOutput ? address(to, 1) : copies + to.offset * chunk.piece_bytes + in_move_;
     fence_aliases();
     OXCCL_ROLLED for (u32 at = 16 * lane_index(); at < bytes; at += kBatch * kRow) {
@@ -211,7 +212,7 @@ class Cursor {
 
 // By one wave: bytes [at, end) of a move. False for a thread whose wait has failed.
 OXCCL_INLINE bool move_tile(const MoveStep& move, u32 at, u32 end) {
-  if (kHasMulticast && chunk.job->multicast && move.flags & kMoveFolds) {
+  if (kHasMulticast && chunk.bucket->multicast && move.flags & kMoveFolds) {
     Cursor(move, at).sum_in_switch(end - at);
     return true;
   }

@@ -4,7 +4,7 @@
 #pragma once
 
 #include "copy.h"
-#include "route.h"
+#include "shares.h"
 
 namespace oxccl {
 

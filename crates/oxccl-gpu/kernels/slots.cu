@@ -1,6 +1,6 @@
 // The one kernel of an allreduce on the copy engines: it reduces what they have brought, and waits for nobody.
 #include "reduce_copy.h"
-#include "route.h"
+#include "shares.h"
 
 using namespace oxccl;
 

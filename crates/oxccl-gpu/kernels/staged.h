@@ -7,7 +7,7 @@
 // The same signal tells a peer that the slots which it will fill next have been read.
 #pragma once
 
-#include "route.h"
+#include "shares.h"
 #include "step.h"
 
 namespace oxccl {

@@ -3,7 +3,7 @@
 // Reductions read their peers' inputs, and everything else writes its peers' outputs.
 #pragma once
 
-#include "route.h"
+#include "shares.h"
 #include "step.h"
 
 namespace oxccl {

@@ -539,16 +539,16 @@ shared_structs! {
     TaskArgs {
         begin: u64,
         end: u64,
-        /// Pairs are for a job that is staged, and for one that goes zero-copy.
+        /// Pairs are for a bucket that is staged, and for one that goes zero-copy.
         piece_bytes: u32[2],
-        job: u32,
+        bucket: u32,
         in_packets: u32,
         /// Its `Lead`, with the root plus one; or zeros.
         lead_root: u32,
         lead_bytes: u32,
     }
 
-    JobArgs {
+    BucketArgs {
         /// As in `CollectiveArgs`, for the input and the output.
         scale: u64,
         views: u64[2],
@@ -572,7 +572,7 @@ shared_structs! {
     CallArgs {
         /// Its own fingerprint, which has its count, type and operator.
         call: u64,
-        /// Within the job.
+        /// Within the bucket.
         start: u64,
         input: u64,
         output: u64,

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Algorithm, Call, Combine, Plan, Protocol, RankSet, Route};
+use crate::{Algorithm, Call, Plan, Protocol, RankSet};
 
 /// Ranks that reach one another by load and store, and what that costs.
 ///
@@ -85,13 +85,13 @@ impl Domain {
     /// The cheapest plan for a collective.
     #[inline(always)]
     pub fn plan(&self, call: &Call) -> Plan {
-        let route = Route::of(call, self.ranks);
-        let owners = self.owners(&route, call.root);
-        let mut best = self.cheapest_protocol(Algorithm::OneShot, self.one_shot_load(&route));
+        let plan = Plan::of(call, self.ranks);
+        let owners = self.owners(&plan, call.root);
+        let mut best = self.cheapest_protocol(Algorithm::OneShot, self.one_shot_load(&plan));
         // Below the price of its second hop, two-shot cannot win.
         let second_hop = self.costs.packets.map_or(self.costs.signal, |packets| packets.hop);
-        if route.has_one_result() && best.seconds > 2.0 * second_hop && self.ranks > 1 {
-            let two_shot = self.cheapest_protocol(Algorithm::TwoShot, self.two_shot_load(&route, owners));
+        if plan.shape.has_one_result() && best.seconds > 2.0 * second_hop && self.ranks > 1 {
+            let two_shot = self.cheapest_protocol(Algorithm::TwoShot, self.two_shot_load(&plan, owners));
             if two_shot.seconds < best.seconds {
                 best = two_shot;
             }
@@ -100,15 +100,14 @@ impl Domain {
         // Packets are bound by latency, which is least when every rank takes a slice.
         let owners = if protocol == Protocol::Packets { RankSet::all(self.ranks) } else { owners };
         let zero_copy = protocol == Protocol::Staged && load.moved_bytes >= self.costs.zero_copy_bytes;
-        Plan { route, algorithm, protocol, zero_copy, owners, channels: self.channels_for(&route, protocol, load) }
+        Plan { algorithm, protocol, zero_copy, owners, channels: self.channels_for(&plan, protocol, load), ..plan }
     }
 
     /// Predicted seconds for a plan, on ordinary buffers or with all buffers in windows.
     pub fn predict(&self, plan: &Plan, in_windows: bool) -> f32 {
         let zero_copy = in_windows && plan.zero_copy;
-        let two_shot = if zero_copy { plan.route.has_one_result() } else { plan.algorithm == Algorithm::TwoShot };
-        let load =
-            if two_shot { self.two_shot_load(&plan.route, plan.owners) } else { self.one_shot_load(&plan.route) };
+        let two_shot = if zero_copy { plan.shape.has_one_result() } else { plan.algorithm == Algorithm::TwoShot };
+        let load = if two_shot { self.two_shot_load(plan, plan.owners) } else { self.one_shot_load(plan) };
         self.costs.call
             + match self.packet_seconds(load).filter(|_| plan.protocol == Protocol::Packets) {
                 Some(seconds) => seconds,
@@ -119,32 +118,25 @@ impl Domain {
 
     /// Among three or more ranks a root owns no slice: its link already carries the whole segment once.
     #[inline]
-    fn owners(&self, route: &Route, root: usize) -> RankSet {
+    fn owners(&self, plan: &Plan, root: usize) -> RankSet {
         let all = RankSet::all(self.ranks);
-        if route.senders != route.receivers && self.ranks > 2 { all.without(root) } else { all }
+        if plan.senders != plan.receivers && self.ranks > 2 { all.without(root) } else { all }
     }
 
     #[inline]
-    fn one_shot_load(&self, route: &Route) -> Load {
-        let bytes = route.segment_bytes;
-        let reduced_bytes = if route.combine == Combine::Reduce { bytes * self.ranks } else { 0 };
+    fn one_shot_load(&self, plan: &Plan) -> Load {
+        let bytes = plan.segment_bytes;
+        let reduced_bytes = if plan.shape.reduces { bytes * self.ranks } else { 0 };
         Load { hops: 1.0, signals: 1.0, pair_bytes: bytes, moved_bytes: bytes * (self.ranks - 1), reduced_bytes }
     }
 
     #[inline]
-    fn two_shot_load(&self, route: &Route, owners: RankSet) -> Load {
-        let slice = route.segment_bytes.div_ceil(owners.len());
+    fn two_shot_load(&self, plan: &Plan, owners: RankSet) -> Load {
+        let slice = plan.segment_bytes.div_ceil(owners.len());
         let moved_bytes =
-            if route.senders == route.receivers { 2 * slice * (self.ranks - 1) } else { route.segment_bytes };
-        let (signals, reduced_bytes) =
-            if route.combine == Combine::Reduce { (2.0, slice * self.ranks) } else { (1.0, 0) };
-        Load {
-            hops: 2.0,
-            signals,
-            pair_bytes: 2 * route.segment_bytes.div_ceil(self.ranks),
-            moved_bytes,
-            reduced_bytes,
-        }
+            if plan.senders == plan.receivers { 2 * slice * (self.ranks - 1) } else { plan.segment_bytes };
+        let (signals, reduced_bytes) = if plan.shape.reduces { (2.0, slice * self.ranks) } else { (1.0, 0) };
+        Load { hops: 2.0, signals, pair_bytes: 2 * plan.segment_bytes.div_ceil(self.ranks), moved_bytes, reduced_bytes }
     }
 
     #[inline]
@@ -171,7 +163,7 @@ impl Domain {
     }
 
     #[inline]
-    fn channels_for(&self, route: &Route, protocol: Protocol, load: Load) -> usize {
+    fn channels_for(&self, plan: &Plan, protocol: Protocol, load: Load) -> usize {
         if self.channels == 1 {
             return 1;
         }
@@ -180,7 +172,7 @@ impl Domain {
                 let hop_bytes = load.pair_bytes / load.hops as usize;
                 hop_bytes.div_ceil(packets.round_bytes).max(load.pair_bytes.div_ceil(packets.slot_bytes))
             }
-            None => load.moved_bytes.max(route.segment_bytes).div_ceil(self.costs.channel_bytes),
+            None => load.moved_bytes.max(plan.segment_bytes).div_ceil(self.costs.channel_bytes),
         };
         wanted.clamp(1, self.channels)
     }

@@ -1,4 +1,4 @@
-//! The plan of a group: its collectives are joined into jobs, and the jobs are dealt out to the channels.
+//! The plan of a group: its collectives are joined into buckets, and the buckets are dealt out to the channels.
 //!
 //! No result depends on an element's offset, so small calls with the same recipe can be laid end to end and run as one,
 //! whatever their types and operators. They then share every exchange and every message.
@@ -11,21 +11,21 @@ use crate::net::{AHEAD_CHANNELS, ALIGNMENT, NetLayout};
 use crate::program::{Footprint, Recipe};
 use crate::{Call, Collective, Domain, Fingerprint, HostLayout, Lead, Part, Protocol, ScheduledPlan, Selector};
 
-/// From this size of its larger buffer on, a call is a job of its own, which can go zero-copy.
+/// From this size of its larger buffer on, a call is a bucket of its own, which can go zero-copy.
 const JOINED_BYTES: usize = 256 << 10;
-/// Where jobs must share channels, one is not cut into parts smaller than this.
+/// Where buckets must share channels, one is not cut into parts smaller than this.
 const LEAST_TASK_BYTES: usize = 64 << 10;
 /// Between hosts, packets are for tasks with no more than this in one exchange: a unit or two for each thread.
 const MOST_PACKET_BYTES: usize = 4 << 10;
 
 /// One or more calls that run as one.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Job {
+pub struct Bucket {
     /// Its program, and the channels that it would take alone.
     pub plan: ProgramPlan,
-    /// Each call's number in the group, and where its segment starts in the job's.
+    /// Each call's number in the group, and where its segment starts in the bucket's.
     pub calls: Vec<(usize, usize)>,
-    /// The length of the job's segment.
+    /// The length of the bucket's segment.
     pub bytes: usize,
     /// Whether a host's ranks use one another's buffers if their headers show that all can.
     pub may_share: bool,
@@ -33,20 +33,20 @@ pub struct Job {
     pub scheduled: Option<ScheduledPlan>,
 }
 
-impl Job {
+impl Bucket {
     /// What its programs use.
     pub fn footprint(&self, layout: &HostLayout) -> Footprint {
         self.scheduled.as_ref().map_or_else(|| self.plan.recipe.footprint(layout), |plan| plan.schedule.footprint)
     }
 }
 
-/// One channel's share of a job.
+/// One channel's share of a bucket.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Task {
     /// Who runs it.
     pub channel: usize,
-    /// The job's number.
-    pub job: usize,
+    /// The bucket's number.
+    pub bucket: usize,
     /// Its bytes of every segment.
     pub range: Range<usize>,
     /// The size of a piece when data is staged, and when it goes zero-copy.
@@ -60,8 +60,8 @@ pub struct Task {
 /// What one launch does for a group's collectives. Only the protocols and the helpers may differ between hosts.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct GroupPlan {
-    /// The jobs, in the order of their first calls.
-    pub jobs: Vec<Job>,
+    /// The buckets, in the order of their first calls.
+    pub buckets: Vec<Bucket>,
     /// By channel, each of which runs its own in order.
     pub tasks: Vec<Task>,
     /// How many more blocks take shares of their moves.
@@ -114,28 +114,31 @@ impl Selector {
     /// The same calls as programs, which is their only path where there are no packets.
     pub fn plan_group(&self, calls: &[Call], channels: usize, rank: usize) -> GroupPlan {
         let (cluster, channels) = (self.cluster(), channels.min(self.cluster().channels()));
-        let mut jobs = self.join(calls);
-        for job in &mut jobs {
-            job.plan = match (&job.scheduled, self.single_host()) {
+        let mut buckets = self.join(calls);
+        for bucket in &mut buckets {
+            bucket.plan = match (&bucket.scheduled, self.single_host()) {
                 (Some(plan), _) => ProgramPlan { recipe: plan.schedule.recipe, channels: plan.channels },
-                (None, Some(_)) => cluster.plan_within_host(job.plan.recipe, job.bytes, channels, job.may_share),
-                (None, None) => self.across_hosts(job.plan.recipe, job.bytes),
+                (None, Some(_)) => {
+                    cluster.plan_within_host(bucket.plan.recipe, bucket.bytes, channels, bucket.may_share)
+                }
+                (None, None) => self.across_hosts(bucket.plan.recipe, bucket.bytes),
             };
-            job.plan.channels = job.plan.channels.min(channels);
-            job.may_share &= job.bytes > 0;
+            bucket.plan.channels = bucket.plan.channels.min(channels);
+            bucket.may_share &= bucket.bytes > 0;
         }
         let domain = &cluster.kind_of(rank).domain;
-        let task = |(channel, job, range): (usize, usize, Range<usize>)| {
-            let (plan, bytes) = (&jobs[job].plan, range.len());
-            let pieces = jobs[job].footprint(cluster.layout()).chunk;
-            if let Some(scheduled) = &jobs[job].scheduled {
+        let task = |(channel, bucket, range): (usize, usize, Range<usize>)| {
+            let (plan, bytes) = (&buckets[bucket].plan, range.len());
+            let pieces = buckets[bucket].footprint(cluster.layout()).chunk;
+            if let Some(scheduled) = &buckets[bucket].scheduled {
                 let piece_bytes = [piece_bytes(pieces, bytes, scheduled.piece_bytes); 2];
-                return Task { channel, job, range, piece_bytes, protocol: Protocol::Staged, lead: None };
+                return Task { channel, bucket, range, piece_bytes, protocol: Protocol::Staged, lead: None };
             }
             let staged = piece_bytes(pieces, bytes, cluster.most_piece_bytes(&plan.recipe));
             // Other hosts may stage, and all must cut alike.
             let shared = self.single_host().map_or(staged, |_| piece_bytes(pieces, bytes, 1 << 24));
-            let is_small = !jobs[job].may_share && self.protocol_of(domain, plan, jobs[job].bytes) == Protocol::Packets;
+            let is_small = !buckets[bucket].may_share
+                && self.protocol_of(domain, plan, buckets[bucket].bytes) == Protocol::Packets;
             let protocol = if is_small && self.fits_packets(domain, &plan.recipe, bytes) {
                 Protocol::Packets
             } else {
@@ -143,14 +146,15 @@ impl Selector {
             };
             // A rank that leaves confirms its last call only if that is a lone broadcast.
             let lead = self.lead_of(plan, staged).filter(|_| calls.len() == 1);
-            Task { channel, job, range, piece_bytes: [staged, shared], protocol, lead }
+            Task { channel, bucket, range, piece_bytes: [staged, shared], protocol, lead }
         };
-        let tasks: Vec<_> = self.deal(&jobs, channels).into_iter().map(task).collect();
-        let wanted =
-            |task: &Task| cluster.shares(&jobs[task.job].plan.recipe, task.range.len(), domain.ranks).saturating_sub(1);
+        let tasks: Vec<_> = self.deal(&buckets, channels).into_iter().map(task).collect();
+        let wanted = |task: &Task| {
+            cluster.shares(&buckets[task.bucket].plan.recipe, task.range.len(), domain.ranks).saturating_sub(1)
+        };
         let by_channel = tasks.chunk_by(|a, b| a.channel == b.channel).filter(|_| domain.helpers > 0);
         let helpers = by_channel.filter_map(|tasks| tasks.iter().map(wanted).max()).sum::<usize>().min(domain.helpers);
-        GroupPlan { jobs, tasks, helpers }
+        GroupPlan { buckets, tasks, helpers }
     }
 
     /// The model's seconds for a group: those of its busiest channel, with one launch for all.
@@ -161,10 +165,10 @@ impl Selector {
         };
         let launch = f64::from(self.cluster().kinds()[0].domain.costs.call);
         let seconds = |task: &Task| {
-            let job = &plan.jobs[task.job];
-            match &job.scheduled {
-                Some(plan) => (plan.seconds - launch) * (task.range.len() * plan.channels) as f64 / job.bytes as f64,
-                None => self.cluster().predict(&job.plan, task.range.len() * job.plan.channels).seconds - launch,
+            let bucket = &plan.buckets[task.bucket];
+            match &bucket.scheduled {
+                Some(plan) => (plan.seconds - launch) * (task.range.len() * plan.channels) as f64 / bucket.bytes as f64,
+                None => self.cluster().predict(&bucket.plan, task.range.len() * bucket.plan.channels).seconds - launch,
             }
         };
         let by_channel = plan.tasks.chunk_by(|a, b| a.channel == b.channel);
@@ -178,19 +182,19 @@ impl Selector {
         (recipe.collective == Collective::Broadcast && fits).then_some(Lead { root: recipe.root, bytes })
     }
 
-    fn join(&self, calls: &[Call]) -> Vec<Job> {
-        let (mut jobs, mut open) = (Vec::<Job>::new(), HashMap::new());
+    fn join(&self, calls: &[Call]) -> Vec<Bucket> {
+        let (mut buckets, mut open) = (Vec::<Bucket>::new(), HashMap::new());
         for (number, call) in calls.iter().enumerate() {
             let (recipe, is_small) = (Recipe::of(call, self.cluster().layout()), self.joins(call));
             let scheduled = self.scheduled(call);
-            // A job has one scalar for each rank.
+            // A bucket has one scalar for each rank.
             let index = match is_small && !recipe.scales && scheduled.is_none() {
-                true => *open.entry(Recipe { is_ordered: false, ..recipe }).or_insert(jobs.len()),
-                false => jobs.len(),
+                true => *open.entry(Recipe { is_ordered: false, ..recipe }).or_insert(buckets.len()),
+                false => buckets.len(),
             };
-            if index == jobs.len() {
+            if index == buckets.len() {
                 let plan = ProgramPlan { recipe, channels: 1 };
-                jobs.push(Job {
+                buckets.push(Bucket {
                     plan,
                     calls: Vec::new(),
                     bytes: 0,
@@ -198,33 +202,33 @@ impl Selector {
                     scheduled,
                 });
             }
-            let job = &mut jobs[index];
-            let start = job.bytes.next_multiple_of(ALIGNMENT);
-            job.calls.push((number, start));
-            job.bytes = start + call.segment_bytes();
-            job.plan.recipe.is_ordered |= recipe.is_ordered;
+            let bucket = &mut buckets[index];
+            let start = bucket.bytes.next_multiple_of(ALIGNMENT);
+            bucket.calls.push((number, start));
+            bucket.bytes = start + call.segment_bytes();
+            bucket.plan.recipe.is_ordered |= recipe.is_ordered;
         }
-        jobs
+        buckets
     }
 
-    /// Lays the jobs end to end by their cost, and cuts that line evenly. Gives each part's channel, job and bytes.
-    fn deal(&self, jobs: &[Job], channels: usize) -> Vec<(usize, usize, Range<usize>)> {
-        let have_their_own = jobs.iter().map(|job| job.plan.channels).sum::<usize>() <= channels;
-        let cost = |job: &Job| {
-            let passes = job.footprint(self.cluster().layout());
+    /// Lays the buckets end to end by their cost, and cuts that line evenly. Gives each part's channel, bucket and bytes.
+    fn deal(&self, buckets: &[Bucket], channels: usize) -> Vec<(usize, usize, Range<usize>)> {
+        let have_their_own = buckets.iter().map(|bucket| bucket.plan.channels).sum::<usize>() <= channels;
+        let cost = |bucket: &Bucket| {
+            let passes = bucket.footprint(self.cluster().layout());
             let weight = (passes.staging + passes.net).max(passes.chunk) as f64 / passes.chunk as f64;
-            job.bytes as f64 * weight + LEAST_TASK_BYTES as f64 / 4.0
+            bucket.bytes as f64 * weight + LEAST_TASK_BYTES as f64 / 4.0
         };
-        let per_channel = jobs.iter().map(cost).sum::<f64>() / channels as f64;
+        let per_channel = buckets.iter().map(cost).sum::<f64>() / channels as f64;
         let (mut parts, mut line) = (Vec::<(usize, usize, Range<usize>)>::new(), 0.0);
-        for (number, job) in jobs.iter().enumerate() {
-            let even = job.bytes.div_ceil(job.plan.channels).next_multiple_of(128).max(128);
+        for (number, bucket) in buckets.iter().enumerate() {
+            let even = bucket.bytes.div_ceil(bucket.plan.channels).next_multiple_of(128).max(128);
             let quantum =
                 if have_their_own { even } else { even.min(LEAST_TASK_BYTES.max(even / 64).next_multiple_of(128)) };
-            let quanta = job.bytes.div_ceil(quantum).max(1);
+            let quanta = bucket.bytes.div_ceil(quantum).max(1);
             for index in 0..quanta {
-                let range = index * quantum..job.bytes.min((index + 1) * quantum);
-                let middle = line + cost(job) * (index as f64 + 0.5) / quanta as f64;
+                let range = index * quantum..bucket.bytes.min((index + 1) * quantum);
+                let middle = line + cost(bucket) * (index as f64 + 0.5) / quanta as f64;
                 let next = parts.last().map_or(0, |last| last.0 + 1);
                 // No channel is left out, so the first has a task.
                 let channel =
@@ -234,7 +238,7 @@ impl Selector {
                     None => parts.push((channel, number, range)),
                 }
             }
-            line += cost(job);
+            line += cost(bucket);
         }
         parts
     }
@@ -250,7 +254,7 @@ impl Selector {
             && exchanges * footprint.staging * piece_bytes(footprint.chunk, bytes, most) <= room
     }
 
-    /// How a job of `bytes` is best staged on a host with this domain.
+    /// How a bucket of `bytes` is best staged on a host with this domain.
     pub(crate) fn protocol_of(&self, domain: &Domain, plan: &ProgramPlan, bytes: usize) -> Protocol {
         let ProgramPlan { recipe, channels } = plan;
         if self.single_host().is_some() {

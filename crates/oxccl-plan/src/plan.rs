@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use crate::{Combine, RankSet, Route};
+use crate::{Call, RankSet, Shape};
 
 /// How segments travel.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -10,7 +10,7 @@ pub enum Algorithm {
     /// Senders give whole segments straight to receivers.
     OneShot,
     /// Each owner collects one slice from the senders, combines it, and gives the result to the receivers.
-    /// Only for routes that [have one result](Route::has_one_result).
+    /// Only for collectives that [have one result](Shape::has_one_result).
     TwoShot,
 }
 
@@ -23,17 +23,23 @@ pub enum Protocol {
     Staged,
 }
 
-/// What to run for one call.
+/// What to run for one call on one host.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Plan {
     /// Who gives what to whom.
-    pub route: Route,
+    pub shape: Shape,
+    /// The ranks whose input is read: all, or the root.
+    pub senders: RankSet,
+    /// The ranks whose output is written: all, or the root.
+    pub receivers: RankSet,
+    /// Bytes in one segment.
+    pub segment_bytes: usize,
     /// The algorithm, unless the call goes zero-copy.
     pub algorithm: Algorithm,
     /// The protocol, unless the call goes zero-copy.
     pub protocol: Protocol,
     /// Whether ranks read and write one another's buffers if their first exchange shows that all are in windows
-    /// or registered. That is two-shot for a route with one result, and one-shot for the rest.
+    /// or registered. That is two-shot for a shape with one result, and one-shot for the rest.
     pub zero_copy: bool,
     /// The ranks that own a slice in two-shot; the owner at position `i` takes slice `i`.
     pub owners: RankSet,
@@ -42,15 +48,57 @@ pub struct Plan {
 }
 
 impl Plan {
+    /// The plainest plan among `ranks` ranks: staged one-shot on one channel.
+    #[inline]
+    pub fn of(call: &Call, ranks: usize) -> Self {
+        let (shape, all) = (Shape::of(call.collective), RankSet::all(ranks));
+        let takers = |only_root| if only_root { RankSet::only(call.root) } else { all };
+        Self {
+            shape,
+            senders: takers(shape.only_root_sends),
+            receivers: takers(shape.only_root_receives),
+            segment_bytes: call.segment_bytes(),
+            algorithm: Algorithm::OneShot,
+            protocol: Protocol::Staged,
+            zero_copy: false,
+            owners: all,
+            channels: 1,
+        }
+    }
+
+    /// Segments in the input of `rank`; none where it is unused.
+    #[inline]
+    pub fn input_segments(&self, rank: usize) -> usize {
+        usize::from(self.senders.contains(rank)) * if self.shape.split_input { self.receivers.len() } else { 1 }
+    }
+
+    /// Segments in the output of `rank`; none where it is unused.
+    #[inline]
+    pub fn output_segments(&self, rank: usize) -> usize {
+        usize::from(self.receivers.contains(rank)) * if self.shape.split_output { self.senders.len() } else { 1 }
+    }
+
+    /// Bytes from one receiver's segment to the next in an input: rank `r`'s starts at `r * input_stride()`.
+    #[inline]
+    pub fn input_stride(&self) -> usize {
+        if self.shape.split_input { self.segment_bytes } else { 0 }
+    }
+
+    /// Bytes from one sender's segment to the next in an output: rank `r`'s starts at `r * output_stride()`.
+    #[inline]
+    pub fn output_stride(&self) -> usize {
+        if self.shape.split_output { self.segment_bytes } else { 0 }
+    }
+
     /// The segments, or the part of one, that staging moves from one rank to another.
     pub fn segments_sent(&self, from: usize, to: usize) -> f64 {
-        let Route { senders, receivers, combine, .. } = self.route;
+        let Self { senders, receivers, shape, .. } = *self;
         let has = |first: RankSet, second: RankSet| f64::from(u8::from(first.contains(from) && second.contains(to)));
         match self.algorithm {
             Algorithm::OneShot => has(senders, receivers),
             // A broadcast's root has its result already.
             Algorithm::TwoShot => {
-                let receivers = if combine == Combine::Reduce { receivers } else { RankSet(receivers.0 & !senders.0) };
+                let receivers = if shape.reduces { receivers } else { RankSet(receivers.0 & !senders.0) };
                 (has(senders, self.owners) + has(self.owners, receivers)) / self.owners.len() as f64
             }
         }

@@ -198,7 +198,7 @@ impl Selector {
             Path::Kernel(plan) => {
                 let domain = self.single_host()?;
                 let seconds = [false, true].map(|in_windows| f64::from(domain.predict(plan, in_windows)));
-                let empty = Plan { route: crate::Route { segment_bytes: 0, ..plan.route }, ..*plan };
+                let empty = Plan { segment_bytes: 0, ..*plan };
                 let is_fixed = f64::from(domain.predict(&empty, false)) > seconds[0] / 2.0;
                 let limit = if is_fixed { Limit::Latency } else { Limit::Host };
                 estimate(&plan.algorithm, &plan.protocol, plan.channels, seconds, limit)

@@ -1,15 +1,16 @@
-//! What a collective means, for any number of ranks.
+//! What a collective means, for any number of ranks: each sender gives a segment to each receiver.
 
 use crate::Collective;
 
-/// A barrier is an all-gather of nothing, as it is within a host.
-#[derive(Clone, Copy)]
+/// Who gives what to whom. A barrier is an all-gather of nothing.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Shape {
     pub(crate) only_root_sends: bool,
     pub(crate) only_root_receives: bool,
-    pub(crate) reduces: bool,
+    /// Whether a receiver reduces its segments, or else lays them side by side in rank order.
+    pub reduces: bool,
     /// Whether an input has a segment for each rank.
-    pub(crate) split_input: bool,
+    pub split_input: bool,
     /// Whether an output has a segment from each rank.
     pub(crate) split_output: bool,
 }
@@ -45,7 +46,8 @@ impl Shape {
         }
     }
 
-    /// Whether all receivers get the same single segment.
+    /// Whether all receivers get the same single segment, so that ranks can share the work of making it.
+    #[inline]
     pub fn has_one_result(self) -> bool {
         !self.split_input && !self.split_output
     }

@@ -51,7 +51,7 @@ impl CompiledGroup {
             GroupPath::Parts(parts) => {
                 for Part { calls, plan, .. } in &parts {
                     may_share[calls[0].0] = plan.zero_copy;
-                    worth_mapping[calls[0].0] = touched_by_peers(&plan.route, rank);
+                    worth_mapping[calls[0].0] = touched_by_peers(plan, rank);
                 }
                 GroupCode::Parts(parts)
             }
@@ -353,7 +353,7 @@ unsafe fn gpu_buffers(
 /// The call's stream must be live.
 #[inline]
 unsafe fn collective(work: &Planned, plan: Plan, windows: &Windows) -> oxccl_gpu::Collective {
-    let touched = touched_by_peers(&plan.route, windows.buffers.local_rank);
+    let touched = touched_by_peers(&plan, windows.buffers.local_rank);
     // SAFETY: the caller's promise is the same.
     let [input, output] = unsafe { gpu_buffers(work, windows, work.stream.filter(|_| plan.zero_copy), touched) };
     oxccl_gpu::Collective { call: work.call, plan, input, output, scale: work.scale }

@@ -37,7 +37,7 @@ impl Collectives {
         let (rank, offset) = (self.stepper.rank, self.offset);
         let (label, source) = (Label { call: work.fingerprint, number: self.number }, work.input_for(0, offset));
         // SAFETY: this rank is the root, and the rest of its input is readable.
-        let posted = unsafe { self.broadcast_ring.post(label, source, work.plan.route.segment_bytes - offset) };
+        let posted = unsafe { self.broadcast_ring.post(label, source, work.plan.segment_bytes - offset) };
         self.stage = Stage::Posting(posted.err().unwrap_or_default());
         let Ok(bytes) = posted else { return Progress::Blocked };
         self.stepper.peers.iter().for_each(|peer| self.stepper.presence(peer).ring(rank));
@@ -58,7 +58,7 @@ impl Collectives {
                 return Progress::Moved;
             }
         }
-        let (target, bytes_left) = (work.output_from(0, self.offset), work.plan.route.segment_bytes - self.offset);
+        let (target, bytes_left) = (work.output_from(0, self.offset), work.plan.segment_bytes - self.offset);
         // SAFETY: the fragment has arrived, and is of this call.
         let bytes = unsafe { self.broadcast_ring.take(target, bytes_left, self.store) };
         self.stepper.presence(work.call.root).ring(self.stepper.rank);
@@ -75,7 +75,7 @@ impl Collectives {
     #[inline]
     fn finish_fragment(&mut self, work: &Collective, bytes: usize) -> Progress {
         self.offset += bytes;
-        if self.offset < work.plan.route.segment_bytes {
+        if self.offset < work.plan.segment_bytes {
             return Progress::Moved;
         }
         (self.stage, self.broadcast_ring.last_call) = (Stage::Closing, Some(work.fingerprint));

@@ -110,7 +110,7 @@ impl Collectives {
     /// Does no more than the step needs, since all else can be done while it travels.
     #[inline(always)]
     unsafe fn post_first_step(&mut self, work: &Collective) {
-        self.inline = work.plan.route.segment_bytes <= INLINE_BYTES && !work.plan.zero_copy;
+        self.inline = work.plan.segment_bytes <= INLINE_BYTES && !work.plan.zero_copy;
         self.is_shared = !self.inline && one_shot::is_worth_sharing(&work.plan);
         self.is_first_step = true;
         // SAFETY: the module's contract; this rank holds its slots between collectives.
@@ -194,7 +194,7 @@ impl Collectives {
         // SAFETY: the caller's bytes are inside the input, and fit in the slot, which this rank holds.
         unsafe {
             // When data flows both ways, this rank has just read the slot, and so has its lines.
-            if work.plan.route.senders == work.plan.route.receivers {
+            if work.plan.senders == work.plan.receivers {
                 copy(source, slot, bytes, Store::Cached);
             } else {
                 self.stagers[peer].copy(source, slot, bytes);
@@ -233,14 +233,14 @@ impl Collectives {
     /// In a small call, fetching the lines is most of the work; and the next call will write to the same ones.
     #[inline]
     fn claim_slots(&self, work: &Collective) {
-        let route = &work.plan.route;
-        let is_hub = route.senders.contains(self.stepper.rank) && route.receivers.contains(self.stepper.rank);
+        let plan = &work.plan;
+        let is_hub = plan.senders.contains(self.stepper.rank) && plan.receivers.contains(self.stepper.rank);
         for peer in self.stepper.peers_in(if is_hub { self.stepper.peers } else { RankSet::only(work.call.root) }) {
             claim_lines(self.stepper.header(peer).cast(), LINE);
             if self.is_shared {
-                fetch_lines(self.stepper.shared_slot(peer), route.segment_bytes);
+                fetch_lines(self.stepper.shared_slot(peer), plan.segment_bytes);
             } else if !self.inline {
-                claim_lines(self.slot(peer), route.segment_bytes);
+                claim_lines(self.slot(peer), plan.segment_bytes);
             }
         }
     }
@@ -256,7 +256,7 @@ impl Collectives {
 
 /// The bytes of the longest slice. Slices are whole lines, so that no two owners write to one.
 fn slice_bytes(work: &Collective) -> usize {
-    work.plan.route.segment_bytes.div_ceil(work.plan.owners.len()).next_multiple_of(LINE)
+    work.plan.segment_bytes.div_ceil(work.plan.owners.len()).next_multiple_of(LINE)
 }
 
 /// The part of the segment that `rank` owns; empty if it is no owner.
@@ -264,7 +264,7 @@ fn slice_of(work: &Collective, rank: usize) -> Range<usize> {
     if !work.plan.owners.contains(rank) {
         return 0..0;
     }
-    part_of(0..work.plan.route.segment_bytes, work.plan.owners.position(rank) * slice_bytes(work), slice_bytes(work))
+    part_of(0..work.plan.segment_bytes, work.plan.owners.position(rank) * slice_bytes(work), slice_bytes(work))
 }
 
 /// Up to `bytes` of `range`, from `offset` into it; empty past its end.

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use oxccl_plan::{Combine, RankSet};
+use oxccl_plan::RankSet;
 
 use super::{Collectives, Stage, part_of, slice_bytes, slice_of};
 use crate::Collective;
@@ -12,7 +12,7 @@ use crate::work::Progress;
 impl Collectives {
     pub(super) unsafe fn give_slices(&mut self, work: &Collective) {
         self.stage = Stage::TwoShotCombine;
-        if work.plan.route.senders.contains(self.stepper.rank) {
+        if work.plan.senders.contains(self.stepper.rank) {
             for owner in self.stepper.peers_in(work.plan.owners) {
                 let chunk = self.chunk_of(work, owner);
                 // SAFETY: the chunk is inside the input, and fits in the slot, which this rank holds.
@@ -22,27 +22,27 @@ impl Collectives {
     }
 
     pub(super) unsafe fn combine_slice(&mut self, work: &Collective) -> Progress {
-        let (route, stepper, rank, inline) = (&work.plan.route, &self.stepper, self.stepper.rank, self.inline);
+        let (plan, stepper, rank, inline) = (&work.plan, &self.stepper, self.stepper.rank, self.inline);
         let chunk = self.chunk_of(work, rank);
         let source =
             |sender| if sender == rank { work.input_for(rank, chunk.start) } else { stepper.data(sender, inline) };
-        let output = route.receivers.contains(rank).then(|| (work.output_from(rank, chunk.start), self.store));
+        let output = plan.receivers.contains(rank).then(|| (work.output_from(rank, chunk.start), self.store));
         let slots =
             stepper.peers_in(lacking_result(work)).map(|receiver| (stepper.data(receiver, inline), Store::Cached));
         // SAFETY: the chunk is inside both buffers, and each sender has put it in a slot that this rank now holds.
-        unsafe { self.reducer.combine(route, source, slots.chain(output), chunk.len()) };
+        unsafe { self.reducer.combine(plan, source, slots.chain(output), chunk.len()) };
         self.stage = Stage::TwoShotGather;
         self.post(work);
         Progress::Moved
     }
 
     pub(super) unsafe fn gather_slices(&mut self, work: &Collective) -> Progress {
-        let (route, rank) = (&work.plan.route, self.stepper.rank);
-        if route.senders == route.receivers && self.offset + self.chunk_bytes < slice_bytes(work) {
+        let (plan, rank) = (&work.plan, self.stepper.rank);
+        if plan.senders == plan.receivers && self.offset + self.chunk_bytes < slice_bytes(work) {
             // SAFETY: the module's contract.
             return unsafe { self.gather_and_give_slices(work) };
         }
-        if route.receivers.contains(rank) {
+        if plan.receivers.contains(rank) {
             let lacks_result = lacking_result(work).contains(rank);
             for owner in self.stepper.peers_in(work.plan.owners) {
                 let chunk = self.chunk_of(work, owner);
@@ -80,6 +80,6 @@ impl Collectives {
 
 /// The receivers to which owners send their slices: a broadcast's root has the result already.
 fn lacking_result(work: &Collective) -> RankSet {
-    let route = &work.plan.route;
-    if route.combine == Combine::Reduce { route.receivers } else { route.receivers.without(work.call.root) }
+    let plan = &work.plan;
+    if plan.shape.reduces { plan.receivers } else { plan.receivers.without(work.call.root) }
 }

@@ -4,7 +4,7 @@
 
 use std::ptr::null_mut;
 
-use oxccl_plan::{Combine, RankSet};
+use oxccl_plan::RankSet;
 
 use super::{Collectives, Stage, part_of, slice_of};
 use crate::Collective;
@@ -47,12 +47,12 @@ impl Offer {
     const STAGED: Self = Self { input: Place::NOWHERE, output: Place::NOWHERE };
 
     fn new(work: &Collective, rank: usize) -> Self {
-        let (route, input, output) = (&work.plan.route, work.input_span(rank), work.output_span(rank));
+        let (plan, input, output) = (&work.plan, work.input_span(rank), work.output_span(rank));
         let is_reachable =
             (input.bytes == 0 || work.input.window.is_some()) && (output.bytes == 0 || work.output.window.is_some());
         // In NCCL's in-place forms, the only rank that reads a byte is the one that writes over it.
         let is_in_place = work.input_for(rank, 0) == work.output_from(rank, 0)
-            && (route.input_stride() == 0 || route.output_stride() == 0);
+            && (plan.input_stride() == 0 || plan.output_stride() == 0);
         if is_reachable && (is_in_place || !input.overlaps(output)) {
             Self { input: Place::of(&work.input), output: Place::of(&work.output) }
         } else {
@@ -95,14 +95,15 @@ impl Collectives {
     }
 
     pub(super) unsafe fn work_in_place(&mut self, work: &Collective) -> Progress {
-        let (route, rank) = (&work.plan.route, self.stepper.rank);
+        let (plan, rank) = (&work.plan, self.stepper.rank);
         // SAFETY: every rank has offered its buffers, and waits for this rank's closing step.
-        let bytes = unsafe { if route.has_one_result() { self.spread_slice(work) } else { self.pull_segments(work) } };
+        let bytes =
+            unsafe { if plan.shape.has_one_result() { self.spread_slice(work) } else { self.pull_segments(work) } };
         self.offset += PIECE_BYTES;
         if self.offset < bytes {
             return Progress::Moved;
         }
-        let senders = route.senders.without(rank);
+        let senders = plan.senders.without(rank);
         let deserters: RankSet = senders.iter().filter(|&peer| self.stepper.presence(peer).has_withdrawn()).collect();
         if deserters.is_empty() {
             self.stage = Stage::Closing;
@@ -115,42 +116,42 @@ impl Collectives {
 
     /// Combines a piece of this rank's slice from all inputs into all outputs. Returns the bytes in the slice.
     unsafe fn spread_slice(&mut self, work: &Collective) -> usize {
-        let (route, buffers) = (&work.plan.route, &self.buffers);
+        let (plan, buffers) = (&work.plan, &self.buffers);
         let slice = slice_of(work, self.stepper.rank);
         let piece = part_of(slice.clone(), self.offset, PIECE_BYTES);
         let source = |sender: usize| buffers[sender].input.wrapping_add(piece.start).cast_const();
-        let targets = route.receivers.iter().map(|receiver| {
+        let targets = plan.receivers.iter().map(|receiver| {
             let Buffers { input, output } = buffers[receiver];
-            let span = |start, segments: usize| Span { start, bytes: segments * route.segment_bytes };
-            let store = Store::for_output(span(output, 1), span(input, route.input_segments(receiver)));
+            let span = |start, segments: usize| Span { start, bytes: segments * plan.segment_bytes };
+            let store = Store::for_output(span(output, 1), span(input, plan.input_segments(receiver)));
             (output.wrapping_add(piece.start), store)
         });
         // SAFETY: the piece is inside every buffer, and no other rank touches it.
-        unsafe { self.reducer.combine(route, source, targets, piece.len()) };
+        unsafe { self.reducer.combine(plan, source, targets, piece.len()) };
         slice.len()
     }
 
     /// Takes a piece of every segment that is meant for this rank. Returns the bytes in a segment.
     unsafe fn pull_segments(&mut self, work: &Collective) -> usize {
-        let (route, rank, buffers) = (&work.plan.route, self.stepper.rank, &self.buffers);
-        if !route.receivers.contains(rank) {
+        let (plan, rank, buffers) = (&work.plan, self.stepper.rank, &self.buffers);
+        if !plan.receivers.contains(rank) {
             return 0;
         }
-        let piece = part_of(0..route.segment_bytes, self.offset, PIECE_BYTES);
+        let piece = part_of(0..plan.segment_bytes, self.offset, PIECE_BYTES);
         let source =
-            |sender: usize| buffers[sender].input.wrapping_add(rank * route.input_stride() + piece.start).cast_const();
+            |sender: usize| buffers[sender].input.wrapping_add(rank * plan.input_stride() + piece.start).cast_const();
         let target = |sender| work.output_from(sender, piece.start);
         // SAFETY: the piece is inside every buffer, and no other rank writes to it.
         unsafe {
-            match route.combine {
-                Combine::Reduce => self.reducer.reduce(source, [(target(rank), self.store)], piece.len()),
-                Combine::Concatenate => {
-                    for sender in route.senders.iter() {
+            match plan.shape.reduces {
+                true => self.reducer.reduce(source, [(target(rank), self.store)], piece.len()),
+                false => {
+                    for sender in plan.senders.iter() {
                         copy(source(sender), target(sender), piece.len(), self.store);
                     }
                 }
             }
         }
-        route.segment_bytes
+        plan.segment_bytes
     }
 }

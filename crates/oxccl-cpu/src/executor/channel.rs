@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use oxccl_plan::program::{Move, Phase, Place};
-use oxccl_plan::{Fault, GroupPlan, Job, RankSet, Round, Rounds, Task};
+use oxccl_plan::{Bucket, Fault, GroupPlan, RankSet, Round, Rounds, Task};
 use oxccl_proxy::{Port, Span, Ticket};
 
 use super::{Context, Group};
@@ -31,7 +31,7 @@ pub(super) struct Channel {
     round: Round,
     tasks: Range<usize>,
     stage: Stage,
-    /// Where the chunk starts in the job, and its next phase.
+    /// Where the chunk starts in the bucket, and its next phase.
     begin: usize,
     phase: usize,
     is_zero_copy: bool,
@@ -94,8 +94,8 @@ impl Channel {
         self.unsent.retain(|&ticket| !port.as_ref().is_some_and(|port| port.is_done(ticket)));
         self.sends_input &= !self.unsent.is_empty();
         while let Some(task) = group.compiled.plan.tasks[self.tasks.clone()].first() {
-            let job = &group.compiled.jobs[task.job];
-            let program = &job.programs[usize::from(self.round.runs_ahead)][usize::from(self.is_zero_copy)];
+            let bucket = &group.compiled.buckets[task.bucket];
+            let program = &bucket.programs[usize::from(self.round.runs_ahead)][usize::from(self.is_zero_copy)];
             let phase = program.phases.get(self.phase);
             match (self.stage, phase) {
                 (Stage::Opening, _) => self.open(group, task, context, stepper),
@@ -110,7 +110,7 @@ impl Channel {
                     unsafe { self.run(group, task, phase, context, port.as_deref_mut(), stepper) }?;
                 }
                 (Stage::Running, None) => {
-                    (self.begin, self.phase) = (self.begin + job.chunk_pieces * self.piece_bytes(task), 0);
+                    (self.begin, self.phase) = (self.begin + bucket.chunk_pieces * self.piece_bytes(task), 0);
                     if self.begin >= task.range.end {
                         (self.tasks.start, self.stage) = (self.tasks.start + 1, Stage::Opening);
                     } else {
@@ -135,19 +135,19 @@ impl Channel {
 
     /// On a single host the ranks have compared their groups already, so most tasks have no use for headers.
     fn open(&mut self, group: &Group<'_>, task: &Task, context: &Context, stepper: &Stepper) {
-        let (job, memory) = (&group.compiled.plan.jobs[task.job], &context.memory);
-        let (recipe, own) = (&job.plan.recipe, &group.calls[job.calls[0].0]);
+        let (bucket, memory) = (&group.compiled.plan.buckets[task.bucket], &context.memory);
+        let (recipe, own) = (&bucket.plan.recipe, &group.calls[bucket.calls[0].0]);
         (self.begin, self.phase, self.is_zero_copy, self.stage) = (task.range.start, 0, false, Stage::Running);
         self.open_round(group, task, context);
         self.scales.resize(memory.ranks, 0);
         self.scales[memory.rank] = own.scale;
-        if memory.ranks == 1 || !(job.may_share || recipe.scales || group.layout.hosts() > 1) {
+        if memory.ranks == 1 || !(bucket.may_share || recipe.scales || group.layout.hosts() > 1) {
             return;
         }
         self.headers += 1;
         let header = &memory.flags(memory.rank, self.number).headers[self.headers as usize % 2];
         let buffers = [own.input, own.output];
-        let can_share = job.may_share
+        let can_share = bucket.may_share
             && recipe.can_share(group.layout, &own.call, buffers.map(|it| (it.address.addr(), it.window.is_some())));
         header.scale.store(own.scale, Relaxed);
         header.can_share.store(can_share.into(), Relaxed);
@@ -213,13 +213,13 @@ impl Channel {
         port: Option<&mut Port<'_>>,
         stepper: &Stepper,
     ) -> Result<(), Fault> {
-        let (job, piece) = (&group.compiled.plan.jobs[task.job], self.piece_bytes(task));
-        let end = task.range.end.min(self.begin + group.compiled.jobs[task.job].chunk_pieces * piece);
+        let (bucket, piece) = (&group.compiled.plan.buckets[task.bucket], self.piece_bytes(task));
+        let end = task.range.end.min(self.begin + group.compiled.buckets[task.bucket].chunk_pieces * piece);
         let clip =
             |first: u32, pieces: u32| [first, first + pieces].map(|at| end.min(self.begin + at as usize * piece));
         for step in &phase.moves {
             // SAFETY: passed on from the caller.
-            unsafe { self.carry_out(group, job, step, clip(step.first, step.pieces), piece, context) };
+            unsafe { self.carry_out(group, bucket, step, clip(step.first, step.pieces), piece, context) };
         }
         if let Some(port) = port.filter(|_| !phase.puts.is_empty()) {
             self.distrust_withdrawn(stepper)?;
@@ -231,11 +231,11 @@ impl Channel {
                         Span { address: net.address + data(offset), bytes: put.pieces as usize * piece }
                     }
                     place => {
-                        let ([from, to], own) = (clip(put.first, put.pieces), &group.calls[job.calls[0].0]);
+                        let ([from, to], own) = (clip(put.first, put.pieces), &group.calls[bucket.calls[0].0]);
                         let Place::Input { segment, .. } = place else { unreachable!("a put reads no {place:?}") };
                         self.sends_input = true;
                         Span {
-                            address: own.input.address.addr() + segment as usize * job.bytes + from,
+                            address: own.input.address.addr() + segment as usize * bucket.bytes + from,
                             bytes: to - from,
                         }
                     }
@@ -256,21 +256,21 @@ impl Channel {
         Ok(())
     }
 
-    /// Does a move on bytes `start` to `end` of its job, call by call.
+    /// Does a move on bytes `start` to `end` of its bucket, call by call.
     unsafe fn carry_out(
         &self,
         group: &Group<'_>,
-        job: &Job,
+        bucket: &Bucket,
         step: &Move,
         [start, end]: [usize; 2],
         piece: usize,
         context: &mut Context,
     ) {
         let Context { memory, net, calculator, sources, targets, .. } = context;
-        let (growth, net_data) = (job.plan.recipe.growth, net.address + self.round.data);
+        let (growth, net_data) = (bucket.plan.recipe.growth, net.address + self.round.data);
         let [source_growth, target_growth] = step.growths(growth.into()).map(|growth| growth as usize);
-        let first = job.calls.partition_point(|&(_, at)| at <= start).saturating_sub(1);
-        for &(number, at) in job.calls[first..].iter().take_while(|&&(_, at)| at < end) {
+        let first = bucket.calls.partition_point(|&(_, at)| at <= start).saturating_sub(1);
+        for &(number, at) in bucket.calls[first..].iter().take_while(|&&(_, at)| at < end) {
             let own = &group.calls[number];
             let (from, to) = (start.max(at), end.min(at + own.call.segment_bytes()));
             if from >= to {
@@ -303,7 +303,7 @@ impl Channel {
             // An output that has just been read as the input is in the cache anyway.
             let streams =
                 |place: &Place| matches!(place, Place::Output { .. }) && own.input.address != own.output.address;
-            let store = |place| if streams(place) { Store::for_bytes(job.bytes) } else { Store::Cached };
+            let store = |place| if streams(place) { Store::for_bytes(bucket.bytes) } else { Store::Cached };
             sources.clear();
             sources.extend(step.sources.iter().map(|place| address(place, source_growth).cast_const()));
             targets.clear();

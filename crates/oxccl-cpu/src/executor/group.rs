@@ -19,8 +19,8 @@ pub struct GroupCall {
     pub scale: u64,
 }
 
-/// One job's programs, for ordinary chunks and for those that run ahead; each for staged data and for zero-copy.
-pub(super) struct JobPrograms {
+/// One bucket's programs, for ordinary chunks and for those that run ahead; each for staged data and for zero-copy.
+pub(super) struct BucketPrograms {
     pub programs: [[Arc<Program>; 2]; 2],
     pub chunk_pieces: usize,
 }
@@ -28,7 +28,7 @@ pub(super) struct JobPrograms {
 /// All that follows from a group's calls, without their buffers.
 pub struct Compiled {
     pub(super) plan: GroupPlan,
-    pub(super) jobs: Vec<JobPrograms>,
+    pub(super) buckets: Vec<BucketPrograms>,
 }
 
 /// Collectives that run together.
@@ -48,18 +48,18 @@ impl Compiled {
     /// For `rank`, which is numbered among all.
     pub fn new(plan: GroupPlan, layout: &HostLayout, rank: usize) -> Self {
         let mut made = HashMap::new();
-        let compile = |job: &oxccl_plan::Job| {
+        let compile = |bucket: &oxccl_plan::Bucket| {
             let programs = [false, plan.may_run_ahead()].map(|runs_ahead| {
-                [false, job.may_share].map(|is_zero_copy| {
-                    let recipe = Recipe { runs_ahead, ..job.plan.recipe };
+                [false, bucket.may_share].map(|is_zero_copy| {
+                    let recipe = Recipe { runs_ahead, ..bucket.plan.recipe };
                     // Only a single call's input is contiguous.
-                    let variant = Variant { is_zero_copy, puts_input: job.calls.len() == 1 };
+                    let variant = Variant { is_zero_copy, puts_input: bucket.calls.len() == 1 };
                     let make = || Arc::new(recipe.program(layout, rank, variant));
                     made.entry((recipe, variant)).or_insert_with(make).clone()
                 })
             });
-            JobPrograms { programs, chunk_pieces: job.plan.recipe.footprint(layout).chunk }
+            BucketPrograms { programs, chunk_pieces: bucket.plan.recipe.footprint(layout).chunk }
         };
-        Self { jobs: plan.jobs.iter().map(compile).collect(), plan }
+        Self { buckets: plan.buckets.iter().map(compile).collect(), plan }
     }
 }

@@ -3,7 +3,7 @@
 use std::mem::MaybeUninit;
 use std::num::NonZeroU16;
 
-use oxccl_plan::{Combine, DataType, MAX_RANKS, Op, Route};
+use oxccl_plan::{DataType, MAX_RANKS, Op, Plan};
 
 use super::copy::{STREAM_UNIT, Store, copy, finish_streaming};
 use super::float_mode::FloatMode;
@@ -53,22 +53,22 @@ impl Reducer {
         self.caller_mode = FloatMode::current();
     }
 
-    /// Makes `bytes` of the one result of a route: a reduction, or a copy of its only sender's data.
+    /// Makes `bytes` of the one result of a call: a reduction, or a copy of its only sender's data.
     ///
     /// # Safety
     /// As for [`Self::reduce`].
     #[inline]
     pub unsafe fn combine(
         &mut self,
-        route: &Route,
+        plan: &Plan,
         source: impl Fn(usize) -> *const u8,
         targets: impl Iterator<Item = (*mut u8, Store)>,
         bytes: usize,
     ) {
         // SAFETY: passed on from the caller.
         unsafe {
-            match (route.combine, route.senders.iter().next()) {
-                (Combine::Concatenate, Some(root)) => {
+            match (plan.shape.reduces, plan.senders.iter().next()) {
+                (false, Some(root)) => {
                     targets.for_each(|(target, store)| copy(source(root), target, bytes, store));
                 }
                 _ => self.reduce(source, targets, bytes),

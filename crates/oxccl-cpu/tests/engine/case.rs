@@ -62,7 +62,7 @@ impl Case {
 
     /// Overrides the planner, so that every path is met at every size.
     pub fn planned(mut self, two_shot: bool, zero_copy: bool) -> Self {
-        let two_shot = two_shot && self.plan.route.has_one_result();
+        let two_shot = two_shot && self.plan.shape.has_one_result();
         self.plan.algorithm = if two_shot { Algorithm::TwoShot } else { Algorithm::OneShot };
         self.plan.zero_copy = zero_copy;
         self

@@ -3,7 +3,7 @@
 //! Enqueued copies cannot be withdrawn, so they run even if the call fails. Hence a rank only ever reads a peer's
 //! buffer, and only ever writes to a peer's staging slots.
 
-use oxccl_plan::{Call, Collective, Route};
+use oxccl_plan::{Call, Collective, Plan};
 
 use crate::driver::Address;
 use crate::memory::geometry::even_share;
@@ -92,15 +92,15 @@ impl Schedule {
     }
 
     /// An all-gather or a broadcast: senders put their segments in their own outputs, where the others fetch them.
-    pub fn through_outputs(mut self, route: &Route, input: Address, outputs: &[Address]) -> Self {
-        let (rank, bytes) = (self.slots.rank, route.segment_bytes);
-        let offset = |sender: usize| (sender * route.output_stride()) as u64;
+    pub fn through_outputs(mut self, plan: &Plan, input: Address, outputs: &[Address]) -> Self {
+        let (rank, bytes) = (self.slots.rank, plan.segment_bytes);
+        let offset = |sender: usize| (sender * plan.output_stride()) as u64;
         let from = |sender| Segment { address: outputs[rank] + offset(sender), bytes };
-        if route.senders.contains(rank) {
+        if plan.senders.contains(rank) {
             self.copy(input, from(rank));
         }
         self.barrier();
-        for sender in self.peers().filter(|&peer| route.senders.contains(peer)) {
+        for sender in self.peers().filter(|&peer| plan.senders.contains(peer)) {
             self.copy(outputs[sender] + offset(sender), from(sender));
         }
         self.closed()
@@ -117,16 +117,16 @@ impl Schedule {
         self.closed()
     }
 
-    /// Any route that reduces nothing, through the slots.
-    pub fn staged(self, route: &Route, input: Address, output: Address) -> Self {
+    /// Any call that reduces nothing, through the slots.
+    pub fn staged(self, plan: &Plan, input: Address, output: Address) -> Self {
         let (rank, ranks) = (self.slots.rank, self.slots.ranks);
         let segment = |start: Address, offset: usize, [sender, receiver]: [usize; 2]| {
-            let is_used = route.senders.contains(sender) && route.receivers.contains(receiver);
-            Segment { address: start + offset as u64, bytes: if is_used { route.segment_bytes } else { 0 } }
+            let is_used = plan.senders.contains(sender) && plan.receivers.contains(receiver);
+            Segment { address: start + offset as u64, bytes: if is_used { plan.segment_bytes } else { 0 } }
         };
-        let sent: Vec<_> = (0..ranks).map(|peer| segment(input, peer * route.input_stride(), [rank, peer])).collect();
+        let sent: Vec<_> = (0..ranks).map(|peer| segment(input, peer * plan.input_stride(), [rank, peer])).collect();
         let received: Vec<_> =
-            (0..ranks).map(|peer| segment(output, peer * route.output_stride(), [peer, rank])).collect();
+            (0..ranks).map(|peer| segment(output, peer * plan.output_stride(), [peer, rank])).collect();
         self.exchange(&sent, &received)
     }
 

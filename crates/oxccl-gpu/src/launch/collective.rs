@@ -1,6 +1,6 @@
 //! Turns a planned collective into one launch.
 
-use oxccl_plan::{Algorithm, Call, Combine, DataType, MAX_RANKS, Op, Plan, Protocol, RankSet, Route};
+use oxccl_plan::{Algorithm, Call, DataType, MAX_RANKS, Op, Plan, Protocol, RankSet};
 
 use crate::driver::{Address, Kernel, Result, Stream};
 use crate::launch::Engine;
@@ -80,12 +80,12 @@ impl Engine {
     /// Enqueues a collective without waiting for anything.
     ///
     /// # Safety
-    /// `stream` must be live, and the buffers as long as the route says until the call has run.
+    /// `stream` must be live, and the buffers as long as the plan says until the call has run.
     #[inline]
     pub unsafe fn enqueue(&mut self, work: &Collective, stream: Stream) -> Result<()> {
         let (arguments, blocks) = self.describe(work);
         let argument = |team| CollectiveArgs { team, ..arguments };
-        let (most_threads, route) = (self.device.info().block_threads, &work.plan.route);
+        let (most_threads, plan) = (self.device.info().block_threads, &work.plan);
         // SAFETY: each kernel gets its own argument; the caller vouches for the rest.
         unsafe {
             if work.plan.protocol == Protocol::Staged {
@@ -95,11 +95,12 @@ impl Engine {
             let units = arguments.slot_bytes as usize / 8;
             let threads = (units.next_multiple_of(WIDEST_WAVE) + WIDEST_WAVE).min(most_threads);
             // Only a call alone multicasts its packets. It gets a copy too, which must land before the slot is used again.
-            let sends_whole =
-                !route.split_input && arguments.two_shot == 0 && route.senders.contains(arguments.team.rank as usize);
-            let is_for_all = [sends_whole, true].map(|it| it && route.receivers.len() > 2);
+            let sends_whole = !plan.shape.split_input
+                && arguments.two_shot == 0
+                && plan.senders.contains(arguments.team.rank as usize);
+            let is_for_all = [sends_whole, true].map(|it| it && plan.receivers.len() > 2);
             let multicast = is_for_all.map(|is_for_all| if is_for_all { self.multicast_offset } else { 0 });
-            let argument = |team| PacketArgs { multicast, ..with_hops(argument(team), route) };
+            let argument = |team| PacketArgs { multicast, ..with_hops(argument(team), plan) };
             self.launch(self.packet_kernel(work), [blocks, threads], stream, argument)
         }
     }
@@ -115,12 +116,12 @@ impl Engine {
     #[inline(always)]
     pub(crate) fn describe(&self, work: &Collective) -> (CollectiveArgs, usize) {
         let Collective { call, plan, input, output, scale } = work;
-        let (route, ranks) = (&plan.route, self.geometry.ranks());
+        let ranks = self.geometry.ranks();
         let two_shot = plan.algorithm == Algorithm::TwoShot;
-        let reduces = route.combine == Combine::Reduce;
+        let reduces = plan.shape.reduces;
 
-        let share = tiled_share(route.segment_bytes, plan.channels);
-        let blocks = route.segment_bytes.div_ceil(share).max(1);
+        let share = tiled_share(plan.segment_bytes, plan.channels);
+        let blocks = plan.segment_bytes.div_ceil(share).max(1);
         let slice = tiled_share(share, plan.owners.len());
         let whole = if two_shot { slice } else { share };
         let slot = if plan.protocol == Protocol::Packets {
@@ -143,16 +144,16 @@ impl Engine {
             fingerprint: call.fingerprint().0,
             input: input.address,
             output: output.address,
-            segment_bytes: route.segment_bytes as u64,
+            segment_bytes: plan.segment_bytes as u64,
             share_bytes: share as u64,
-            input_stride: route.input_stride() as u64,
-            output_stride: route.output_stride() as u64,
+            input_stride: plan.input_stride() as u64,
+            output_stride: plan.output_stride() as u64,
             scale,
             slot_bytes: slot as u32,
-            first_sender: first(route.senders),
-            senders: route.senders.len() as u32,
-            first_receiver: first(route.receivers),
-            receivers: route.receivers.len() as u32,
+            first_sender: first(plan.senders),
+            senders: plan.senders.len() as u32,
+            first_receiver: first(plan.receivers),
+            receivers: plan.receivers.len() as u32,
             non_owner: if plan.owners.len() < ranks { call.root } else { MAX_RANKS } as u32,
             two_shot: two_shot.into(),
             reduces: reduces.into(),
@@ -163,7 +164,7 @@ impl Engine {
             chunk_bytes: chunk as u64,
             chunks: share.div_ceil(chunk.max(1)) as u32,
             plain_sum_factor: plain_sum_factor(call, ranks),
-            slice_bytes: if route.has_one_result() { slice as u64 } else { 0 },
+            slice_bytes: if plan.shape.has_one_result() { slice as u64 } else { 0 },
             input_views,
             input_offset,
             output_views,
@@ -175,8 +176,7 @@ impl Engine {
 
     #[inline]
     fn packet_kernel(&self, work: &Collective) -> Kernel {
-        let is_whole =
-            (work.input.address | work.output.address | work.plan.route.segment_bytes as u64).is_multiple_of(8);
+        let is_whole = (work.input.address | work.output.address | work.plan.segment_bytes as u64).is_multiple_of(8);
         let kernels = &self.kernels;
         let [ragged, whole] = match (self.packet_shape(&work.call, &work.plan), self.geometry.ranks()) {
             (PacketShape::Any, _) => [kernels.any_packets; 2],
@@ -191,7 +191,7 @@ impl Engine {
 
     #[inline]
     pub(crate) fn packet_shape(&self, call: &Call, plan: &Plan) -> PacketShape {
-        let (reduces, ranks) = (plan.route.combine == Combine::Reduce, self.geometry.ranks());
+        let (reduces, ranks) = (plan.shape.reduces, self.geometry.ranks());
         match plan.algorithm {
             _ if ranks > 8 || (reduces && plain_sum_factor(call, ranks) == 0.0) => PacketShape::Any,
             Algorithm::TwoShot => PacketShape::TwoShot,
@@ -203,12 +203,12 @@ impl Engine {
     /// Whether the buffers that peers touch in zero-copy are mapped by them.
     #[inline]
     fn can_share(&self, work: &Collective) -> bool {
-        let route = &work.plan.route;
-        let [peers_read, peers_write] = touched_by_peers(route, self.geometry.0.rank as usize);
+        let plan = &work.plan;
+        let [peers_read, peers_write] = touched_by_peers(plan, self.geometry.0.rank as usize);
         // In an all-to-all in place, peers would overwrite segments that are yet to be sent.
-        let is_exchange_in_place = route.input_stride() != 0
-            && route.output_stride() != 0
-            && work.input.address.abs_diff(work.output.address) < (route.segment_bytes * self.geometry.ranks()) as u64;
+        let is_exchange_in_place = plan.input_stride() != 0
+            && plan.output_stride() != 0
+            && work.input.address.abs_diff(work.output.address) < (plan.segment_bytes * self.geometry.ranks()) as u64;
         self.geometry.ranks() == 1
             || (work.plan.zero_copy
                 && !is_exchange_in_place
@@ -219,41 +219,41 @@ impl Engine {
 
 /// Whether in zero-copy the peers read a rank's input, and whether they write its output.
 #[inline]
-pub fn touched_by_peers(route: &Route, rank: usize) -> [bool; 2] {
-    let reduces = route.combine == Combine::Reduce;
+pub fn touched_by_peers(plan: &Plan, rank: usize) -> [bool; 2] {
+    let reduces = plan.shape.reduces;
     [
-        route.senders.contains(rank) && (reduces || route.has_one_result()),
-        route.receivers.contains(rank) && (!reduces || route.has_one_result()),
+        plan.senders.contains(rank) && (reduces || plan.shape.has_one_result()),
+        plan.receivers.contains(rank) && (!reduces || plan.shape.has_one_result()),
     ]
 }
 
 /// How many parts a staging area is cut into.
 #[inline]
-fn staging_slots(Plan { route, algorithm, .. }: &Plan, ranks: usize) -> usize {
-    let has_shared_slot = !route.split_input && route.receivers.len() > 1;
-    match algorithm {
-        Algorithm::TwoShot if route.combine == Combine::Reduce => ranks,
+fn staging_slots(plan: &Plan, ranks: usize) -> usize {
+    let has_shared_slot = !plan.shape.split_input && plan.receivers.len() > 1;
+    match plan.algorithm {
+        Algorithm::TwoShot if plan.shape.reduces => ranks,
         // Every peer reads a shared slot, so half an area makes a long enough step.
         _ if has_shared_slot => (ranks - 1).min(2),
-        _ if route.senders.len() == 1 => 1,
+        _ if plan.senders.len() == 1 => 1,
         _ => ranks - 1,
     }
 }
 
 /// Adds this rank's part in each hop of a collective in packets.
 #[inline]
-pub(crate) fn with_hops(call: CollectiveArgs, route: &Route) -> PacketArgs {
+pub(crate) fn with_hops(call: CollectiveArgs, plan: &Plan) -> PacketArgs {
     let (rank, two_shot) = (call.team.rank, call.two_shot != 0);
-    let (sends, receives) = (route.senders.contains(rank as usize), route.receivers.contains(rank as usize));
+    let (sends, receives) = (plan.senders.contains(rank as usize), plan.receivers.contains(rank as usize));
     let peers = |ranks: RankSet, applies: bool| if applies { ranks.without(rank as usize).words() } else { [0; 2] };
     let owners = RankSet::all(call.team.ranks as usize);
     let step = |stride: u64| if two_shot { call.slot_bytes } else { stride as u32 };
     let (input_step, output_step) = (step(call.input_stride), step(call.output_stride));
     let sets = [
-        peers(if two_shot { owners } else { route.receivers }, sends),
-        peers(route.senders, true),
-        peers(route.receivers, two_shot),
-        peers(if two_shot { owners } else { route.senders }, receives && (two_shot || call.reduces == 0)),
+        peers(if two_shot { owners } else { plan.receivers }, sends),
+        peers(plan.senders, true),
+        peers(plan.receivers, two_shot),
+        peers(if two_shot { owners } else { plan.senders }, receives && (two_shot || call.reduces == 0)),
     ];
     PacketArgs {
         first_targets: sets[0][0],

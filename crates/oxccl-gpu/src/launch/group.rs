@@ -15,7 +15,7 @@ use crate::launch::Engine;
 use crate::launch::collective::{Collective, GroupCall};
 use crate::launch::template::{Description, Template};
 use crate::launch::transfers::{Queued, Transfer, queues};
-use crate::layout::{self, CallArgs, Group, GroupArgs, JobArgs, Port, TransferList};
+use crate::layout::{self, BucketArgs, CallArgs, Group, GroupArgs, Port, TransferList};
 use crate::memory::pinned::PinnedPages;
 
 /// Descriptions that are too long for a kernel's argument are laid one after another in pinned slabs of this size.
@@ -118,19 +118,21 @@ impl Engine {
             let entry = description.at::<CallArgs>(*entry);
             (entry.input, entry.output) = (input.address, output.address);
         }
-        for job in template.plan.jobs.iter().filter(|job| job.may_share || job.plan.recipe.scales) {
-            let (number, recipe) = (job.calls[0].0, &job.plan.recipe);
+        for bucket in template.plan.buckets.iter().filter(|bucket| bucket.may_share || bucket.plan.recipe.scales) {
+            let (number, recipe) = (bucket.calls[0].0, &bucket.plan.recipe);
             let GroupCall { call, input, output, scale } = &calls[number];
-            let arguments = description.at::<JobArgs>(template.slots[number][1]);
+            let arguments = description.at::<BucketArgs>(template.slots[number][1]);
             (arguments.scale, arguments.scale_bytes) = scale.words(call);
             let [inputs, outputs] = [input, output].map(|buffer| self.views_of(buffer));
             (arguments.views, arguments.offsets) = ([inputs.0, outputs.0], [inputs.1, outputs.1]);
             let buffers = [input, output].map(|buffer| (buffer.address as usize, buffer.window.is_some()));
             arguments.can_share =
-                (job.may_share && self.pcie_peers.is_empty() && recipe.can_share(layout, call, buffers)).into();
+                (bucket.may_share && self.pcie_peers.is_empty() && recipe.can_share(layout, call, buffers)).into();
         }
-        for job in template.plan.jobs.iter().filter(|job| job.scheduled.iter().any(|it| it.schedule.is_in_switch())) {
-            description.at::<JobArgs>(template.slots[job.calls[0].0][1]).multicast = self.multicast_offset;
+        for bucket in
+            template.plan.buckets.iter().filter(|bucket| bucket.scheduled.iter().any(|it| it.schedule.is_in_switch()))
+        {
+            description.at::<BucketArgs>(template.slots[bucket.calls[0].0][1]).multicast = self.multicast_offset;
         }
         template.plan.channels() + template.plan.helpers
     }

@@ -80,7 +80,7 @@ impl Engine {
         let fits = 2 * hops * ranks * slice <= (team.packet_area_bytes - team.headers_bytes) as usize;
 
         let packets = costs.packets?;
-        let moved_bytes = 2 * plan.route.segment_bytes * (ranks - 1) / ranks;
+        let moved_bytes = 2 * plan.segment_bytes * (ranks - 1) / ranks;
         // A thread has four packs on their way at once, so it is never they that bound it.
         let seconds = hops as f32 * packets.hop + packets.moving_seconds(moved_bytes, 0)?;
         // The prediction holds one launch, which stands for the norm's.

@@ -32,9 +32,9 @@ impl Engine {
         parts: &[Part],
         calls: &[GroupCall],
     ) -> (usize, u32) {
-        let share_of = |part: &Part| tiled_share(part.plan.route.segment_bytes, part.plan.channels);
+        let share_of = |part: &Part| tiled_share(part.plan.segment_bytes, part.plan.channels);
         let blocks_of = |part: &Part| {
-            part.first_channel..part.first_channel + part.plan.route.segment_bytes.div_ceil(share_of(part)).max(1)
+            part.first_channel..part.first_channel + part.plan.segment_bytes.div_ceil(share_of(part)).max(1)
         };
         let blocks = parts.iter().map(|part| blocks_of(part).end).max().unwrap_or(0);
         let mut starts = vec![0u32; blocks + 1];
@@ -52,7 +52,7 @@ impl Engine {
             let (first_block, in_packets) = (part.first_channel as u64, part.plan.protocol == Protocol::Packets);
             let arguments = CollectiveArgs { fingerprint, first_block, ..self.describe(&work).0 };
             let shape = if in_packets { self.packet_shape(&part.call, &part.plan) as u64 } else { u64::MAX };
-            let args = description.push(&[PartArgs { packets: with_hops(arguments, &part.plan.route), shape }]);
+            let args = description.push(&[PartArgs { packets: with_hops(arguments, &part.plan), shape }]);
             let (joined, first_call) = (if in_packets { &part.calls[..] } else { &[] }, description.bytes());
             for &(number, start) in joined {
                 let GroupCall { call, input, output, .. } = &calls[number];

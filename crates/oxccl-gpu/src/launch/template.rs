@@ -126,7 +126,7 @@ fn place_args(place: &Place) -> PlaceArgs {
 /// All of a group's description that follows from its calls, without their buffers.
 pub struct Template {
     pub(crate) description: Description,
-    /// For each call, where its `CallArgs` and its job's `JobArgs` are.
+    /// For each call, where its `CallArgs` and its bucket's `BucketArgs` are.
     pub(crate) slots: Vec<[u32; 2]>,
     pub(crate) plan: GroupPlan,
 }
@@ -137,13 +137,13 @@ impl Template {
         let (mut description, mut slots, mut programs) =
             (Description::default(), vec![[0; 2]; calls.len()], HashMap::new());
         description.push(&[Group::zeroed()]);
-        let mut jobs = Vec::new();
-        for job in &plan.jobs {
-            let recipe = job.plan.recipe;
+        let mut buckets = Vec::new();
+        for bucket in &plan.buckets {
+            let recipe = bucket.plan.recipe;
             let variants = [0, 1, 2, 3].map(|index| {
-                let is_zero_copy = index % 2 == 1 && job.may_share;
+                let is_zero_copy = index % 2 == 1 && bucket.may_share;
                 let recipe = Recipe { runs_ahead: index >= 2 && plan.may_run_ahead(), ..recipe };
-                let schedule = job.scheduled.as_ref().map(|plan| &*plan.schedule);
+                let schedule = bucket.scheduled.as_ref().map(|plan| &*plan.schedule);
                 *programs.entry((recipe, is_zero_copy, schedule.map(|it| it.name))).or_insert_with(|| {
                     if let Some(schedule) = schedule {
                         return (description.push_schedule(schedule, rank), 1);
@@ -158,27 +158,27 @@ impl Template {
                 CallArgs { call, start: start as u64, ..CallArgs::zeroed() }
             };
             let (entries, footprint) =
-                (description.push(&job.calls.iter().map(entry).collect::<Vec<_>>()), job.footprint(layout));
-            jobs.push(description.push(&[JobArgs {
+                (description.push(&bucket.calls.iter().map(entry).collect::<Vec<_>>()), bucket.footprint(layout));
+            buckets.push(description.push(&[BucketArgs {
                 phases: variants.map(|(phases, _)| phases),
                 phase_counts: variants.map(|(_, count)| count),
                 calls: entries,
-                call_count: job.calls.len() as u32,
+                call_count: bucket.calls.len() as u32,
                 chunk_pieces: footprint.chunk as u32,
                 staging_pieces: footprint.staging as u32,
                 output_segments: recipe.shape().segments(rank, recipe.root, layout.ranks())[1] as u32,
-                lag: job.scheduled.as_ref().map_or(0, |plan| plan.schedule.programs[rank].phases.len() as u32 - 1),
-                ..JobArgs::zeroed()
+                lag: bucket.scheduled.as_ref().map_or(0, |plan| plan.schedule.programs[rank].phases.len() as u32 - 1),
+                ..BucketArgs::zeroed()
             }]));
-            for (offset, &(number, _)) in (entries..).step_by(size_of::<CallArgs>()).zip(&job.calls) {
-                slots[number] = [offset, jobs[jobs.len() - 1]];
+            for (offset, &(number, _)) in (entries..).step_by(size_of::<CallArgs>()).zip(&bucket.calls) {
+                slots[number] = [offset, buckets[buckets.len() - 1]];
             }
         }
         let task = |task: &oxccl_plan::Task| TaskArgs {
             begin: task.range.start as u64,
             end: task.range.end as u64,
             piece_bytes: task.piece_bytes.map(|bytes| bytes as u32),
-            job: jobs[task.job],
+            bucket: buckets[task.bucket],
             in_packets: (task.protocol == Protocol::Packets).into(),
             lead_root: task.lead.map_or(0, |lead| lead.root as u32 + 1),
             lead_bytes: task.lead.map_or(0, |lead| lead.bytes as u32),

@@ -7,9 +7,7 @@ use super::network::SOCKET_CHANNELS;
 use super::traffic::Traffic;
 use crate::net::{ALIGNMENT, HELPER_SHARE_BYTES, NetLayout};
 use crate::program::Recipe;
-use crate::{
-    Algorithm, Call, Collective, DataType, Domain, HostLayout, NetworkAlgorithm, Plan, PlanError, Route, Shape,
-};
+use crate::{Algorithm, Call, Collective, DataType, Domain, HostLayout, NetworkAlgorithm, Plan, PlanError, Shape};
 
 /// The fewest bytes that are worth a lane of their own.
 const LANE_BYTES: usize = 16 << 10;
@@ -268,7 +266,7 @@ impl Cluster {
         let launch = f64::from(domain.costs.call);
         let (mut latency, mut host) = (traffic.hops * (network.hop + network.step), 0.0);
         for phase in [before, after].iter().flatten().filter(|_| domain.ranks > 1) {
-            let empty = Plan { route: Route { segment_bytes: 0, ..phase.route }, ..*phase };
+            let empty = Plan { segment_bytes: 0, ..*phase };
             let fixed = f64::from(domain.predict(&empty, false));
             latency += fixed - launch;
             host += f64::from(domain.predict(phase, false)) - fixed;

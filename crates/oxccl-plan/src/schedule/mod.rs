@@ -147,6 +147,6 @@ impl Schedules {
 }
 
 /// Whether the hand-written code has ranks read their peers' heaps.
-fn reads_shared_slots(Plan { route, algorithm, .. }: &Plan) -> bool {
-    *algorithm == Algorithm::TwoShot || !route.split_input && route.receivers.len() > 1
+fn reads_shared_slots(plan: &Plan) -> bool {
+    plan.algorithm == Algorithm::TwoShot || !plan.shape.split_input && plan.receivers.len() > 1
 }

@@ -47,7 +47,7 @@ fn sums_of_f32_and_bf16_send_what_a_ring_sends() {
 }
 
 fn chosen_plan(cluster: &Cluster, call: &Call, filter: &str) -> ProgramPlan {
-    Selector::new(cluster.clone(), filter.parse().unwrap()).plan_group(&[*call], usize::MAX, 0).jobs[0].plan
+    Selector::new(cluster.clone(), filter.parse().unwrap()).plan_group(&[*call], usize::MAX, 0).buckets[0].plan
 }
 
 /// For integers, which every algorithm serves.

@@ -14,20 +14,20 @@ proptest! {
     #![proptest_config(ProptestConfig { cases: 60, failure_persistence: None, ..ProptestConfig::default() })]
 
     #[test]
-    fn tasks_cover_every_job_once(
+    fn tasks_cover_every_bucket_once(
         calls in prop::collection::vec((0..9usize, 0..24, 0..99usize), 1..40),
         (hosts, ranks, channels) in (1..4usize, 2..4usize, 1..40usize),
     ) {
         let make = |&(kind, bits, salt): &(usize, i32, usize)| call(COLLECTIVES[kind], ((1 << bits) - 1 + salt) * usize::from(kind < 8), salt % 2);
         let calls: Vec<_> = calls.iter().map(make).collect();
         let plan = selector(hosts, ranks).plan_group(&calls, channels, 0);
-        let mut planned: Vec<_> = plan.jobs.iter().flat_map(|job| &job.calls).map(|&(number, _)| number).collect();
+        let mut planned: Vec<_> = plan.buckets.iter().flat_map(|bucket| &bucket.calls).map(|&(number, _)| number).collect();
         planned.sort_unstable();
         prop_assert!(planned.into_iter().eq(0..calls.len()));
-        for (number, job) in plan.jobs.iter().enumerate() {
-            let mut ranges = plan.tasks.iter().filter(|task| task.job == number).map(|task| &task.range).peekable();
+        for (number, bucket) in plan.buckets.iter().enumerate() {
+            let mut ranges = plan.tasks.iter().filter(|task| task.bucket == number).map(|task| &task.range).peekable();
             prop_assert!(ranges.peek().is_some());
-            prop_assert_eq!(ranges.try_fold(0, |end, range| (range.start == end).then_some(range.end)), Some(job.bytes));
+            prop_assert_eq!(ranges.try_fold(0, |end, range| (range.start == end).then_some(range.end)), Some(bucket.bytes));
         }
         prop_assert!(plan.tasks[0].channel == 0 && plan.channels() <= channels.min(32));
         prop_assert!(plan.tasks.windows(2).all(|pair| (0..2).contains(&(pair[1].channel - pair[0].channel))));
@@ -35,7 +35,7 @@ proptest! {
 }
 
 #[test]
-fn small_calls_of_any_type_and_operator_are_one_job() {
+fn small_calls_of_any_type_and_operator_are_one_bucket() {
     let kinds =
         [(DataType::F32, Op::Sum), (DataType::I64, Op::Max), (DataType::Bf16, Op::Avg), (DataType::U8, Op::Prod)];
     let calls: Vec<_> = (0..128)
@@ -44,7 +44,7 @@ fn small_calls_of_any_type_and_operator_are_one_job() {
         .collect();
     let selector = selector(2, 4);
     let plan = selector.plan_group(&calls, usize::MAX, 0);
-    assert_eq!((plan.jobs.len(), plan.tasks.len()), (1, 1));
+    assert_eq!((plan.buckets.len(), plan.tasks.len()), (1, 1));
     assert!(
         selector.predict_group(&oxccl_plan::GroupPath::Programs(plan)) < 2.0 * selector.predict(&calls[0]).seconds[0]
     );

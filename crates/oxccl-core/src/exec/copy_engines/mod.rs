@@ -181,7 +181,7 @@ impl CopyEngines {
     ) -> Result<(Schedule, Place), &'static str> {
         use Collective::*;
         let Planned { call, input, output, .. } = *work;
-        let (route, empty) = (|| oxccl_plan::Route::of(&call, self.ranks), self.copier.schedule(call));
+        let (plain, empty) = (|| oxccl_plan::Plan::of(&call, self.ranks), self.copier.schedule(call));
         let [from, to] = [input, output].map(|buffer| buffer.address as Address);
         let rails = self.copier.rails();
         if rails.is_some() && !matches!(call.collective, AllGather | AllToAll) {
@@ -214,9 +214,9 @@ impl CopyEngines {
             (AllToAll, Some(rails), Some((inputs, place))) => (rails.all_to_all(empty, &inputs, to), Some(place)),
             (_, Some(_), _) => return Err("across hosts, its input must be in a window too, and not in place"),
             (AllReduce, ..) => (empty.all_reduce(from, &outputs()?), Some(place)),
-            (AllGather | Broadcast, ..) => (empty.through_outputs(&route(), from, &outputs()?), Some(place)),
+            (AllGather | Broadcast, ..) => (empty.through_outputs(&plain(), from, &outputs()?), Some(place)),
             (AllToAll, _, Some((inputs, place))) => (empty.through_inputs(&inputs, to), Some(place)),
-            _ => (empty.staged(&route(), from, to), None),
+            _ => (empty.staged(&plain(), from, to), None),
         })
     }
 }
