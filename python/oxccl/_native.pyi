@@ -10,9 +10,9 @@ __all__ = [
     "ExpertBuffer",
     "Group",
     "Mail",
-    "Notice",
     "Outcome",
     "Script",
+    "ShownWait",
     "Window",
     "__version__",
     "call_site",
@@ -105,7 +105,7 @@ class Group(Collectives):
     ) -> None: ...
 
 @final
-class Notice:
+class ShownWait:
     """A wait that `oxccl status` shows, until it is closed."""
 
     def close(self) -> None: ...
@@ -220,7 +220,7 @@ class Communicator(Collectives):
         """With all ranks but the excluded: makes a communicator of them. It works after a failure."""
     def rename(self, name: str) -> None:
         """Gives the communicator another name in this rank's messages."""
-    def show_wait(self, name: str, peer: int) -> Notice:
+    def show_wait(self, name: str, peer: int) -> ShownWait:
         """Has `oxccl status` show that the user's call `name` waits for `peer` by other means, such as a store."""
     def set_timeout(self, timeout: float) -> None:
         """Changes the seconds that a call waits for a rank, also for calls that are waiting now."""

@@ -1,4 +1,4 @@
-//! The id that brings a team together, and the secret inside it.
+//! The id that brings a communicator together, and the secret inside it.
 
 use std::net::{Ipv6Addr, SocketAddr};
 use std::ops::Range;
@@ -19,7 +19,7 @@ const TAG_AT: Range<usize> = 24..32;
 const ROOT_AT: Range<usize> = 40..124;
 const CHECK_AT: Range<usize> = 124..128;
 
-/// Names a team, and is the password to it. Whoever makes one need not be a rank, nor, on one host, stay alive.
+/// Names a communicator, and is the password to it. Whoever makes one need not be a rank, nor, on one host, stay alive.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct UniqueId {
     pub(crate) secret: Secret,
@@ -108,7 +108,7 @@ impl UniqueId {
         Secret([0; 32]).derive("tag", &self.secret.0[TAG_AT])
     }
 
-    /// The id of an offspring team on one machine, the same for all who know this id and `label`.
+    /// The id of an offspring communicator on one machine, the same for all who know this id and `label`.
     pub fn derive(&self, label: &[u8]) -> Self {
         Self::of(self.secret.derive("derive", label))
     }
@@ -125,8 +125,8 @@ impl UniqueId {
         Self { root: Root::new(RootKind::RankZero, 0, addresses), ..*self }
     }
 
-    /// Whether the two name one team, wherever its ranks are to meet.
-    pub fn is_for_same_team(&self, other: &Self) -> bool {
+    /// Whether the two name one communicator, wherever its ranks are to meet.
+    pub fn is_for_same_comm(&self, other: &Self) -> bool {
         self.secret == other.secret
     }
 

@@ -1,6 +1,6 @@
 //! Ids, bootstrap and liveness for oxccl's ranks.
 //!
-//! A [`Team`] is up to [`MAX_RANKS`] threads or processes on one host that joined with the same [`UniqueId`].
+//! A [`LocalComm`] is up to [`MAX_RANKS`] threads or processes on one host that joined with the same [`UniqueId`].
 //!
 //! - **Nothing has a name in a file system.** Memory is `memfd` and sockets are abstract, so a kill leaves nothing.
 //! - **Sockets only carry descriptors**, and are closed once they have. All else goes through the [`ControlBlock`], a
@@ -10,8 +10,9 @@
 //! - **The kernel reports deaths**, through a robust mutex that each rank's watcher thread holds. There is no
 //!   heartbeat, so a slow or stopped rank is never taken for dead.
 //!
-//! A job on several hosts has a team on each, and a [`ControlPlane`] of all its ranks; [`join`] makes both. A team
-//! numbers its ranks from zero, but a [`Failure`] always names ranks by their numbers in the whole job.
+//! A job on several hosts has a local communicator on each, and a [`ControlPlane`] of all its ranks; [`join`] makes
+//! both. A local communicator numbers its ranks from zero, but a [`Failure`] always names ranks by their numbers in the
+//! whole job.
 
 mod control_block;
 mod control_plane;
@@ -19,36 +20,36 @@ mod failure;
 mod id;
 mod join;
 mod label;
+mod local_comm;
 mod local_socket;
 mod member;
 mod net;
-mod notice;
+mod peer_table;
+mod pending;
 mod process;
-mod roster;
 mod secret;
 mod set_up;
 pub mod status;
 mod step;
-mod team;
 
 pub use control_block::{ControlBlock, Wait, Waiting};
-pub use control_plane::{Attendance, ControlPlane, Mismatch};
+pub use control_plane::{Arrivals, ControlPlane, Mismatch};
 pub use failure::{Failure, FailureKind, name_ranks};
 pub use id::{KeySource, UniqueId};
 pub use join::{Parent, join, join_from};
 pub use label::Label;
+pub use local_comm::LocalComm;
+pub use local_comm::export::DescriptorExports;
 pub use member::{Alias, Member};
 pub use net::Stream;
 pub use net::encryption::{is_encrypted, set_encryption};
 pub use net::interfaces::Interface;
 pub use net::interfaces::{InterfaceFilter, IpFamily};
 pub use net::socket::is_stuck;
-pub use notice::Notice;
+pub use pending::PendingFile;
 pub use set_up::JoinOptions;
-pub use team::Team;
-pub use team::export::DescriptorExports;
 
-/// The most ranks in a host's team: a set of them fits in one word.
+/// The most ranks in a host's local communicator: a set of them fits in one word.
 pub const MAX_RANKS: usize = 64;
 /// The most ranks on all hosts together.
 pub const MAX_WORLD: usize = 1 << 15;

@@ -174,7 +174,7 @@ mod tests {
     use std::thread;
 
     use super::*;
-    use crate::{JoinOptions, Team, UniqueId};
+    use crate::{JoinOptions, LocalComm, UniqueId};
 
     fn connect(secret: &Secret) -> Connection {
         keep_trying(&|| Ok(()), || Ok(Connection::connect(&socket_name(secret))?)).unwrap()
@@ -194,7 +194,7 @@ mod tests {
     #[test]
     fn junk_and_silence_neither_stall_nor_fail_set_up() {
         let id = UniqueId::generate().unwrap();
-        let host = thread::spawn(move || Team::join(&id, 0, 2, JoinOptions::default()));
+        let host = thread::spawn(move || LocalComm::join(&id, 0, 2, JoinOptions::default()));
         let silent: Vec<_> = (0..MAX_UNPROVEN + 10).map(|_| connect(&id.secret)).collect();
         drop(connect(&id.secret));
         for junk in [&[][..], b"x", &[0; 64], &[0xff; 20_000]] {
@@ -204,7 +204,7 @@ mod tests {
             assert_eq!(next_packet(&stranger), None);
         }
         assert!(next_packet(&silent[0]).is_some() && next_packet(&silent[0]).is_none(), "the oldest makes room");
-        Team::join(&id, 1, 2, JoinOptions::default()).unwrap();
+        LocalComm::join(&id, 1, 2, JoinOptions::default()).unwrap();
         host.join().unwrap().unwrap();
     }
 
@@ -226,7 +226,7 @@ mod tests {
     fn an_answer_needs_the_secret() {
         let id = UniqueId::generate().unwrap();
         let listener = Listener::bind(&socket_name(&id.secret)).unwrap().unwrap();
-        let guest = thread::spawn(move || Team::join(&id, 1, 2, JoinOptions::default()));
+        let guest = thread::spawn(move || LocalComm::join(&id, 1, 2, JoinOptions::default()));
         let connection = keep_trying(&|| Ok(()), || Ok(listener.accept()?)).unwrap();
         connection.send(&Nonce::default(), None).unwrap();
         connection.send(&next_packet(&connection).unwrap(), None).unwrap();

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 
-use crate::notice::{Notice, Pending};
+use crate::pending::{Pending, PendingFile};
 use crate::process::Process;
 use crate::secret::Secret;
 use crate::step::check_label;
@@ -138,12 +138,12 @@ impl<'a> SetUp<'a> {
     }
 
     /// For a wait for the `missing` ranks, or for unknown ones, at which this rank has no control block yet.
-    pub fn notice(&self, secret: &Secret, missing: &[usize]) -> Notice {
+    pub fn pending_file(&self, secret: &Secret, missing: &[usize]) -> PendingFile {
         let (name, Claim { world_rank, size, member, .. }) = (self.options.name.clone(), &self.claim);
         let waiter = Some((*world_rank, member.clone()));
         let expected = |&rank: &usize| (rank, self.options.expected.get(rank).cloned().unwrap_or_default());
         let (missing, label) = (missing.iter().map(expected).collect(), self.options.label.clone());
-        Notice::new(Pending { name, size: *size, waiter, label, missing, ..Pending::of(secret) })
+        PendingFile::new(Pending { name, size: *size, waiter, label, missing, ..Pending::of(secret) })
     }
 
     pub fn is_late(&self) -> bool {

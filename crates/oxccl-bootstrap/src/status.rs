@@ -1,4 +1,4 @@
-//! A look from outside at the teams on this host.
+//! A look from outside at the communicators on this host.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
@@ -15,27 +15,27 @@ use serde::{Deserialize, Serialize};
 
 pub use crate::control_block::RankState;
 use crate::control_block::layout::{self, Layout, MappedLayout, age_of};
-use crate::notice::{self, Pending};
+use crate::pending::{self, Pending};
 use crate::{ControlBlock, Failure, Label, Member, Wait, Waiting};
 
-const MOST_NOTICE_BYTES: u64 = 1 << 16;
+const MOST_FILE_BYTES: u64 = 1 << 16;
 
-/// A team, as it was when it was read.
+/// A communicator, as it was when it was read.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct TeamStatus {
+pub struct CommStatus {
     /// Tells it from all others; zero in a set-up that has no control block yet.
     pub instance: u64,
     /// The name that rank 0 gave.
     pub name: String,
     /// The number of ranks on all hosts.
     pub size: usize,
-    /// The team's first failure.
+    /// The communicator's first failure.
     pub failure: Option<Failure>,
     /// Every rank on this host, in order. In set-up, those that have not arrived may belong to any host.
     pub ranks: Vec<RankStatus>,
 }
 
-/// One rank of a [`TeamStatus`].
+/// One rank of a [`CommStatus`].
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct RankStatus {
     /// The rank's number in the whole job.
@@ -62,23 +62,23 @@ pub struct RankStatus {
     pub waiting: Option<Waiting>,
 }
 
-impl TeamStatus {
+impl CommStatus {
     /// The caller's own, in which no rank is marked as stopped.
     pub fn of(block: &ControlBlock) -> Self {
-        read_team(block.layout(), &[])
+        read_comm(block.layout(), &[])
     }
 }
 
-/// A team's control block, mapped for reading.
-pub struct LiveTeam(MappedLayout);
+/// A communicator's control block, mapped for reading.
+pub struct LiveComm(MappedLayout);
 
-impl LiveTeam {
-    /// As in [`TeamStatus`].
+impl LiveComm {
+    /// As in [`CommStatus`].
     pub fn instance(&self) -> u64 {
         self.0.instance()
     }
 
-    /// How many collectives the team's `rank` has recorded.
+    /// How many collectives the communicator's `rank` has recorded.
     pub fn collectives(&self, rank: usize) -> u64 {
         self.0.collectives(rank)
     }
@@ -94,19 +94,19 @@ impl LiveTeam {
     }
 }
 
-/// What some of the calling user's processes have open. Teams from a version of oxccl with another control block, and
-/// processes that may not be inspected, are passed over.
+/// What some of the calling user's processes have open. Communicators from a version of oxccl with another control
+/// block, and processes that may not be inspected, are passed over.
 #[derive(Default)]
 pub struct Search {
     /// Each with the pids that its stopped holders have in their own namespaces.
-    blocks: BTreeMap<u64, (LiveTeam, Vec<u32>)>,
+    blocks: BTreeMap<u64, (LiveComm, Vec<u32>)>,
     /// Each with whether its holder is stopped.
-    notices: Vec<(Pending, bool)>,
+    pending_files: Vec<(Pending, bool)>,
 }
 
-/// The calling user's teams, as [`Search::teams`] gives them.
-pub fn live_teams() -> io::Result<Vec<TeamStatus>> {
-    Ok(Search::everywhere()?.teams())
+/// The calling user's communicators, as [`Search::comms`] gives them.
+pub fn live_comms() -> io::Result<Vec<CommStatus>> {
+    Ok(Search::everywhere()?.comms())
 }
 
 impl Search {
@@ -119,13 +119,13 @@ impl Search {
         Ok(search)
     }
 
-    /// In the processes of a team, in those that they share other teams with, and so on. The team itself is among the
-    /// findings even if no process can be inspected, unless it cannot be mapped again.
+    /// In the processes of a communicator, in those that they share other communicators with, and so on. The
+    /// communicator itself is among the findings even if no process can be inspected, unless it cannot be mapped again.
     pub fn around(block: &ControlBlock) -> Self {
         let (mut search, mut visited) = (Self::default(), BTreeSet::new());
         search.add_block(&block.file(), None);
         loop {
-            let blocks = search.blocks.values().map(|(team, _)| &team.0);
+            let blocks = search.blocks.values().map(|(comm, _)| &comm.0);
             let members = blocks.flat_map(|block| (0..block.size()).filter_map(|rank| block.member(rank)));
             let new: Vec<_> = members.map(|member| member.pid).filter(|&pid| visited.insert(pid)).collect();
             if new.is_empty() {
@@ -139,46 +139,46 @@ impl Search {
     fn visit(&mut self, pid: u32) {
         let (folder, mut stopped) = (Path::new("/proc").join(pid.to_string()), None);
         for link in fs::read_dir(folder.join("fd")).into_iter().flatten().map_while(Result::ok) {
-            let Some((file, is_notice)) = open_ours(&link.path()) else { continue };
+            let Some((file, is_pending_file)) = open_ours(&link.path()) else { continue };
             let stopped = *stopped.get_or_insert_with(|| own_pid_if_stopped(&folder, pid));
             let mut bytes = Vec::new();
-            if !is_notice {
+            if !is_pending_file {
                 self.add_block(&file, stopped);
-            } else if file.take(MOST_NOTICE_BYTES).read_to_end(&mut bytes).is_ok() {
-                self.notices.extend(postcard::from_bytes(&bytes).map(|pending| (pending, stopped.is_some())));
+            } else if file.take(MOST_FILE_BYTES).read_to_end(&mut bytes).is_ok() {
+                self.pending_files.extend(postcard::from_bytes(&bytes).map(|pending| (pending, stopped.is_some())));
             }
         }
     }
 
     fn add_block(&mut self, file: &impl AsFd, stopped: Option<u32>) {
         if let Ok(block) = MappedLayout::open(file.as_fd(), ProtFlags::READ) {
-            self.blocks.entry(block.instance()).or_insert((LiveTeam(block), Vec::new())).1.extend(stopped);
+            self.blocks.entry(block.instance()).or_insert((LiveComm(block), Vec::new())).1.extend(stopped);
         }
     }
 
     /// Those that have a joined rank or are in set-up, sorted by name and first pid.
-    pub fn teams(&self) -> Vec<TeamStatus> {
-        let is_live = |team: &TeamStatus| team.ranks.iter().any(|rank| rank.state == RankState::Joined);
-        let read = self.blocks.values().map(|(team, stopped)| read_team(&team.0, stopped));
-        let keys = BTreeSet::from_iter(self.notices.iter().map(|(pending, _)| &pending.key));
-        let set_ups = keys.into_iter().map(|key| self.read_set_up(key)).filter(|team| !team.ranks.is_empty());
-        let mut teams: Vec<_> = read.filter(is_live).chain(set_ups).collect();
-        // A rank that is expected has nothing of this team's open.
-        let stopped = teams.iter().flat_map(|team| &team.ranks).filter(|rank| rank.is_stopped);
+    pub fn comms(&self) -> Vec<CommStatus> {
+        let is_live = |comm: &CommStatus| comm.ranks.iter().any(|rank| rank.state == RankState::Joined);
+        let read = self.blocks.values().map(|(comm, stopped)| read_comm(&comm.0, stopped));
+        let keys = BTreeSet::from_iter(self.pending_files.iter().map(|(pending, _)| &pending.key));
+        let set_ups = keys.into_iter().map(|key| self.read_set_up(key)).filter(|comm| !comm.ranks.is_empty());
+        let mut comms: Vec<_> = read.filter(is_live).chain(set_ups).collect();
+        // A rank that is expected has nothing of this communicator's open.
+        let stopped = comms.iter().flat_map(|comm| &comm.ranks).filter(|rank| rank.is_stopped);
         let stopped = BTreeSet::from_iter(stopped.map(|rank| rank.member.process));
-        let absent = teams.iter_mut().flat_map(|team| &mut team.ranks).filter(|rank| rank.state == RankState::Absent);
+        let absent = comms.iter_mut().flat_map(|comm| &mut comm.ranks).filter(|rank| rank.state == RankState::Absent);
         absent.for_each(|rank| rank.is_stopped = stopped.contains(&rank.member.process));
-        teams.sort_by_cached_key(|team| (team.name.clone(), team.ranks[0].member.pid));
-        teams
+        comms.sort_by_cached_key(|comm| (comm.name.clone(), comm.ranks[0].member.pid));
+        comms
     }
 
     /// The control blocks, to look at again and again.
-    pub fn into_live(self) -> impl Iterator<Item = LiveTeam> {
-        self.blocks.into_values().map(|(team, _)| team)
+    pub fn into_live(self) -> impl Iterator<Item = LiveComm> {
+        self.blocks.into_values().map(|(comm, _)| comm)
     }
 
-    fn read_set_up(&self, key: &str) -> TeamStatus {
-        let parties = || self.notices.iter().filter(|(pending, _)| pending.key == key);
+    fn read_set_up(&self, key: &str) -> CommStatus {
+        let parties = || self.pending_files.iter().filter(|(pending, _)| pending.key == key);
         let here = |rank: &usize| parties().any(|(it, _)| it.waiter.as_ref().is_some_and(|waiter| waiter.0 == *rank));
         let mut ranks = BTreeMap::<_, RankStatus>::new();
         for (rank, member) in parties().flat_map(|(pending, _)| &pending.missing).filter(|(rank, _)| !here(rank)) {
@@ -196,21 +196,21 @@ impl Search {
         }
         let name = parties().map(|(pending, _)| &pending.name).max().cloned().unwrap_or_default();
         let size = parties().map(|(pending, _)| pending.size).max().unwrap_or(0);
-        TeamStatus { instance: 0, name, size, failure: None, ranks: ranks.into_values().collect() }
+        CommStatus { instance: 0, name, size, failure: None, ranks: ranks.into_values().collect() }
     }
 }
 
-/// A control block or a notice, and whether it is the latter.
+/// A control block or a pending set-up's file, and whether it is the latter.
 fn open_ours(link: &Path) -> Option<(File, bool)> {
     let target = fs::read_link(link).ok()?;
     let name = target.to_str()?.trim_start_matches('/').strip_prefix("memfd:")?.split(' ').next()?;
-    let is_notice = [layout::FILE_NAME, notice::FILE_NAME].iter().position(|ours| *ours == name)? == 1;
+    let is_pending_file = [layout::FILE_NAME, pending::FILE_NAME].iter().position(|ours| *ours == name)? == 1;
     // The number may have been reused for a pipe or a terminal by now.
     let flags = OFlags::RDONLY | OFlags::CLOEXEC | OFlags::NONBLOCK | OFlags::NOCTTY;
     let file = rustix::io::retry_on_intr(|| rustix::fs::open(link, flags, Mode::empty())).ok()?;
     let stat = rustix::fs::fstat(&file).ok()?;
     let ours = FileType::from_raw_mode(stat.st_mode).is_file() && stat.st_uid == rustix::process::geteuid().as_raw();
-    ours.then(|| (file.into(), is_notice))
+    ours.then(|| (file.into(), is_pending_file))
 }
 
 fn own_pid_if_stopped(folder: &Path, pid: u32) -> Option<u32> {
@@ -243,7 +243,7 @@ fn in_set_up(missing: &[RankStatus], label: Option<Label>, age: Duration) -> Wai
     Waiting { wait: Wait { number: 0, call: 0, missing: 0 }, awaited, aliases, age, label }
 }
 
-fn read_team(block: &Layout, stopped: &[u32]) -> TeamStatus {
+fn read_comm(block: &Layout, stopped: &[u32]) -> CommStatus {
     let read_rank = |rank| {
         let (state, (call_count, last_calls)) = (block.state(rank), block.labelled_calls(rank));
         let member = block.expected_member(rank).unwrap_or_default();
@@ -268,7 +268,7 @@ fn read_team(block: &Layout, stopped: &[u32]) -> TeamStatus {
             rank.waiting = Some(in_set_up(&missing, rank.last_label.clone().map(|(_, label)| label), age));
         }
     }
-    TeamStatus {
+    CommStatus {
         instance: block.instance(),
         name: block.name(),
         size: block.world_size(),

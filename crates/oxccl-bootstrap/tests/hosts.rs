@@ -12,8 +12,8 @@ use std::time::{Duration, Instant};
 
 use common::{assert_all_fail, in_threads};
 use oxccl_bootstrap::FailureKind::{Aborted, Device, InvalidUsage, Remote, System, Timeout};
-use oxccl_bootstrap::status::live_teams;
-use oxccl_bootstrap::{ControlPlane, Failure, JoinOptions, Mismatch, Stream, Team, UniqueId, join};
+use oxccl_bootstrap::status::live_comms;
+use oxccl_bootstrap::{ControlPlane, Failure, JoinOptions, LocalComm, Mismatch, Stream, UniqueId, join};
 use rustix::event::{PollFd, PollFlags, poll};
 
 const LOOPBACK: Option<&str> = Some("=lo");
@@ -33,14 +33,14 @@ fn free_port() -> SocketAddr {
 }
 
 /// A rank for each letter, on the host of that name.
-fn job_with(id: &UniqueId, hosts: &str) -> Vec<(Team, ControlPlane)> {
+fn job_with(id: &UniqueId, hosts: &str) -> Vec<(LocalComm, ControlPlane)> {
     in_threads(hosts.len(), |rank| {
-        let (team, control_plane) = join(id, rank, hosts.len(), on_host(&hosts[rank..=rank])).unwrap();
-        (team, control_plane.expect("there are several hosts"))
+        let (local, control_plane) = join(id, rank, hosts.len(), on_host(&hosts[rank..=rank])).unwrap();
+        (local, control_plane.expect("there are several hosts"))
     })
 }
 
-fn job(hosts: &str) -> Vec<(Team, ControlPlane)> {
+fn job(hosts: &str) -> Vec<(LocalComm, ControlPlane)> {
     job_with(&served_id(), hosts)
 }
 
@@ -74,14 +74,14 @@ fn ranks_meet_in_any_order_with_every_kind_of_id() {
         for _ in 0..2 {
             let job = job_with(&id, "bacabbb");
             in_threads(7, |rank| {
-                let (team, control_plane) = &job[rank];
+                let (local, control_plane) = &job[rank];
                 assert_eq!(
                     (control_plane.rank(), control_plane.size(), control_plane.hosts()),
                     (rank, 7, &[0, 1, 2, 1, 0, 0, 0][..])
                 );
                 let beside = (0..7).filter(|&other| control_plane.hosts()[other] == control_plane.hosts()[rank]);
-                assert!(beside.eq(team.all_gather("local", &rank).unwrap()));
-                assert_eq!(team.world_rank(team.rank()), rank);
+                assert!(beside.eq(local.all_gather("local", &rank).unwrap()));
+                assert_eq!(local.world_rank(local.rank()), rank);
                 for round in 0..20 {
                     let value = |rank| vec![(rank + round) as u8; round * 512 % 2560];
                     assert_eq!(
@@ -212,13 +212,13 @@ fn a_pair_has_one_stream_for_a_purpose_whoever_asks() {
 fn a_stream_that_is_kept_outlasts_its_peer() {
     let mut job = job("abcdefgh");
     let news = job[0].1.news().unwrap();
-    let (team, sender) = job.remove(3);
+    let (local, sender) = job.remove(3);
     job[0].1.watch(3);
     for purpose in [7, 8] {
         sender.dial(0, purpose);
         put(&eventually(|| sender.take_streams(7..9).pop()).2, purpose as usize);
     }
-    drop(team);
+    drop(local);
     let receiver = &job[0].1;
     while !receiver.has_left(3) {
         poll(&mut [PollFd::new(&news.as_fd(), PollFlags::IN)], None).unwrap();
@@ -234,12 +234,12 @@ fn a_stream_that_is_kept_outlasts_its_peer() {
     assert!(!late.has_left(3));
     late.watch(3);
     eventually(|| late.has_left(3).then_some(()));
-    assert!(job.iter().all(|(team, _)| !team.control_block().has_failed()));
+    assert!(job.iter().all(|(local, _)| !local.control_block().has_failed()));
     assert_all_fail(in_threads(7, |index| job[index].1.barrier("later")), Remote, &[3], &["left", "later"]);
 }
 
-fn failures(job: &[(Team, ControlPlane)]) -> Vec<Result<(), Failure>> {
-    job.iter().map(|(team, _)| Err(eventually(|| team.control_block().failure()))).collect()
+fn failures(job: &[(LocalComm, ControlPlane)]) -> Vec<Result<(), Failure>> {
+    job.iter().map(|(local, _)| Err(eventually(|| local.control_block().failure()))).collect()
 }
 
 #[test]
@@ -250,7 +250,7 @@ fn a_failure_anywhere_reaches_every_control_block() {
 }
 
 #[test]
-fn a_teams_own_failures_give_the_numbers_of_the_whole_job() {
+fn a_hosts_own_failures_give_the_numbers_of_the_whole_job() {
     let mut job = job("abab");
     job.pop();
     assert_all_fail(vec![job[1].0.barrier("local")], Remote, &[3], &["rank 3 (host"]);
@@ -279,23 +279,23 @@ fn different_calls_are_found_though_nobody_waits() {
 }
 
 #[test]
-fn attendance_names_those_that_have_not_arrived() {
+fn arrivals_names_those_that_have_not_arrived() {
     let name = format!("{:?}", served_id());
     let id = served_id();
     let mut job =
         in_threads(9, |rank| join(&id, rank, 9, JoinOptions { name: name.clone(), ..on_host(rank % 2) }).unwrap());
-    let control_plane = |job: &[(Team, Option<ControlPlane>)], rank: usize, call| {
+    let control_plane = |job: &[(LocalComm, Option<ControlPlane>)], rank: usize, call| {
         job[rank].1.as_ref().unwrap().record_collective(true, 4, call)
     };
     [0, 1, 2, 4, 5, 7, 8].into_iter().for_each(|rank| control_plane(&job, rank, 7));
     job.pop();
-    let ask = |rank: usize| job[rank].1.as_ref().unwrap().attendance(4, 7, Duration::from_millis(20)).unwrap();
-    assert!(eventually(|| Some(ask(5)).filter(|attendance| attendance.missing == [3, 6])).is_speaker);
+    let ask = |rank: usize| job[rank].1.as_ref().unwrap().arrivals(4, 7, Duration::from_millis(20)).unwrap();
+    assert!(eventually(|| Some(ask(5)).filter(|arrivals| arrivals.missing == [3, 6])).is_speaker);
     assert!(!ask(0).is_speaker);
 
-    let hosts = live_teams().unwrap().into_iter().filter(|team| team.name == name);
+    let hosts = live_comms().unwrap().into_iter().filter(|local| local.name == name);
     let mut hosts: Vec<_> =
-        hosts.map(|team| (team.size, Vec::from_iter(team.ranks.iter().map(|rank| rank.rank)))).collect();
+        hosts.map(|local| (local.size, Vec::from_iter(local.ranks.iter().map(|rank| rank.rank)))).collect();
     hosts.sort();
     assert_eq!(hosts, [(9, vec![0, 2, 4, 6, 8]), (9, vec![1, 3, 5, 7])]);
 }

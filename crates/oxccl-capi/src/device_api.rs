@@ -332,7 +332,7 @@ export! {
         multimem_pointer(window, offset, pointer)
     }
 
-    fn ncclGetMultimemDevicePointer(window: Handle, offset: usize, _team: usize, pointer: Out<usize>) {
+    fn ncclGetMultimemDevicePointer(window: Handle, offset: usize, _local: usize, pointer: Out<usize>) {
         multimem_pointer(window, offset, pointer)
     }
 

@@ -64,23 +64,23 @@ impl Options {
 }
 
 /// A communicator whose set-up is still to run. If that never happens, it fails rather than stay in progress.
-struct Unborn(Arc<Comm>);
+struct PendingComm(Arc<Comm>);
 
-impl Drop for Unborn {
+impl Drop for PendingComm {
     fn drop(&mut self) {
         self.0.settle(|| Err(Error::usage("the communicator was never set up, since its group was discarded")));
     }
 }
 
 /// The communicators that one call makes.
-struct Nursery<'a> {
+struct NewComms<'a> {
     name: &'a str,
     out: &'a Out<Handle>,
     made: &'a mut Vec<(Handle, Arc<Comm>)>,
     tasks: &'a mut Vec<Task>,
 }
 
-impl Nursery<'_> {
+impl NewComms<'_> {
     /// Gives C the next handle at once. Set-up is the parent's work, if there is one.
     fn add(
         &mut self,
@@ -90,11 +90,11 @@ impl Nursery<'_> {
     ) -> Result<()> {
         let (comm, cancel) = (Arc::new(Comm::new(options.is_blocking)), Arc::new(AtomicBool::new(false)));
         parent.into_iter().chain([&comm]).for_each(|comm| comm.cancels(&cancel));
-        let (unborn, config) = (Unborn(comm.clone()), raw::with_cancel(options.config, cancel));
+        let (pending, config) = (PendingComm(comm.clone()), raw::with_cancel(options.config, cancel));
         self.tasks.push(Task::new(parent.unwrap_or(&comm), move || {
             let outcome = caught(|| Ok(set_up(config)?));
-            unborn.0.settle(|| outcome);
-            unborn.0.core().map(drop)
+            pending.0.settle(|| outcome);
+            pending.0.core().map(drop)
         }));
         let handle = COMMS.insert(comm.clone())?;
         self.made.push((handle, comm));
@@ -102,7 +102,7 @@ impl Nursery<'_> {
     }
 
     fn join(&mut self, id: Id, rank: c_int, size: c_int, options: Options) -> Result<()> {
-        let (rank, size) = place_in_team(rank, size)?;
+        let (rank, size) = rank_and_size(rank, size)?;
         let id = UniqueId::from_bytes(&id.0)?;
         self.add(None, options, move |config| Communicator::new(&id, rank, size, config))
     }
@@ -114,7 +114,7 @@ impl Nursery<'_> {
         size: c_int,
         config: Versioned<CommConfig>,
     ) -> Result<()> {
-        let (number, ranks) = place_in_team(rank, size)?;
+        let (number, ranks) = rank_and_size(rank, size)?;
         let options = Options::read(config, None).inspect_err(|error| {
             let cause = match error.clone().into_parts() {
                 (Code::InvalidArgument, message) => oxccl_core::Error::argument(message),
@@ -127,11 +127,11 @@ impl Nursery<'_> {
 }
 
 /// Makes communicators for the argument `name`. If the call itself fails, there are none and the handles are null.
-fn create(name: &str, out: &Out<Handle>, prepare: impl FnOnce(&mut Nursery<'_>) -> Result<()>) -> Result<()> {
+fn create(name: &str, out: &Out<Handle>, prepare: impl FnOnce(&mut NewComms<'_>) -> Result<()>) -> Result<()> {
     let mut made = Vec::new();
     let outcome = group::perform(|tasks| {
         out.set(name, Handle::NULL)?;
-        prepare(&mut Nursery { name, out, made: &mut made, tasks })
+        prepare(&mut NewComms { name, out, made: &mut made, tasks })
     });
     if outcome.as_ref().is_err_and(|error| !error.is_in_progress()) {
         for (index, (handle, comm)) in made.into_iter().enumerate() {
@@ -142,13 +142,13 @@ fn create(name: &str, out: &Out<Handle>, prepare: impl FnOnce(&mut Nursery<'_>) 
     outcome
 }
 
-fn size_of_team(name: &str, size: c_int) -> Result<usize> {
+fn comm_size(name: &str, size: c_int) -> Result<usize> {
     let checked = Some(size as usize).filter(|size| (1..=MAX_WORLD).contains(size));
     checked.ok_or_else(|| Error::range(name, size, format_args!("1 to {MAX_WORLD}")))
 }
 
-fn place_in_team(rank: c_int, size: c_int) -> Result<(usize, usize)> {
-    let size = size_of_team("nranks", size)?;
+fn rank_and_size(rank: c_int, size: c_int) -> Result<(usize, usize)> {
+    let size = comm_size("nranks", size)?;
     if rank as usize >= size {
         return Err(Error::range("rank", rank, format_args!("0 to {}", size - 1)));
     }
@@ -168,8 +168,8 @@ fn excluded_ranks(core: &Communicator, list: In<c_int>, count: c_int) -> Result<
     list.slice("excludeRanksList", count as usize)?.iter().enumerate().map(checked).collect()
 }
 
-fn init_all(nursery: &mut Nursery<'_>, size: c_int, devices: In<c_int>) -> Result<()> {
-    let ranks = size_of_team("ndev", size)?;
+fn init_all(new_comms: &mut NewComms<'_>, size: c_int, devices: In<c_int>) -> Result<()> {
+    let ranks = comm_size("ndev", size)?;
     let has_gpus = raw::load_driver(Settings::get()?)?.is_some();
     let id = Id(UniqueId::local()?.to_bytes());
     (0..size).try_for_each(|rank| {
@@ -179,12 +179,12 @@ fn init_all(nursery: &mut Nursery<'_>, size: c_int, devices: In<c_int>) -> Resul
             Ok(ordinal) => Device::Gpu(ordinal),
             Err(_) => return Err(Error::range(&format!("devlist[{rank}]"), ordinal, "a GPU's number")),
         };
-        nursery.join(id, rank, size, Options::read(Versioned::NULL, None)?.with(|config| config.device(device)))
+        new_comms.join(id, rank, size, Options::read(Versioned::NULL, None)?.with(|config| config.device(device)))
     })
 }
 
 fn split(
-    nursery: &mut Nursery<'_>,
+    new_comms: &mut NewComms<'_>,
     comm: Handle,
     color: c_int,
     key: c_int,
@@ -204,10 +204,10 @@ fn split(
         let cancel = Arc::default();
         parent.cancels(&cancel);
         let config = raw::with_cancel(options.config, cancel);
-        nursery.tasks.push(Task::new(&parent, move || Ok(split(config).map(drop)?)));
+        new_comms.tasks.push(Task::new(&parent, move || Ok(split(config).map(drop)?)));
         return Ok(());
     }
-    nursery.add(Some(&parent), options, |config| Ok(split(config)?.expect("a rank with a color gets a communicator")))
+    new_comms.add(Some(&parent), options, |config| Ok(split(config)?.expect("a rank with a color gets a communicator")))
 }
 
 export! {
@@ -216,21 +216,21 @@ export! {
     }
 
     fn ncclCommInitRank(comm: Out<Handle>, size: c_int, id: Id, rank: c_int) {
-        create("comm", &comm, |nursery| nursery.join_on_current_device(id, rank, size, Versioned::NULL))
+        create("comm", &comm, |new_comms| new_comms.join_on_current_device(id, rank, size, Versioned::NULL))
     }
 
     fn ncclCommInitRankConfig(comm: Out<Handle>, size: c_int, id: Id, rank: c_int, config: Versioned<CommConfig>) {
-        create("comm", &comm, |nursery| nursery.join_on_current_device(id, rank, size, config))
+        create("comm", &comm, |new_comms| new_comms.join_on_current_device(id, rank, size, config))
     }
 
     fn ncclCommInitRankScalable(
         comm: Out<Handle>, size: c_int, rank: c_int, id_count: c_int, ids: In<Id>, config: Versioned<CommConfig>,
     ) {
-        create("newcomm", &comm, |nursery| {
+        create("newcomm", &comm, |new_comms| {
             if id_count < 1 {
                 return Err(Error::range("nId", id_count, "at least 1"));
             }
-            nursery.join_on_current_device(ids.get("commIds")?, rank, size, config)
+            new_comms.join_on_current_device(ids.get("commIds")?, rank, size, config)
         })
     }
 
@@ -238,18 +238,18 @@ export! {
         if size == 0 {
             return Ok(());
         }
-        create("comm", &comms, |nursery| init_all(nursery, size, devices))
+        create("comm", &comms, |new_comms| init_all(new_comms, size, devices))
     }
 
     fn ncclCommSplit(comm: Handle, color: c_int, key: c_int, child: Out<Handle>, config: Versioned<CommConfig>) {
-        create("newcomm", &child, |nursery| split(nursery, comm, color, key, config))
+        create("newcomm", &child, |new_comms| split(new_comms, comm, color, key, config))
     }
 
     fn ncclCommShrink(
         comm: Handle, excluded: In<c_int>, count: c_int,
         child: Out<Handle>, config: Versioned<CommConfig>, flags: c_int,
     ) {
-        create("newcomm", &child, |nursery| {
+        create("newcomm", &child, |new_comms| {
             let parent = Comm::find(comm)?;
             let core = match flags {
                 0 => parent.idle_core()?.clone(),
@@ -261,7 +261,7 @@ export! {
             if flags == SHRINK_ABORT {
                 parent.revoke();
             }
-            nursery.add(Some(&parent), options, move |config| core.shrink(&excluded, config))
+            new_comms.add(Some(&parent), options, move |config| core.shrink(&excluded, config))
         })
     }
 
@@ -272,12 +272,12 @@ export! {
     fn ncclCommGrow(
         comm: Handle, size: c_int, id: In<Id>, rank: c_int, child: Out<Handle>, config: Versioned<CommConfig>,
     ) {
-        create("newcomm", &child, |nursery| {
+        create("newcomm", &child, |new_comms| {
             if comm == Handle::NULL {
-                return nursery.join_on_current_device(id.get("uniqueId")?, rank, size, config);
+                return new_comms.join_on_current_device(id.get("uniqueId")?, rank, size, config);
             }
             let parent = Comm::find(comm)?;
-            let (core, size) = (parent.idle_core()?.clone(), size_of_team("nRanks", size)?);
+            let (core, size) = (parent.idle_core()?.clone(), comm_size("nRanks", size)?);
             if rank != -1 {
                 return Err(Error::range("rank", rank, "-1 on a rank that is already a member"));
             }
@@ -285,7 +285,7 @@ export! {
                 return Err(Error::argument("uniqueId is used up, or is not from ncclCommGetUniqueId on comm"));
             }
             let options = Options::read(config, Some(&parent))?.with(|config| config.device(core.device()));
-            nursery.add(Some(&parent), options, move |config| core.grow(size, config))
+            new_comms.add(Some(&parent), options, move |config| core.grow(size, config))
         })
     }
 }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
-pub use oxccl_bootstrap::Notice;
+pub use oxccl_bootstrap::PendingFile;
 pub use oxccl_gpu::device_api as device_abi;
 pub use oxccl_gpu::driver;
 pub use oxccl_gpu::driver::Stream;
@@ -40,7 +40,7 @@ pub use crate::exec::background::Background;
 pub use crate::exec::check::refusal;
 pub use crate::experts::{ExpertBuffer, ExpertWork, Operand};
 pub use crate::health::interrupt::interrupt_waits_with;
-pub use crate::health::survey::{Seat, Survey, describe_call, describe_last_calls};
+pub use crate::health::survey::{RankEntry, Survey, describe_call, describe_last_calls};
 pub use crate::memory::allocation::Memory;
 pub use crate::memory::buffers::BufferId;
 pub use crate::memory::windows::WindowId;

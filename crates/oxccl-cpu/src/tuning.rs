@@ -53,7 +53,7 @@ pub fn domain(ranks: usize, spans_hosts: bool) -> Domain {
         reduced_byte: 5e-12,
         channel_bytes: usize::MAX,
         zero_copy_bytes: (4 << 10) * peers,
-        packets: None,
+        ll: None,
     };
     Domain {
         ranks,

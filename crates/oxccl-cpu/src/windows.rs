@@ -7,9 +7,9 @@ const SLOT_BITS: u32 = 12;
 /// A window's slot and an offset in it, in one word.
 #[derive(Clone, Copy, PartialEq, Eq)]
 #[repr(transparent)]
-pub(crate) struct Place(pub u64);
+pub(crate) struct WindowPosition(pub u64);
 
-impl Place {
+impl WindowPosition {
     pub const NOWHERE: Self = Self(u64::MAX);
 
     #[inline]
@@ -35,9 +35,9 @@ impl Windows {
 
     /// Where a place of `rank` is mapped here, unless it is nowhere.
     #[inline]
-    pub fn resolve(&self, rank: usize, place: Place) -> Option<*mut u8> {
+    pub fn resolve(&self, rank: usize, place: WindowPosition) -> Option<*mut u8> {
         let (slot, offset) = (place.0 as usize & ((1 << SLOT_BITS) - 1), (place.0 >> SLOT_BITS) as usize);
         let base = self.bases.get(slot)?.get(rank)?;
-        (place != Place::NOWHERE).then(|| base.wrapping_add(offset))
+        (place != WindowPosition::NOWHERE).then(|| base.wrapping_add(offset))
     }
 }

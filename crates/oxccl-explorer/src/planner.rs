@@ -113,8 +113,8 @@ impl<'a> Planner<'a> {
             let rack = (ranks > gpus.len()).then(|| machine.rack(&gpus, ranks));
             let (model, members) = rack.as_ref().map_or((machine, &gpus), |(rack, members)| (rack, members));
             let placement = Placement::new(model, members.clone(), level);
-            let team = oxccl_gpu::team_on(placement, oxccl_plan::net::Staging::of(&layout), rack.is_some());
-            let (domain, placement) = (team.domain(), team.placement);
+            let local = oxccl_gpu::local_gpus(placement, oxccl_plan::net::Staging::of(&layout), rack.is_some());
+            let (domain, placement) = (local.domain(), local.placement);
             domains.push(domain);
             largest = Some((limit_within(&placement, &domain), placement.links(Vec::new()), placement.peers));
         }
@@ -259,12 +259,12 @@ fn within_host(domain: &Domain, call: &Call) -> Vec<Alternative> {
     let predict = |plan: Plan, in_windows| f64::from(domain.predict(&plan, in_windows));
     let mut alternatives = Vec::new();
     for variant in variants(plan) {
-        let [staged, packets] = [Protocol::Staged, Protocol::Packets].map(|protocol| Alternative {
+        let [staged, ll] = [Protocol::Staged, Protocol::Ll].map(|protocol| Alternative {
             name: format!("{}, {protocol}", variant.algorithm),
             seconds: predict(Plan { protocol, ..variant }, false),
         });
         // The model prices packets that do not fit their slots as staged data.
-        alternatives.extend(Some(packets).filter(|packets| packets.seconds != staged.seconds));
+        alternatives.extend(Some(ll).filter(|ll| ll.seconds != staged.seconds));
         alternatives.push(staged);
     }
     if plan.zero_copy {

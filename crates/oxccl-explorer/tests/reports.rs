@@ -114,7 +114,7 @@ fn a_gpu_uses_all_the_nics_beside_it() {
 fn one_host_has_the_plans_of_the_library() {
     let (machine, report) = (Machine::model("h100").unwrap(), ask("h100", 1, &[]).unwrap());
     let domain =
-        oxccl_gpu::team_on(oxccl_plan::Placement::new(&machine, machine.gpu_ids(), None), Default::default(), false)
+        oxccl_gpu::local_gpus(oxccl_plan::Placement::new(&machine, machine.gpu_ids(), None), Default::default(), false)
             .domain();
     for shown in &report.collectives[0].sizes {
         let plan = domain.plan(&Call::new(Collective::AllReduce, shown.size / 4, DataType::F32));

@@ -29,7 +29,7 @@ struct Reduction {
 
 OXCCL_INLINE Reduction reduction_of(const CollectiveArgs& args) {
   return {
-      {u8(args.data_type), u8(args.op), u8(args.first_sender), u8(args.first_sender + args.senders), args.team.ranks},
+      {u8(args.data_type), u8(args.op), u8(args.first_sender), u8(args.first_sender + args.senders), args.comm.ranks},
       args.reduces != 0,
       args.plain_sum_factor};
 }

@@ -24,12 +24,12 @@ OXCCL_COLD bool serve_transfers(bool is_new_wait) {
   if (before & kLocal) {
     Queue queue = {};
     if (before & kUnopened) {
-      queue.open(group_team, group_at<u32>(local.starts), local.queues, group_at<Transfer>(local.transfers));
+      queue.open(group_comm, group_at<u32>(local.starts), local.queues, group_at<Transfer>(local.transfers));
     } else if (own < local.queues) {
       queue = queues[own];
       if (is_new_wait) queue.restart_wait();
     }
-    if (!step_transfers(group_team, queue, local.queues, ok) || __syncthreads_or(!ok)) return false;
+    if (!step_transfers(group_comm, queue, local.queues, ok) || __syncthreads_or(!ok)) return false;
     if (own < local.queues) queues[own] = queue;
     has_local = __syncthreads_or(!queue.is_done());
   }
@@ -60,7 +60,7 @@ OXCCL_INLINE bool serve_until_come(const Channel& channel, Awaited awaited) {
   return serve_until([&](Spin& spin, bool& ok) {
     u32 peer;
     if (awaited == kArrival ? channel.has_header_come(peer) : channel.has_signal_come(peer)) return true;
-    ok = spin.again(group_team, group().fingerprint, peer, awaited);
+    ok = spin.again(group_comm, group().fingerprint, peer, awaited);
     return false;
   });
 }
@@ -68,7 +68,7 @@ OXCCL_INLINE bool serve_until_come(const Channel& channel, Awaited awaited) {
 OXCCL_COLD void poison_transfers() {
   const TransferList &local = group().local, &remote = group().remote;
   u32 local_count = local.queues ? group_at<u32>(local.starts)[local.queues] : 0;
-  abandon(group_team, group_at<Transfer>(local.transfers), local_count);
+  abandon(group_comm, group_at<Transfer>(local.transfers), local_count);
   for (u32 index = 0; remote.queues && index < group_at<u32>(remote.starts)[remote.queues]; index++) {
     const Transfer& transfer = group_at<Transfer>(remote.transfers)[index];
     Piece share = RemoteQueue::share_of(transfer.call);
@@ -88,14 +88,14 @@ OXCCL_INLINE void open_group(const GroupArgs& args) {
 // After each of the block's collectives. Throughout the group, a call has the number of its first.
 OXCCL_INLINE void count_calls(bool is_last) {
   u64 change = (is_last ? group().calls : 0) - 1ull;
-  if (blockIdx.x == 0 && threadIdx.x == 0 && change) add_relaxed(group_team.state + kStateUncountedCalls, change);
+  if (blockIdx.x == 0 && threadIdx.x == 0 && change) add_relaxed(group_comm.state + kStateUncountedCalls, change);
 }
 
 OXCCL_INLINE bool uses_port() { return kMaySpanHosts && blockIdx.x < group().port.channels; }
 
 // By the whole block. A barrier must follow before the port channel is used.
-OXCCL_INLINE void start_group(const Team& team) {
-  start_block(team);
+OXCCL_INLINE void start_group(const KernelComm& comm) {
+  start_block(comm);
   if (threadIdx.x == kWave && uses_port()) port_channel.open();
 }
 
@@ -104,7 +104,7 @@ OXCCL_INLINE bool has_collectives() { return blockIdx.x < group().collective_blo
 // The rest of a kernel. `ok` is false if the block's collectives have failed, or have found an earlier failure.
 OXCCL_INLINE void finish_group(const GroupArgs& args, bool ok) {
   if constexpr (kMayTransfer) {
-    if (!has_collectives()) ok = !__syncthreads_or(!ok || !may_start(group_team));
+    if (!has_collectives()) ok = !__syncthreads_or(!ok || !may_start(group_comm));
     while (ok && backlog) ok = serve_transfers(false);
     if (ok && uses_port()) ok = !__syncthreads_or(threadIdx.x == 0 && !port_channel.close());
     if (!ok) poison_transfers();
@@ -113,13 +113,13 @@ OXCCL_INLINE void finish_group(const GroupArgs& args, bool ok) {
   // The last block tells the host that it may stop watching the queues, and use the description's memory again.
   if (args.number) {
     __syncthreads();
-    u64 finished = args.team.state + kStateGroupBlocks;
+    u64 finished = args.comm.state + kStateGroupBlocks;
     if (threadIdx.x == 0 && (gridDim.x == 1 || fetch_increment(finished) == gridDim.x - 1)) {
       store_relaxed(finished, 0);
-      store_relaxed(args.team.device_status + kStatusFinishedGroup, args.number);
+      store_relaxed(args.comm.device_status + kStatusFinishedGroup, args.number);
     }
   }
-  count_finished_block(args.team);
+  count_finished_block(args.comm);
 }
 
 }  // namespace oxccl

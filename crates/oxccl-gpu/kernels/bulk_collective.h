@@ -11,15 +11,15 @@ namespace oxccl {
 template <bool kIsAlone>
 OXCCL_INLINE void run_bulk_collective(const CollectiveArgs& args, bool may_admit) {
   __shared__ Step step;
-  const Team& team = args.team;
+  const KernelComm& comm = args.comm;
   u32 distance = index_from_last();
-  bool describes = distance < team.ranks;
-  Channel channel(team, args.fingerprint);
+  bool describes = distance < comm.ranks;
+  Channel channel(comm, args.fingerprint);
   bool ok = channel.open();
   Introduction own = introduce(args);
   if (args.can_share == kSharesOnceMapped) {
     u64 views = threadIdx.x == 0 ? own.input_views : threadIdx.x == 1 ? own.output_views : 0;
-    own.can_share = !__syncthreads_or(views && !own_view(team, views));
+    own.can_share = !__syncthreads_or(views && !own_view(comm, views));
   }
   channel.send_headers<kHeaderFields>(own, ok);
 
@@ -54,11 +54,11 @@ OXCCL_INLINE void run_bulk_collective(const CollectiveArgs& args, bool may_admit
   }
 
   if (may_admit) admit_next_kernel();
-  if (zero_copy && team.ranks > 1) {
+  if (zero_copy && comm.ranks > 1) {
     channel.signal();
     if (__syncthreads_or(!channel.await_signals())) return give_up(true);
     // A peer that gave up after its signal may have poisoned a buffer while it was being read.
-    if (__syncthreads_or(threadIdx.x == 0 && has_failed(team))) return give_up(true);
+    if (__syncthreads_or(threadIdx.x == 0 && has_failed(comm))) return give_up(true);
   }
   channel.close();
 }

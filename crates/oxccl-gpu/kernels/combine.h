@@ -21,7 +21,7 @@ class Combine : ExpertBlock {
     bool ok = open() && (threadIdx.x != 0 || check(tag == args_.route_tag && tokens == args_.tokens));
     ok = !__syncthreads_or(!ok) && (!args_.sends || send()) && (!args_.receives || (receive() && close()));
     if (ok) return;
-    announce_failure(team_);
+    announce_failure(comm_);
     if (args_.receives) poison(output_row(begin_), u64(end_ - begin_) * args_.row_bytes, args_.data_type);
   }
 

@@ -318,7 +318,7 @@ class Dispatch : ExpertBlock {
 
   // The block cannot know which rows would have been its own, so it poisons all.
   OXCCL_INLINE void abandon() const {
-    announce_failure(team_);
+    announce_failure(comm_);
     if (!args_.receives) return;
     const u64 rows = u64(args_.matrices) * args_.room;
     poison(args_.output, rows * args_.row_bytes, args_.format == kFormatPlain ? args_.data_type : kTypeF8E4M3);

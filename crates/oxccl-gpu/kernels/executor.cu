@@ -15,7 +15,7 @@ class TaskRun {
 
  public:
   explicit OXCCL_INLINE TaskRun(const TaskArgs& task)
-      : task_(task), bucket_(*group_at<BucketArgs>(task.bucket)), channel_(group_team, group().fingerprint) {}
+      : task_(task), bucket_(*group_at<BucketArgs>(task.bucket)), channel_(group_comm, group().fingerprint) {}
 
   // A helper only passes through, on its way to the moves.
   OXCCL_INLINE bool run(bool is_first, bool is_last) {
@@ -27,7 +27,7 @@ class TaskRun {
     } while (number <= bucket_.lag || begin_of(number - bucket_.lag) < task_.end);
     if (!receive_headers()) return false;
     // A peer that gave up after its signal may have poisoned a buffer while it was being read.
-    if (is_zero_copy_ && __syncthreads_or(threadIdx.x == 0 && has_failed(group_team))) return false;
+    if (is_zero_copy_ && __syncthreads_or(threadIdx.x == 0 && has_failed(group_comm))) return false;
     channel_.close();
     return true;
   }
@@ -40,12 +40,12 @@ class TaskRun {
  private:
   OXCCL_INLINE bool open(bool is_first) {
     bool ok = channel_.open();
-    if (index_from_last() < group_team.ranks * kHeaderFields) channel_.send_headers<kHeaderFields>(introduce(), ok);
+    if (index_from_last() < group_comm.ranks * kHeaderFields) channel_.send_headers<kHeaderFields>(introduce(), ok);
     if (is_first && spans_hosts() && blockIdx.x == 0 && threadIdx.x == 0)
-      announce_start(group_team, group().fingerprint, call_number(group_team, channel_.number()));
+      announce_start(group_comm, group().fingerprint, call_number(group_comm, channel_.number()));
     // This is the thread that has opened the port channel.
     if (spans_hosts() && threadIdx.x == kWave) {
-      if (task_.lead_root && blockIdx.x == 0) port_channel.call = call_number(group_team, channel_.number());
+      if (task_.lead_root && blockIdx.x == 0) port_channel.call = call_number(group_comm, channel_.number());
       port_channel.open_round(task_);
     }
     if (__syncthreads_or(!ok)) return false;
@@ -56,7 +56,7 @@ class TaskRun {
       if (!receive_headers()) return false;
       fence_acquire();
       is_zero_copy_ =
-          !__syncthreads_or(threadIdx.x < group_team.ranks && headers[threadIdx.x][kInputAddress] == kNeedsStaging);
+          !__syncthreads_or(threadIdx.x < group_comm.ranks && headers[threadIdx.x][kInputAddress] == kNeedsStaging);
       knows_outcome_ = true;
     }
     return true;
@@ -90,7 +90,7 @@ class TaskRun {
         if (!await_signals(*phase)) return false;
         // Every counterpart is resident by now, so a kernel that starts early cannot keep one out.
         bool waits_no_more = is_last && phase + 1 == end && !phase->exchanges && chunk.end == task_.end && !backlog;
-        if (waits_no_more && has_headers_ && !group_team.is_eager) admit_next_kernel();
+        if (waits_no_more && has_headers_ && !group_comm.is_eager) admit_next_kernel();
         if (phase->move_count && phase->wait_count && variant < 2 && threadIdx.x == kThreads - 1)
           port_channel.refresh();
       }
@@ -107,13 +107,13 @@ class TaskRun {
   }
 
   OXCCL_INLINE void place_chunk(u32 number, u32 exchanges) const {
-    const Team& team = group_team;
+    const KernelComm& comm = group_comm;
     u32 piece = task_.piece_bytes[is_zero_copy_];
-    u64 inbox = channel_.staging_area(team.rank, true), outbox = channel_.staging_area(team.rank, false);
-    if (team.wide_channels) inbox = channel_.wide_area(true), outbox = channel_.wide_area(false);
-    if (task_.in_packets) {
+    u64 inbox = channel_.staging_area(comm.rank, true), outbox = channel_.staging_area(comm.rank, false);
+    if (comm.wide_channels) inbox = channel_.wide_area(true), outbox = channel_.wide_area(false);
+    if (task_.uses_ll) {
       u32 exchange_bytes = 2 * bucket_.staging_pieces * piece;
-      outbox = channel_.packet_area(team.rank) + team.headers_bytes + exchanges * exchange_bytes;
+      outbox = channel_.ll_area(comm.rank) + comm.headers_bytes + exchanges * exchange_bytes;
       inbox = outbox - exchange_bytes;
     }
     u64 begin = begin_of(number), end = least(task_.end, begin + u64(bucket_.chunk_pieces) * piece);
@@ -124,9 +124,9 @@ class TaskRun {
              number,
              inbox,
              net,
-             outbox - heap_of(team, team.rank),
+             outbox - heap_of(comm, comm.rank),
              piece,
-             task_.in_packets ? channel_.flag() : 0,
+             task_.uses_ll ? channel_.flag() : 0,
              0,
              kWaves};
   }
@@ -137,7 +137,7 @@ class TaskRun {
       const WaitStep& wait = group_at<WaitStep>(phase.waits)[index];
       if (load_acquire(group().port.net + port_channel.signals + 8 * wait.signal) == port_channel.value) continue;
       // The host knows the call's number.
-      ok = spin.again_for_remote(group_team, group().fingerprint, wait.peer, 1);
+      ok = spin.again_for_remote(group_comm, group().fingerprint, wait.peer, 1);
       return false;
     }
     return true;
@@ -159,7 +159,7 @@ class TaskRun {
   OXCCL_INLINE bool post_puts(const PhaseArgs& phase) {
     if (!receive_headers()) return false;
     // Other hosts must not be sent what a peer has poisoned.
-    bool ok = !(is_zero_copy_ && threadIdx.x < phase.put_count && has_failed(group_team));
+    bool ok = !(is_zero_copy_ && threadIdx.x < phase.put_count && has_failed(group_comm));
     u64 data = port_channel.data, piece = chunk.piece_bytes;
     OXCCL_ROLLED for (u32 index = threadIdx.x; ok && index < phase.put_count; index += kThreads) {
       const PutStep& put = group_at<PutStep>(phase.puts)[index];
@@ -174,9 +174,9 @@ class TaskRun {
 
   // Packets need no signal, except to say that other hosts have been heard from.
   OXCCL_INLINE bool exchange(bool is_closing) {
-    if (task_.in_packets && !(is_closing && spans_hosts())) return receive_headers();
+    if (task_.uses_ll && !(is_closing && spans_hosts())) return receive_headers();
     has_sent_last_ = is_closing && chunk.end == task_.end;
-    task_.in_packets ? channel_.signal_unordered() : channel_.signal();
+    task_.uses_ll ? channel_.signal_unordered() : channel_.signal();
     return receive_headers() && serve_until_come(channel_, kData) && !__syncthreads_or(!channel_.await_signals());
   }
 };
@@ -204,7 +204,7 @@ OXCCL_INLINE bool run_tasks() {
     if (is_helper()) return ok;
     if (!ok) {
       task.withdraw_buffers();
-      announce_failure(group_team);
+      announce_failure(group_comm);
       for (; index < starts[1]; index++) poison_task(tasks[index]);
       return false;
     }
@@ -216,7 +216,7 @@ OXCCL_INLINE bool run_tasks() {
 
 OXCCL_KERNEL(oxccl_group, GroupArgs) {
   open_group(args);
-  start_group(args.team);
+  start_group(args.comm);
   bool ok = !(has_collectives() || is_helper()) || run_tasks();
   leave_helpers();
   finish_group(args, ok);

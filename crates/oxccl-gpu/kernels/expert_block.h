@@ -23,7 +23,7 @@ __shared__ u32 rank_words[2][kMaxExpertRanks];
 class ExpertBlock {
  protected:
   const ExpertArgs& args_;
-  const Team& team_;
+  const KernelComm& comm_;
   Channel channel_;
   // Counts the buffer's calls.
   u32 number_ = 0;
@@ -31,7 +31,7 @@ class ExpertBlock {
   u32 begin_, end_;
 
   explicit OXCCL_INLINE ExpertBlock(const ExpertArgs& args)
-      : args_(args), team_(args.team), channel_(team_, args.fingerprint) {
+      : args_(args), comm_(args.comm), channel_(comm_, args.fingerprint) {
     u32 share = (args.tokens + gridDim.x - 1) / gridDim.x;
     begin_ = least(blockIdx.x * share, args.tokens), end_ = least(begin_ + share, args.tokens);
   }
@@ -44,7 +44,7 @@ class ExpertBlock {
     if (!args_.receives) return is_healthy;
     channel_.send_headers<1 + kFingerprint>(Introduction{args_.fingerprint}, is_healthy);
     if (args_.ring && blockIdx.x == 0 && threadIdx.x == 0) {
-      announce_start(team_, args_.fingerprint, call_number(team_, channel_.number()));
+      announce_start(comm_, args_.fingerprint, call_number(comm_, channel_.number()));
     }
     return is_healthy;
   }
@@ -89,7 +89,7 @@ class ExpertBlock {
 
   // For threads that have met bad data. Always false.
   OXCCL_INLINE bool refuse(u32 fault, u32 first, u64 second) const {
-    report_once(team_, true, [&] { report(team_, fault, args_.fingerprint, first, second); });
+    report_once(comm_, true, [&] { report(comm_, fault, args_.fingerprint, first, second); });
     return false;
   }
 
@@ -98,7 +98,7 @@ class ExpertBlock {
   // By one thread. The progress thread tells of a peer that takes nothing, so this wait has no report of its own.
   OXCCL_INLINE bool await_puts(u64 count) const {
     for (Spin spin = {}; !queue().has_done(count);) {
-      if (spin.is_due() && must_give_up(team_)) return false;
+      if (spin.is_due() && must_give_up(comm_)) return false;
     }
     return true;
   }
@@ -126,7 +126,7 @@ class ExpertBlock {
       bool ok = true;
       OXCCL_ROLLED for (u32 sender = threadIdx.x; ok && sender < args_.ranks; sender += kThreads) {
         const ExpertPeer from = peer(sender);
-        bool is_passed_on = has_gateways && !from.window && from.signaller != team_.rank;
+        bool is_passed_on = has_gateways && !from.window && from.signaller != comm_.rank;
         if (is_passed_on != (pass == 1)) continue;
         bool is_remote = !from.window && !is_passed_on;
         ok = await_signal(sender, is_remote, from.signaller, signal_value(stamp));
@@ -179,8 +179,8 @@ class ExpertBlock {
     u64 found;
     for (Spin spin = {}; ((found = load_acquire(args_.window + signal_from(sender))) ^ wanted) >> kStampBits;) {
       // The host knows the call's number.
-      bool goes_on = is_remote ? spin.again_for_remote(team_, args_.fingerprint, sender, 1)
-                               : spin.again(team_, args_.fingerprint, signaller, kData);
+      bool goes_on = is_remote ? spin.again_for_remote(comm_, args_.fingerprint, sender, 1)
+                               : spin.again(comm_, args_.fingerprint, signaller, kData);
       if (!goes_on) return false;
     }
     return found == wanted || refuse(kFaultOtherRoute, sender, 0);

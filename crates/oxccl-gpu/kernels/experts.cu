@@ -5,13 +5,13 @@
 using namespace oxccl;
 
 OXCCL_KERNEL(oxccl_dispatch, ExpertArgs) {
-  start_block(args.team);
+  start_block(args.comm);
   Dispatch(args).run();
-  count_finished_block(args.team);
+  count_finished_block(args.comm);
 }
 
 OXCCL_KERNEL(oxccl_combine, ExpertArgs) {
-  start_block(args.team);
+  start_block(args.comm);
   Combine(args).run();
-  count_finished_block(args.team);
+  count_finished_block(args.comm);
 }

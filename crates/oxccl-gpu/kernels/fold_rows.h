@@ -71,13 +71,13 @@ class WideRows {
   }
 };
 
-// By wave `wave` of `kTeamWaves`. `work` is a reduce-copy, most of whose sources are aligned after `head` bytes.
-template <u32 kTeamWaves, class Work>
+// By wave `wave` of `kWorkWaves`. `work` is a reduce-copy, most of whose sources are aligned after `head` bytes.
+template <u32 kWorkWaves, class Work>
 OXCCL_COLD void fold_rows(const Work& work, Arithmetic args, Passage passage, u32 head, u32 wave) {
   const u32 size_shift = kTypeSizeShifts >> 2 * args.data_type & 3, tile_bytes = kPackRowBytes << least(size_shift, 2u);
   // The first tile is only the head, so that the others have the sources aligned.
   const u32 lead = head && head % (1 << size_shift) == 0 ? tile_bytes - head : 0;
-  OXCCL_ROLLED for (u64 start = wave * tile_bytes; start < work.bytes + lead; start += kTeamWaves * tile_bytes) {
+  OXCCL_ROLLED for (u64 start = wave * tile_bytes; start < work.bytes + lead; start += kWorkWaves * tile_bytes) {
     const u64 tile = start ? start - lead : 0;
     const u32 length = u32(least(work.bytes, start + tile_bytes - lead) - tile), whole = length / 16 * 16;
     auto rows_of = [&](u32 source) { return load_any_rows(work.sources[source] + tile, length); };

@@ -1,4 +1,4 @@
-// An allreduce in packets whose result goes from the packets into the norm, and never to memory.
+// An allreduce in LL whose result goes from the packets into the norm, and never to memory.
 //
 // A block has whole tokens. Two ranks swap their shares. More ranks send each slice to its owner, which sends the sum
 // to all; there a rank posts to itself as it does to its peers.
@@ -15,12 +15,12 @@ class FusedNorm {
   enum Hop : u32 { kResults, kSlices };
 
   const NormArgs& args_;
-  const Team& team_;
+  const KernelComm& comm_;
   Channel channel_;
 
  public:
   explicit OXCCL_INLINE FusedNorm(const NormArgs& args)
-      : args_(args), team_(args.team), channel_(team_, args.fingerprint) {}
+      : args_(args), comm_(args.comm), channel_(comm_, args.fingerprint) {}
 
   OXCCL_INLINE void run() {
     // The barrier keeps an output in place from overtaking another thread's read of the input.
@@ -42,12 +42,12 @@ class FusedNorm {
 
   // Multiplying by the inverse is exact for the few cache lines of a share.
   OXCCL_INLINE u32 owner_of(u32 at) const {
-    return kIsPair ? 1 - team_.rank : u32(u64(at / kShareAlignment) * args_.inverse_slice >> 31);
+    return kIsPair ? 1 - comm_.rank : u32(u64(at / kShareAlignment) * args_.inverse_slice >> 31);
   }
 
   // The packets for the low units of a hop lie side by side, and so do those for the high units.
   OXCCL_INLINE u64 place(u32 rank, Hop hop, u32 at, u32 half) const {
-    return channel_.packet_area(rank) + (team_.headers_bytes + (2 * hop + half) * args_.plane_bytes + at);
+    return channel_.ll_area(rank) + (comm_.headers_bytes + (2 * hop + half) * args_.plane_bytes + at);
   }
 
   OXCCL_INLINE bool send() {
@@ -68,7 +68,7 @@ class FusedNorm {
         if (at >= bytes()) break;
         u32 owner = owner_of(at);
         u64 to = kIsPair ? place(owner, kResults, at, 0)
-                         : place(owner, kSlices, at + (team_.rank - owner) * args_.slice_bytes, 0);
+                         : place(owner, kSlices, at + (comm_.rank - owner) * args_.slice_bytes, 0);
         send_packet(to, packs[i].low, channel_.flag());
         send_packet(to + args_.plane_bytes, packs[i].high, channel_.flag());
       }
@@ -90,7 +90,7 @@ class FusedNorm {
         units[i] = unit_of(packets[i]);
       }
       if (missing == kMost) return true;
-      if (!spin.again(team_, args_.fingerprint, sender_of(least(missing, count - 1)), kData)) break;
+      if (!spin.again(comm_, args_.fingerprint, sender_of(least(missing, count - 1)), kData)) break;
     }
     OXCCL_UNROLL for (u32 i = 0; i < kMost; i++) units[i] = 0;
     return false;
@@ -98,22 +98,22 @@ class FusedNorm {
 
   // A thread for each unit of this rank's slice.
   OXCCL_INLINE bool reduce_slice() const {
-    u32 start = least(team_.rank * args_.slice_bytes, bytes()), length = least(args_.slice_bytes, bytes() - start);
+    u32 start = least(comm_.rank * args_.slice_bytes, bytes()), length = least(args_.slice_bytes, bytes() - start);
     OXCCL_ROLLED for (u32 index = sizeof(Pack) * threadIdx.x; index < 2 * length; index += sizeof(Pack) * kThreads) {
       u32 half = index >= length, at = index - half * length;
-      u64 from = place(team_.rank, kSlices, at, half), units[kFusedRanks], result;
+      u64 from = place(comm_.rank, kSlices, at, half), units[kFusedRanks], result;
       auto address_of = [&](u32 sender) { return from + sender * args_.slice_bytes; };
-      if (!await_units(units, team_.ranks, address_of, [](u32 sender) { return sender; })) return false;
+      if (!await_units(units, comm_.ranks, address_of, [](u32 sender) { return sender; })) return false;
       with_plain_format(args_, [&](auto format) {
         Accumulator<decltype(format)> sum;
         sum.start(units[0]);
         OXCCL_UNROLL for (u32 sender = 1; sender < kFusedRanks; sender++) {
-          if (sender < team_.ranks) sum.add(units[sender]);
+          if (sender < comm_.ranks) sum.add(units[sender]);
         }
         result = sum.finish_times(1);
       });
-      OXCCL_ROLLED for (u32 distance = 0; distance < team_.ranks; distance++) {
-        send_packet(place(rank_after(team_, distance), kResults, start + at, half), result, channel_.flag());
+      OXCCL_ROLLED for (u32 distance = 0; distance < comm_.ranks; distance++) {
+        send_packet(place(rank_after(comm_, distance), kResults, start + at, half), result, channel_.flag());
       }
     }
     return true;
@@ -123,7 +123,7 @@ class FusedNorm {
     static_assert(kLanePacks == 2);
     LanePacks own = {};
     if (kIsPair) own = Access::read_lane(args_, args_.input + (begin() + token), at);
-    u64 from = place(team_.rank, kResults, token + at, 0), units[4];
+    u64 from = place(comm_.rank, kResults, token + at, 0), units[4];
     auto address_of = [&](u32 i) { return from + i % 2 * args_.plane_bytes + i / 2 * kLaneStride; };
     auto sender_of = [&](u32 i) { return owner_of(token + at + i / 2 * kLaneStride); };
     bool has_both = at + kLaneStride < args_.row_bytes,
@@ -135,7 +135,7 @@ class FusedNorm {
   }
 
   OXCCL_INLINE void abandon() const {
-    announce_failure(team_);
+    announce_failure(comm_);
     poison(args_.output + begin(), bytes(), args_.data_type);
     poison(args_.new_residual + begin(), bytes(), args_.data_type);
     if constexpr (Access::kQuantizes) poison(args_.fp8 + begin() / 2, bytes() / 2, kTypeF8E4M3);

@@ -10,10 +10,10 @@
 using namespace oxccl;
 
 struct GinArgs {
-  Team team;
-  // Its team has only the number of ranks.
+  KernelComm comm;
+  // Its communicator has only the number of ranks.
   CollectiveArgs call;
-  ncclDevComm comm;
+  ncclDevComm dev_comm;
   // A window's slot plus one, above an offset; zero if the buffer is in none.
   u64 input_place, output_place;
   // Among the resources, each block has a word from each rank, and then its boxes.
@@ -40,14 +40,14 @@ struct Round {
 
 struct Block {
   const GinArgs& args;
-  const ncclDevComm& comm = args.comm;
-  const u32 rank = comm.rank, ranks = comm.nRanks;
+  const ncclDevComm& dev_comm = args.dev_comm;
+  const u32 rank = dev_comm.rank, ranks = dev_comm.nRanks;
   // Whether all outputs are in one window, and whether, besides, no rank needs its outbox.
   bool lands_in_output = false, needs_no_box = false;
 
   // What this rank's proxy or NIC writes can be stopped when the call fails, but not a peer's stores or copy engines.
   OXCCL_INLINE bool may_land(u32 peer) const {
-    return lands_in_output && u32(device::Context{comm, 0}.lsa_rank_of(peer)) >= u32(comm.lsaSize);
+    return lands_in_output && u32(device::Context{dev_comm, 0}.lsa_rank_of(peer)) >= u32(dev_comm.lsaSize);
   }
 
   OXCCL_INLINE bool has_peer() const { return threadIdx.x < ranks && threadIdx.x != rank; }
@@ -55,45 +55,45 @@ struct Block {
   OXCCL_INLINE u64 slot(u32 box, u32 of) const {
     return word(kMaxRanks) + u64(box * ranks + of) * args.call.slot_bytes;
   }
-  OXCCL_INLINE u64 own(u64 offset) const { return comm.internal.resources + offset; }
+  OXCCL_INLINE u64 own(u64 offset) const { return dev_comm.internal.resources + offset; }
 
-  OXCCL_INLINE device::Place in_window(u64 place, u64 offset) const {
+  OXCCL_INLINE device::WindowByte in_window(u64 place, u64 offset) const {
     const u64 entry = (place & ~kStagesInput) >> device::kOffsetBits;
-    return {ncclWindow_t(comm.internal.windows + entry * comm.internal.windowBytes),
+    return {ncclWindow_t(dev_comm.internal.windows + entry * dev_comm.internal.windowBytes),
             (place & device::kNowhere) + offset};
   }
 
   // Waits for each peer's next signal, and until this rank's sources are free. False if the communicator has failed.
   OXCCL_INLINE bool end_hop() const {
-    const ncclGin gin(comm, blockIdx.x);
+    const ncclGin gin(dev_comm, blockIdx.x);
     if (has_peer()) {
       const u64 count = ++*gin.getSignalShadowPtr(threadIdx.x);
       // What a peer has handed to its proxy may arrive after the peer has left.
       const int peer =
-          comm.internal.lsaBackEnd == device::kProxy ? device::kAnyPeer : gin.context().lsa_rank_of(threadIdx.x);
-      const u64 report = args.team.device_status + kStatusHops + 8 * (blockIdx.x * kMaxRanks + threadIdx.x);
+          dev_comm.internal.lsaBackEnd == device::kProxy ? device::kAnyPeer : gin.context().lsa_rank_of(threadIdx.x);
+      const u64 report = args.comm.device_status + kStatusHops + 8 * (blockIdx.x * kMaxRanks + threadIdx.x);
       u32 polls = 0;
-      device::await(comm, peer, device::NoDeadline(), [&] {
+      device::await(dev_comm, peer, device::NoDeadline(), [&] {
         if (++polls % kSpinsPerCheck == 0) store_relaxed(report, count);
         return gin.readSignal(threadIdx.x) >= count;
       });
     }
     gin.flush(ncclCoopCta());
-    return !__syncthreads_or(device::has_given_up(comm));
+    return !__syncthreads_or(device::has_given_up(dev_comm));
   }
 
   OXCCL_INLINE bool swap_places() {
     const u64 own_word = args.output_place | (args.input_place ? 0 : kStagesInput);
     if (has_peer()) {
-      ncclGin(comm, blockIdx.x)
-          .putValue(ncclTeamWorld(comm), threadIdx.x, comm.resourceWindow, word(rank), own_word,
+      ncclGin(dev_comm, blockIdx.x)
+          .putValue(ncclTeamWorld(dev_comm), threadIdx.x, dev_comm.resourceWindow, word(rank), own_word,
                     ncclGin_StrongSignalInc{rank});
     }
     if (!end_hop()) return false;
     const u64 theirs = has_peer() ? load_relaxed(own(word(threadIdx.x))) : own_word;
     const bool differs = in_window(theirs, 0).window != in_window(own_word, 0).window;
     lands_in_output = !__syncthreads_or(differs || !args.output_place);
-    needs_no_box = !__syncthreads_or(theirs >> 63) && lands_in_output && comm.lsaSize == 1;
+    needs_no_box = !__syncthreads_or(theirs >> 63) && lands_in_output && dev_comm.lsaSize == 1;
     return true;
   }
 
@@ -142,15 +142,15 @@ struct Block {
     }
   }
 
-  OXCCL_INLINE device::Place destination(u32 peer, Hop hop, const Round& round, u32 inbox) const {
+  OXCCL_INLINE device::WindowByte destination(u32 peer, Hop hop, const Round& round, u32 inbox) const {
     if (hop != kScatter && may_land(peer)) return in_window(load_relaxed(own(word(peer))), round.offset(rank));
-    return {comm.resourceWindow, slot(inbox, rank)};
+    return {dev_comm.resourceWindow, slot(inbox, rank)};
   }
 
   // The address to which the block stores a piece itself, whatever the back end. Zero if the piece needs a put.
-  OXCCL_INLINE u64 stored_at(u32 peer, device::Place to, u64 bytes) const {
-    const u32 lsa_peer = device::Context{comm, 0}.lsa_rank_of(peer);
-    if (lsa_peer >= u32(comm.lsaSize) || bytes > comm.internal.storeBytes) return 0;
+  OXCCL_INLINE u64 stored_at(u32 peer, device::WindowByte to, u64 bytes) const {
+    const u32 lsa_peer = device::Context{dev_comm, 0}.lsa_rank_of(peer);
+    if (lsa_peer >= u32(dev_comm.lsaSize) || bytes > dev_comm.internal.storeBytes) return 0;
     const device::Part part = device::lsa_part(to.window, lsa_peer);
     return bytes && part.holds(to.offset, bytes) ? part.start + to.offset : 0;
   }
@@ -173,14 +173,14 @@ struct Block {
     __syncthreads();
     if (has_peer()) {
       const u32 peer = threadIdx.x, piece = hop == kGather ? rank : peer;
-      const device::Place to = destination(peer, hop, round, inbox);
-      device::Place from{comm.resourceWindow, slot(kOutbox, piece)};
+      const device::WindowByte to = destination(peer, hop, round, inbox);
+      device::WindowByte from{dev_comm.resourceWindow, slot(kOutbox, piece)};
       if (source_place) from = in_window(source_place, round.offset(piece));
       const u64 bytes = stored_at(peer, to, round.bytes(piece)) ? 0 : round.bytes(piece);
       // An empty piece may start past the end of its window.
-      ncclGin(comm, blockIdx.x)
-          .put(ncclTeamWorld(comm), peer, to.window, bytes ? to.offset : 0, from.window, bytes ? from.offset : 0, bytes,
-               ncclGin_StrongSignalInc{rank});
+      ncclGin(dev_comm, blockIdx.x)
+          .put(ncclTeamWorld(dev_comm), peer, to.window, bytes ? to.offset : 0, from.window, bytes ? from.offset : 0,
+               bytes, ncclGin_StrongSignalInc{rank});
     }
     if (!end_hop()) return false;
     if (hop == kScatter) return reduce(round, inbox), true;
@@ -194,7 +194,7 @@ struct Block {
 
   // `begin` to `end` is the block's share of each segment.
   OXCCL_INLINE bool run(u64 begin, const u64 end) {
-    if (__syncthreads_or(has_failed(args.team)) || !swap_places()) return false;
+    if (__syncthreads_or(has_failed(args.comm)) || !swap_places()) return false;
     const bool reduces = args.call.reduces;
     const u64 slot_bytes = args.call.slot_bytes;
     OXCCL_ROLLED
@@ -211,15 +211,15 @@ struct Block {
 };
 
 OXCCL_KERNEL(oxccl_gin_collective, GinArgs) {
-  start_block(args.team);
+  start_block(args.comm);
   const CollectiveArgs& call = args.call;
   const u64 begin = blockIdx.x * call.share_bytes, end = least(begin + call.share_bytes, call.segment_bytes);
   if (!Block{args}.run(begin, end)) {
-    announce_failure(args.team);
+    announce_failure(args.comm);
     OXCCL_ROLLED
-    for (u32 segment = 0; segment < (call.reduces ? 1 : call.team.ranks); ++segment) {
+    for (u32 segment = 0; segment < (call.reduces ? 1 : call.comm.ranks); ++segment) {
       poison(call.output + segment * call.segment_bytes + begin, end - begin, call.data_type);
     }
   }
-  count_finished_block(args.team);
+  count_finished_block(args.comm);
 }

@@ -7,7 +7,7 @@
 namespace oxccl {
 
 // Functions that are not inlined reach shared memory faster than a kernel's argument.
-__shared__ Team group_team;
+__shared__ KernelComm group_comm;
 // It opens with the `Group`. A description that does not fit is read where the host left it.
 __shared__ u64 group_words[kCachedGroupBytes / 8];
 __shared__ const u8* group_data;
@@ -33,7 +33,7 @@ OXCCL_INLINE void read_group(const GroupArgs& args) {
     group_words[i] = pair.low, group_words[i + 1] = pair.high;
   }
   if (threadIdx.x == kThreads - 1) {
-    group_team = args.team;
+    group_comm = args.comm;
     group_data = reinterpret_cast<const u8*>(args.bytes > kCachedGroupBytes ? args.spilled : u64(group_words));
   }
   __syncthreads();
@@ -99,7 +99,7 @@ struct PortChannel {
   // The progress thread tells of a peer that takes nothing, so this wait has no report of its own.
   OXCCL_INLINE bool flush(u64 count) const {
     for (Spin spin = {}; !has_done(count);) {
-      if (spin.is_due() && must_give_up(group_team)) return false;
+      if (spin.is_due() && must_give_up(group_comm)) return false;
     }
     return true;
   }

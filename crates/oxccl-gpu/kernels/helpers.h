@@ -31,7 +31,7 @@ OXCCL_INLINE u32 shares_of(const PhaseArgs& phase) {
 // By the whole block of a channel. The tickets count up to zero, so that a word at rest has none.
 OXCCL_COLD void offer_moves(u32 phase, u32 shares) {
   u64 offer = offer_of(blockIdx.x);
-  OXCCL_ROLLED for (u32 i = threadIdx.x; i < group_team.ranks * kHeaderFields; i += kThreads) {
+  OXCCL_ROLLED for (u32 i = threadIdx.x; i < group_comm.ranks * kHeaderFields; i += kThreads) {
     store_relaxed(offer + kOfferHeaders + 8 * i, headers[i / kHeaderFields][i % kHeaderFields]);
   }
   if (threadIdx.x == 0) {
@@ -50,7 +50,7 @@ OXCCL_COLD void offer_moves(u32 phase, u32 shares) {
 // By the whole block of a helper that has a ticket. The offer stays as it is until that share is done.
 OXCCL_INLINE void read_offer() {
   u64 offer = offer_of(offer_channel);
-  OXCCL_ROLLED for (u32 i = threadIdx.x; i < group_team.ranks * kHeaderFields; i += kThreads) {
+  OXCCL_ROLLED for (u32 i = threadIdx.x; i < group_comm.ranks * kHeaderFields; i += kThreads) {
     headers[i / kHeaderFields][i % kHeaderFields] = load_relaxed(offer + kOfferHeaders + 8 * i);
   }
   if (threadIdx.x != 0) return;
@@ -92,7 +92,7 @@ OXCCL_COLD Taken take_share() {
     if (!helps) return kNoMore;
     if (__syncthreads_or(threadIdx.x == 0 && u32(load_relaxed(ended_channels())) == group().collective_blocks))
       return kNoMore;
-    if (backlog && (__syncthreads_or(!may_start(group_team)) || !serve_transfers(false))) return kTransfersFailed;
+    if (backlog && (__syncthreads_or(!may_start(group_comm)) || !serve_transfers(false))) return kTransfersFailed;
   }
 }
 

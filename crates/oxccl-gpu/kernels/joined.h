@@ -25,10 +25,10 @@ OXCCL_INLINE u32 joined_call_at(u32 offset) {
 
 // As `abandon`.
 OXCCL_COLD void abandon_joined() {
-  const CollectiveArgs& args = running_part.args.packets.call;
-  announce_failure(args.team);
+  const CollectiveArgs& args = running_part.args.ll.call;
+  announce_failure(args.comm);
   Piece share = share_of(args);
-  u32 segments = !receives(args, args.team.rank) ? 0 : args.output_stride ? args.team.ranks : 1;
+  u32 segments = !receives(args, args.comm.rank) ? 0 : args.output_stride ? args.comm.ranks : 1;
   for (u32 index = 0; index < running_part.call_count; index++) {
     const JoinedCall& call = running_part.calls[index];
     u64 from = share.offset > call.start ? share.offset - call.start : 0;

@@ -78,12 +78,12 @@ class Cursor {
     u32 staged = place.offset * chunk.piece_bytes + in_move_ * growth, spread = chunk.flag ? 2 : 1;
     if (place.area == kAreaNet) return chunk.net + staged;
     if (place.area == kAreaInbox || place.area == kAreaOutbox) {
-      u32 at = place.area == kAreaInbox ? group_team.rank : place.rank;
-      u64 area = place.area == kAreaInbox ? chunk.inbox : heap_of(group_team, at) + chunk.outbox;
-      return area + spread * staged + (chunk.flag ? 0 : link_offset(group_team, at, place.rank));
+      u32 at = place.area == kAreaInbox ? group_comm.rank : place.rank;
+      u64 area = place.area == kAreaInbox ? chunk.inbox : heap_of(group_comm, at) + chunk.outbox;
+      return area + spread * staged + (chunk.flag ? 0 : link_offset(group_comm, at, place.rank));
     }
     u64 buffer = place.area == kAreaInput ? call_.input : call_.output;
-    if (place.rank != group_team.rank)
+    if (place.rank != group_comm.rank)
       buffer = headers[place.rank][place.area == kAreaInput ? kInputAddress : kOutputAddress];
     return buffer + place.offset * bytes_of(call_.call) + in_call_;
   }
@@ -114,7 +114,7 @@ class Cursor {
     constexpr u32 kBatch = 4, kRow = 16 * kWave;
     PlaceArgs to = place(1);
     u64 from = chunk.inbox + chunk.bucket->multicast + place(0).offset * chunk.piece_bytes + in_move_;
-    u64 copies = heap_of(group_team, group_team.rank) + chunk.outbox + chunk.bucket->multicast;
+    u64 copies = heap_of(group_comm, group_comm.rank) + chunk.outbox + chunk.bucket->multicast;
     u64 target = to.area == kAreaOutput ? address(to, 1) : copies + to.offset * chunk.piece_bytes + in_move_;
     fence_aliases();
     OXCCL_ROLLED for (u32 at = 16 * lane_index(); at < bytes; at += kBatch * kRow) {
@@ -196,7 +196,7 @@ class Cursor {
       OXCCL_UNROLL for (u32 i = 0; i < kBatch; i++) {
         if (!(awaited >> i & 1)) continue;
         u32 peer = place(first + i).rank;
-        if (!await_packet(group_team, group().fingerprint, peer, kData, units.of[i], chunk.flag, packets[i]))
+        if (!await_packet(group_comm, group().fingerprint, peer, kData, units.of[i], chunk.flag, packets[i]))
           return false;
         units.of[i] = unit_of(packets[i]);
       }

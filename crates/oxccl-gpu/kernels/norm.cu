@@ -6,23 +6,23 @@ using namespace oxccl;
 
 template <bool kIsPair, class Access>
 OXCCL_INLINE void run_fused(const NormArgs& args) {
-  start_block(args.team);
+  start_block(args.comm);
   FusedNorm<kIsPair, Access>(args).run();
-  count_finished_block(args.team);
+  count_finished_block(args.comm);
 }
 
 // Follows an ordinary allreduce, whose result is its input. It waits for nobody, so it may fill the GPU. The NaN of a
 // failed allreduce carries over into both outputs.
 template <class Access>
 OXCCL_INLINE void run_local(const NormArgs& args) {
-  start_block(args.team);
+  start_block(args.comm);
   for (u64 row = u64(blockIdx.x) * args.row_bytes; row < args.bytes; row += u64(gridDim.x) * args.row_bytes) {
     normalize_token<Access>(args, row, true, [&](u32 at, LanePacks& sums) {
       sums = Access::read_lane(args, args.input + row, at);
       return true;
     });
   }
-  count_finished_block(args.team);
+  count_finished_block(args.comm);
 }
 
 OXCCL_KERNEL(oxccl_norm_2, NormArgs) { run_fused<true, Rows<true>>(args); }
@@ -37,8 +37,8 @@ OXCCL_KERNEL(oxccl_fp8_local_norm, NormArgs) { run_local<QuantizedRows>(args); }
 
 // Follows an ordinary allreduce, and leaves the output of a failed one as it is.
 OXCCL_KERNEL(oxccl_fold_bias, BiasArgs) {
-  start_block(args.team);
-  const u64 end = load_relaxed(args.team.state + kStateGaveUp) ? 0 : args.bytes, stride = u64(gridDim.x) * kThreads;
+  start_block(args.comm);
+  const u64 end = load_relaxed(args.comm.state + kStateGaveUp) ? 0 : args.bytes, stride = u64(gridDim.x) * kThreads;
   const u64 first = u64(blockIdx.x) * kThreads + threadIdx.x;
   const Reduction reduction = reduction_of_node(args.data_type, args.op, 2, 1, true);
   const u64 packs = reduction.plain_sum_factor != 0 && (args.output | args.bias) % 16 == 0 ? end / 16 : 0;
@@ -55,5 +55,5 @@ OXCCL_KERNEL(oxccl_fold_bias, BiasArgs) {
     const Units units = {{load_unit(args.output + at, left), load_unit(args.bias + at, left)}};
     store_unit(args.output + at, left, fold_batch(reduction.arithmetic, units, 0, 2, Fold{}).result());
   }
-  count_finished_block(args.team);
+  count_finished_block(args.comm);
 }

@@ -3,13 +3,13 @@
 #pragma once
 
 #include "backlog.h"
-#include "packet_collective.h"
+#include "ll_collective.h"
 
 namespace oxccl {
 
 template <Shape kShape, u32 kBatch>
-OXCCL_INLINE void run_packets(bool may_admit) {
-  PacketCollective<kShape, kBatch, kJoinedCalls>(running_part.args.packets).run(may_admit && !group_team.is_eager);
+OXCCL_INLINE void run_ll(bool may_admit) {
+  LlCollective<kShape, kBatch, kJoinedCalls>(running_part.args.ll).run(may_admit && !group_comm.is_eager);
 }
 
 constexpr u32 kArgsWords = sizeof(PartArgs) / 8, kFetchedParts = 4;
@@ -49,7 +49,7 @@ OXCCL_INLINE void run_parts(const GroupArgs& args) {
   u32 index = group_at<u32>(group().task_starts)[least<u32>(blockIdx.x, group().collective_blocks)];
   bool has_part = has_collectives() && is_own_part(index);
   has_part ? read_part(args, index) : __syncthreads();
-  start_group(args.team);
+  start_group(args.comm);
   while (has_part) {
     has_part = is_own_part(++index);
     run_part(!has_part);
@@ -58,7 +58,7 @@ OXCCL_INLINE void run_parts(const GroupArgs& args) {
     __syncthreads();
     read_part(args, index);
   }
-  finish_group(args, !has_collectives() || !has_backlog() || !__syncthreads_or(!may_start(group_team)));
+  finish_group(args, !has_collectives() || !has_backlog() || !__syncthreads_or(!may_start(group_comm)));
 }
 
 }  // namespace oxccl

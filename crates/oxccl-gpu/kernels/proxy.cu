@@ -8,7 +8,7 @@ namespace oxccl {
 constexpr u32 kAwaits = 5;
 
 struct RemoteArgs {
-  Team team;
+  KernelComm comm;
   u64 counts, ring, depth, count;
   device::Descriptor descriptors[32];
 };
@@ -20,11 +20,11 @@ struct StampArgs {
 
 // `on_delay` runs once, if the wait is long.
 template <class Ready, class Delayed>
-OXCCL_INLINE bool await_or_fail(const Team& team, Ready is_ready, Delayed on_delay) {
+OXCCL_INLINE bool await_or_fail(const KernelComm& comm, Ready is_ready, Delayed on_delay) {
   for (u64 misses = 1; !is_ready(); ++misses) {
     relax();
     if (misses % kSpinsPerCheck) continue;
-    if (has_failed(team) || load_relaxed(team.device_status + kStatusAbort)) return false;
+    if (has_failed(comm) || load_relaxed(comm.device_status + kStatusAbort)) return false;
     if (misses == kSpinsPerCheck) on_delay();
   }
   return true;
@@ -35,7 +35,7 @@ OXCCL_INLINE device::Queue queue_of(const RemoteArgs& args) { return {args.count
 OXCCL_INLINE bool post(const RemoteArgs& args, const device::Descriptor& descriptor) {
   device::Queue queue = queue_of(args);
   u64 ticket = queue.take_ticket();
-  bool has_room = await_or_fail(args.team, [&] { return queue.has_room_for(ticket); }, [] {});
+  bool has_room = await_or_fail(args.comm, [&] { return queue.has_room_for(ticket); }, [] {});
   if (has_room) queue.write(ticket, descriptor);
   return has_room;
 }
@@ -46,7 +46,7 @@ OXCCL_INLINE bool put(const RemoteArgs& args) {
     if (!post(args, args.descriptors[index])) return false;
   }
   u64 end = queue_of(args).tickets();
-  return await_or_fail(args.team, [&] { return queue_of(args).has_done(end); }, [] {});
+  return await_or_fail(args.comm, [&] { return queue_of(args).has_done(end); }, [] {});
 }
 
 // Here `local` is where a signal arrives, and `remote` where this rank counts those that it has awaited.
@@ -56,7 +56,7 @@ OXCCL_INLINE bool wait(const RemoteArgs& args) {
     u64 least = load_relaxed(wanted.remote) + wanted.addend;
     store_relaxed(wanted.remote, least);
     auto tell_proxy = [&] { post(args, {kAwaits, wanted.peer, 0, 0, 0, wanted.signal, least, 0}); };
-    if (!await_or_fail(args.team, [&] { return load_acquire(wanted.local) >= least; }, tell_proxy)) return false;
+    if (!await_or_fail(args.comm, [&] { return load_acquire(wanted.local) >= least; }, tell_proxy)) return false;
   }
   return true;
 }
@@ -66,11 +66,11 @@ OXCCL_INLINE bool wait(const RemoteArgs& args) {
 using namespace oxccl;
 
 OXCCL_KERNEL(oxccl_remote, RemoteArgs) {
-  start_block(args.team);
+  start_block(args.comm);
   bool ok =
-      threadIdx.x != 0 || (!has_failed(args.team) && (args.descriptors[0].flags == kAwaits ? wait(args) : put(args)));
-  if (__syncthreads_or(!ok)) announce_failure(args.team);
-  count_finished_block(args.team);
+      threadIdx.x != 0 || (!has_failed(args.comm) && (args.descriptors[0].flags == kAwaits ? wait(args) : put(args)));
+  if (__syncthreads_or(!ok)) announce_failure(args.comm);
+  count_finished_block(args.comm);
 }
 
 // Raises a word on each peer in the way of a signal.

@@ -11,8 +11,8 @@ namespace oxccl {
 // Many streams of this length come from memory 2 to 3% faster if the cache does not drop their lines early.
 constexpr u32 kLongStreamBytes = 512 << 10;
 
-// With room for `kMost` buffers on each side, and shared out among `kTeamWaves` consecutive waves.
-template <u32 kMost, u32 kTeamWaves>
+// With room for `kMost` buffers on each side, and shared out among `kWorkWaves` consecutive waves.
+template <u32 kMost, u32 kWorkWaves>
 struct BasicReduceCopy {
   u64 sources[kMost], destinations[kMost];
   u64 bytes;
@@ -30,7 +30,7 @@ struct BasicReduceCopy {
     for (u32 i = 0; i < destination_count; i++) differences |= u32(destinations[i]) ^ first;
     const u32 address_bits = first | differences;
     if (!args.reduces) {
-      return copy_tiles(sources[0], destinations, destination_count, own_wave() * kTileBytes, kTeamWaves * kTileBytes,
+      return copy_tiles(sources[0], destinations, destination_count, own_wave() * kTileBytes, kWorkWaves * kTileBytes,
                         bytes, address_bits, passage);
     }
     const float factor = args.plain_sum_factor;
@@ -42,12 +42,12 @@ struct BasicReduceCopy {
                                                                 : u32(destinations[0]);
     const u32 head = u32(least<u64>(bytes, (0 - anchor) % 16));
     if (!is_plain || !(are_alike || (kSumsMisaligned && source_count <= kLoadsInFlight))) {
-      return fold_rows<kTeamWaves>(*this, args.arithmetic, passage, head, own_wave());
+      return fold_rows<kWorkWaves>(*this, args.arithmetic, passage, head, own_wave());
     }
     const u64 end = bytes - (bytes - head) % 16;
     with_plain_format(args.arithmetic, [&](auto format) {
       // The last wave has the fewest packs.
-      if ((head || end < bytes) && own_wave() == kTeamWaves - 1) sum_edges<decltype(format)>(head, end, factor);
+      if ((head || end < bytes) && own_wave() == kWorkWaves - 1) sum_edges<decltype(format)>(head, end, factor);
       if (are_alike) sum<decltype(format)>(head, end, factor, passage);
     });
     if constexpr (kSumsMisaligned) {
@@ -56,7 +56,7 @@ struct BasicReduceCopy {
   }
 
  private:
-  static OXCCL_INLINE u32 own_wave() { return kTeamWaves == 1 ? 0 : wave_index(); }
+  static OXCCL_INLINE u32 own_wave() { return kWorkWaves == 1 ? 0 : wave_index(); }
 
   // A lane for each element ahead of `head` or from `end` on.
   template <class Format>
@@ -99,7 +99,7 @@ struct BasicReduceCopy {
   OXCCL_INLINE void sum_packs(u32 begin, u64 end, float factor, Passage passage) const {
     constexpr u32 kBatch = kLoadsInFlight / kPacks, kRow = 16 * kWave;
     u32 count = source_count;
-    for (u64 at = begin + own_wave() * kPacks * kRow + 16 * lane_index(); at < end; at += kTeamWaves * kPacks * kRow) {
+    for (u64 at = begin + own_wave() * kPacks * kRow + 16 * lane_index(); at < end; at += kWorkWaves * kPacks * kRow) {
       u32 left = u32(least<u64>(end - at, kPacks * kRow));
       Accumulator<Format> low = {}, high = {};
       Pack results[kPacks] = {};
@@ -151,7 +151,7 @@ struct BasicReduceCopy {
     const u32 lane = least(lane_index(), kBatch), at = 16 * lane_index(), count = source_count;
     u32 misaligned = 0;
     OXCCL_ROLLED for (u32 s = 0; s < count; s++) misaligned |= u32((sources[s] + begin) % 16 != 0) << s;
-    OXCCL_ROLLED for (u64 tile = begin + own_wave() * kBytes; tile + 16 <= bytes; tile += kTeamWaves * kBytes) {
+    OXCCL_ROLLED for (u64 tile = begin + own_wave() * kBytes; tile + 16 <= bytes; tile += kWorkWaves * kBytes) {
       const u32 length = u32(least<u64>(bytes - tile, kBytes)) / 16 * 16;
       Pack packs[kBatch][kRows] = {}, results[kRows];
       OXCCL_UNROLL for (u32 s = 0; s < kBatch; s++) {

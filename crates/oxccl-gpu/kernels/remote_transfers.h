@@ -37,7 +37,7 @@ class RemoteQueue {
     put.peer = kNoPeer;
     bool ok = true, has_moved = is_send(transfer_->call) ? prepare_send(move, put) : prepare_receive(move, put, ok);
     Spin spin = {state_.misses, state_.verdict};
-    ok = ok && (has_moved || spin.again_for_remote(group_team, transfer_->call, peer(), message_number()));
+    ok = ok && (has_moved || spin.again_for_remote(group_comm, transfer_->call, peer(), message_number()));
     state_.misses = has_moved ? 0 : spin.misses, state_.verdict = has_moved ? u32(kKeepWaiting) : spin.verdict;
     if (has_moved && state_.has_header && state_.moved == share().bytes) {
       state_.next++, state_.transfers++;
@@ -172,7 +172,7 @@ class RemoteQueue {
       u64 header = read(header_of(peer()));
       if (header == 0 || peer_of(header) != (state_.transfers + 1) % kMaxWorld) return false;
       if (!fits(header, call)) {
-        report_transfer_mismatch(group_team, kFaultRemoteTransferMismatch, call, header, state_.transfers + 1);
+        report_transfer_mismatch(group_comm, kFaultRemoteTransferMismatch, call, header, state_.transfers + 1);
         return ok = false;
       }
       from = cell_of(peer()), bytes = is_eager() ? bytes : 0;
@@ -209,7 +209,7 @@ OXCCL_INLINE bool step_remote_transfers(bool is_fresh, bool& is_busy) {
     }
     if (__syncthreads_or(!ok)) return false;
     bool has_moved = false;
-    carry_out(group_team, count, has_moved);
+    carry_out(group_comm, count, has_moved);
     is_busy |= __syncthreads_or(has_more);
     u32 before = 0, total = 0;
     if (own < count) {

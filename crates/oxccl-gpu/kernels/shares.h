@@ -34,9 +34,9 @@ OXCCL_INLINE Piece slice_of(const CollectiveArgs& args, Piece chunk, u32 rank, u
 OXCCL_INLINE bool combines(const CollectiveArgs& args) { return args.reduces || args.two_shot; }
 
 // The rank `distance` places after this one. Starting there keeps ranks from all writing to the same peer at once.
-OXCCL_INLINE u32 rank_after(const Team& team, u32 distance) {
-  u32 rank = team.rank + distance;
-  return rank < team.ranks ? rank : rank - team.ranks;
+OXCCL_INLINE u32 rank_after(const KernelComm& comm, u32 distance) {
+  u32 rank = comm.rank + distance;
+  return rank < comm.ranks ? rank : rank - comm.ranks;
 }
 
 OXCCL_INLINE Introduction introduce(const CollectiveArgs& args) {
@@ -46,10 +46,10 @@ OXCCL_INLINE Introduction introduce(const CollectiveArgs& args) {
 }
 
 OXCCL_COLD void abandon(const CollectiveArgs& args) {
-  announce_failure(args.team);
-  if (!receives(args, args.team.rank)) return;
+  announce_failure(args.comm);
+  if (!receives(args, args.comm.rank)) return;
   Piece share = share_of(args);
-  for (u32 segment = 0; segment < (args.output_stride ? args.team.ranks : 1); segment++) {
+  for (u32 segment = 0; segment < (args.output_stride ? args.comm.ranks : 1); segment++) {
     poison(args.output + segment * args.output_stride + share.offset, share.bytes, args.data_type);
   }
 }

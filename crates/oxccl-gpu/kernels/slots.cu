@@ -11,7 +11,7 @@ OXCCL_KERNEL(oxccl_reduce_slots, SlotArgs) {
   u32 sender = threadIdx.x;
   if (sender < call.senders) {
     work.sources[sender] =
-        (sender == call.team.rank ? call.input : args.slots + sender * args.slot_bytes) + share.offset;
+        (sender == call.comm.rank ? call.input : args.slots + sender * args.slot_bytes) + share.offset;
   }
   if (sender == 0) {
     work.destinations[0] = call.output + share.offset;

@@ -8,10 +8,10 @@ using namespace oxccl;
 template <u32 kBatch>
 OXCCL_INLINE void run_small_part(bool is_last) {
   if constexpr (kBatch > 2) {
-    if (running_part.args.shape == kTwoShot) return run_packets<kTwoShot, kBatch>(is_last);
+    if (running_part.args.shape == kTwoShot) return run_ll<kTwoShot, kBatch>(is_last);
   }
-  if (running_part.args.shape == kReduction) return run_packets<kReduction, kBatch>(is_last);
-  run_packets<kConcatenation, kBatch>(is_last);
+  if (running_part.args.shape == kReduction) return run_ll<kReduction, kBatch>(is_last);
+  run_ll<kConcatenation, kBatch>(is_last);
 }
 
 OXCCL_KERNEL(oxccl_small_parts_2, GroupArgs) { run_parts<run_small_part<2>>(args); }

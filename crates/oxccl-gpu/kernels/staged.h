@@ -28,8 +28,8 @@ class StagedStep {
         channel_(channel),
         index_(index),
         distance_(distance),
-        rank_(args.team.rank),
-        peer_(rank_after(args.team, distance)) {}
+        rank_(args.comm.rank),
+        peer_(rank_after(args.comm, distance)) {}
 
   // The list of copies has no gaps, which keeps the waves evenly loaded.
   OXCCL_INLINE void describe(Step& step) const {
@@ -44,7 +44,7 @@ class StagedStep {
 
  private:
   OXCCL_INLINE bool is_self() const { return distance_ == 0; }
-  OXCCL_INLINE u32 peers() const { return args_.team.ranks - 1; }
+  OXCCL_INLINE u32 peers() const { return args_.comm.ranks - 1; }
 
   // Whether all receivers want a sender's whole chunk.
   OXCCL_INLINE bool posts_input() const { return !args_.two_shot && args_.input_stride == 0 && args_.receivers > 1; }
@@ -73,7 +73,7 @@ class StagedStep {
   // The peer's place among the ranks other than `absent`, counted from this rank. `kMaxRanks` leaves none out.
   OXCCL_INLINE u32 position_without(u32 absent) const {
     if (absent == kMaxRanks) return distance_;
-    return index_among_peers(distance_, absent + (absent < rank_ ? args_.team.ranks : 0) - rank_);
+    return index_among_peers(distance_, absent + (absent < rank_ ? args_.comm.ranks : 0) - rank_);
   }
 
   OXCCL_INLINE u32 list_sends(Fork* copies) const {

@@ -10,7 +10,7 @@ namespace oxccl {
 
 // By the thread for `distance`, below the number of ranks.
 OXCCL_INLINE void describe_zero_copy(const CollectiveArgs& args, u32 distance, Step& step) {
-  u32 rank = args.team.rank, peer = rank_after(args.team, distance);
+  u32 rank = args.comm.rank, peer = rank_after(args.comm, distance);
   bool is_self = distance == 0;
   u64 input = is_self ? args.input : headers[peer][kInputAddress];
   u64 output = is_self ? args.output : headers[peer][kOutputAddress];

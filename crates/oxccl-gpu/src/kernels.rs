@@ -32,8 +32,8 @@ static HEADERS: LazyLock<Vec<(&str, &str)>> = LazyLock::new(|| {
         "multicast.h",
         "norm.h",
         "one_sided.h",
-        "packet_collective.h",
-        "packets.h",
+        "ll_collective.h",
+        "ll.h",
         "parts.h",
         "platform.h",
         "platform_device_api.h",
@@ -76,8 +76,8 @@ macro_rules! programs {
 }
 
 programs! {
-    "packets.cu": concatenate_2, concatenate_8, reduce_2, reduce_8, two_shot_8, any_packets;
-    "ragged_packets.cu": ragged_concatenate_2, ragged_concatenate_8, ragged_reduce_2, ragged_reduce_8, ragged_two_shot_8;
+    "ll.cu": concatenate_2, concatenate_8, reduce_2, reduce_8, two_shot_8, any_ll;
+    "ragged_ll.cu": ragged_concatenate_2, ragged_concatenate_8, ragged_reduce_2, ragged_reduce_8, ragged_two_shot_8;
     "bulk.cu": bulk;
     "executor.cu": group;
     "parts.cu": parts;

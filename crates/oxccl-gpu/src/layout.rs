@@ -206,7 +206,7 @@ shared_constants! {
 
 shared_structs! {
     /// What every kernel knows of its communicator.
-    Team {
+    KernelComm {
         /// Rank 0's heap; rank r's is `r * heap_stride` further. With a stride of zero, a table of the heaps.
         heap: u64,
         heap_stride: u64,
@@ -223,17 +223,17 @@ shared_structs! {
         /// A channel's bytes in the state, and in the heap.
         state_bytes: u32,
         channel_bytes: u32,
-        /// Within a channel: two packet areas, two staging areas, and a p2p channel for each peer.
-        packets_offset: u32,
-        packet_area_bytes: u32,
-        /// What the headers take at the start of a packet area.
+        /// Within a channel: two LL areas, two staging areas, and a p2p channel for each peer.
+        ll_offset: u32,
+        ll_area_bytes: u32,
+        /// What the headers take at the start of a LL area.
         headers_bytes: u32,
         staging_offset: u32,
         staging_area_bytes: u32,
         p2p_offset: u32,
         p2p_bytes: u32,
-        /// The data in each of a p2p channel's two packet slots, and in each of its two staging slots.
-        p2p_packet_bytes: u32,
+        /// The data in each of a p2p channel's two LL slots, and in each of its two staging slots.
+        p2p_ll_bytes: u32,
         p2p_chunk_bytes: u32,
         least_transfer_share: u32,
         /// Whether the heaps are there, and not on the GPUs.
@@ -248,7 +248,7 @@ shared_structs! {
 
     /// The check of the links, at set-up.
     ProbeArgs {
-        team: Team,
+        comm: KernelComm,
         /// The ranks whose heaps are mapped.
         peers: u64[2],
         /// The multicast address of the heaps, to check that; and whether to check its sums.
@@ -258,7 +258,7 @@ shared_structs! {
 
     /// One collective. Senders and receivers are ranges of ranks.
     CollectiveArgs {
-        team: Team,
+        comm: KernelComm,
         fingerprint: u64,
         input: u64,
         output: u64,
@@ -298,8 +298,8 @@ shared_structs! {
         first_block: u64,
     }
 
-    /// A collective in packets, with this rank's part in each hop. Sets of ranks leave this rank out.
-    PacketArgs {
+    /// A collective in LL, with this rank's part in each hop. Sets of ranks leave this rank out.
+    LlArgs {
         first_targets: u64,
         first_sources: u64,
         second_targets: u64,
@@ -322,7 +322,7 @@ shared_structs! {
 
     /// A residual add and RMSNorm, alone or fused with the allreduce of its input.
     NormArgs {
-        team: Team,
+        comm: KernelComm,
         fingerprint: u64,
         input: u64,
         residual: u64,
@@ -347,7 +347,7 @@ shared_structs! {
     }
 
     BiasArgs {
-        team: Team,
+        comm: KernelComm,
         output: u64,
         bias: u64,
         bytes: u64,
@@ -357,7 +357,7 @@ shared_structs! {
 
     /// A dispatch or a combine. `oxccl_plan::experts` explains most fields.
     ExpertArgs {
-        team: Team,
+        comm: KernelComm,
         fingerprint: u64,
         /// This rank's window, and the place by which puts name any rank's.
         window: u64,
@@ -433,7 +433,7 @@ shared_structs! {
     }
 
     PutArgs {
-        team: Team,
+        comm: KernelComm,
         from: u64,
         to: u64,
         bytes: u64,
@@ -443,7 +443,7 @@ shared_structs! {
     }
 
     WaitArgs {
-        team: Team,
+        comm: KernelComm,
         /// The fingerprint without its count and its peer.
         call: u64,
         signal: u64,
@@ -452,7 +452,7 @@ shared_structs! {
 
     /// The executor's argument. Within a group's description, parts name one another by their offsets in it.
     GroupArgs {
-        team: Team,
+        comm: KernelComm,
         /// Where the description is, if it is too long for `words`.
         spilled: u64,
         bytes: u64,
@@ -523,7 +523,7 @@ shared_structs! {
     }
 
     PartArgs {
-        packets: PacketArgs,
+        ll: LlArgs,
         /// A `Shape` of packets; any other value stands for the code for large calls.
         shape: u64,
     }
@@ -542,7 +542,7 @@ shared_structs! {
         /// Pairs are for a bucket that is staged, and for one that goes zero-copy.
         piece_bytes: u32[2],
         bucket: u32,
-        in_packets: u32,
+        uses_ll: u32,
         /// Its `Lead`, with the root plus one; or zeros.
         lead_root: u32,
         lead_bytes: u32,
@@ -565,7 +565,7 @@ shared_structs! {
         output_segments: u32,
         /// The greatest lag of its moves. The program runs that many times more than there are chunks.
         lag: u32,
-        /// As in `PacketArgs`.
+        /// As in `LlArgs`.
         multicast: u64,
     }
 
@@ -665,7 +665,7 @@ shared_structs! {
 
     /// What the transfers in one launch have in common.
     TransferGroup {
-        team: Team,
+        comm: KernelComm,
         /// The collective that they carry out, or zero.
         fingerprint: u64,
         queues: u64,

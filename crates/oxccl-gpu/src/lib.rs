@@ -34,7 +34,7 @@ pub use memory::allocation::Allocation;
 pub use memory::device_status::{DeviceStatus, HopWait, KernelWait};
 pub use memory::geometry::{CAPTURED_SLOTS, MAX_BUFFERS};
 pub use memory::launch_times::LaunchTimes;
-pub use modelled::team_on;
+pub use modelled::local_gpus;
 pub use peer_memory::registered::{Export, PeerBuffer, ViewRows, extents_of};
 pub use peer_memory::window::PeerWindow;
 

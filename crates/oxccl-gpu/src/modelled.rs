@@ -2,26 +2,27 @@
 
 use oxccl_bootstrap::UniqueId;
 use oxccl_plan::net::Staging;
-use oxccl_plan::{GpuTeam, Placement};
+use oxccl_plan::{LocalGpus, Placement};
 
 use crate::driver::USUAL_CACHE_BYTES;
 use crate::launch::budget::{Budget, MOST_CHANNELS};
 use crate::memory::geometry::{Needs, cache_share};
 
-/// The team of ranks on distinct GPUs, of which there are from 1 to 72, if every link that is allowed works.
-pub fn team_on(placement: Placement<'_>, staging: Staging, is_rack: bool) -> GpuTeam<'_> {
+/// The local communicator of ranks on distinct GPUs, of which there are from 1 to 72, if every link that is allowed
+/// works.
+pub fn local_gpus(placement: Placement<'_>, staging: Staging, is_rack: bool) -> LocalGpus<'_> {
     // A rank with a GPU to itself holds no share of it, so the identities do not matter.
     let channels = Budget::take([0; 16], &UniqueId::from_name("model"), 1, usize::MAX).blocks;
     let channels = channels.max(placement.blocks_for_links().min(MOST_CHANNELS));
     let (cache, is_uneven) = (cache_share(USUAL_CACHE_BYTES, 1), placement.is_uneven());
     let needs = Needs { ranks: placement.gpus.len(), channels, cache, staging, is_uneven, is_rack };
     let geometry = needs.geometry(0, !placement.uses_host_memory());
-    GpuTeam {
+    LocalGpus {
         channels: geometry.channels(),
         memory_bandwidth: placement.machine.gpus()[placement.gpus[0].0].memory_bandwidth,
         staging_bytes: geometry.staging_bytes(),
         helpers: geometry.helpers(),
-        packets: geometry.packet_sizes(cache),
+        ll: geometry.ll_sizes(cache),
         placement,
     }
 }

@@ -3,7 +3,7 @@
 
 use std::time::{Duration, Instant};
 
-use oxccl_bootstrap::{Failure, FailureKind, Team};
+use oxccl_bootstrap::{Failure, FailureKind, LocalComm};
 use oxccl_plan::{Call, Collective as Kind, DataType, RankSet};
 use parking_lot::Mutex;
 
@@ -33,16 +33,16 @@ fn term(round: usize, rank: usize, index: usize) -> f32 {
 
 impl Engine {
     /// With all ranks, which all get the same verdict. It leaves the engine as it was after set-up.
-    pub(crate) fn check_self(&mut self, team: &Team) -> std::result::Result<(), Failure> {
-        let data = Allocation::new(&self.device, 4 * MOST * (1 + self.second_peers(team).len()))?;
+    pub(crate) fn check_self(&mut self, local: &LocalComm) -> std::result::Result<(), Failure> {
+        let data = Allocation::new(&self.device, 4 * MOST * (1 + self.second_peers(local).len()))?;
         let info = self.device.info().clone();
         for (round, count) in COUNTS.into_iter().enumerate() {
-            let fault = self.sum(team, data.address(), round, count).unwrap_or_else(|error| Some(error.0));
-            let of_sends = self.swap(team, data.address(), round, count).unwrap_or_else(|error| Some(error.0));
-            let place = format!("rank {} ({}, {})", team.rank(), info.name, info.architecture);
+            let fault = self.sum(local, data.address(), round, count).unwrap_or_else(|error| Some(error.0));
+            let of_sends = self.swap(local, data.address(), round, count).unwrap_or_else(|error| Some(error.0));
+            let place = format!("rank {} ({}, {})", local.rank(), info.name, info.architecture);
             let complaint = (fault.map(|fault| format!("in an all-reduce of {count} floats on {place}, {fault}")))
                 .or(of_sends.map(|fault| format!("in sends of {count} floats to {place}, {fault}")));
-            if let Some(complaint) = first_complaint(team, "check the first collective", complaint)? {
+            if let Some(complaint) = first_complaint(local, "check the first collective", complaint)? {
                 // A kernel that is stuck may still use them.
                 std::mem::forget((data, self.resources.clone()));
                 let message = format!(
@@ -53,7 +53,7 @@ impl Engine {
             }
         }
         // Kernels count calls, and the program's first must be the first.
-        self.resources.heaps.lock().clear(team.rank(), &*self.device, &self.stream)?;
+        self.resources.heaps.lock().clear(local.rank(), &*self.device, &self.stream)?;
         // SAFETY: the state is that long, and no kernel is running.
         unsafe { self.device.fill(self.geometry.0.state, 0, self.geometry.views_offset(0), self.stream.handle) }?;
         self.stream.synchronize()?;
@@ -61,12 +61,12 @@ impl Engine {
         self.device_status().take_waits();
         // Heaps in host memory say nothing of those on the GPUs.
         PASSED.lock().extend((!self.through_host).then_some(info.uuid));
-        team.barrier("finish the self-check")
+        local.barrier("finish the self-check")
     }
 
     /// What is wrong with one sum, if anything.
-    fn sum(&mut self, team: &Team, address: Address, round: usize, count: usize) -> Result<Option<String>> {
-        let mut values: Vec<_> = (0..count).map(|index| term(round, team.rank(), index)).collect();
+    fn sum(&mut self, local: &LocalComm, address: Address, round: usize, count: usize) -> Result<Option<String>> {
+        let mut values: Vec<_> = (0..count).map(|index| term(round, local.rank(), index)).collect();
         let (call, buffer) = (Call::new(Kind::AllReduce, count, DataType::F32), Buffer { address, window: None });
         let work =
             Collective { call, plan: self.domain.plan(&call), input: buffer, output: buffer, scale: Scale::Value(0) };
@@ -78,18 +78,18 @@ impl Engine {
             self.stream.copy(values.as_mut_ptr() as Address, address, 4 * count)?;
         }
         Ok(values.into_iter().enumerate().find_map(|(index, found)| {
-            let expected: f32 = (0..team.size()).map(|rank| term(round, rank, index)).sum();
+            let expected: f32 = (0..local.size()).map(|rank| term(round, rank, index)).sum();
             (found != expected).then(|| format!("element {index} is {found} and not {expected}"))
         }))
     }
 
-    fn second_peers(&self, team: &Team) -> RankSet {
-        if self.through_host { self.mapped_peers.without(team.rank()) } else { RankSet::default() }
+    fn second_peers(&self, local: &LocalComm) -> RankSet {
+        if self.through_host { self.mapped_peers.without(local.rank()) } else { RankSet::default() }
     }
 
     /// What is wrong with one message from each peer with which this rank has second heaps, if anything.
-    fn swap(&mut self, team: &Team, address: Address, round: usize, count: usize) -> Result<Option<String>> {
-        let peers = self.second_peers(team);
+    fn swap(&mut self, local: &LocalComm, address: Address, round: usize, count: usize) -> Result<Option<String>> {
+        let peers = self.second_peers(local);
         if peers.is_empty() {
             return Ok(None);
         }
@@ -99,7 +99,7 @@ impl Engine {
         };
         let both_ways = |(peer, row)| [transfer(Kind::Send, peer, 0), transfer(Kind::Recv, peer, row)];
         let transfers = Vec::from_iter(peers.iter().zip(1..).flat_map(both_ways));
-        let mut values = Vec::from_iter((0..count).map(|index| term(round, team.rank(), index)));
+        let mut values = Vec::from_iter((0..count).map(|index| term(round, local.rank(), index)));
         values.resize(count * (1 + peers.len()), -1.0);
         // SAFETY: the values and the allocation hold a row for this rank and for each peer, and the stream is live.
         unsafe {
@@ -110,7 +110,7 @@ impl Engine {
         }
         Ok(peers.iter().zip(values.chunks(count).skip(1)).find_map(|(peer, row)| {
             let index = (0..count).find(|&index| row[index] != term(round, peer, index))?;
-            let (sender, found, expected) = (team.name_ranks([peer]), row[index], term(round, peer, index));
+            let (sender, found, expected) = (local.name_ranks([peer]), row[index], term(round, peer, index));
             Some(format!("element {index} of the message from {sender} is {found} and not {expected}"))
         }))
     }

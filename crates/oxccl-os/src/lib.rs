@@ -2,7 +2,7 @@
 //!
 //! This crate is a part of `oxccl` and has no stable interface of its own.
 
-mod bell;
+mod doorbell;
 mod fork;
 mod memory;
 mod poll;
@@ -11,7 +11,7 @@ pub mod unix_socket;
 
 use std::io;
 
-pub use bell::Bell;
+pub use doorbell::Doorbell;
 pub use fork::{fork_count, in_forked_child, keep_from_children};
 pub use memory::{READ_WRITE, SharedMemory, create_file};
 pub use poll::{Alarm, sleep_on};

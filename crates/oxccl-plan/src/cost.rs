@@ -38,13 +38,13 @@ pub struct Costs {
     pub channel_bytes: usize,
     /// The fewest bytes sent or received for which zero-copy repays its closing signal.
     pub zero_copy_bytes: usize,
-    /// The packet protocol, where there is one.
-    pub packets: Option<PacketCosts>,
+    /// The LL protocol, where there is one.
+    pub ll: Option<LlCosts>,
 }
 
-/// What the packet protocol costs and holds.
+/// What the LL protocol costs and holds.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub struct PacketCosts {
+pub struct LlCosts {
     /// Seconds from a packet's store until its receiver sees it.
     pub hop: f32,
     /// Seconds for each byte of data that a rank sends or receives.
@@ -59,7 +59,7 @@ pub struct PacketCosts {
     pub round_bytes: usize,
 }
 
-impl PacketCosts {
+impl LlCosts {
     /// Seconds for a rank's `moved_bytes`, of which a channel carries `serial_bytes` to one rank; unless they are too
     /// many for the cache.
     #[inline]
@@ -75,7 +75,7 @@ struct Load {
     hops: f32,
     /// The hops through staging, where a broadcast's owners have nothing to do.
     signals: f32,
-    /// The most bytes from one rank to another in packets, where every rank owns a slice.
+    /// The most bytes from one rank to another in LL, where every rank owns a slice.
     pair_bytes: usize,
     moved_bytes: usize,
     reduced_bytes: usize,
@@ -89,7 +89,7 @@ impl Domain {
         let owners = self.owners(&plan, call.root);
         let mut best = self.cheapest_protocol(Algorithm::OneShot, self.one_shot_load(&plan));
         // Below the price of its second hop, two-shot cannot win.
-        let second_hop = self.costs.packets.map_or(self.costs.signal, |packets| packets.hop);
+        let second_hop = self.costs.ll.map_or(self.costs.signal, |ll| ll.hop);
         if plan.shape.has_one_result() && best.seconds > 2.0 * second_hop && self.ranks > 1 {
             let two_shot = self.cheapest_protocol(Algorithm::TwoShot, self.two_shot_load(&plan, owners));
             if two_shot.seconds < best.seconds {
@@ -98,7 +98,7 @@ impl Domain {
         }
         let Choice { algorithm, protocol, load, .. } = best;
         // Packets are bound by latency, which is least when every rank takes a slice.
-        let owners = if protocol == Protocol::Packets { RankSet::all(self.ranks) } else { owners };
+        let owners = if protocol == Protocol::Ll { RankSet::all(self.ranks) } else { owners };
         let zero_copy = protocol == Protocol::Staged && load.moved_bytes >= self.costs.zero_copy_bytes;
         Plan { algorithm, protocol, zero_copy, owners, channels: self.channels_for(&plan, protocol, load), ..plan }
     }
@@ -109,7 +109,7 @@ impl Domain {
         let two_shot = if zero_copy { plan.shape.has_one_result() } else { plan.algorithm == Algorithm::TwoShot };
         let load = if two_shot { self.two_shot_load(plan, plan.owners) } else { self.one_shot_load(plan) };
         self.costs.call
-            + match self.packet_seconds(load).filter(|_| plan.protocol == Protocol::Packets) {
+            + match self.ll_seconds(load).filter(|_| plan.protocol == Protocol::Ll) {
                 Some(seconds) => seconds,
                 None if zero_copy => self.signalled_seconds(Load { signals: 2.0, ..load }, self.costs.zero_copy_byte),
                 None => self.signalled_seconds(load, self.costs.staged_byte),
@@ -142,18 +142,18 @@ impl Domain {
     #[inline]
     fn cheapest_protocol(&self, algorithm: Algorithm, load: Load) -> Choice {
         let staged = self.signalled_seconds(load, self.costs.staged_byte);
-        match self.packet_seconds(load) {
-            Some(seconds) if seconds < staged => Choice { algorithm, protocol: Protocol::Packets, load, seconds },
+        match self.ll_seconds(load) {
+            Some(seconds) if seconds < staged => Choice { algorithm, protocol: Protocol::Ll, load, seconds },
             _ => Choice { algorithm, protocol: Protocol::Staged, load, seconds: staged },
         }
     }
 
     #[inline]
-    fn packet_seconds(&self, load: Load) -> Option<f32> {
-        let packets = self.costs.packets.filter(|_| self.ranks > 1)?;
-        let fits = load.pair_bytes <= packets.slot_bytes * self.channels;
-        let moving = fits.then(|| packets.moving_seconds(load.moved_bytes, load.pair_bytes / self.channels))??;
-        Some(load.hops * packets.hop + moving + load.reduced_bytes as f32 * self.costs.reduced_byte)
+    fn ll_seconds(&self, load: Load) -> Option<f32> {
+        let ll = self.costs.ll.filter(|_| self.ranks > 1)?;
+        let fits = load.pair_bytes <= ll.slot_bytes * self.channels;
+        let moving = fits.then(|| ll.moving_seconds(load.moved_bytes, load.pair_bytes / self.channels))??;
+        Some(load.hops * ll.hop + moving + load.reduced_bytes as f32 * self.costs.reduced_byte)
     }
 
     #[inline]
@@ -167,10 +167,10 @@ impl Domain {
         if self.channels == 1 {
             return 1;
         }
-        let wanted = match self.costs.packets.filter(|_| protocol == Protocol::Packets) {
-            Some(packets) => {
+        let wanted = match self.costs.ll.filter(|_| protocol == Protocol::Ll) {
+            Some(ll) => {
                 let hop_bytes = load.pair_bytes / load.hops as usize;
-                hop_bytes.div_ceil(packets.round_bytes).max(load.pair_bytes.div_ceil(packets.slot_bytes))
+                hop_bytes.div_ceil(ll.round_bytes).max(load.pair_bytes.div_ceil(ll.slot_bytes))
             }
             None => load.moved_bytes.max(plan.segment_bytes).div_ceil(self.costs.channel_bytes),
         };

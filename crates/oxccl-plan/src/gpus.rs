@@ -3,7 +3,7 @@
 use oxccl_topo::{GpuId, Machine, Path, PathKind, PeerLevel};
 
 use crate::schedule::MOST_SCHEDULED_RANKS;
-use crate::{Collective, Costs, Domain, Links, PacketCosts, RankSet};
+use crate::{Collective, Costs, Domain, Links, LlCosts, RankSet};
 
 /// Launching a kernel from a graph, and its first loads.
 const CALL_SECONDS: f64 = 1.3e-6;
@@ -13,8 +13,8 @@ const LOCAL_HOP_SECONDS: f64 = 0.7e-6;
 const SIGNAL_SECONDS: f64 = 2.8e-6;
 /// What one block sends and receives in a second, unless memory or a link is slower.
 const BLOCK_BANDWIDTH: f64 = 30e9;
-/// What it sends to one rank in packets: 8 bytes for each thread and round trip to memory.
-const BLOCK_PACKET_BANDWIDTH: f64 = 4.5e9;
+/// What it sends to one rank in LL: 8 bytes for each thread and round trip to memory.
+const BLOCK_LL_BANDWIDTH: f64 = 4.5e9;
 /// A staged byte, and a byte read into a reduction, as multiples of one moved between windows.
 const STAGED_TRAFFIC: f64 = 1.4;
 const REDUCED_TRAFFIC: f64 = 0.2;
@@ -22,14 +22,14 @@ const REDUCED_TRAFFIC: f64 = 0.2;
 const HOST_STAGING_BANDWIDTH: f64 = 12e9;
 const HOST_STAGING_HOP_SECONDS: f64 = 3e-6;
 
-/// What the kernels' packet slots hold.
+/// What the kernels' LL slots hold.
 #[derive(Clone, Copy, Debug)]
-pub struct PacketSizes {
-    /// See [`PacketCosts::slot_bytes`].
+pub struct LlSizes {
+    /// See [`LlCosts::slot_bytes`].
     pub slot_bytes: usize,
-    /// See [`PacketCosts::round_bytes`].
+    /// See [`LlCosts::round_bytes`].
     pub round_bytes: usize,
-    /// See [`PacketCosts::cached_bytes`].
+    /// See [`LlCosts::cached_bytes`].
     pub cached_bytes: usize,
 }
 
@@ -46,7 +46,7 @@ pub struct Placement<'a> {
 
 /// What set-up has arrived at for a host's ranks.
 #[derive(Clone, Debug)]
-pub struct GpuTeam<'a> {
+pub struct LocalGpus<'a> {
     /// Where they are.
     pub placement: Placement<'a>,
     /// The most blocks that a rank may launch.
@@ -55,8 +55,8 @@ pub struct GpuTeam<'a> {
     pub helpers: usize,
     /// Bytes a second between a GPU and its own memory.
     pub memory_bandwidth: f64,
-    /// What the packet slots hold.
-    pub packets: PacketSizes,
+    /// What the LL slots hold.
+    pub ll: LlSizes,
     /// See [`Domain::staging_bytes`].
     pub staging_bytes: usize,
 }
@@ -152,7 +152,7 @@ impl<'a> Placement<'a> {
     }
 }
 
-impl GpuTeam<'_> {
+impl LocalGpus<'_> {
     /// The domain that these ranks form, whose costs are those of sending straight to every peer.
     pub fn domain(&self) -> Domain {
         let Limits { link, memory, hop } = self.slowest_rank();
@@ -162,7 +162,7 @@ impl GpuTeam<'_> {
         let local_byte = 1.0 / memory.min(self.channels as f64 * BLOCK_BANDWIDTH);
         let byte = local_byte.max(1.0 / link);
         let staged_byte = (STAGED_TRAFFIC * local_byte).max(1.0 / link);
-        let PacketSizes { slot_bytes, round_bytes, cached_bytes } = self.packets;
+        let LlSizes { slot_bytes, round_bytes, cached_bytes } = self.ll;
         let costs = Costs {
             call: CALL_SECONDS as f32,
             signal: (hop + SIGNAL_SECONDS) as f32,
@@ -171,11 +171,11 @@ impl GpuTeam<'_> {
             reduced_byte: (REDUCED_TRAFFIC / memory) as f32,
             channel_bytes: 16 << 10,
             zero_copy_bytes: if stages { usize::MAX } else { 0 },
-            packets: Some(PacketCosts {
+            ll: Some(LlCosts {
                 hop: hop as f32,
                 // Half of every packet is flags.
                 byte: (2.0 * byte) as f32,
-                serial_byte: (1.0 / BLOCK_PACKET_BANDWIDTH) as f32,
+                serial_byte: (1.0 / BLOCK_LL_BANDWIDTH) as f32,
                 cached_bytes,
                 slot_bytes,
                 round_bytes,

@@ -16,7 +16,7 @@ const JOINED_BYTES: usize = 256 << 10;
 /// Where buckets must share channels, one is not cut into parts smaller than this.
 const LEAST_TASK_BYTES: usize = 64 << 10;
 /// Between hosts, packets are for tasks with no more than this in one exchange: a unit or two for each thread.
-const MOST_PACKET_BYTES: usize = 4 << 10;
+const MOST_LL_BYTES: usize = 4 << 10;
 
 /// One or more calls that run as one.
 #[derive(Clone, Debug, PartialEq)]
@@ -51,7 +51,7 @@ pub struct Task {
     pub range: Range<usize>,
     /// The size of a piece when data is staged, and when it goes zero-copy.
     pub piece_bytes: [usize; 2],
-    /// How staged data moves on this host. In packets, the task is one chunk.
+    /// How staged data moves on this host. In LL, the task is one chunk.
     pub protocol: Protocol,
     /// Set if its chunks may run ahead.
     pub lead: Option<Lead>,
@@ -137,13 +137,10 @@ impl Selector {
             let staged = piece_bytes(pieces, bytes, cluster.most_piece_bytes(&plan.recipe));
             // Other hosts may stage, and all must cut alike.
             let shared = self.single_host().map_or(staged, |_| piece_bytes(pieces, bytes, 1 << 24));
-            let is_small = !buckets[bucket].may_share
-                && self.protocol_of(domain, plan, buckets[bucket].bytes) == Protocol::Packets;
-            let protocol = if is_small && self.fits_packets(domain, &plan.recipe, bytes) {
-                Protocol::Packets
-            } else {
-                Protocol::Staged
-            };
+            let is_small =
+                !buckets[bucket].may_share && self.protocol_of(domain, plan, buckets[bucket].bytes) == Protocol::Ll;
+            let protocol =
+                if is_small && self.fits_ll(domain, &plan.recipe, bytes) { Protocol::Ll } else { Protocol::Staged };
             // A rank that leaves confirms its last call only if that is a lone broadcast.
             let lead = self.lead_of(plan, staged).filter(|_| calls.len() == 1);
             Task { channel, bucket, range, piece_bytes: [staged, shared], protocol, lead }
@@ -243,11 +240,11 @@ impl Selector {
         parts
     }
 
-    /// Whether a task is one chunk, whose exchanges all fit in a channel's packet slots.
-    fn fits_packets(&self, domain: &Domain, recipe: &Recipe, bytes: usize) -> bool {
+    /// Whether a task is one chunk, whose exchanges all fit in a channel's LL slots.
+    fn fits_ll(&self, domain: &Domain, recipe: &Recipe, bytes: usize) -> bool {
         let (layout, most) = (self.cluster().layout(), self.cluster().most_piece_bytes(recipe));
         let (footprint, room) =
-            (recipe.footprint(layout), domain.costs.packets.map_or(0, |it| it.slot_bytes * domain.ranks));
+            (recipe.footprint(layout), domain.costs.ll.map_or(0, |it| it.slot_bytes * domain.ranks));
         let exchanges =
             if layout.hosts() == 1 && (recipe.lanes == 1 || !recipe.shape().has_one_result()) { 1 } else { 2 };
         bytes <= most * footprint.chunk
@@ -262,12 +259,8 @@ impl Selector {
             return domain.plan(&call).protocol;
         }
         let footprint = recipe.footprint(self.cluster().layout());
-        let is_small = bytes.div_ceil(channels * footprint.chunk) * footprint.staging <= MOST_PACKET_BYTES;
-        if is_small && domain.ranks > 1 && domain.costs.packets.is_some() {
-            Protocol::Packets
-        } else {
-            Protocol::Staged
-        }
+        let is_small = bytes.div_ceil(channels * footprint.chunk) * footprint.staging <= MOST_LL_BYTES;
+        if is_small && domain.ranks > 1 && domain.costs.ll.is_some() { Protocol::Ll } else { Protocol::Staged }
     }
 }
 

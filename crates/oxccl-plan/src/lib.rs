@@ -32,11 +32,11 @@ mod shape;
 
 pub use algorithm::{AlgorithmFilter, GinWish, NetworkAlgorithm};
 pub use call::{Call, Collective, Fingerprint, MAX_COUNT};
-pub use cost::{Costs, Domain, PacketCosts};
+pub use cost::{Costs, Domain, LlCosts};
 pub use element::{DataType, Op};
 pub use expert_call::{ExpertCall, ExpertFault, ExpertLayout, TokenFormat};
 pub use fault::Fault;
-pub use gpus::{GpuTeam, PacketSizes, Placement};
+pub use gpus::{LlSizes, LocalGpus, Placement};
 pub use group::{Bucket, GroupPath, GroupPlan, Task};
 pub use layout::{HostLayout, PlanError};
 pub use links::Links;

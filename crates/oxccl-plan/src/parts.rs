@@ -19,7 +19,7 @@ const PART_BYTES: usize = 64 << 10;
 pub struct Part {
     /// The call, or one as long as all of them.
     pub call: Call,
-    /// Its plan, for the channels from `first_channel` on. Joined calls go in packets.
+    /// Its plan, for the channels from `first_channel` on. Joined calls go in LL.
     pub plan: Plan,
     /// See `plan`.
     pub first_channel: usize,
@@ -31,12 +31,12 @@ impl Selector {
     /// The parts of collectives that do not depend on one another, on at most `channels`. `None` where programs are
     /// better: across hosts, without packets, and for more kinds of small calls than channels, which programs can join.
     pub fn plan_parts(&self, calls: &[Call], channels: usize) -> Option<Vec<Part>> {
-        let whole = self.single_host().filter(|domain| domain.ranks > 1 && domain.costs.packets.is_some())?;
+        let whole = self.single_host().filter(|domain| domain.ranks > 1 && domain.costs.ll.is_some())?;
         let domain = Domain { channels: channels.min(whole.channels), ..*whole };
         let (mut parts, mut open) = (Vec::<Part>::new(), HashMap::new());
         for (number, &call) in calls.iter().enumerate() {
             let call = Call { max_blocks: 0, ..call };
-            if in_packets(&domain, 1, &call).is_some() {
+            if uses_ll(&domain, 1, &call).is_some() {
                 // A part has one scalar for each rank.
                 let kind = (Call { count: 0, ..call }.fingerprint(), (call.op == Op::ScaledSum).then_some(number));
                 let index = open.entry(kind).or_insert(parts.len());
@@ -73,7 +73,7 @@ impl Part {
     fn join(&mut self, domain: &Domain, number: usize, call: &Call) -> bool {
         let start = self.call.segment_bytes().next_multiple_of(UNIT_BYTES);
         let longer = Call { count: start / call.data_type.size() + call.count, ..*call };
-        let Some(plan) = in_packets(domain, domain.channels, &longer).filter(|_| self.calls.len() < MOST_JOINED_CALLS)
+        let Some(plan) = uses_ll(domain, domain.channels, &longer).filter(|_| self.calls.len() < MOST_JOINED_CALLS)
         else {
             return false;
         };
@@ -83,10 +83,10 @@ impl Part {
     }
 }
 
-/// The best plan in packets on so many channels, if the call fits.
-fn in_packets(domain: &Domain, channels: usize, call: &Call) -> Option<Plan> {
+/// The best plan in LL on so many channels, if the call fits.
+fn uses_ll(domain: &Domain, channels: usize, call: &Call) -> Option<Plan> {
     let plan = Domain { channels, costs: Costs { signal: f32::MAX / 4.0, ..domain.costs }, ..*domain }.plan(call);
-    (plan.protocol == Protocol::Packets).then_some(plan)
+    (plan.protocol == Protocol::Ll).then_some(plan)
 }
 
 /// Gives each part `fineness` times its fair share of the channels, where they have least to do so far. The second
@@ -99,7 +99,7 @@ fn deal(domain: &Domain, mut parts: Vec<Part>, fineness: usize) -> (Vec<Part>, u
         let channels = ((weight + PART_BYTES) * fineness * domain.channels / total).clamp(1, domain.channels);
         part.plan = match part.calls.len() {
             1 => on_blocks(domain, channels).plan(&part.call),
-            _ => in_packets(domain, channels, &part.call).unwrap_or(part.plan),
+            _ => uses_ll(domain, channels, &part.call).unwrap_or(part.plan),
         };
         let busiest = loads.windows(part.plan.channels).map(|loads| loads.iter().copied().max().unwrap_or(0));
         let (start, first) = busiest.zip(0..).min().expect("a part has no more channels than there are");

@@ -18,7 +18,7 @@ pub enum Algorithm {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Protocol {
     /// A flag travels with every few bytes, so no fence is needed. GPUs only.
-    Packets,
+    Ll,
     /// Chunks pass through a staging area, each followed by a signal.
     Staged,
 }
@@ -117,7 +117,7 @@ impl fmt::Display for Algorithm {
 impl fmt::Display for Protocol {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(match self {
-            Self::Packets => "packets",
+            Self::Ll => "packets",
             Self::Staged => "staged",
         })
     }

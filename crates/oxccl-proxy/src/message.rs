@@ -51,13 +51,13 @@ pub enum Origin {
 
 /// A request, and how many of its bytes have been cut into messages.
 #[derive(Clone, Copy)]
-pub struct Job {
+pub struct Outgoing {
     pub request: Descriptor,
     pub origin: Origin,
     pub moved: u64,
 }
 
-impl Job {
+impl Outgoing {
     pub fn new(request: Descriptor, origin: Origin) -> Self {
         Self { request, origin, moved: 0 }
     }

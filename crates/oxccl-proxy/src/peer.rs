@@ -9,7 +9,7 @@ use oxccl_transport::{Error, Header, MOST_RAILS, Span, split};
 use crate::descriptor::Descriptor;
 use crate::link::Link;
 use crate::memory::{Location, Memory};
-use crate::message::{ADD_IN_PLACE, GET, Job, MOST_GETS, Origin, PUT_ADD, PUT_VALUE, REPLY};
+use crate::message::{ADD_IN_PLACE, GET, MOST_GETS, Origin, Outgoing, PUT_ADD, PUT_VALUE, REPLY};
 use crate::receiver::{Inbox, Receiver};
 use crate::staging::{CHUNK_BYTES, SLOTS};
 
@@ -28,7 +28,7 @@ struct Message {
     /// If the source is on the GPU: the key of its region.
     on_gpu: Option<u64>,
     /// The job that it ends.
-    finishes: Option<Job>,
+    finishes: Option<Outgoing>,
 }
 
 #[derive(Default)]
@@ -39,7 +39,7 @@ pub struct PeerState {
     pub is_gone: bool,
     /// Since when it has had something to do, and nothing has moved.
     pub stalled_at: Option<Instant>,
-    pub jobs: VecDeque<Job>,
+    pub jobs: VecDeque<Outgoing>,
     /// How many jobs host threads have given it, and how many of those are done.
     pub issued: u64,
     pub done: u64,
@@ -209,7 +209,7 @@ impl PeerState {
     }
 
     /// Sends what is ready, and carries out what has come. Says whether anything moved.
-    pub fn poll(&mut self, memory: &mut Memory, finished: &mut Vec<Job>) -> Result<bool, Failure> {
+    pub fn poll(&mut self, memory: &mut Memory, finished: &mut Vec<Outgoing>) -> Result<bool, Failure> {
         if self.is_gone {
             return self.discard(finished);
         }
@@ -252,7 +252,7 @@ impl PeerState {
         Failure::new(FailureKind::Remote, vec![self.peer], message)
     }
 
-    fn retire_message(&mut self, memory: &mut Memory, finished: &mut Vec<Job>) {
+    fn retire_message(&mut self, memory: &mut Memory, finished: &mut Vec<Outgoing>) {
         let message = self.unsent.pop_front().expect("a connection sends only what it is given");
         // A copy that is still filling the slot is ahead of the next one in the stream.
         if message.download.is_some() {
@@ -262,7 +262,7 @@ impl PeerState {
         finished.extend(message.finishes);
     }
 
-    pub fn close(&mut self, memory: &mut Memory, finished: &mut Vec<Job>) {
+    pub fn close(&mut self, memory: &mut Memory, finished: &mut Vec<Outgoing>) {
         (self.connection, self.closed_at, self.stalled_at, self.posted) = (None, Some(Instant::now()), None, 0);
         self.inbox.replies.clear();
         while !self.unsent.is_empty() {
@@ -272,7 +272,7 @@ impl PeerState {
     }
 
     /// For a peer that has left: it has no use for puts, and cannot answer gets.
-    fn discard(&mut self, finished: &mut Vec<Job>) -> Result<bool, Failure> {
+    fn discard(&mut self, finished: &mut Vec<Outgoing>) -> Result<bool, Failure> {
         let (rank, peer, before) = (self.rank, self.peer, finished.len());
         for job in self.inbox.gets.drain(..).chain(self.jobs.drain(..)) {
             if job.request.kind() == Descriptor::GET && job.request.bytes > 0 {

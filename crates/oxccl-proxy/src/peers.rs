@@ -10,21 +10,21 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use oxccl_bootstrap::{ControlPlane, Failure};
-use oxccl_os::{Alarm, Bell};
+use oxccl_os::{Alarm, Doorbell};
 use oxccl_transport::tcp::Tcp;
-use oxccl_transport::{RAILS, Route, Stream, Transport};
+use oxccl_transport::{NicRoute, RAILS, Stream, Transport};
 use rustix::event::{Timespec, epoll};
 
 use crate::failover::{Context, Failover, LOOK};
 use crate::link::Link;
 use crate::memory::Memory;
-use crate::message::Job;
+use crate::message::Outgoing;
 use crate::peer::{ONE_SIDED, PeerState};
 use crate::routes::{Path, Routes, SPARE_STREAM};
 
 /// The rail of the far end of a rank's connection to itself.
 const OWN_FAR_END: usize = ONE_SIDED + 1;
-/// The token of the control plane's bell. A stream's is its index.
+/// The token of the control plane's doorbell. A stream's is its index.
 const NEWS: u64 = u64::MAX;
 /// A stream that has been the only readable one this often is read without asking, which saves a system call on each
 /// message. The others are then asked about in one poll out of as many.
@@ -52,7 +52,7 @@ pub struct Peers {
     streak: (usize, u32),
     unasked_polls: u32,
     quiet_moves: u32,
-    control_plane: Option<(Arc<ControlPlane>, Arc<Bell>)>,
+    control_plane: Option<(Arc<ControlPlane>, Arc<Doorbell>)>,
     transport: Arc<dyn Transport>,
     /// How many rails there are.
     pub rails: usize,
@@ -145,7 +145,7 @@ impl Peers {
     ) -> Result<(), Failure> {
         self.watch(index, &stream)?;
         let state = &mut self.all[index];
-        let route = Route { peer: state.peer, nic: state.rail % RAILS };
+        let route = NicRoute { peer: state.peer, nic: state.rail % RAILS };
         let connection = transport.open(stream, route).map_err(|error| state.broken(&error))?;
         state.connection = Some(Link::Single(connection, is_remote && transport.reaches_gpu(route)));
         Ok(())
@@ -196,7 +196,7 @@ impl Peers {
         self.listed.iter().any(|&index| self.all[index].is_sending())
     }
 
-    fn hear_news(&mut self, memory: &mut Memory, finished: &mut Vec<Job>) -> Result<(), Failure> {
+    fn hear_news(&mut self, memory: &mut Memory, finished: &mut Vec<Outgoing>) -> Result<(), Failure> {
         let Some((plane, news)) = self.control_plane.clone() else { return Ok(()) };
         news.clear();
         // A rank's streams are all ready by the time that it counts as having left, so that is read first.
@@ -215,7 +215,7 @@ impl Peers {
         Ok(())
     }
 
-    fn poll_listed(&mut self, memory: &mut Memory, finished: &mut Vec<Job>) -> Result<bool, Failure> {
+    fn poll_listed(&mut self, memory: &mut Memory, finished: &mut Vec<Outgoing>) -> Result<bool, Failure> {
         let mut has_moved = false;
         for &index in &self.listed {
             let state = &mut self.all[index];
@@ -244,7 +244,7 @@ impl Peers {
     }
 
     /// Moves what can be moved, and says whether anything did. Connections at rest share one system call.
-    pub fn poll(&mut self, memory: &mut Memory, finished: &mut Vec<Job>) -> Result<bool, Failure> {
+    pub fn poll(&mut self, memory: &mut Memory, finished: &mut Vec<Outgoing>) -> Result<bool, Failure> {
         let has_favourite = self.streak.1 >= STREAK;
         if has_favourite {
             self.mark_readable(self.streak.0);

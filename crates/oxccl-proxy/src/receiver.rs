@@ -7,7 +7,7 @@ use oxccl_transport::{Header, Room, Span, Target};
 
 use crate::descriptor::Descriptor;
 use crate::memory::{Location, Memory};
-use crate::message::{ADD_IN_PLACE, GET, Job, MOST_GETS, Origin, PUT_ADD, PUT_VALUE, REPLY};
+use crate::message::{ADD_IN_PLACE, GET, MOST_GETS, Origin, Outgoing, PUT_ADD, PUT_VALUE, REPLY};
 use crate::refusal::Miss;
 use crate::staging::CHUNK_BYTES;
 
@@ -17,9 +17,9 @@ const CHUNK: u64 = CHUNK_BYTES as u64;
 #[derive(Default)]
 pub struct Inbox {
     /// Answers to the peer's gets.
-    pub replies: VecDeque<Job>,
+    pub replies: VecDeque<Outgoing>,
     /// This rank's gets that await their data.
-    pub gets: VecDeque<Job>,
+    pub gets: VecDeque<Outgoing>,
     /// The slot that the present message is filling.
     pub slot: Option<u64>,
 }
@@ -27,7 +27,7 @@ pub struct Inbox {
 pub struct Receiver<'a> {
     pub inbox: &'a mut Inbox,
     pub memory: &'a mut Memory,
-    pub finished: &'a mut Vec<Job>,
+    pub finished: &'a mut Vec<Outgoing>,
     pub rank: usize,
     pub peer: usize,
     /// The index of the peer state.
@@ -188,7 +188,7 @@ unsafe impl Target for Receiver<'_> {
             GET => {
                 let (local, remote, bytes) = (header.place, header.signal, header.value);
                 let request = Descriptor { flags: Descriptor::PUT, local, remote, bytes, ..Descriptor::default() };
-                self.inbox.replies.push_back(Job::new(request, Origin::Peer));
+                self.inbox.replies.push_back(Outgoing::new(request, Origin::Peer));
             }
             REPLY => self.finished.extend(self.inbox.gets.pop_front()),
             _ => {}

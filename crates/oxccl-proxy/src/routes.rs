@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use std::sync::Arc;
 
 use oxccl_bootstrap::Interface;
-use oxccl_transport::{Route, Stream, Transport};
+use oxccl_transport::{NicRoute, Stream, Transport};
 use parking_lot::Mutex;
 
 /// Marks the purpose of a stream for a new path. It has the rail in its lowest byte, and the NIC in the next.
@@ -15,7 +15,7 @@ const NO_NIC: u32 = 0xff;
 /// One way to reach a peer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Path {
-    /// By RDMA, on the [`Route`] with this number.
+    /// By RDMA, on the [`NicRoute`] with this number.
     Nic(usize),
     /// By TCP, to this address of the peer's or to any.
     Socket(Option<IpAddr>),
@@ -57,7 +57,7 @@ impl Routes {
     /// Rails start at different ones of the paths that are as fast as the first, which spreads large calls over them.
     pub(crate) fn paths(&self, [rank, peer]: [usize; 2], rail: usize) -> Vec<Path> {
         if let Some(nics) = self.nics {
-            let own = (0..nics).map(|step| (rail + step) % nics).chain([Route::SPARE]).map(Path::Nic);
+            let own = (0..nics).map(|step| (rail + step) % nics).chain([NicRoute::SPARE]).map(Path::Nic);
             return own.chain(self.sockets.iter().map(|_| Path::Socket(None))).collect();
         }
         let equals = |all: &[Interface]| all.iter().filter(|it| it.megabits == all[0].megabits).count();

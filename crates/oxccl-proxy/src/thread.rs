@@ -7,7 +7,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use oxccl_bootstrap::ControlPlane;
-use oxccl_os::{Alarm, Bell};
+use oxccl_os::{Alarm, Doorbell};
 use parking_lot::{Mutex, MutexGuard};
 
 use crate::worker::Worker;
@@ -25,7 +25,7 @@ const SLEEP: Duration = Duration::from_millis(20);
 pub struct Handle(pub(crate) Arc<Signals>);
 
 pub struct Signals {
-    bell: Bell,
+    doorbell: Doorbell,
     is_asleep: AtomicBool,
     /// Set when a kernel is enqueued, and cleared by the thread.
     is_alerted: AtomicBool,
@@ -55,7 +55,7 @@ impl Drop for KernelsExpected {
 impl Handle {
     pub(crate) fn new(worker: &Worker) -> std::io::Result<Self> {
         Ok(Self(Arc::new(Signals {
-            bell: Bell::new()?,
+            doorbell: Doorbell::new()?,
             is_asleep: false.into(),
             is_alerted: false.into(),
             is_stale: false.into(),
@@ -138,7 +138,7 @@ pub fn pause(idle: Duration) {
 impl Signals {
     fn ring(&self) {
         if self.is_asleep.load(SeqCst) && self.is_asleep.swap(false, SeqCst) {
-            self.bell.ring();
+            self.doorbell.ring();
         }
     }
 
@@ -185,7 +185,7 @@ impl Signals {
             self.is_stale.store(false, SeqCst);
             (worker.peers.has_changed, worker.peers.has_served_users) = (false, false);
             alarms.set(&mut worker, with_rails);
-            alarms.add(self.bell.alarm());
+            alarms.add(self.doorbell.alarm());
             if worker.step() {
                 // What comes early for a collective on the CPU is no reason to take a core from its caller.
                 if may_get_kernels || worker.peers.has_served_users {
@@ -213,8 +213,8 @@ impl Signals {
             }
         }
         self.is_asleep.store(false, SeqCst);
-        if alarms.0.last().is_some_and(|bell| bell.revents != 0) {
-            self.bell.clear();
+        if alarms.0.last().is_some_and(|doorbell| doorbell.revents != 0) {
+            self.doorbell.clear();
         }
     }
 }

@@ -13,7 +13,7 @@ use crate::descriptor::Descriptor;
 use crate::engines::Engines;
 use crate::gpu::Gpu;
 use crate::memory::Memory;
-use crate::message::{Job, Origin, Put, Ticket};
+use crate::message::{Origin, Outgoing, Put, Ticket};
 use crate::peer::ONE_SIDED;
 use crate::peers::Peers;
 use crate::queue::{Carrier, Queue};
@@ -106,7 +106,7 @@ pub struct Worker {
     pub memory: Memory,
     pub queues: BTreeMap<usize, Queue>,
     pub queues_made: usize,
-    finished: Vec<Job>,
+    finished: Vec<Outgoing>,
     /// Each with the index of its peer state.
     awaited: Vec<(usize, SignalWait)>,
     /// Whether stalls on the rails count. Until the rank leaves, its collectives time their own waits.
@@ -156,7 +156,7 @@ impl Worker {
             return Ticket(usize::MAX, 0);
         };
         let state = &mut self.peers.all[index];
-        state.jobs.push_back(Job::new(request, Origin::Host(index)));
+        state.jobs.push_back(Outgoing::new(request, Origin::Host(index)));
         state.issued += 1;
         Ticket(index, state.issued)
     }
@@ -258,7 +258,7 @@ impl Worker {
                     (carrier, _) => {
                         let rail = if let Carrier::Rail(rail) = carrier { rail % self.peers.rails } else { ONE_SIDED };
                         let index = self.peers.find(peer, rail)?;
-                        self.peers.all[index].jobs.push_back(Job::new(request, Origin::Queue(number, ticket)));
+                        self.peers.all[index].jobs.push_back(Outgoing::new(request, Origin::Queue(number, ticket)));
                         continue;
                     }
                 }
@@ -272,7 +272,7 @@ impl Worker {
     /// Tells kernels and host threads what is done. A count on the GPU is written by the stream that has the work.
     fn publish(&mut self) -> Result<(), Failure> {
         let rank = self.setup.rank;
-        for Job { request, origin, .. } in self.finished.drain(..) {
+        for Outgoing { request, origin, .. } in self.finished.drain(..) {
             if request.has(Descriptor::RAISES_COUNTER) {
                 self.memory.add(request.counter, 1)?.map_err(|miss| miss.blame(rank, "a counter", rank))?;
             }

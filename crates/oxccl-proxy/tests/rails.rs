@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::{Duration, Instant};
 
-use oxccl_bootstrap::{JoinOptions, Team, UniqueId, join};
+use oxccl_bootstrap::{JoinOptions, LocalComm, UniqueId, join};
 use oxccl_os::SharedMemory;
 use oxccl_proxy::{Descriptor, Monitor, Port, Proxy, Put, Queue, Region, Setup, Span, place};
 use oxccl_transport::tcp::Tcp;
@@ -28,7 +28,7 @@ impl Monitor for Unwatched {
 struct Rank {
     proxy: Proxy,
     memory: Arc<SharedMemory>,
-    team: Team,
+    local: LocalComm,
 }
 
 impl Rank {
@@ -42,8 +42,8 @@ fn job(ranks: usize) -> Vec<Rank> {
     let start = |rank: usize| {
         let options =
             JoinOptions { host_id: Some(rank.to_string()), interfaces: Some("=lo".into()), ..Default::default() };
-        let (team, control_plane) = join(&id, rank, ranks, options).unwrap();
-        let (control_block, control_plane) = (team.control_block().clone(), control_plane.map(Arc::new));
+        let (local, control_plane) = join(&id, rank, ranks, options).unwrap();
+        let (control_block, control_plane) = (local.control_block().clone(), control_plane.map(Arc::new));
         let (transport, monitor) = (Arc::new(Tcp::new(rank % 2)), Arc::new(Unwatched));
         let proxy = Proxy::start(Setup {
             rank,
@@ -59,7 +59,7 @@ fn job(ranks: usize) -> Vec<Rank> {
         let span = Span { address: memory.as_ptr() as usize, bytes: BYTES };
         // SAFETY: the region holds its memory.
         proxy.add_region(KEY, unsafe { Region::registered(span, false, Box::new(()), memory.clone()) });
-        Rank { proxy, memory, team }
+        Rank { proxy, memory, local }
     };
     std::thread::scope(|scope| {
         let threads: Vec<_> = (0..ranks).map(|rank| scope.spawn(move || start(rank))).collect();
@@ -188,7 +188,7 @@ fn a_peer_has_ended_only_after_all_that_it_sent() {
     // Rank 6 is no neighbour of rank 3, and has never heard from it.
     eventually(|| job[5].proxy.handle().has_ended(3));
     [0, 5].into_iter().for_each(|index| put(&mut job[index].proxy.port(), 3, 0, &[1], 1));
-    assert!(job.iter().all(|rank| !rank.team.control_block().has_failed() && !rank.proxy.handle().has_ended(4)));
+    assert!(job.iter().all(|rank| !rank.local.control_block().has_failed() && !rank.proxy.handle().has_ended(4)));
 }
 
 #[test]
@@ -202,8 +202,8 @@ fn a_refused_put_fails_both_ranks() {
         let source = Span { address: job[0].memory.as_ptr() as usize, bytes: 8 };
         // SAFETY: the source is the region.
         unsafe { job[0].proxy.port().put(Put { peer: 1, rail: 0, source, remote, signal: Some((signal, 1)) }) };
-        eventually(|| job.iter().all(|rank| rank.team.control_block().has_failed()));
-        let failure = job[0].team.control_block().failure().unwrap();
+        eventually(|| job.iter().all(|rank| rank.local.control_block().has_failed()));
+        let failure = job[0].local.control_block().failure().unwrap();
         assert!(failure.message.contains(why) && job[1].word(0) == 0, "{failure}");
     }
 }

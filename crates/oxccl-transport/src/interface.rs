@@ -174,14 +174,14 @@ pub type Registration = Box<dyn Send + Sync>;
 
 /// The NIC through which a connection reaches a peer. Both ends give the same `nic`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Route {
+pub struct NicRoute {
     /// The rank at the other end.
     pub peer: usize,
     /// A number below [`RAILS`], for which a rank takes its NICs in turn, or [`Self::SPARE`].
     pub nic: usize,
 }
 
-impl Route {
+impl NicRoute {
     /// The NIC that stands in when a rank's own have failed.
     pub const SPARE: usize = RAILS;
 }
@@ -189,7 +189,7 @@ impl Route {
 /// One rank's way of making connections.
 pub trait Transport: Send + Sync {
     /// Starts a connection over a new stream, whose other end does the same.
-    fn open(&self, stream: Stream, route: Route) -> io::Result<Box<dyn Connection>>;
+    fn open(&self, stream: Stream, route: NicRoute) -> io::Result<Box<dyn Connection>>;
 
     /// Lets the NICs reach the region with this key by themselves. An error says why they cannot. The registration must
     /// last as long as any connection that has used it.
@@ -206,7 +206,7 @@ pub trait Transport: Send + Sync {
     }
 
     /// Whether connections on this route can send from registered GPU memory. Both ends say the same.
-    fn reaches_gpu(&self, _route: Route) -> bool {
+    fn reaches_gpu(&self, _route: NicRoute) -> bool {
         true
     }
 
@@ -216,7 +216,7 @@ pub trait Transport: Send + Sync {
     }
 
     /// Names this end of a route.
-    fn describe(&self, route: Route) -> String {
+    fn describe(&self, route: NicRoute) -> String {
         format!("NIC {}", route.nic)
     }
 

@@ -1,6 +1,6 @@
 //! Which of a host's NICs a route goes through.
 
-use crate::Route;
+use crate::NicRoute;
 
 /// A rank's part of its host's NICs, by their indices.
 #[derive(Clone, Debug)]
@@ -24,13 +24,13 @@ impl Share {
         Self { own: all[rank].clone(), separate_rails: (!are_joined).then_some((rank, all)) }
     }
 
-    pub(crate) fn pick<'a, T>(&self, nics: &'a [T], Route { peer, nic }: Route) -> &'a T {
+    pub(crate) fn pick<'a, T>(&self, nics: &'a [T], NicRoute { peer, nic }: NicRoute) -> &'a T {
         let own = self.separate_rails.as_ref().map_or(&self.own, |(rank, all)| &all[peer.min(*rank)]);
-        &nics[if nic == Route::SPARE { own[0] + 1 } else { own[nic % own.len()] } % nics.len()]
+        &nics[if nic == NicRoute::SPARE { own[0] + 1 } else { own[nic % own.len()] } % nics.len()]
     }
 
     /// Whether both ends use NICs of their own.
-    pub(crate) fn reaches_gpu(&self, Route { peer, nic }: Route) -> bool {
-        nic != Route::SPARE && self.separate_rails.as_ref().is_none_or(|(rank, all)| all[peer] == all[*rank])
+    pub(crate) fn reaches_gpu(&self, NicRoute { peer, nic }: NicRoute) -> bool {
+        nic != NicRoute::SPARE && self.separate_rails.as_ref().is_none_or(|(rank, all)| all[peer] == all[*rank])
     }
 }

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use oxccl_bootstrap::{ControlPlane, Failure, FailureKind};
 use oxccl_os::{SharedMemory, sleep_on};
 
-use crate::{Connection, Error, Header, Memory, RAILS, Room, Route, Span, Stream, Target, Transport, place};
+use crate::{Connection, Error, Header, Memory, NicRoute, RAILS, Room, Span, Stream, Target, Transport, place};
 
 /// Enough for full packets, which a switch with a smaller MTU drops.
 const MESSAGE_BYTES: usize = 64 << 10;
@@ -79,7 +79,7 @@ impl Trial<'_> {
         (self.subject.write)(&[pattern(), vec![0; BYTES - MESSAGE_BYTES]].concat())
     }
 
-    fn open(&mut self, stream: Stream, route: Route) -> io::Result<()> {
+    fn open(&mut self, stream: Stream, route: NicRoute) -> io::Result<()> {
         let (mut connection, offset) = (self.transport.open(stream, route)?, (1 + route.nic) * MESSAGE_BYTES);
         let inbox = (place(self.subject.key, offset), self.subject.address + offset);
         let put = Header { kind: Header::PUT, place: inbox.0, bytes: MESSAGE_BYTES as u64, ..Header::default() };
@@ -160,7 +160,7 @@ pub fn between_hosts(
     let prepared = trial.prepare();
     let rails = plane.all_gather("prepare a trial", &transport.nics())?.into_iter().fold(1, usize::max).min(RAILS);
     let (first, mut partners) = ((subject.key as u32 + 1) << 8, partners(plane.hosts(), plane.rank()));
-    partners.retain(|&peer| !subject.on_gpu || transport.reaches_gpu(Route { peer, nic: 0 }));
+    partners.retain(|&peer| !subject.on_gpu || transport.reaches_gpu(NicRoute { peer, nic: 0 }));
     let purposes = first..first + rails as u32;
     partners.iter().for_each(|&peer| purposes.clone().for_each(|purpose| plane.dial(peer, purpose)));
     // All streams are taken before any is used, so that closing them after an error ends every partner's wait.
@@ -174,7 +174,7 @@ pub fn between_hosts(
         }
     }
     let opened = prepared.and_then(|()| {
-        let route = |peer, purpose: u32| Route { peer, nic: (purpose - first) as usize };
+        let route = |peer, purpose: u32| NicRoute { peer, nic: (purpose - first) as usize };
         streams.into_iter().try_for_each(|(peer, purpose, stream)| trial.open(stream, route(peer, purpose)))
     });
     let outcome = opened.and_then(|()| trial.run(|| plane.failure().is_none()));
@@ -215,8 +215,8 @@ pub fn alone(transport: &dyn Transport) -> io::Result<()> {
         let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
         trial.prepare()?;
         for nic in 0..rails {
-            trial.open(TcpStream::connect(listener.local_addr()?)?.into(), Route { peer: 0, nic })?;
-            trial.open(listener.accept()?.0.into(), Route { peer: 0, nic })?;
+            trial.open(TcpStream::connect(listener.local_addr()?)?.into(), NicRoute { peer: 0, nic })?;
+            trial.open(listener.accept()?.0.into(), NicRoute { peer: 0, nic })?;
         }
         trial.run(|| true).and_then(|()| trial.check(rails))
     })?

@@ -7,7 +7,7 @@ use oxccl_core::{Communicator, Device};
 use pyo3::prelude::*;
 
 use crate::buffer::Buffer;
-use crate::dlpack::{Imported, Place};
+use crate::dlpack::{DlDevice, Imported};
 use crate::element::Element;
 use crate::error::refusal;
 
@@ -117,7 +117,7 @@ impl<'a, 'py> Borrower<'a, 'py> {
             Loan::Buffer(it) => {
                 let element = Element::of_format(it.format(), it.item_bytes());
                 let sizes = element.map(|element| (element, it.item_bytes(), it.bytes()));
-                (it.start(), sizes, it.is_read_only(), it.is_contiguous(), Place::HOST, None)
+                (it.start(), sizes, it.is_read_only(), it.is_contiguous(), DlDevice::HOST, None)
             }
             Loan::Tensor(imported) => {
                 let it = imported.tensor();
@@ -195,7 +195,7 @@ impl<'a, 'py> Borrower<'a, 'py> {
     }
 
     #[cold]
-    fn misplaced(&self, name: &str, place: Place) -> PyErr {
+    fn misplaced(&self, name: &str, place: DlDevice) -> PyErr {
         let there =
             if place.is_gpu() { format!("cuda:{}", place.ordinal) } else { format!("DLPack device {}", place.kind) };
         let here = crate::communicator::device_name(self.device);

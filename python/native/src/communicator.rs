@@ -87,10 +87,10 @@ fn set_up<T: Send + 'static>(
 
 /// A wait that `oxccl status` shows.
 #[pyclass(frozen, module = "oxccl._native")]
-pub struct Notice(parking_lot::Mutex<Option<raw::Notice>>);
+pub struct ShownWait(parking_lot::Mutex<Option<raw::PendingFile>>);
 
 #[pymethods]
-impl Notice {
+impl ShownWait {
     fn close(&self) {
         self.0.lock().take();
     }
@@ -212,8 +212,8 @@ impl Communicator {
         raw::rename(Self::rank_of(this), name).map_err(raise)
     }
 
-    fn show_wait(this: &Bound<'_, Self>, name: &str, peer: usize) -> PyResult<Notice> {
-        raw::show_wait(Self::rank_of(this), name, peer).map(|notice| Notice(Some(notice).into())).map_err(raise)
+    fn show_wait(this: &Bound<'_, Self>, name: &str, peer: usize) -> PyResult<ShownWait> {
+        raw::show_wait(Self::rank_of(this), name, peer).map(|notice| ShownWait(Some(notice).into())).map_err(raise)
     }
 
     fn set_timeout(this: &Bound<'_, Self>, timeout: f64) -> PyResult<()> {

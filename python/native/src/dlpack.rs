@@ -20,12 +20,12 @@ const VERSIONED_CAPSULE: &CStr = c"dltensor_versioned";
 /// `DLDevice`.
 #[derive(Clone, Copy, PartialEq, Eq)]
 #[repr(C)]
-pub struct Place {
+pub struct DlDevice {
     pub kind: i32,
     pub ordinal: i32,
 }
 
-impl Place {
+impl DlDevice {
     pub const HOST: Self = Self { kind: 1, ordinal: 0 };
     pub const CUDA: i32 = 2;
     pub const ROCM: i32 = 10;
@@ -50,7 +50,7 @@ impl Place {
 #[repr(C)]
 pub struct Tensor {
     data: *mut u8,
-    pub place: Place,
+    pub place: DlDevice,
     dimensions: i32,
     pub element: Element,
     shape: *const i64,
@@ -152,7 +152,7 @@ impl Imported {
     fn request(object: &Bound<'_, PyAny>, stream: Option<Stream>) -> PyResult<Self> {
         let py = object.py();
         let (kind, ordinal) = object.call_method0(intern!(py, "__dlpack_device__"))?.extract()?;
-        let place = Place { kind, ordinal };
+        let place = DlDevice { kind, ordinal };
         let stream = place.is_gpu().then(|| stream.map_or_else(|| announced_stream(object), Ok)).transpose()?;
         let arguments = PyDict::new(py);
         arguments.set_item(intern!(py, "stream"), stream.map(|stream| place.stream_number(stream)))?;
@@ -237,7 +237,7 @@ impl Tensor {
 #[derive(Clone)]
 pub struct Layout {
     pub address: usize,
-    pub place: Place,
+    pub place: DlDevice,
     pub element: Element,
     pub shape: Vec<i64>,
 }

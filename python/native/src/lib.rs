@@ -27,7 +27,7 @@ mod _native {
     #[pymodule_export]
     use crate::collectives::{Collectives, Group};
     #[pymodule_export]
-    use crate::communicator::{Communicator, Notice, new_stream, unique_id};
+    use crate::communicator::{Communicator, ShownWait, new_stream, unique_id};
     #[pymodule_export]
     use crate::experts::ExpertBuffer;
     #[pymodule_export]

@@ -10,7 +10,7 @@ use pyo3::types::{PyDict, PyTuple};
 
 use crate::communicator::device_name;
 use crate::detached::Detached;
-use crate::dlpack::{self, Layout, Place};
+use crate::dlpack::{self, DlDevice, Layout};
 use crate::element::Element;
 use crate::error::{raise, refusal};
 
@@ -55,11 +55,11 @@ impl Window {
         let bytes = element.bytes().and_then(|bytes| shape.iter().try_fold(bytes, times));
         let bytes = bytes.ok_or_else(|| refusal("window", format_args!("no array has the shape {shape:?}")))?;
         let place = match device.unwrap_or(comm.device()) {
-            Device::Cpu => Place::HOST,
+            Device::Cpu => DlDevice::HOST,
             Device::Gpu(ordinal) if comm.device() == Device::Gpu(ordinal) => {
                 let driver = Settings::get().and_then(raw::load_driver).map_err(raise)?;
                 let is_amd = driver.is_some_and(|driver| driver.name() == "hip");
-                Place { kind: if is_amd { Place::ROCM } else { Place::CUDA }, ordinal: ordinal as i32 }
+                DlDevice { kind: if is_amd { DlDevice::ROCM } else { DlDevice::CUDA }, ordinal: ordinal as i32 }
             }
             other => {
                 let [there, here] = [other, comm.device()].map(device_name);

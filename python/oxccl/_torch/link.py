@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 from .._errors import Error
-from .._native import Communicator, Notice, call_site, new_stream, unique_id
+from .._native import Communicator, ShownWait, call_site, new_stream, unique_id
 from .errors import AbortedError, InvalidArgumentError, InvalidUsageError, RankTimeoutError, translate
 from .work import GpuWork, Work
 from .worker import Worker
@@ -65,7 +65,7 @@ class Rendezvous(NamedTuple):
     # What messages call the communicator, if not `name`.
     title: str | None = None
     # Shows a wait in the store for a rank of the group.
-    show_wait: Callable[[int], Notice] | None = None
+    show_wait: Callable[[int], ShownWait] | None = None
     # Hears of each error that a call meets.
     on_error: Callable[[Error], None] | None = None
 

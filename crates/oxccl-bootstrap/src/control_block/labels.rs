@@ -1,4 +1,4 @@
-//! The names that a rank gives to its team and to its calls.
+//! The names that a rank gives to its communicator and to its calls.
 
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
@@ -14,7 +14,7 @@ use crate::failure::clip;
 static STAMPS: AtomicU64 = AtomicU64::new(1);
 
 impl ControlBlock {
-    /// Gives the team another name. That of its lowest rank counts.
+    /// Gives the communicator another name. That of its lowest rank counts.
     pub fn rename(&self, name: &str) {
         let _writing = lock(&self.writing);
         self.slot().name.write(STAMPS.fetch_add(1, Relaxed), clip(name, NAME_BYTES).as_bytes());

@@ -49,7 +49,7 @@ pub(crate) struct Layout {
     name: Bytes<{ NAME_BYTES / 8 }>,
     pub(super) set_up: AtomicU32,
     /// A futex that changes after everything a sleeping rank may be waiting for.
-    pub(super) bell: AtomicU32,
+    pub(super) doorbell: AtomicU32,
     /// Whether a rank has taken it on itself to log the last calls.
     pub(super) has_speaker: AtomicU32,
     pub(super) first_failure: Alone<FirstWins>,
@@ -70,7 +70,7 @@ pub(super) struct RankSlot {
     /// How many labels it has given, and the last few. Each opens with the count of the calls before it.
     pub labels_given: AtomicU64,
     pub labels: [Volatile<{ LABEL_BYTES / 8 }>; RECENT_CALLS],
-    /// What it has renamed the team to.
+    /// What it has renamed the communicator to.
     pub name: Volatile<{ NAME_BYTES / 8 }>,
     /// Number, call, missing ranks, the awaited rank of the whole job plus one, its alias, and the time when it began,
     /// which is zero if there is no wait.
@@ -153,11 +153,9 @@ impl Layout {
     pub fn failure(&self) -> Option<Failure> {
         let winner = self.first_failure.0.winner()?;
         let stored = self.slots.get(winner).and_then(|slot| postcard::from_bytes(&slot.failure.read()).ok());
-        Some(
-            stored.unwrap_or_else(|| {
-                Failure::new(FailureKind::System, vec![], "the team's control block was overwritten")
-            }),
-        )
+        Some(stored.unwrap_or_else(|| {
+            Failure::new(FailureKind::System, vec![], "the local communicator's control block was overwritten")
+        }))
     }
 
     pub fn state(&self, rank: usize) -> RankState {

@@ -1,4 +1,4 @@
-//! The state that all ranks of a team see.
+//! The state that all ranks of a local communicator see.
 
 mod cells;
 mod labels;
@@ -47,7 +47,7 @@ pub struct Wait {
     pub number: u64,
     /// The call, as given to [`ControlBlock::record_call`]; zero in a collective of the control plane.
     pub call: u64,
-    /// A bit for each rank of the team that is being waited for.
+    /// A bit for each rank of the local communicator that is being waited for.
     pub missing: u64,
 }
 
@@ -78,7 +78,8 @@ impl Waiting {
 
 type StepHook = Box<dyn Fn(&str, u64, &[usize]) + Send + Sync>;
 
-/// One rank's view of its team's shared state. Methods that take a rank panic unless it is below [`MAX_RANKS`].
+/// One rank's view of its local communicator's shared state. Methods that take a rank panic unless it is below
+/// [`MAX_RANKS`].
 pub struct ControlBlock {
     layout: MappedLayout,
     /// Kept open so that [`crate::status`] can find the control block.
@@ -108,7 +109,7 @@ impl ControlBlock {
         self.layout.first_failure.0.is_decided()
     }
 
-    /// Fails the team for good, and returns the first failure of any rank. Messages are cut to 4 KiB.
+    /// Fails the communicator for good, and returns the first failure of any rank. Messages are cut to 4 KiB.
     pub fn fail(&self, failure: Failure) -> Failure {
         let failure = failure.clipped();
         {
@@ -116,16 +117,16 @@ impl ControlBlock {
             self.layout.first_failure.0.propose(self.rank, &self.slot().failure, &encode(&failure));
         }
         self.ring();
-        self.uplink.get().inspect(|uplink| uplink.bell.ring());
+        self.uplink.get().inspect(|uplink| uplink.doorbell.ring());
         self.failure().unwrap_or(failure)
     }
 
-    /// The team's first failure.
+    /// The communicator's first failure.
     pub fn failure(&self) -> Option<Failure> {
         self.layout.failure()
     }
 
-    /// True for only the first rank of the team that asks.
+    /// True for only the first rank of the local communicator that asks.
     pub fn claim_last_word(&self) -> bool {
         self.layout.has_speaker.swap(1, Relaxed) == 0
     }
@@ -195,12 +196,12 @@ impl ControlBlock {
         self.layout.waiting(rank)
     }
 
-    /// As in [`TeamStatus`](crate::status::TeamStatus).
+    /// As in [`CommStatus`](crate::status::CommStatus).
     pub fn instance(&self) -> u64 {
         self.layout.instance()
     }
 
-    /// The number in the whole job of the team's `rank`.
+    /// The number in the whole job of the local communicator's `rank`.
     #[inline]
     pub fn world_rank(&self, rank: usize) -> usize {
         self.layout.world_rank(rank)
@@ -289,7 +290,7 @@ impl ControlBlock {
         self.layout.set_up.load(Acquire) != 0
     }
 
-    /// Fails the team. Every rank will read the failure, so one that names no rank is put down to this one.
+    /// Fails the communicator. Every rank will read the failure, so one that names no rank is put down to this one.
     pub(crate) fn fail_during(&self, step: &str, mut failure: Failure) -> Failure {
         if failure.ranks.is_empty() {
             failure.ranks.push(self.world_rank(self.rank));
@@ -298,7 +299,7 @@ impl ControlBlock {
         self.fail(failure)
     }
 
-    /// Fails the team if a rank has died.
+    /// Fails the communicator if a rank has died.
     pub(crate) fn report_deaths(&self) {
         if self.has_failed() {
             return;
@@ -309,7 +310,7 @@ impl ControlBlock {
         }
     }
 
-    /// Why `step`, which needs the ranks that `needed` picks, cannot finish. The team is not failed by asking.
+    /// Why `step`, which needs the ranks that `needed` picks, cannot finish. The communicator is not failed by asking.
     pub(crate) fn obstacle(&self, step: &str, needed: impl Fn(usize) -> bool) -> Option<Failure> {
         let gone: Vec<_> = (0..self.layout.size()).filter(|&rank| self.has_left(rank) && needed(rank)).collect();
         self.failure().or_else(|| {
@@ -322,7 +323,7 @@ impl ControlBlock {
         ranks.iter().map(|&rank| self.describe_rank(rank)).collect::<Vec<_>>().join(" and ")
     }
 
-    /// Sleeps until `done`. If there is an `obstacle` first, fails the team with it.
+    /// Sleeps until `done`. If there is an `obstacle` first, fails the communicator with it.
     pub(crate) fn sleep_until(
         &self,
         done: impl Fn() -> bool,
@@ -330,7 +331,7 @@ impl ControlBlock {
     ) -> Result<(), Failure> {
         let patience = futex::Timespec { tv_sec: 0, tv_nsec: PATIENCE.subsec_nanos().into() };
         loop {
-            let bell = self.layout.bell.load(Acquire);
+            let doorbell = self.layout.doorbell.load(Acquire);
             // Asked first: what a rank does after its part, such as leaving or dying, must not spoil a finished step.
             let obstacle = obstacle();
             if done() {
@@ -340,7 +341,7 @@ impl ControlBlock {
                 return Err(self.fail(failure));
             }
             // Woken, interrupted or timed out, the thing to do is to look again.
-            let _ = futex::wait(&self.layout.bell, futex::Flags::empty(), bell, Some(&patience));
+            let _ = futex::wait(&self.layout.doorbell, futex::Flags::empty(), doorbell, Some(&patience));
         }
     }
 
@@ -349,8 +350,8 @@ impl ControlBlock {
     }
 
     fn ring(&self) {
-        self.layout.bell.fetch_add(1, AcqRel);
-        let _ = futex::wake(&self.layout.bell, futex::Flags::empty(), i32::MAX as u32);
+        self.layout.doorbell.fetch_add(1, AcqRel);
+        let _ = futex::wake(&self.layout.doorbell, futex::Flags::empty(), i32::MAX as u32);
     }
 
     /// Posts `mine` as this rank's part of `round`, and returns every rank's. Must not be called again after an error.
@@ -359,7 +360,7 @@ impl ControlBlock {
         let all_posted = || slots.iter().all(|slot| slot.outbox.has_posted(round));
         self.slot().outbox.post(round, mine);
         // This orders the ranks' posts, so that the last to post sees all, and only it need wake the rest.
-        self.layout.bell.fetch_add(1, AcqRel);
+        self.layout.doorbell.fetch_add(1, AcqRel);
         if all_posted() {
             self.ring();
         }

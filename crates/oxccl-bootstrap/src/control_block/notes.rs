@@ -1,4 +1,5 @@
-//! Short messages between the ranks of a team. Nobody waits for them or makes room for them, so they can be lost.
+//! Short messages between the ranks of a local communicator. Nobody waits for them or makes room for them, so they can
+//! be lost.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::time::Duration;
@@ -12,7 +13,7 @@ impl ControlBlock {
     /// The longest note, in bytes.
     pub const MAX_NOTE: usize = 512;
 
-    /// Leaves a note for the ranks of the team that have a bit in `readers`.
+    /// Leaves a note for the ranks of the local communicator that have a bit in `readers`.
     pub fn send_note(&self, readers: u64, note: &[u8]) {
         let (_writing, slot) = (lock(&self.writing), self.slot());
         let number = slot.notes_sent.load(Relaxed) + 1;

@@ -5,11 +5,11 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Release;
 use std::thread::JoinHandle;
 
-use oxccl_os::{Bell, lock};
+use oxccl_os::{Doorbell, lock};
 
 /// The control block's hold on the control plane's thread.
 pub(crate) struct Uplink {
-    pub bell: Bell,
+    pub doorbell: Doorbell,
     pub is_leaving: AtomicBool,
     pub thread: Mutex<Option<JoinHandle<()>>>,
 }
@@ -18,7 +18,7 @@ impl Uplink {
     /// Returns once the peers have been told.
     pub fn leave(&self) {
         self.is_leaving.store(true, Release);
-        self.bell.ring();
+        self.doorbell.ring();
         let _ = lock(&self.thread).take().map(JoinHandle::join);
     }
 }

@@ -13,7 +13,7 @@ use super::shared::Use;
 use super::{ControlPlane, STAGE};
 use crate::Member;
 use crate::net::Listener;
-use crate::roster::{Endpoint, Roster};
+use crate::peer_table::{Endpoint, PeerTable};
 use crate::secret::Secret;
 
 /// Several times as many as one dial puts up with.
@@ -47,11 +47,13 @@ fn pair() -> ([ControlPlane; 2], Arc<AtomicUsize>) {
     let direct = addresses[0];
     let endpoint = |(token, address)| Endpoint { host: token, addresses: vec![address], token };
     let endpoints = (0..).zip([direct, relay(direct, Arc::clone(&hang_ups))]).map(endpoint).collect();
-    let roster =
-        Roster { members: vec![Member { host: "node".into(), pid: 1, process: 1, ..Member::default() }; 2], endpoints };
+    let peer_table = PeerTable {
+        members: vec![Member { host: "node".into(), pid: 1, process: 1, ..Member::default() }; 2],
+        endpoints,
+    };
     let planes = [0, 1].map(|rank| {
-        let inbox = listener.inbox(roster.endpoints[rank].secret(&secret, STAGE)).unwrap();
-        ControlPlane::start(listener, secret, rank, roster.clone(), (inbox, listen().0)).unwrap()
+        let inbox = listener.inbox(peer_table.endpoints[rank].secret(&secret, STAGE)).unwrap();
+        ControlPlane::start(listener, secret, rank, peer_table.clone(), (inbox, listen().0)).unwrap()
     });
     let shared = &planes[0].shared;
     shared.post(|state| shared.connect(state, 1, Use::Control));

@@ -17,7 +17,7 @@ use crate::join::registry::{Registration, Registry, Verdict};
 use crate::join::tree::News;
 use crate::net::connection::{Decoder, frame};
 use crate::net::handshake::{Greeting, Hello, Reply};
-use crate::roster::Roster;
+use crate::peer_table::PeerTable;
 use crate::secret::Secret;
 use crate::{Failure, FailureKind, encode};
 
@@ -100,14 +100,15 @@ fn the_bootstrap_survives_damaged_messages() {
     let verdicts: Vec<Verdict> = (0..3).map(|rank| registry.register(registration(rank, 3), Duration::ZERO)).collect();
     (0..3).for_each(|_| registry.attached());
     fuzz(&verdicts, |verdict, _| drop(format!("{verdict:?}")));
-    fuzz(&[News::Roster(registry.roster().unwrap()), News::Overdue(Duration::MAX)], |notice, _| match notice {
-        News::Roster(roster) if Roster::is_for(&roster, 3) => {
-            assert!((0..3).all(
-                |rank| roster.hosts()[rank] as usize <= rank && !roster.out_of_reach(0, rank, "").ranks.is_empty()
-            ));
+    fuzz(&[News::PeerTable(registry.peer_table().unwrap()), News::Overdue(Duration::MAX)], |pending_file, _| {
+        match pending_file {
+            News::PeerTable(peer_table) if PeerTable::is_for(&peer_table, 3) => {
+                assert!((0..3).all(|rank| peer_table.hosts()[rank] as usize <= rank
+                    && !peer_table.out_of_reach(0, rank, "").ranks.is_empty()));
+            }
+            News::Overdue(timeout) => Registry::default().overdue(timeout, Duration::ZERO),
+            _ => {}
         }
-        News::Overdue(timeout) => Registry::default().overdue(timeout, Duration::ZERO),
-        _ => {}
     });
     fuzz(&[registration(1, 3)], |damaged: Registration, random| {
         let (mut registry, mut registrations) =
@@ -116,7 +117,7 @@ fn the_bootstrap_survives_damaged_messages() {
         for registration in registrations {
             let _ = registry.register(registration, Duration::ZERO).map(|_| registry.attached());
         }
-        assert!(registry.roster().map_or(registry.failure().is_some(), |roster| roster.is_for(3)));
+        assert!(registry.peer_table().map_or(registry.failure().is_some(), |peer_table| peer_table.is_for(3)));
     });
     fuzz(&[Request { from: 1, used_for: Use::Stream(2) }], |_, _| {});
 }
@@ -131,7 +132,7 @@ fn a_rank_survives_damaged_messages() {
             node.start("step", Some(vec![1, 2]));
             node.ask(Sequence::Host, 1);
             node.tell_calls(&Sequence::ALL);
-            node.tell_censuses();
+            node.tell_queries();
         }
         job
     };
@@ -142,10 +143,9 @@ fn a_rank_survives_damaged_messages() {
     let mut node = started().nodes.swap_remove(0);
     fuzz(&samples, |message, random| {
         node.receive(random.usize(1..3), message);
-        node.tell_censuses();
+        node.tell_queries();
         node.tell_calls(&Sequence::ALL);
-        let named =
-            node.attendance(Sequence::Host, 1).into_iter().flat_map(|attendance| attendance.calls).map(|call| call.0);
+        let named = node.arrivals(Sequence::Host, 1).into_iter().flat_map(|arrivals| arrivals.calls).map(|call| call.0);
         assert!(named.chain(node.failure.iter().flat_map(|failure| failure.ranks.clone())).all(|rank| rank < SIZE));
         if node.failure.is_some() {
             node = started().nodes.swap_remove(0);

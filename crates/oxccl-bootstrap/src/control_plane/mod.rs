@@ -3,7 +3,6 @@
 //! Each rank has a control connection to the ranks at a distance of a power of two, and to each that it has a stream to.
 //! Failures are flooded over them, so a stopped rank holds up no news. One that closes without a goodbye is a death.
 
-mod census;
 #[cfg(test)]
 mod crowding;
 #[cfg(test)]
@@ -13,6 +12,7 @@ mod history;
 mod link;
 mod node;
 mod presence;
+mod query;
 mod rack;
 mod shared;
 #[cfg(test)]
@@ -26,7 +26,7 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::{Duration, Instant};
 use std::{fmt, io};
 
-use oxccl_os::{Bell, lock, spawn};
+use oxccl_os::{Doorbell, lock, spawn};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -37,21 +37,22 @@ use self::thread::ControlThread;
 use crate::control_block::uplink::Uplink;
 use crate::net::encryption::KeyInUse;
 use crate::net::{DOZE, Inbox, Listener, Presence, Stream, socket};
-use crate::roster::Roster;
+use crate::peer_table::PeerTable;
 use crate::secret::Secret;
 use crate::set_up::{LINGER, SetUp, gave_up};
 use crate::step::{check_label, decode_value, encode_value, title_of};
 use crate::{ControlBlock, Failure, Member, PATIENCE, UniqueId, Wait};
 
-pub use self::census::Attendance;
 pub use self::node::Mismatch;
 pub(crate) use self::presence::PRESENCE;
+pub use self::query::Arrivals;
 
 pub(crate) const STAGE: &str = "control plane";
 /// How far a rank can run ahead of a neighbour, and still know whether their calls were the same.
 const CALLS_KEPT: usize = 1024;
 
-/// One rank's connections to the others. It leaves when the rank's [`Team`](crate::Team) does, and fails with it.
+/// One rank's connections to the others. It leaves when the rank's [`LocalComm`](crate::LocalComm) does, and fails with
+/// it.
 pub struct ControlPlane {
     shared: Arc<Shared>,
     hosts: Vec<u32>,
@@ -76,7 +77,7 @@ impl ControlPlane {
 
     /// Where each rank runs.
     pub fn members(&self) -> &[Member] {
-        &self.shared.roster.members
+        &self.shared.peer_table.members
     }
 
     /// Each rank's host, where hosts are numbered by their lowest ranks.
@@ -85,12 +86,12 @@ impl ControlPlane {
         &self.hosts
     }
 
-    /// As [`Team::all_gather`](crate::Team::all_gather), over all hosts and in a logarithmic number of hops.
+    /// As [`LocalComm::all_gather`](crate::LocalComm::all_gather), over all hosts and in a logarithmic number of hops.
     pub fn all_gather<T: Serialize + DeserializeOwned>(&self, step: &str, value: &T) -> Result<Vec<T>, Failure> {
         self.collective(step, "all-gather", |title| {
             let values = self.exchange(title, Some(encode_value(value)?))?;
             let decode = |(rank, value): (usize, &Vec<u8>)| {
-                decode_value(value, title, rank, || self.shared.roster.describe(rank))
+                decode_value(value, title, rank, || self.shared.peer_table.describe(rank))
             };
             values.iter().enumerate().map(decode).collect()
         })
@@ -173,11 +174,11 @@ impl ControlPlane {
         lock(&self.shared.state).said_goodbye.contains(&rank)
     }
 
-    /// A new bell, which rings when a stream is ready, a peer leaves or the team fails.
-    pub fn news(&self) -> io::Result<Arc<Bell>> {
-        let bell = Arc::new(Bell::new()?);
-        lock(&self.shared.state).listeners.push(Arc::downgrade(&bell));
-        Ok(bell)
+    /// A new doorbell, which rings when a stream is ready, a peer leaves or the communicator fails.
+    pub fn news(&self) -> io::Result<Arc<Doorbell>> {
+        let doorbell = Arc::new(Doorbell::new()?);
+        lock(&self.shared.state).listeners.push(Arc::downgrade(&doorbell));
+        Ok(doorbell)
     }
 
     /// Notes that this rank starts its `number`-th collective on the GPU, or on host memory. One thread at a time calls
@@ -229,28 +230,28 @@ impl ControlPlane {
     /// Asks all ranks whether they have reached the collective that this one recorded as `number` and `fingerprint`,
     /// which is zero for a step of the control plane. It waits until no more have answered for `patience`, or four
     /// times that.
-    pub fn attendance(&self, number: u64, fingerprint: u64, patience: Duration) -> Option<Attendance> {
+    pub fn arrivals(&self, number: u64, fingerprint: u64, patience: Duration) -> Option<Arrivals> {
         let is_its_sequence =
             |sequence: &Sequence| self.shared.histories[*sequence as usize].call(number) == Some(fingerprint);
         let (sequence, started) = (Sequence::ALL.into_iter().find(is_its_sequence)?, Instant::now());
         self.shared.post(|state| state.node.ask(sequence, number));
         let (mut state, mut missing, mut last_answer) = (lock(&self.shared.state), usize::MAX, started);
         loop {
-            let attendance = state.node.attendance(sequence, number)?;
-            if std::mem::replace(&mut missing, attendance.missing.len()) != missing {
+            let arrivals = state.node.arrivals(sequence, number)?;
+            if std::mem::replace(&mut missing, arrivals.missing.len()) != missing {
                 last_answer = Instant::now();
             }
             let is_late = last_answer.elapsed() >= patience || started.elapsed() >= 4 * patience;
             if missing == 0 || is_late || self.shared.obstacle(&state).is_some() {
-                return Some(attendance);
+                return Some(arrivals);
             }
             state = self.doze(state);
         }
     }
 
-    /// `id`, for a team whose rank 0 is this control plane's `rank`, and at which the others meet.
+    /// `id`, for a local communicator whose rank 0 is this control plane's `rank`, and at which the others meet.
     pub fn rooted_at(&self, rank: usize, id: &UniqueId) -> UniqueId {
-        id.at_rank_zero(&self.shared.roster.endpoints[rank].addresses)
+        id.at_rank_zero(&self.shared.peer_table.endpoints[rank].addresses)
     }
 
     fn control_block(&self) -> &ControlBlock {
@@ -261,14 +262,14 @@ impl ControlPlane {
         listener: &'static Listener,
         secret: Secret,
         rank: usize,
-        roster: Roster,
+        peer_table: PeerTable,
         (inbox, presence): (Inbox, Presence),
     ) -> io::Result<Self> {
         socket::allow_many();
-        let (hosts, roster) = (roster.hosts(), Arc::new(roster));
+        let (hosts, peer_table) = (peer_table.hosts(), Arc::new(peer_table));
         let histories = Arc::new([CALLS_KEPT, CALLS_KEPT, 1].map(History::new));
         let state = State {
-            node: Node::new(rank, roster.clone(), histories.clone()),
+            node: Node::new(rank, peer_table.clone(), histories.clone()),
             links: Default::default(),
             dialled: Vec::new(),
             spares: Vec::new(),
@@ -284,9 +285,9 @@ impl ControlPlane {
             listener,
             secret,
             rank,
-            roster,
+            peer_table,
             histories,
-            uplink: Arc::new(Uplink { bell: Bell::new()?, is_leaving: false.into(), thread: Mutex::default() }),
+            uplink: Arc::new(Uplink { doorbell: Doorbell::new()?, is_leaving: false.into(), thread: Mutex::default() }),
             block: OnceLock::new(),
             has_left: hosts.iter().map(|_| false.into()).collect(),
             state: Mutex::new(state),
@@ -309,7 +310,7 @@ impl ControlPlane {
             let Some(&first) = unmet.first() else { return Ok(()) };
             shared.obstacle(&state).or_else(|| set_up.cancelled()).map_or(Ok(()), Err)?;
             if set_up.is_late() {
-                return Err(set_up.stuck(vec![first], &shared.roster.describe(first)));
+                return Err(set_up.stuck(vec![first], &shared.peer_table.describe(first)));
             }
             // If it left because set-up had failed, the cause is on its way.
             if let Some(&peer) = unmet.iter().find(|peer| state.node.departed.contains(peer))

@@ -5,16 +5,16 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::census::{Attendance, Census, UNKNOWN};
 use super::gather::{Gather, GatherError, Part};
 use super::history::{History, Sequence};
-use crate::roster::Roster;
+use super::query::{Arrivals, Query, UNKNOWN};
+use crate::peer_table::PeerTable;
 use crate::{ControlBlock, Failure, FailureKind};
 
 /// How many of its last calls a rank tells its neighbours.
 const CALLS_TOLD: usize = 16;
-/// How many censuses of a sequence a rank keeps up: those with the highest numbers.
-const MAX_CENSUSES: usize = 4;
+/// How many queries of a sequence a rank keeps up: those with the highest numbers.
+const MAX_QUERIES: usize = 4;
 /// How many unread notes a rank keeps.
 const MAX_NOTES: usize = 256;
 
@@ -25,7 +25,7 @@ pub(crate) enum Message {
     Part(Part),
     /// Numbers and calls, newest first.
     Calls(Sequence, Vec<(u64, u64)>),
-    Census(Census),
+    Query(Query),
     Failed(Failure),
     Goodbye,
     Note(Vec<u8>),
@@ -56,7 +56,7 @@ pub(crate) fn above(rank: usize, size: usize) -> impl Iterator<Item = usize> {
 
 pub(crate) struct Node {
     rank: usize,
-    roster: Arc<Roster>,
+    peer_table: Arc<PeerTable>,
     histories: Arc<[History; 3]>,
     /// The ranks with a connection that is up.
     pub linked: BTreeSet<usize>,
@@ -73,15 +73,15 @@ pub(crate) struct Node {
     told: [Option<u64>; 3],
     heard: BTreeMap<(Sequence, usize), Vec<(u64, u64)>>,
     /// Each with what peers were last told of it.
-    censuses: BTreeMap<(Sequence, u64), (Census, Option<Census>)>,
+    queries: BTreeMap<(Sequence, u64), (Query, Option<Query>)>,
 }
 
 impl Node {
-    pub fn new(rank: usize, roster: Arc<Roster>, histories: Arc<[History; 3]>) -> Self {
+    pub fn new(rank: usize, peer_table: Arc<PeerTable>, histories: Arc<[History; 3]>) -> Self {
         Self {
             rank,
-            gather: Gather::new(rank, roster.members.len()),
-            roster,
+            gather: Gather::new(rank, peer_table.members.len()),
+            peer_table,
             histories,
             linked: BTreeSet::new(),
             departed: BTreeSet::new(),
@@ -93,12 +93,12 @@ impl Node {
             counts: BTreeMap::new(),
             told: [None; 3],
             heard: BTreeMap::new(),
-            censuses: BTreeMap::new(),
+            queries: BTreeMap::new(),
         }
     }
 
     fn size(&self) -> usize {
-        self.roster.members.len()
+        self.peer_table.members.len()
     }
 
     fn tell_all(&mut self, message: &Message) {
@@ -107,7 +107,7 @@ impl Node {
 
     pub fn link(&mut self, peer: usize) {
         self.linked.insert(peer);
-        self.censuses.values_mut().for_each(|(_, told)| *told = None);
+        self.queries.values_mut().for_each(|(_, told)| *told = None);
         self.outbox.extend(self.failure.clone().map(|failure| (peer, Message::Failed(failure))));
     }
 
@@ -141,7 +141,7 @@ impl Node {
                 self.heard.insert((sequence, peer), calls);
                 self.compare();
             }
-            Message::Census(census) if census.is_well_formed(size) => self.merge(census),
+            Message::Query(query) if query.is_well_formed(size) => self.merge(query),
             Message::Note(note) if note.len() <= ControlBlock::MAX_NOTE => {
                 self.notes.extend((self.notes.len() < MAX_NOTES).then_some(note));
             }
@@ -154,7 +154,7 @@ impl Node {
                 *known = count.max(*known);
             }
             Message::Failed(failure) if failure.ranks.iter().all(|&rank| rank < size) => self.fail(failure),
-            _ => self.fail(self.roster.junk_from(peer)),
+            _ => self.fail(self.peer_table.junk_from(peer)),
         }
     }
 
@@ -171,18 +171,20 @@ impl Node {
             self.fail_gather(error);
         }
         if let Some(peer) = self.gather.awaited().filter(|peer| self.departed.contains(peer)) {
-            let message = format!("{} left, but {} needs every rank", self.roster.describe(peer), self.gather.title());
+            let message =
+                format!("{} left, but {} needs every rank", self.peer_table.describe(peer), self.gather.title());
             self.fail(Failure::new(FailureKind::Remote, vec![peer], message));
         }
     }
 
     fn fail_gather(&mut self, error: GatherError) {
         self.fail(match error {
-            GatherError::Malformed { peer } => self.roster.junk_from(peer),
+            GatherError::Malformed { peer } => self.peer_table.junk_from(peer),
             GatherError::OtherStep { peer, theirs } => {
                 let mut sides = [(self.rank, self.gather.title()), (peer, &theirs)];
                 sides.sort_unstable();
-                let [first, other] = sides.map(|(rank, title)| format!("{} is in {title}", self.roster.describe(rank)));
+                let [first, other] =
+                    sides.map(|(rank, title)| format!("{} is in {title}", self.peer_table.describe(rank)));
                 let message = format!("ranks are in different steps: {first}, but {other}");
                 Failure::new(FailureKind::InvalidUsage, vec![sides[1].0], message)
             }
@@ -217,48 +219,48 @@ impl Node {
         self.mismatch = self.mismatch.or_else(|| differences.min_by_key(|pair| pair.number));
     }
 
-    fn merge(&mut self, census: Census) {
-        let sequence = census.sequence;
-        let (ours, _) = self.censuses.entry((sequence, census.number)).or_insert_with(|| (census.clone(), None));
-        ours.merge(&census);
+    fn merge(&mut self, query: Query) {
+        let sequence = query.sequence;
+        let (ours, _) = self.queries.entry((sequence, query.number)).or_insert_with(|| (query.clone(), None));
+        ours.merge(&query);
         let surplus =
-            self.censuses.range((sequence, 0)..=(sequence, u64::MAX)).rev().nth(MAX_CENSUSES).map(|(&key, _)| key);
-        surplus.map(|key| self.censuses.remove(&key));
+            self.queries.range((sequence, 0)..=(sequence, u64::MAX)).rev().nth(MAX_QUERIES).map(|(&key, _)| key);
+        surplus.map(|key| self.queries.remove(&key));
     }
 
-    /// Starts a census, unless another rank has.
+    /// Starts a query, unless another rank has.
     pub fn ask(&mut self, sequence: Sequence, number: u64) {
-        if !self.censuses.contains_key(&(sequence, number)) {
-            self.merge(Census::new(sequence, number, self.rank));
+        if !self.queries.contains_key(&(sequence, number)) {
+            self.merge(Query::new(sequence, number, self.rank));
         }
     }
 
-    pub fn attendance(&self, sequence: Sequence, number: u64) -> Option<Attendance> {
-        self.censuses.get(&(sequence, number)).map(|(census, _)| census.attendance(self.rank, self.size()))
+    pub fn arrivals(&self, sequence: Sequence, number: u64) -> Option<Arrivals> {
+        self.queries.get(&(sequence, number)).map(|(query, _)| query.arrivals(self.rank, self.size()))
     }
 
     pub fn is_counting(&self) -> bool {
-        !self.censuses.is_empty()
+        !self.queries.is_empty()
     }
 
-    /// Counts this rank, and neighbours that can no longer count themselves. Passes on each census that has grown, and
+    /// Counts this rank, and neighbours that can no longer count themselves. Passes on each query that has grown, and
     /// says whether any has.
-    pub fn tell_censuses(&mut self) -> bool {
+    pub fn tell_queries(&mut self) -> bool {
         let mut grown = Vec::new();
-        for (&(sequence, number), (census, told)) in &mut self.censuses {
+        for (&(sequence, number), (query, told)) in &mut self.queries {
             let history = &self.histories[sequence as usize];
             if history.latest() >= Some(number) {
-                census.add(self.rank, history.call(number).unwrap_or(UNKNOWN));
+                query.add(self.rank, history.call(number).unwrap_or(UNKNOWN));
             }
             for (&peer, calls) in
                 self.departed.iter().filter_map(|peer| Some((peer, self.heard.get(&(sequence, *peer))?)))
             {
                 if calls.iter().any(|&(reached, _)| reached >= number) {
-                    census.add(peer, calls.iter().find(|call| call.0 == number).map_or(UNKNOWN, |call| call.1));
+                    query.add(peer, calls.iter().find(|call| call.0 == number).map_or(UNKNOWN, |call| call.1));
                 }
             }
-            if told.as_ref() != Some(census) {
-                grown.push(Message::Census(told.insert(census.clone()).clone()));
+            if told.as_ref() != Some(query) {
+                grown.push(Message::Query(told.insert(query.clone()).clone()));
             }
         }
         grown.iter().for_each(|message| self.tell_all(message));

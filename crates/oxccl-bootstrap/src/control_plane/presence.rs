@@ -27,8 +27,8 @@ impl ControlPlane {
 
     /// Those who call [`Self::intent_of`] this rank.
     pub(crate) fn open_intent_inbox(&self) -> std::io::Result<Inbox> {
-        let Shared { listener, roster, secret, rank, .. } = &*self.shared;
-        listener.inbox(roster.endpoints[*rank].secret(secret, INTENT))
+        let Shared { listener, peer_table, secret, rank, .. } = &*self.shared;
+        listener.inbox(peer_table.endpoints[*rank].secret(secret, INTENT))
     }
 
     /// What `rank` answers, if it has such an inbox.
@@ -49,7 +49,7 @@ impl Shared {
         request: &impl serde::Serialize,
         goes_on: &dyn Fn() -> bool,
     ) -> Result<T, Miss> {
-        let callee = self.roster.endpoints[rank].callee(&self.secret, stage);
+        let callee = self.peer_table.endpoints[rank].callee(&self.secret, stage);
         let go_on = || if goes_on() { Ok(()) } else { Err(Failure::invalid_argument("no more time")) };
         dial(&self.listener.proven, &callee, request, &go_on).map(|(answer, _)| answer)
     }
@@ -67,7 +67,7 @@ impl Shared {
         std::thread::sleep(TOGETHER);
         let mut dead = BTreeSet::from_iter(lock(&self.state).lost.clone());
         // A host with a survivor names its own dead, from its control block.
-        for host in BTreeSet::from_iter(dead.iter().map(|&rank| self.roster.beside(rank))) {
+        for host in BTreeSet::from_iter(dead.iter().map(|&rank| self.peer_table.beside(rank))) {
             if host.iter().all(|rank| dead.contains(rank) || self.is_gone(*rank, &|| started.elapsed() < INQUIRY)) {
                 dead.extend(host);
             }
@@ -85,7 +85,7 @@ impl Shared {
             if dead.len() > living.len() {
                 dead.retain(|rank| !living.contains(rank));
             }
-            state.node.fail(Member::deaths(&self.roster.members, Vec::from_iter(dead)));
+            state.node.fail(Member::deaths(&self.peer_table.members, Vec::from_iter(dead)));
             lost.into_iter().for_each(|peer| state.node.depart(peer));
         });
     }

@@ -36,7 +36,7 @@ impl ControlPlane {
             let node = &mut state.node;
             for peer in untold.extract_if(.., |peer| node.linked.contains(peer)) {
                 node.outbox.push((peer, Message::Post(mine.to_vec())));
-                shared.uplink.bell.ring();
+                shared.uplink.doorbell.ring();
             }
             let is_missing = |peer: &usize| untold.contains(peer) || node.posts.get(peer).is_none_or(Vec::is_empty);
             let missing = Vec::from_iter(peers().filter(is_missing));
@@ -45,7 +45,7 @@ impl ControlPlane {
                 break Ok(ranks.iter().map(take).collect());
             };
             let left = missing.iter().find(|peer| node.departed.contains(peer)).map(|&peer| {
-                let message = format!("{} left, but {step} needs every rank", shared.roster.describe(peer));
+                let message = format!("{} left, but {step} needs every rank", shared.peer_table.describe(peer));
                 Failure::new(FailureKind::Remote, vec![peer], message)
             });
             if let Some(failure) = shared.obstacle(&state).or(left) {

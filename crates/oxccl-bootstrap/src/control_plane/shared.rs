@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::{Arc, Condvar, Mutex, OnceLock, Weak};
 use std::time::Duration;
 
-use oxccl_os::{Bell, lock, spawn};
+use oxccl_os::{Doorbell, lock, spawn};
 use serde::{Deserialize, Serialize};
 
 use super::STAGE;
@@ -17,7 +17,7 @@ use super::node::Node;
 use crate::control_block::uplink::Uplink;
 use crate::net::handshake::Caller;
 use crate::net::{Connection, Listener, Miss, Stream, dial, socket};
-use crate::roster::Roster;
+use crate::peer_table::PeerTable;
 use crate::secret::Secret;
 use crate::{ControlBlock, Failure, FailureKind};
 
@@ -57,7 +57,7 @@ pub(super) struct State {
     pub streams: Vec<(usize, u32, Stream)>,
     /// How many threads are making connections to each peer.
     pub connectors: HashMap<usize, usize>,
-    pub listeners: Vec<Weak<Bell>>,
+    pub listeners: Vec<Weak<Doorbell>>,
     pub said_goodbye: Vec<usize>,
     /// The peers whose connections closed without a goodbye, until their death is told.
     pub lost: Vec<usize>,
@@ -68,10 +68,10 @@ pub(super) struct Shared {
     pub listener: &'static Listener,
     pub secret: Secret,
     pub rank: usize,
-    pub roster: Arc<Roster>,
+    pub peer_table: Arc<PeerTable>,
     pub histories: Arc<[History; 3]>,
     pub uplink: Arc<Uplink>,
-    /// Empty until the host's team has met.
+    /// Empty until the host's local communicator has met.
     pub block: OnceLock<Arc<ControlBlock>>,
     pub has_left: Vec<AtomicBool>,
     pub state: Mutex<State>,
@@ -80,7 +80,7 @@ pub(super) struct Shared {
 
 impl State {
     fn ring_listeners(&mut self) {
-        self.listeners.retain(|bell| bell.upgrade().inspect(|bell| bell.ring()).is_some());
+        self.listeners.retain(|doorbell| doorbell.upgrade().inspect(|doorbell| doorbell.ring()).is_some());
     }
 }
 
@@ -105,7 +105,7 @@ impl Shared {
     /// As [`Self::update`], from another thread than the control thread, which has to send what comes of it.
     pub fn post<T>(&self, change: impl FnOnce(&mut State) -> T) -> T {
         let result = self.update(change);
-        self.uplink.bell.ring();
+        self.uplink.doorbell.ring();
         result
     }
 
@@ -129,7 +129,7 @@ impl Shared {
     }
 
     fn own_failure(&self, peer: usize, error: impl std::fmt::Display) -> Failure {
-        let [own, other] = [self.rank, peer].map(|rank| self.roster.describe(rank));
+        let [own, other] = [self.rank, peer].map(|rank| self.peer_table.describe(rank));
         Failure::new(FailureKind::System, vec![self.rank], format!("{own} cannot connect to {other}: {error}"))
     }
 
@@ -166,8 +166,12 @@ impl Shared {
     fn call(&self, peer: usize, request: Request) {
         let go_on = || self.obstacle(&lock(&self.state)).map_or(Ok(()), Err);
         let answer = loop {
-            let answer =
-                dial(&self.listener.proven, &self.roster.endpoints[peer].callee(&self.secret, STAGE), &request, &go_on);
+            let answer = dial(
+                &self.listener.proven,
+                &self.peer_table.endpoints[peer].callee(&self.secret, STAGE),
+                &request,
+                &go_on,
+            );
             // The peer's own call is on its way, or its listener is crowded; unless the peer leaves first.
             let is_absent = matches!(answer, Err(Miss::Absent(_)));
             if !(matches!(answer, Ok((false, _))) || is_absent && self.is_in_touch(peer)) {
@@ -189,7 +193,9 @@ impl Shared {
                 // Its own call may have got through, and may bring its last words.
                 Err(Miss::Absent(_)) if matches!(state.links.get(&(Use::Control, peer)), Some(Link::InUse)) => {}
                 Err(Miss::Absent(_)) => state.node.depart(peer),
-                Err(Miss::Unreachable(report)) => state.node.fail(self.roster.out_of_reach(self.rank, peer, &report)),
+                Err(Miss::Unreachable(report)) => {
+                    state.node.fail(self.peer_table.out_of_reach(self.rank, peer, &report))
+                }
                 Err(Miss::Ended(..)) if self.obstacle(state).is_some() => {}
                 Err(Miss::Ended(failure, _)) => state.node.fail(self.own_failure(peer, failure)),
             }

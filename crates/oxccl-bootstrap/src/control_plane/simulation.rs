@@ -7,7 +7,7 @@ use std::time::Duration;
 use super::history::{History, Sequence};
 use super::node::{Message, Node, neighbours};
 use crate::join::registry::{BRANCHES, Registration, Registry};
-use crate::roster::{Endpoint, Roster};
+use crate::peer_table::{Endpoint, PeerTable};
 use crate::set_up::Claim;
 use crate::{Failure, FailureKind, Member, encode};
 
@@ -37,20 +37,20 @@ impl Job {
         fastrand::Rng::with_seed(size as u64).shuffle(&mut order);
         let (mut depths, mut children) = (vec![0; size], vec![0; size]);
         for rank in order {
-            assert_eq!(registry.roster(), None);
+            assert_eq!(registry.peer_table(), None);
             let parent = registry.register(registration(rank, size), Duration::ZERO).unwrap().map(|parent| parent.rank);
             depths[rank] = 1 + parent.map_or(0, |parent| depths[parent]);
             parent.into_iter().for_each(|parent| children[parent] += 1);
             registry.attached();
         }
         assert_eq!(depths.iter().filter(|&&depth| depth == 1).count(), 1, "the root keeps one connection");
-        let roster = Arc::new(registry.roster().unwrap());
-        assert!(encode(&*roster).len() <= size * Roster::BYTES_FOR_A_RANK);
-        assert!((0..size).all(|rank| roster.members[rank].pid == rank as u32));
+        let peer_table = Arc::new(registry.peer_table().unwrap());
+        assert!(encode(&*peer_table).len() <= size * PeerTable::BYTES_FOR_A_RANK);
+        assert!((0..size).all(|rank| peer_table.members[rank].pid == rank as u32));
 
         let histories: Vec<_> = (0..size).map(|_| Arc::new([4; 3].map(History::new))).collect();
         let node = |rank: usize| {
-            let mut node = Node::new(rank, roster.clone(), histories[rank].clone());
+            let mut node = Node::new(rank, peer_table.clone(), histories[rank].clone());
             neighbours(rank, size).into_iter().for_each(|peer| node.link(peer));
             node
         };
@@ -64,7 +64,7 @@ impl Job {
         loop {
             let mut flying: Vec<(usize, usize, Message)> = Vec::new();
             for (rank, node) in self.nodes.iter_mut().enumerate().filter(|(rank, _)| !self.stopped.contains(rank)) {
-                node.tell_censuses();
+                node.tell_queries();
                 sent[rank] += node.outbox.len();
                 flying
                     .extend(std::mem::take(&mut node.outbox).into_iter().map(|(peer, message)| (rank, peer, message)));
@@ -113,7 +113,7 @@ fn an_all_gather_of_any_size_gives_each_value_once() {
 }
 
 #[test]
-fn a_census_finds_the_late_the_stopped_and_the_odd() {
+fn a_query_finds_the_late_the_stopped_and_the_odd() {
     let mut job = Job::new(300);
     for rank in (0..300).filter(|&rank| rank != 200) {
         job.histories[rank][Sequence::Gpu as usize].record(5, if rank < 20 { 100 + rank as u64 } else { 1 });
@@ -121,7 +121,7 @@ fn a_census_finds_the_late_the_stopped_and_the_odd() {
     job.stopped = vec![41];
     [90, 30].into_iter().for_each(|rank| job.nodes[rank].ask(Sequence::Gpu, 5));
     assert!(job.settle() <= 2 * 9);
-    let [first, second] = [30, 90].map(|rank| job.nodes[rank].attendance(Sequence::Gpu, 5).unwrap());
+    let [first, second] = [30, 90].map(|rank| job.nodes[rank].arrivals(Sequence::Gpu, 5).unwrap());
     assert_eq!((&first.missing[..], first.is_speaker, second.is_speaker), (&[41, 200][..], true, false));
     assert_eq!(first.calls.iter().filter(|&&(_, call)| call == 1).count(), 278);
     assert!(first.calls.contains(&(0, 100)));

@@ -26,18 +26,18 @@ impl ControlPlane {
 
     /// A random number that all ranks have.
     pub fn job_id(&self) -> u64 {
-        interfaces::digest(self.shared.roster.endpoints[0].token)
+        interfaces::digest(self.shared.peer_table.endpoints[0].token)
     }
 
     /// The interfaces at which this rank listens and that lead to a network of their own, best first.
     pub fn interfaces(&self) -> Vec<Interface> {
-        interfaces::physical(self.shared.roster.endpoints[self.rank()].addresses.iter().map(|address| address.ip()))
+        interfaces::physical(self.shared.peer_table.endpoints[self.rank()].addresses.iter().map(|address| address.ip()))
     }
 }
 
 impl Shared {
     pub fn has_several_addresses(&self, peer: usize) -> bool {
-        self.roster.endpoints[peer].addresses.len() > 1
+        self.peer_table.endpoints[peer].addresses.len() > 1
     }
 
     pub fn call_spare(
@@ -47,7 +47,7 @@ impl Shared {
         address: Option<IpAddr>,
         goes_on: &dyn Fn() -> bool,
     ) -> Result<Connection, Miss> {
-        let (callee, started) = (self.roster.endpoints[peer].callee(&self.secret, STAGE), Instant::now());
+        let (callee, started) = (self.peer_table.endpoints[peer].callee(&self.secret, STAGE), Instant::now());
         let named = callee.addresses.iter().find(|known| Some(known.ip()) == address);
         let callee = Callee { addresses: named.map_or(callee.addresses, std::slice::from_ref), ..callee };
         let late = || Failure::invalid_argument("no more time");

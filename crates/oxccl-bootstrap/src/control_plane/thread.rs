@@ -19,8 +19,8 @@ use crate::{Failure, FailureKind};
 /// How often neighbours hear of new calls, and the control block is looked at for the failures of the host's other
 /// ranks.
 const TICK: Duration = Duration::from_millis(100);
-/// The least time between two messages of one census.
-const CENSUS_PAUSE: Duration = Duration::from_millis(5);
+/// The least time between two messages of one query.
+const QUERY_PAUSE: Duration = Duration::from_millis(5);
 /// How long a rank that leaves waits for its last messages to arrive.
 const PARTING: Duration = Duration::from_millis(300);
 /// How long it then looks for other paths to the peers that they have not reached.
@@ -52,32 +52,32 @@ impl ControlThread {
 
     pub fn run(mut self) {
         let shared = self.shared.clone();
-        let [mut tick, mut census, mut probe] =
-            [TICK, CENSUS_PAUSE, SILENCE / 10].map(|period| Every(period, Instant::now()));
+        let [mut tick, mut query, mut probe] =
+            [TICK, QUERY_PAUSE, SILENCE / 10].map(|period| Every(period, Instant::now()));
         let mut limit = Duration::ZERO;
         while !shared.uplink.is_leaving.load(Acquire) {
             let alarms = self
                 .links
                 .values()
                 .flat_map(ControlLink::alarms)
-                .chain([self.inbox.alarm(), shared.uplink.bell.alarm()]);
+                .chain([self.inbox.alarm(), shared.uplink.doorbell.alarm()]);
             let news = sleep_on(alarms, Some(limit));
-            shared.uplink.bell.clear();
+            shared.uplink.doorbell.clear();
             let heard = self.listen(&news, probe.is_due());
             shared.update(|state| {
                 heard.into_iter().for_each(|(peer, message)| self.deliver(state, peer, message));
                 self.take_on(state);
                 if tick.is_due() {
                     if let Some(shortage) = shared.listener.shortage() {
-                        let message = format!("{} {shortage}", shared.roster.describe(shared.rank));
+                        let message = format!("{} {shortage}", shared.peer_table.describe(shared.rank));
                         state.node.fail(Failure::new(FailureKind::System, vec![shared.rank], message));
                     }
                     state.node.tell_calls(&[Sequence::Host, Sequence::Gpu]);
                     self.mend_links(state);
                 }
                 limit = TICK.saturating_sub(tick.1.elapsed());
-                if state.node.is_counting() && (!census.is_due() || state.node.tell_censuses()) {
-                    limit = CENSUS_PAUSE;
+                if state.node.is_counting() && (!query.is_due() || state.node.tell_queries()) {
+                    limit = QUERY_PAUSE;
                 }
             });
             self.send();
@@ -116,7 +116,7 @@ impl ControlThread {
             Err(error) => {
                 self.links.remove(&peer);
                 if !socket::is_hang_up(&error) {
-                    state.node.fail(self.shared.roster.loss(self.shared.rank, peer, &error));
+                    state.node.fail(self.shared.peer_table.loss(self.shared.rank, peer, &error));
                 } else if state.node.linked.contains(&peer) {
                     return self.shared.report_death(state, peer);
                 }
@@ -147,7 +147,7 @@ impl ControlThread {
         let outbox = std::mem::take(&mut lock(&self.shared.state).node.outbox);
         for (peer, message) in outbox {
             // What is told again and again must not pile up for a peer that is stopped.
-            let is_routine = matches!(message, Message::Calls(..) | Message::Census(_) | Message::Note(_));
+            let is_routine = matches!(message, Message::Calls(..) | Message::Query(_) | Message::Note(_));
             if let Some(link) = self.links.get_mut(&peer).filter(|link| !is_routine || !link.is_backed_up()) {
                 link.send(message);
             }
@@ -161,9 +161,9 @@ impl ControlThread {
             // A caller that is not yet ready must hear of a failure too.
             let unready: Vec<_> = self.links.keys().filter(|peer| !state.node.linked.contains(peer)).collect();
             unready.into_iter().for_each(|&peer| state.node.link(peer));
-            // Neighbours answer for this rank in any later census.
+            // Neighbours answer for this rank in any later query.
             state.node.tell_calls(&Sequence::ALL);
-            state.node.tell_censuses();
+            state.node.tell_queries();
         });
         self.send();
         drop(self.inbox);

@@ -6,7 +6,7 @@ use crate::set_up::{Claim, LINGER, gave_up, never_arrived};
 use crate::{Failure, FailureKind, MAX_RANKS, Member};
 
 /// Ends the message of a failure that is none if the ranks can meet over the network instead.
-pub(super) const DETOUR: &str = "a team spans one host";
+pub(super) const DETOUR: &str = "a local communicator spans one host";
 
 #[derive(Debug, PartialEq)]
 pub(super) enum Progress {
@@ -62,7 +62,7 @@ impl Admission {
         } else if let Some(slot) = self.admitted.get(rank) {
             claim.rivalry(slot.as_ref()?)
         } else {
-            format!("{} is outside a team of {}", claim.describe(), host.size)
+            format!("{} is outside a communicator of {}", claim.describe(), host.size)
         };
         Some(Failure::new(FailureKind::InvalidUsage, vec![rank], message))
     }
@@ -130,7 +130,7 @@ mod tests {
             (claim(1, 4), "two ranks claim number 1"),
             (claim(2, 3), "number of ranks: rank 0 (host node, pid 100) has 4, rank 2 (host node, pid 102) has 3"),
             (claim(2, usize::MAX), "number of ranks"),
-            (claim(usize::MAX, 4), "outside a team of 4"),
+            (claim(usize::MAX, 4), "outside a communicator of 4"),
             (Claim { version: "2.0".into(), ..claim(2, 4) }, "has 2.0"),
             (Claim { host_id: Some("b".into()), ..claim(2, 4) }, DETOUR),
         ] {

@@ -1,4 +1,4 @@
-//! One rank's way from its claim to the roster.
+//! One rank's way from its claim to the peer table.
 
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
@@ -8,7 +8,7 @@ use oxccl_os::sleep_on;
 use super::registry::{BRANCHES, Parent, Registration, Verdict};
 use super::tree::{Branch, News, part};
 use crate::net::{Callee, DOZE, Inbox, Listener, Miss, dial};
-use crate::roster::Roster;
+use crate::peer_table::PeerTable;
 use crate::secret::Secret;
 use crate::set_up::{LINGER, SetUp, gave_up};
 use crate::{Failure, FailureKind, Member};
@@ -42,14 +42,14 @@ impl Client<'_> {
     }
 
     /// Returns once all ranks have registered. Later ones attach themselves through `inbox`.
-    pub fn register(&self, registration: &Registration, inbox: &Inbox) -> Result<Roster, Failure> {
-        let notice = self.set_up.notice(&self.secret, if self.is_root_awaited { &[0] } else { &[] });
+    pub fn register(&self, registration: &Registration, inbox: &Inbox) -> Result<PeerTable, Failure> {
+        let pending_file = self.set_up.pending_file(&self.secret, if self.is_root_awaited { &[0] } else { &[] });
         let go_on = || {
-            notice.keep_up();
+            pending_file.keep_up();
             self.set_up.go_on()
         };
         let answer = dial::<Verdict>(&self.listener.proven, &self.root(), registration, &go_on);
-        drop(notice);
+        drop(pending_file);
         let (verdict, connection) = answer.map_err(|miss| match miss {
             Miss::Ended(failure, _) if failure.kind == FailureKind::Aborted => {
                 self.withdraw(registration.machine, failure)
@@ -61,10 +61,10 @@ impl Client<'_> {
         let mut branches = vec![Branch { connection, peer: None }];
         let outcome = self.attach(parent, &mut branches).and_then(|()| self.wait(&mut branches, inbox));
         match outcome {
-            Ok(roster) => {
+            Ok(peer_table) => {
                 branches.remove(0);
-                part(branches, &News::Roster(roster.clone()), || self.set_up.go_on().is_ok());
-                Ok(roster)
+                part(branches, &News::PeerTable(peer_table.clone()), || self.set_up.go_on().is_ok());
+                Ok(peer_table)
             }
             Err(mut failure) => {
                 if self.is_root_awaited && failure.kind == FailureKind::Remote && failure.ranks.is_empty() {
@@ -130,10 +130,10 @@ impl Client<'_> {
         }
     }
 
-    fn wait(&self, branches: &mut Vec<Branch>, inbox: &Inbox) -> Result<Roster, Failure> {
-        let (mut overdue_since, notice) = (None, self.set_up.notice(&self.secret, &[]));
+    fn wait(&self, branches: &mut Vec<Branch>, inbox: &Inbox) -> Result<PeerTable, Failure> {
+        let (mut overdue_since, pending_file) = (None, self.set_up.pending_file(&self.secret, &[]));
         loop {
-            notice.keep_up();
+            pending_file.keep_up();
             for caller in inbox.callers() {
                 if let Some(peer) = caller.request::<(usize, Member)>().filter(|_| branches.len() <= BRANCHES) {
                     branches.push(Branch { connection: caller.answer(&()), peer: Some(peer) });
@@ -141,7 +141,7 @@ impl Client<'_> {
             }
             for index in 0..branches.len() {
                 match branches[index].hear() {
-                    Some(News::Roster(roster)) if index == 0 => return Ok(roster),
+                    Some(News::PeerTable(peer_table)) if index == 0 => return Ok(peer_table),
                     Some(News::Failed(failure)) => return Err(failure),
                     Some(overdue @ News::Overdue(_)) => branches[0].connection.send(&overdue),
                     _ => {}

@@ -5,16 +5,16 @@
 
 use std::time::Duration;
 
-use oxccl_os::Bell;
+use oxccl_os::Doorbell;
 use oxccl_os::unix_socket::{Connection, Received, no_descriptor};
 
 use super::admission::{Admission, DETOUR, Progress};
 use crate::control_block::RankState;
 use crate::control_block::layout::MappedLayout;
+use crate::local_comm::watcher::Watcher;
 use crate::local_socket::{Answer, LocalServer, ask, keep_trying};
 use crate::set_up::{Claim, SetUp, never_arrived};
-use crate::team::watcher::Watcher;
-use crate::{ControlBlock, Failure, FailureKind, JoinOptions, MAX_RANKS, Team, UniqueId, name_ranks};
+use crate::{ControlBlock, Failure, FailureKind, JoinOptions, LocalComm, MAX_RANKS, UniqueId, name_ranks};
 
 /// Rank 0's answer to a claim. The control block's descriptor comes with an `Ok`.
 type Verdict = Result<(), Failure>;
@@ -42,43 +42,43 @@ pub(crate) fn is_detour(failure: &Failure) -> bool {
     failure.message.ends_with(DETOUR)
 }
 
-impl Team {
+impl LocalComm {
     /// As [`join`](crate::join), for ranks that must all be on one host.
-    pub fn join(id: &UniqueId, rank: usize, size: usize, options: JoinOptions) -> Result<Team, Failure> {
-        SetUp::new(rank, size, MAX_RANKS, &options)?.team(id)
+    pub fn join(id: &UniqueId, rank: usize, size: usize, options: JoinOptions) -> Result<LocalComm, Failure> {
+        SetUp::new(rank, size, MAX_RANKS, &options)?.comm(id)
     }
 }
 
 impl SetUp<'_> {
-    /// The team of all ranks.
-    pub fn team(&self, id: &UniqueId) -> Result<Team, Failure> {
-        self.whole_team(id, &|| None, false)
+    /// The local communicator of all ranks.
+    pub fn comm(&self, id: &UniqueId) -> Result<LocalComm, Failure> {
+        self.whole_comm(id, &|| None, false)
     }
 
-    /// The team of all ranks, or a [detour](is_detour) if they, or `spans_hosts`, say that it cannot be.
-    pub fn team_unless(&self, id: &UniqueId, spans_hosts: &dyn Fn() -> bool) -> Result<Team, Failure> {
+    /// The local communicator of all ranks, or a [detour](is_detour) if they, or `spans_hosts`, say that it cannot be.
+    pub fn comm_unless(&self, id: &UniqueId, spans_hosts: &dyn Fn() -> bool) -> Result<LocalComm, Failure> {
         let detour = || Failure::new(FailureKind::InvalidUsage, vec![self.claim.rank], DETOUR);
-        self.whole_team(id, &|| spans_hosts().then(detour), true)
+        self.whole_comm(id, &|| spans_hosts().then(detour), true)
     }
 
-    fn whole_team(
+    fn whole_comm(
         &self,
         id: &UniqueId,
         interruption: &dyn Fn() -> Option<Failure>,
         has_detour: bool,
-    ) -> Result<Team, Failure> {
+    ) -> Result<LocalComm, Failure> {
         let (claim, world_ranks, timeout) =
             (self.claim.clone(), &Vec::from_iter(0..self.claim.size), self.options.timeout);
         LocalBootstrap { set_up: self, claim, world_ranks, timeout, interruption, has_detour }.run(id)
     }
 
-    /// The team of `world_ranks`, which are known to have arrived on this host.
-    pub fn local_team(
+    /// The local communicator of `world_ranks`, which are known to have arrived on this host.
+    pub fn local_comm(
         &self,
         id: &UniqueId,
         world_ranks: &[usize],
         failure: &dyn Fn() -> Option<Failure>,
-    ) -> Result<Team, Failure> {
+    ) -> Result<LocalComm, Failure> {
         let rank = world_ranks.partition_point(|&other| other < self.claim.rank);
         let claim = Claim { rank, size: world_ranks.len(), ..self.claim.clone() };
         let stuck = || self.stuck(world_ranks.into(), &format!("one of {}", name_ranks(world_ranks)));
@@ -90,18 +90,18 @@ impl SetUp<'_> {
 
 impl LocalBootstrap<'_> {
     /// Returns once all ranks have joined.
-    fn run(&self, id: &UniqueId) -> Result<Team, Failure> {
+    fn run(&self, id: &UniqueId) -> Result<LocalComm, Failure> {
         let watcher = match self.find_role(id)? {
             Role::Server(server) => self.host(server),
             Role::Client(answer) => self.attend(answer),
         };
-        Team::new(id, watcher?)
+        LocalComm::new(id, watcher?)
     }
 
     fn find_role(&self, id: &UniqueId) -> Result<Role, Failure> {
-        let notice = self.set_up.notice(&id.secret, &self.world_ranks[..1]);
+        let pending_file = self.set_up.pending_file(&id.secret, &self.world_ranks[..1]);
         let go_on = || {
-            notice.keep_up();
+            pending_file.keep_up();
             self.set_up.cancelled().or_else(|| self.unanswered()).map_or(Ok(()), Err)
         };
         let go_on_alone = || (self.interruption)().map_or_else(go_on, Err);
@@ -151,7 +151,7 @@ impl LocalBootstrap<'_> {
 
     fn create(&self) -> Result<Watcher, Failure> {
         // Held meanwhile, so that one descriptor is known to be left for admitting ranks.
-        let _room = Bell::new()?;
+        let _room = Doorbell::new()?;
         let file = MappedLayout::create_file(&self.set_up.options.name, self.world_ranks, self.set_up.claim.size)?;
         let block = ControlBlock::open(file, 0)?;
         block.expect(self.world_ranks.iter().map_while(|&rank| self.set_up.options.expected.get(rank)));

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::roster::{Endpoint, Roster};
+use crate::peer_table::{Endpoint, PeerTable};
 use crate::set_up::{Claim, LINGER, never_arrived};
 use crate::{Failure, FailureKind, MAX_RANKS, MAX_WORLD, Member};
 
@@ -64,7 +64,10 @@ impl Registry {
         let (endpoint, rank) = (endpoint?, claim.rank);
         let misuse = |rank, message| Err(Failure::new(FailureKind::InvalidUsage, vec![rank], message));
         if claim.size > MAX_WORLD || rank >= claim.size {
-            return misuse(rank, format!("{} is outside a team of {}", claim.describe(), claim.size.min(MAX_WORLD)));
+            return misuse(
+                rank,
+                format!("{} is outside a communicator of {}", claim.describe(), claim.size.min(MAX_WORLD)),
+            );
         }
         let (first, first_machine) = self.first.get_or_insert_with(|| (claim.clone(), machine));
         if let Some(message) = first.disagreement(&claim) {
@@ -143,11 +146,11 @@ impl Registry {
         })
     }
 
-    /// The roster, once every rank is in the tree.
-    pub fn roster(&self) -> Option<Roster> {
+    /// The peer table, once every rank is in the tree.
+    pub fn peer_table(&self) -> Option<PeerTable> {
         (self.failure.is_none() && self.attached > 0 && self.attached == self.admitted.len()).then(|| {
             let (members, endpoints) = self.admitted.iter().flatten().cloned().unzip();
-            Roster { members, endpoints }
+            PeerTable { members, endpoints }
         })
     }
 }

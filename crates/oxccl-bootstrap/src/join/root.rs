@@ -1,4 +1,4 @@
-//! The thread that takes the ranks' claims, from the first until the roster has left. It keeps a connection to the
+//! The thread that takes the ranks' claims, from the first until the peer table has left. It keeps a connection to the
 //! first rank, and to each other only until that is in the tree.
 
 use std::io;
@@ -6,12 +6,12 @@ use std::time::Instant;
 
 use oxccl_os::{sleep_on, spawn};
 
-use super::beacon::Beacon;
+use super::marker::Marker;
 use super::registry::{Registration, Registry};
 use super::tree::{Branch, News, part};
 use crate::id::{Root, RootKind};
 use crate::net::{Callee, DOZE, Inbox, Listener, Proven, SILENCE, dial, interfaces, socket};
-use crate::notice::{Notice, Pending};
+use crate::pending::{Pending, PendingFile};
 use crate::process::Process;
 use crate::set_up::SetUp;
 use crate::{InterfaceFilter, MAX_RANKS, Member, UniqueId};
@@ -50,24 +50,24 @@ pub(crate) fn open(listener: &'static Listener, inbox: Inbox) {
 fn serve(listener: &Listener, inbox: Inbox) {
     socket::allow_many();
     let (started, mut registry) = (Instant::now(), Registry::default());
-    let (mut beacon, notice) = (None, Notice::new(Pending::of(inbox.secret())));
+    let (mut marker, pending_file) = (None, PendingFile::new(Pending::of(inbox.secret())));
     let addresses = listener.addresses_of(inbox.secret());
     // The flag marks the tree's trunk.
     let mut branches: Vec<(Branch, bool)> = Vec::new();
-    let roster = loop {
+    let peer_table = loop {
         let now = started.elapsed();
         if let Some(error) = registry.failure().is_none().then(|| listener.shortage()).flatten() {
             let message = format!("the process at which the ranks meet (pid {}) {error}", std::process::id());
             registry.fail(io::Error::other(message).into(), now);
         }
         // Tried again after a failure, since the ranks on this machine hear of that only through it.
-        if beacon.is_none() {
-            beacon = Beacon::of(inbox.secret()).bind().unwrap_or_else(|error| {
+        if marker.is_none() {
+            marker = Marker::of(inbox.secret()).bind().unwrap_or_else(|error| {
                 registry.fail(error.into(), now);
                 None
             });
         }
-        if let Some(Err(error)) = beacon.as_ref().map(|beacon| beacon.show(&addresses)) {
+        if let Some(Err(error)) = marker.as_ref().map(|marker| marker.show(&addresses)) {
             registry.fail(error.into(), now);
         }
         for caller in inbox.callers() {
@@ -90,25 +90,25 @@ fn serve(listener: &Listener, inbox: Inbox) {
                 registry.fail(failure, now);
                 false
             }
-            Some(News::Roster(_)) | None => true,
+            Some(News::PeerTable(_)) | None => true,
         });
         if let Some(failure) = registry.failure() {
             part(branches.drain(..).map(|(branch, _)| branch).collect(), &News::Failed(failure.clone()), || false);
         }
-        let roster = registry.roster();
-        if roster.is_some() || registry.is_spent(now) || registry.is_empty() {
-            break roster;
+        let peer_table = registry.peer_table();
+        if peer_table.is_some() || registry.is_spent(now) || registry.is_empty() {
+            break peer_table;
         }
         let missing = || registry.missing().take(MAX_RANKS).map(|rank| (rank, Member::default())).collect();
-        notice.update(|pending| (pending.size, pending.missing) = (registry.size(), missing()));
+        pending_file.update(|pending| (pending.size, pending.missing) = (registry.size(), missing()));
         let alarms = branches.iter().map(|(branch, _)| branch.connection.alarm());
-        sleep_on(alarms.chain(beacon.iter().map(|beacon| beacon.alarm())).chain([inbox.alarm()]), Some(DOZE));
+        sleep_on(alarms.chain(marker.iter().map(|marker| marker.alarm())).chain([inbox.alarm()]), Some(DOZE));
     };
-    // Closed before any rank can return, so that the id is free to be used again. The next root needs the beacon.
-    drop((beacon, inbox, notice));
-    if let Some(roster) = roster {
+    // Closed before any rank can return, so that the id is free to be used again. The next root needs the marker.
+    drop((marker, inbox, pending_file));
+    if let Some(peer_table) = peer_table {
         let sent = Instant::now();
         let trunk = branches.into_iter().map(|(branch, _)| branch).collect();
-        part(trunk, &News::Roster(roster), || sent.elapsed() < SILENCE);
+        part(trunk, &News::PeerTable(peer_table), || sent.elapsed() < SILENCE);
     }
 }

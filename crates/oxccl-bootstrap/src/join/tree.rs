@@ -1,5 +1,5 @@
 //! The connections that hold arrived ranks together until the last has come. Failures spread over them in both
-//! directions and the roster downwards, and one that closes unannounced is a death.
+//! directions and the peer table downwards, and one that closes unannounced is a death.
 
 use std::io;
 use std::time::{Duration, Instant};
@@ -7,11 +7,11 @@ use std::time::{Duration, Instant};
 use serde::{Deserialize, Serialize};
 
 use crate::net::{Connection, handshake, hang_up, socket};
-use crate::roster::Roster;
+use crate::peer_table::PeerTable;
 use crate::set_up::gave_up;
 use crate::{Failure, FailureKind, MAX_WORLD, Member};
 
-const MAX_NEWS: usize = handshake::MAX_BYTES + MAX_WORLD * Roster::BYTES_FOR_A_RANK;
+const MAX_NEWS: usize = handshake::MAX_BYTES + MAX_WORLD * PeerTable::BYTES_FOR_A_RANK;
 /// How long a failure may take to leave.
 const PARTING: Duration = Duration::from_millis(300);
 
@@ -22,7 +22,7 @@ pub(crate) enum News {
     /// Towards the root, which knows who is missing: a rank has waited this long.
     Overdue(Duration),
     Failed(Failure),
-    Roster(Roster),
+    PeerTable(PeerTable),
 }
 
 pub(super) struct Branch {

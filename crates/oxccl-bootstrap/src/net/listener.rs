@@ -7,7 +7,7 @@ use std::os::fd::AsFd;
 use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant};
 
-use oxccl_os::{Alarm, Bell, lock, sleep_on, spawn, while_trying};
+use oxccl_os::{Alarm, Doorbell, lock, sleep_on, spawn, while_trying};
 use rustix::event::PollFlags;
 
 use super::handshake::{self, Caller, Greeting, Hello, Name, Reply, name_of};
@@ -30,27 +30,27 @@ const MAX_ON_DEMAND: usize = 1 << 14;
 type Opener = fn(&'static Listener, Inbox);
 
 pub(crate) struct Listener {
-    bell: Bell,
-    routes: Mutex<Routes>,
+    doorbell: Doorbell,
+    bindings: Mutex<Bindings>,
     pub proven: Proven,
     /// Descriptors that are given up when the process runs out, so that it can still tell its peers so.
-    reserve: Mutex<Vec<Bell>>,
+    reserve: Mutex<Vec<Doorbell>>,
 }
 
 #[derive(Default)]
-struct Routes {
+struct Bindings {
     /// For each filter of interfaces, the ports that the kernel picked.
     shared: HashMap<InterfaceFilter, Vec<Weak<Port>>>,
     ports: Vec<Weak<Port>>,
     inboxes: HashMap<Name, Arc<Backlog>>,
     /// Secrets whose inbox opens with their first caller, newest first.
-    on_demand: VecDeque<(Name, Opener, Route)>,
+    on_demand: VecDeque<(Name, Opener, Binding)>,
     /// Secrets whose callers are only told that they have found it.
-    present: HashMap<Name, Route>,
+    present: HashMap<Name, Binding>,
 }
 
-/// A port stays open for as long as some route has it.
-struct Route {
+/// A port stays open for as long as some binding has it.
+struct Binding {
     secret: Secret,
     ports: Vec<Arc<Port>>,
 }
@@ -63,7 +63,7 @@ struct Port {
 struct Backlog {
     secret: Secret,
     callers: Mutex<Vec<Caller>>,
-    bell: Bell,
+    doorbell: Doorbell,
 }
 
 /// The callers who know one secret. They are turned away once it is dropped.
@@ -94,8 +94,8 @@ impl Listener {
     /// It stays for the rest of the process's life.
     pub fn start() -> io::Result<&'static Self> {
         let listener = Self {
-            bell: Bell::new()?,
-            routes: Mutex::default(),
+            doorbell: Doorbell::new()?,
+            bindings: Mutex::default(),
             proven: Proven::default(),
             reserve: Mutex::new(reserve()?),
         };
@@ -105,58 +105,58 @@ impl Listener {
     }
 
     /// Ports on the interfaces that `filter` allows.
-    fn shared_ports(&self, routes: &mut Routes, filter: &InterfaceFilter) -> io::Result<Vec<Arc<Port>>> {
+    fn shared_ports(&self, bindings: &mut Bindings, filter: &InterfaceFilter) -> io::Result<Vec<Arc<Port>>> {
         let key = filter.clone();
-        if let Some(ports) = routes.shared.get(&key).and_then(|ports| ports.iter().map(Weak::upgrade).collect()) {
+        if let Some(ports) = bindings.shared.get(&key).and_then(|ports| ports.iter().map(Weak::upgrade).collect()) {
             return Ok(ports);
         }
-        let ports = self.open(routes, interfaces::chosen(filter)?.into_iter().map(|ip| (ip, 0).into()))?;
-        routes.shared.insert(key, ports.iter().map(Arc::downgrade).collect());
+        let ports = self.open(bindings, interfaces::chosen(filter)?.into_iter().map(|ip| (ip, 0).into()))?;
+        bindings.shared.insert(key, ports.iter().map(Arc::downgrade).collect());
         Ok(ports)
     }
 
     /// Listens at as many of `addresses` as it can, which must be one at least.
-    fn open(&self, routes: &mut Routes, addresses: impl Iterator<Item = SocketAddr>) -> io::Result<Vec<Arc<Port>>> {
-        routes.ports.retain(|port| port.strong_count() > 0);
+    fn open(&self, bindings: &mut Bindings, addresses: impl Iterator<Item = SocketAddr>) -> io::Result<Vec<Arc<Port>>> {
+        bindings.ports.retain(|port| port.strong_count() > 0);
         let mut open = |address| {
-            if let Some(port) = routes.ports.iter().filter_map(Weak::upgrade).find(|port| port.address == address) {
+            if let Some(port) = bindings.ports.iter().filter_map(Weak::upgrade).find(|port| port.address == address) {
                 return Ok(port);
             }
             let listener = socket::listen(address).map_err(while_trying(&format!("listen at {address}")))?;
             let port = Arc::new(Port { address: listener.local_addr()?, listener });
-            routes.ports.push(Arc::downgrade(&port));
+            bindings.ports.push(Arc::downgrade(&port));
             Ok(port)
         };
         let (opened, refused): (Vec<_>, Vec<_>) = addresses.map(&mut open).partition(io::Result::is_ok);
-        self.bell.ring();
+        self.doorbell.ring();
         if opened.is_empty() { refused } else { opened }.into_iter().collect()
     }
 
     pub fn inbox(&'static self, secret: Secret) -> io::Result<Inbox> {
-        self.add_inbox(&mut lock(&self.routes), secret)
+        self.add_inbox(&mut lock(&self.bindings), secret)
     }
 
-    fn add_inbox(&'static self, routes: &mut Routes, secret: Secret) -> io::Result<Inbox> {
-        let backlog = Arc::new(Backlog { secret, callers: Mutex::default(), bell: Bell::new()? });
-        routes.inboxes.insert(name_of(&secret), backlog.clone());
+    fn add_inbox(&'static self, bindings: &mut Bindings, secret: Secret) -> io::Result<Inbox> {
+        let backlog = Arc::new(Backlog { secret, callers: Mutex::default(), doorbell: Doorbell::new()? });
+        bindings.inboxes.insert(name_of(&secret), backlog.clone());
         Ok(Inbox { listener: self, backlog })
     }
 
     /// Until it is [retired](Self::retire), a caller who knows `secret` and finds no inbox has `opener` serve a new
     /// one. It gives the addresses, of which there are none without a network.
     pub fn serve_on_demand(&self, secret: Secret, opener: Opener, filter: &InterfaceFilter) -> Vec<SocketAddr> {
-        let mut routes = lock(&self.routes);
-        let ports = self.shared_ports(&mut routes, filter).unwrap_or_default();
-        routes.add_on_demand(opener, Route { secret, ports }).addresses()
+        let mut bindings = lock(&self.bindings);
+        let ports = self.shared_ports(&mut bindings, filter).unwrap_or_default();
+        bindings.add_on_demand(opener, Binding { secret, ports }).addresses()
     }
 
     /// Stops serving `secret` on demand, and says whether it was served.
     pub fn retire(&self, secret: &Secret) -> bool {
-        let (on_demand, name) = (&mut lock(&self.routes).on_demand, name_of(secret));
+        let (on_demand, name) = (&mut lock(&self.bindings).on_demand, name_of(secret));
         let before = on_demand.len();
         on_demand.retain(|entry| entry.0 != name);
         // The listening thread holds the ports while it sleeps.
-        self.bell.ring();
+        self.doorbell.ring();
         on_demand.len() < before
     }
 
@@ -168,16 +168,16 @@ impl Listener {
         needed: &[SocketAddr],
         spare: &[SocketAddr],
     ) -> io::Result<Service> {
-        let mut routes = lock(&self.routes);
-        let mut open = |addresses: &[SocketAddr]| self.open(&mut routes, addresses.iter().copied());
+        let mut bindings = lock(&self.bindings);
+        let mut open = |addresses: &[SocketAddr]| self.open(&mut bindings, addresses.iter().copied());
         let ports = [open(needed)?, open(spare).unwrap_or_default()].concat();
-        routes.add_on_demand(opener, Route { secret, ports });
+        bindings.add_on_demand(opener, Binding { secret, ports });
         Ok(Service { listener: self, name: name_of(&secret) })
     }
 
     /// Where `secret` is served on demand.
     pub fn addresses_of(&self, secret: &Secret) -> Vec<SocketAddr> {
-        lock(&self.routes).on_demand(&name_of(secret)).map(|(_, route)| route.addresses()).unwrap_or_default()
+        lock(&self.bindings).on_demand(&name_of(secret)).map(|(_, binding)| binding.addresses()).unwrap_or_default()
     }
 
     /// Listens on the interfaces that `filter` allows, and answers those who call with `secret`, until the result is
@@ -187,10 +187,10 @@ impl Listener {
         secret: Secret,
         filter: &InterfaceFilter,
     ) -> io::Result<(Presence, Vec<SocketAddr>)> {
-        let (name, mut routes) = (name_of(&secret), lock(&self.routes));
-        let route = Route { secret, ports: self.shared_ports(&mut routes, filter)? };
-        let addresses = route.addresses();
-        routes.present.insert(name, route);
+        let (name, mut bindings) = (name_of(&secret), lock(&self.bindings));
+        let binding = Binding { secret, ports: self.shared_ports(&mut bindings, filter)? };
+        let addresses = binding.addresses();
+        bindings.present.insert(name, binding);
         Ok((Presence { listener: self, name }, addresses))
     }
 
@@ -202,12 +202,12 @@ impl Listener {
                 |unproven: &VecDeque<Unproven>| unproven.len() < MAX_UNPROVEN || unproven[0].since.elapsed() >= GRACE;
             let is_accepting = has_room(&unproven) && !std::mem::take(&mut is_blocked);
             let ports: Vec<_> =
-                lock(&self.routes).ports.iter().filter(|_| is_accepting).filter_map(Weak::upgrade).collect();
+                lock(&self.bindings).ports.iter().filter(|_| is_accepting).filter_map(Weak::upgrade).collect();
             let alarms = unproven.iter().map(|caller| caller.connection.alarm());
             let alarms = alarms.chain(ports.iter().map(|port| (port.listener.as_fd(), PollFlags::IN)));
             let limit = if is_accepting { (!unproven.is_empty()).then_some(SILENCE) } else { Some(GRACE / 4) };
-            let mut news = sleep_on(alarms.chain([self.bell.alarm()]), limit).into_iter();
-            self.bell.clear();
+            let mut news = sleep_on(alarms.chain([self.doorbell.alarm()]), limit).into_iter();
+            self.doorbell.clear();
 
             for (mut caller, has_news) in std::mem::take(&mut unproven).into_iter().zip(&mut news) {
                 match if has_news { caller.connection.receive(handshake::MAX_BYTES) } else { Ok(None) } {
@@ -237,7 +237,7 @@ impl Listener {
                 self.make_room();
             }
             // So that a port is either closed or found, by whoever opens its address next.
-            let _routes = lock(&self.routes);
+            let _bindings = lock(&self.bindings);
             drop(ports);
         }
     }
@@ -257,54 +257,54 @@ impl Listener {
     }
 
     fn pass_on(&'static self, Unproven { mut connection, greeting, .. }: Unproven, hello: Hello) {
-        let (name, mut routes) = (hello.to, lock(&self.routes));
-        let addressee = (routes.inboxes.get(&name).map(|backlog| backlog.secret))
-            .or_else(|| routes.present.get(&name).map(|route| route.secret))
+        let (name, mut bindings) = (hello.to, lock(&self.bindings));
+        let addressee = (bindings.inboxes.get(&name).map(|backlog| backlog.secret))
+            .or_else(|| bindings.present.get(&name).map(|binding| binding.secret))
             .map(|secret| (secret, None))
-            .or_else(|| routes.on_demand(&name).map(|(opener, route)| (route.secret, Some(opener))));
+            .or_else(|| bindings.on_demand(&name).map(|(opener, binding)| (binding.secret, Some(opener))));
         let proof = addressee.and_then(|(secret, _)| greeting.verify(secret, hello));
         let Some(((secret, opener), (request, session))) = addressee.zip(proof) else {
             return connection.send(&Reply::None);
         };
         // A caller without a request asks for a presence, or tells an id's maker that the ranks have met without it.
         if request.is_empty() {
-            routes.on_demand.retain(|entry| entry.0 != name);
+            bindings.on_demand.retain(|entry| entry.0 != name);
             return connection.send(&session.reply(&()));
         }
         // If there is no room for an inbox, the caller is dropped and calls again.
-        let mut open = || self.add_inbox(&mut routes, secret).inspect_err(|_| self.make_room()).ok();
+        let mut open = || self.add_inbox(&mut bindings, secret).inspect_err(|_| self.make_room()).ok();
         let opened = opener.and_then(|opener| Some((opener, open()?)));
-        if let Some(backlog) = routes.inboxes.get(&name) {
+        if let Some(backlog) = bindings.inboxes.get(&name) {
             lock(&backlog.callers).push(Caller { connection, request, session });
-            backlog.bell.ring();
+            backlog.doorbell.ring();
         }
-        drop(routes);
+        drop(bindings);
         if let Some((opener, inbox)) = opened {
             opener(self, inbox);
         }
     }
 }
 
-impl Routes {
-    fn add_on_demand(&mut self, opener: Opener, route: Route) -> &Route {
+impl Bindings {
+    fn add_on_demand(&mut self, opener: Opener, binding: Binding) -> &Binding {
         self.on_demand.truncate(MAX_ON_DEMAND - 1);
-        self.on_demand.push_front((name_of(&route.secret), opener, route));
+        self.on_demand.push_front((name_of(&binding.secret), opener, binding));
         &self.on_demand[0].2
     }
 
-    fn on_demand(&self, name: &Name) -> Option<(Opener, &Route)> {
-        self.on_demand.iter().find(|entry| entry.0 == *name).map(|(_, opener, route)| (*opener, route))
+    fn on_demand(&self, name: &Name) -> Option<(Opener, &Binding)> {
+        self.on_demand.iter().find(|entry| entry.0 == *name).map(|(_, opener, binding)| (*opener, binding))
     }
 }
 
-impl Route {
+impl Binding {
     fn addresses(&self) -> Vec<SocketAddr> {
         self.ports.iter().map(|port| port.address).collect()
     }
 }
 
-fn reserve() -> io::Result<Vec<Bell>> {
-    (0..RESERVE).map(|_| Bell::new()).collect()
+fn reserve() -> io::Result<Vec<Doorbell>> {
+    (0..RESERVE).map(|_| Doorbell::new()).collect()
 }
 
 impl Inbox {
@@ -314,34 +314,34 @@ impl Inbox {
 
     /// Those who have come since the last call.
     pub fn callers(&self) -> Vec<Caller> {
-        self.backlog.bell.clear();
+        self.backlog.doorbell.clear();
         std::mem::take(&mut lock(&self.backlog.callers))
     }
 
     pub fn alarm(&self) -> Alarm<'_> {
-        self.backlog.bell.alarm()
+        self.backlog.doorbell.alarm()
     }
 }
 
 impl Drop for Inbox {
     fn drop(&mut self) {
-        lock(&self.listener.routes).inboxes.remove(&name_of(&self.backlog.secret));
+        lock(&self.listener.bindings).inboxes.remove(&name_of(&self.backlog.secret));
     }
 }
 
 impl Drop for Service {
     fn drop(&mut self) {
-        let mut routes = lock(&self.listener.routes);
-        if let Some(index) = routes.on_demand.iter().position(|entry| entry.0 == self.name) {
-            routes.on_demand.remove(index);
+        let mut bindings = lock(&self.listener.bindings);
+        if let Some(index) = bindings.on_demand.iter().position(|entry| entry.0 == self.name) {
+            bindings.on_demand.remove(index);
         }
-        self.listener.bell.ring();
+        self.listener.doorbell.ring();
     }
 }
 
 impl Drop for Presence {
     fn drop(&mut self) {
-        lock(&self.listener.routes).present.remove(&self.name);
-        self.listener.bell.ring();
+        lock(&self.listener.bindings).present.remove(&self.name);
+        self.listener.doorbell.ring();
     }
 }

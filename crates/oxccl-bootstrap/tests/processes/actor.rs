@@ -5,8 +5,8 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 use std::{fs, thread};
 
-use oxccl_bootstrap::status::live_teams;
-use oxccl_bootstrap::{Failure, FailureKind, JoinOptions, Team, UniqueId};
+use oxccl_bootstrap::status::live_comms;
+use oxccl_bootstrap::{Failure, FailureKind, JoinOptions, LocalComm, UniqueId};
 use oxccl_os::SharedMemory;
 use rustix::process::{Resource, Rlimit, setrlimit};
 use serde::{Deserialize, Serialize};
@@ -25,7 +25,8 @@ pub enum Order {
     ExitWithoutLeaving,
     /// Forks a child that keeps every descriptor until standard input closes.
     ForkLingerer,
-    /// Forks a child that joins a team of its own, drops or keeps its parent's, and exits; and waits for it.
+    /// Forks a child that joins a local communicator of its own, drops or keeps its parent's, and exits; and waits for
+    /// it.
     ForkAndExit {
         drops: bool,
     },
@@ -34,7 +35,7 @@ pub enum Order {
     BecomeNobody,
     CountTeamsNamed(String),
     LimitDescriptors(u64),
-    /// Runs whole teams of threads, one after the other.
+    /// Runs whole local communicators of threads, one after the other.
     Cycle {
         size: usize,
         cycles: u32,
@@ -50,27 +51,27 @@ static SIGNALS: AtomicU64 = AtomicU64::new(0);
 pub fn serve() {
     // SAFETY: restoring a default action is always sound. Rust ignores SIGPIPE, which a C program would not.
     unsafe { libc::signal(libc::SIGPIPE, libc::SIG_DFL) };
-    let mut team = None;
+    let mut local = None;
     let mut line = String::new();
     while io::stdin().read_line(&mut line).unwrap() > 0 {
-        let reply = obey(serde_json::from_str(&std::mem::take(&mut line)).unwrap(), &mut team);
+        let reply = obey(serde_json::from_str(&std::mem::take(&mut line)).unwrap(), &mut local);
         println!("{}", serde_json::to_string(&reply).unwrap());
     }
 }
 
-fn obey(order: Order, team: &mut Option<Team>) -> Reply {
+fn obey(order: Order, local: &mut Option<LocalComm>) -> Reply {
     match order {
-        Order::Join { name, rank, size } => *team = Some(join(&name, rank, size)?),
-        Order::Barrier => team.as_ref().unwrap().barrier("barrier")?,
-        Order::Work(times) => (0..times).try_for_each(|_| work(team.as_ref().unwrap()))?,
-        Order::Leave => *team = None,
+        Order::Join { name, rank, size } => *local = Some(join(&name, rank, size)?),
+        Order::Barrier => local.as_ref().unwrap().barrier("barrier")?,
+        Order::Work(times) => (0..times).try_for_each(|_| work(local.as_ref().unwrap()))?,
+        Order::Leave => *local = None,
         Order::ExitWithoutLeaving => std::process::exit(0),
         Order::ForkLingerer => drop(fork(|| drop(io::stdin().read_to_end(&mut Vec::new())))),
         Order::ForkAndExit { drops } => {
             let child = fork(|| {
-                let own = Team::join(&UniqueId::generate().unwrap(), 0, 1, JoinOptions::default()).unwrap();
-                assert!(team.as_ref().unwrap().members().iter().all(|old| old.process != own.members()[0].process));
-                team.take_if(|_| drops);
+                let own = LocalComm::join(&UniqueId::generate().unwrap(), 0, 1, JoinOptions::default()).unwrap();
+                assert!(local.as_ref().unwrap().members().iter().all(|old| old.process != own.members()[0].process));
+                local.take_if(|_| drops);
             });
             let mut status = -1;
             // SAFETY: `status` is a valid place for the result.
@@ -82,7 +83,7 @@ fn obey(order: Order, team: &mut Option<Team>) -> Reply {
         // SAFETY: no memory is involved.
         Order::BecomeNobody => assert_eq!(unsafe { libc::setuid(65534) }, 0),
         Order::CountTeamsNamed(name) => {
-            return Ok(vec![live_teams()?.iter().filter(|team| team.name == name).count() as u64]);
+            return Ok(vec![live_comms()?.iter().filter(|local| local.name == name).count() as u64]);
         }
         Order::LimitDescriptors(limit) => {
             setrlimit(Resource::Nofile, Rlimit { current: Some(limit), maximum: Some(limit) }).unwrap();
@@ -98,24 +99,24 @@ fn obey(order: Order, team: &mut Option<Team>) -> Reply {
     Ok(Vec::new())
 }
 
-pub fn join(name: &str, rank: usize, size: usize) -> Result<Team, Failure> {
+pub fn join(name: &str, rank: usize, size: usize) -> Result<LocalComm, Failure> {
     let options = JoinOptions { name: name.into(), timeout: Duration::from_secs(60), ..JoinOptions::default() };
-    Team::join(&UniqueId::from_name(name), rank, size, options)
+    LocalComm::join(&UniqueId::from_name(name), rank, size, options)
 }
 
-pub fn work(team: &Team) -> Result<(), Failure> {
-    let (rank, size) = (team.rank(), team.size());
-    assert_eq!(team.all_gather("ranks", &rank)?, (0..size).collect::<Vec<_>>());
+pub fn work(local: &LocalComm) -> Result<(), Failure> {
+    let (rank, size) = (local.rank(), local.size());
+    assert_eq!(local.all_gather("ranks", &rank)?, (0..size).collect::<Vec<_>>());
 
-    let memory = team.share_memory("marks", size * size_of::<AtomicU64>())?;
+    let memory = local.share_memory("marks", size * size_of::<AtomicU64>())?;
     // SAFETY: the region is aligned, this long, alive to the end of the function, and accessed only as atomics.
     let marks = unsafe { std::slice::from_raw_parts(memory.as_ptr().cast::<AtomicU64>(), size) };
     assert_eq!(marks[rank].swap(1, Ordering::Relaxed), 0);
-    team.barrier("marked")?;
+    local.barrier("marked")?;
     assert!(marks.iter().all(|mark| mark.load(Ordering::Relaxed) == 1));
 
     let mut lengths = Vec::new();
-    team.share_descriptors("lengths", SharedMemory::create(rank + 1)?.descriptor(), |owner, fd| {
+    local.share_descriptors("lengths", SharedMemory::create(rank + 1)?.descriptor(), |owner, fd| {
         lengths.push((owner, SharedMemory::open(fd)?.len()));
         Ok(())
     })?;
@@ -123,15 +124,15 @@ pub fn work(team: &Team) -> Result<(), Failure> {
     Ok(())
 }
 
-/// Every other team ends in a failure, which must not leak either.
+/// Every other local communicator ends in a failure, which must not leak either.
 fn cycle(size: usize, cycles: u32) -> Result<(), Failure> {
     let name = format!("{:?}", UniqueId::generate()?);
     let run = |rank| {
         (0..cycles).try_for_each(|cycle| {
-            let team = join(&name, rank, size)?;
-            work(&team)?;
+            let local = join(&name, rank, size)?;
+            work(&local)?;
             if cycle % 2 == 1 {
-                assert_eq!(team.barrier(&rank.to_string()).unwrap_err().kind, FailureKind::InvalidUsage);
+                assert_eq!(local.barrier(&rank.to_string()).unwrap_err().kind, FailureKind::InvalidUsage);
             }
             Ok(())
         })

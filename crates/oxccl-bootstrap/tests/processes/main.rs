@@ -1,4 +1,4 @@
-//! Teams whose ranks are real processes: copies of this program, which are killed, stopped and forked.
+//! Communicators whose ranks are real processes: copies of this program, which are killed, stopped and forked.
 
 mod actor;
 
@@ -10,8 +10,8 @@ use std::{env, thread};
 
 use actor::{Order, Reply};
 use libtest_mimic::{Arguments, Trial};
-use oxccl_bootstrap::status::{RankState, live_teams};
-use oxccl_bootstrap::{FailureKind, Team, UniqueId};
+use oxccl_bootstrap::status::{RankState, live_comms};
+use oxccl_bootstrap::{FailureKind, LocalComm, UniqueId};
 use rustix::process::{Pid, Signal, kill_process};
 
 /// Only turns a hang into a failed test.
@@ -79,11 +79,11 @@ fn joined_actors(size: usize) -> Vec<Actor> {
 }
 
 /// An actor as rank 0, and this process as rank 1.
-fn pair(name: &str) -> (Actor, Team) {
+fn pair(name: &str) -> (Actor, LocalComm) {
     let actor = Actor::joining(name, 0, 2);
-    let team = actor::join(name, 1, 2).unwrap();
+    let local = actor::join(name, 1, 2).unwrap();
     actor.reply().unwrap();
-    (actor, team)
+    (actor, local)
 }
 
 #[track_caller]
@@ -103,8 +103,8 @@ fn eventually(condition: impl Fn() -> bool) {
 }
 
 fn states(name: &str) -> Vec<RankState> {
-    let teams = live_teams().unwrap().into_iter().filter(|team| team.name == name);
-    teams.flat_map(|team| team.ranks).map(|rank| rank.state).collect()
+    let locals = live_comms().unwrap().into_iter().filter(|local| local.name == name);
+    locals.flat_map(|local| local.ranks).map(|rank| rank.state).collect()
 }
 
 #[track_caller]
@@ -124,9 +124,9 @@ fn threads_and_processes_mix() {
     actors.iter().for_each(|actor| actor.tell(Order::Work(1)));
     let shared_name = name.clone();
     let other = thread::spawn(move || actor::work(&actor::join(&shared_name, 2, 4)?));
-    let team = actor::join(&name, 0, 4).unwrap();
-    actor::work(&team).unwrap();
-    let members = team.members();
+    let local = actor::join(&name, 0, 4).unwrap();
+    actor::work(&local).unwrap();
+    let members = local.members();
     assert!(members[0] == members[2] && members[0].process != members[1].process);
     assert_eq!(members[3].pid, actors[1].child.id());
     other.join().unwrap().unwrap();
@@ -164,44 +164,46 @@ fn two_processes_claiming_rank_0_both_fail() {
 
 fn a_death_shows_while_a_forked_child_lives_on() {
     let name = fresh_name();
-    let (actor, team) = pair(&name);
+    let (actor, local) = pair(&name);
     actor.ask(Order::ForkLingerer);
     actor.signal(Signal::KILL);
-    eventually(|| team.control_block().has_failed());
-    assert!(team.control_block().is_dead(0) && !team.control_block().has_left(0));
+    eventually(|| local.control_block().has_failed());
+    assert!(local.control_block().is_dead(0) && !local.control_block().has_left(0));
     assert_eq!(states(&name), [RankState::Dead, RankState::Joined]);
-    drop(team);
+    drop(local);
     assert_eq!(states(&name), []);
 }
 
 fn a_stopped_rank_is_not_dead() {
-    let (actor, team) = pair(&fresh_name());
+    let (actor, local) = pair(&fresh_name());
     actor.tell(Order::Barrier);
     actor.signal(Signal::STOP);
     thread::sleep(SEVERAL_TICKS);
-    assert!(!team.control_block().is_dead(0) && !team.control_block().has_failed());
+    assert!(!local.control_block().is_dead(0) && !local.control_block().has_failed());
     actor.signal(Signal::CONT);
-    team.barrier("barrier").unwrap();
+    local.barrier("barrier").unwrap();
     actor.reply().unwrap();
 }
 
 fn exiting_counts_as_leaving() {
-    let (mut actor, team) = pair(&fresh_name());
+    let (mut actor, local) = pair(&fresh_name());
     actor.tell(Order::ExitWithoutLeaving);
     assert!(actor.child.wait().unwrap().success());
     thread::sleep(SEVERAL_TICKS);
-    assert!(team.control_block().has_left(0) && !team.control_block().is_dead(0) && !team.control_block().has_failed());
-    assert!(team.barrier("barrier").unwrap_err().message.contains("left"));
+    assert!(
+        local.control_block().has_left(0) && !local.control_block().is_dead(0) && !local.control_block().has_failed()
+    );
+    assert!(local.barrier("barrier").unwrap_err().message.contains("left"));
 }
 
 fn a_forked_child_does_not_speak_for_its_parent() {
-    let (actor, team) = pair(&fresh_name());
+    let (actor, local) = pair(&fresh_name());
     for drops in [false, true] {
         actor.ask(Order::ForkAndExit { drops });
-        assert!(!team.control_block().has_left(0) && !team.control_block().is_dead(0));
+        assert!(!local.control_block().has_left(0) && !local.control_block().is_dead(0));
     }
     actor.tell(Order::Work(1));
-    actor::work(&team).unwrap();
+    actor::work(&local).unwrap();
 }
 
 fn signals_change_nothing() {

@@ -4,14 +4,14 @@ use anyhow::Result;
 
 use super::case::Piece;
 use super::library::{Library, Wrong};
-use super::place::Place;
+use super::processor::Processor;
 use super::values::{PERIOD, Values};
 
 /// About how many bytes go to or from a buffer at once.
 const TILE_BYTES: usize = 512 << 10;
 
 pub struct Check<'a> {
-    pub place: &'a Place,
+    pub processor: &'a Processor,
     pub library: &'a dyn Library,
     pub values: Values,
 }
@@ -41,7 +41,7 @@ impl Check<'_> {
                 let tile = self.tile(&piece, flip);
                 for (offset, len) in self.spans(&piece, &tile) {
                     // SAFETY: the library's buffers hold every piece, and no call is running.
-                    unsafe { self.place.write(start.add(offset), &tile[..len]) }?;
+                    unsafe { self.processor.write(start.add(offset), &tile[..len]) }?;
                 }
             }
         }
@@ -56,7 +56,7 @@ impl Check<'_> {
             let mut found = vec![0; tile.len()];
             for (offset, len) in self.spans(&piece, &tile) {
                 // SAFETY: as in `prepare`.
-                unsafe { self.place.read(output.add(offset), &mut found[..len]) }?;
+                unsafe { self.processor.read(output.add(offset), &mut found[..len]) }?;
                 if found[..len] != tile[..len] {
                     self.tally(offset / size, &found[..len], &tile, wrong);
                 }

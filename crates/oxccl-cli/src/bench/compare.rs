@@ -11,7 +11,7 @@ use super::args::Args;
 use super::case::Case;
 use super::library::Library;
 use super::measure::Meter;
-use super::place::Place;
+use super::processor::Processor;
 use super::report::Report;
 use super::summary::{Cell, Comparison};
 
@@ -52,9 +52,9 @@ pub fn measure(
     libraries: &[&dyn Library],
     [room, gpus]: [usize; 2],
 ) -> Result<Comparison> {
-    let (args, comm) = (meter.args, meter.team);
+    let (args, comm) = (meter.args, meter.control);
     let has_floor = gpus > 0 && room >= FLOOR_FROM;
-    let byte_seconds = has_floor.then(|| seconds_per_byte(comm, meter.place, libraries[0], room)).transpose()?;
+    let byte_seconds = has_floor.then(|| seconds_per_byte(comm, meter.processor, libraries[0], room)).transpose()?;
     let mut cells = Vec::new();
     for &case in cases {
         let mut shifts = vec![0; 2 * case.ranks];
@@ -89,15 +89,15 @@ pub fn measure(
 }
 
 /// With all ranks: what rank 0's GPU takes to read or write a byte, in a plain copy while the others are idle.
-fn seconds_per_byte(comm: &Communicator, place: &Place, own: &dyn Library, bytes: usize) -> Result<f64> {
+fn seconds_per_byte(comm: &Communicator, processor: &Processor, own: &dyn Library, bytes: usize) -> Result<f64> {
     const COPIES: usize = 20;
     let ([from, to], mut best) = (own.buffers(), [f64::MAX]);
     comm.barrier()?;
     for _ in 0..if comm.rank() == 0 { 3 } else { 0 } {
         let started = Instant::now();
         // SAFETY: both buffers have that many bytes, and no call is running.
-        (0..COPIES).try_for_each(|_| unsafe { place.enqueue_copy(to, from, bytes) })?;
-        place.finish()?;
+        (0..COPIES).try_for_each(|_| unsafe { processor.enqueue_copy(to, from, bytes) })?;
+        processor.finish()?;
         best[0] = best[0].min(started.elapsed().as_secs_f64() / (2 * COPIES * bytes) as f64);
     }
     comm.broadcast_in_place(&mut best, 0)?;

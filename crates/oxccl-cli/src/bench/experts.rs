@@ -13,13 +13,13 @@ use oxccl_core::raw::{self, DataType, ExpertBuffer, ExpertLayout, ExpertWork, To
 use super::args::ExpertArgs;
 use super::case::Case;
 use super::library::{Buffer, Library, Wrong};
-use super::place::Place;
+use super::processor::Processor;
 
 pub struct ExpertStep<'a> {
     /// It goes first, since it waits for the calls that use the rest.
     buffer: RefCell<ExpertBuffer>,
     plan: ExpertPlan,
-    place: &'a Place,
+    processor: &'a Processor,
     dispatch: Dispatch,
     combine: Combine,
     /// The rows that are used in each matrix, and what each token's values are multiplied by.
@@ -56,11 +56,11 @@ fn row_of(plan: &ExpertPlan, token: usize, factor: f32) -> Vec<u8> {
 
 impl<'a> ExpertStep<'a> {
     /// With all ranks.
-    pub fn new(args: &ExpertArgs, comm: &Communicator, place: &'a Place, case: &Case) -> Result<Self> {
+    pub fn new(args: &ExpertArgs, comm: &Communicator, processor: &'a Processor, case: &Case) -> Result<Self> {
         let (&ExpertArgs { experts, top_k, hidden, .. }, tokens) = (args, case.count);
         let shape = ExpertShape { experts, top_k, hidden, max_tokens: tokens };
         let layout = ExpertLayout::ALL.into_iter().find(|it| it.name() == args.layout).expect("clap has checked it");
-        let mut buffer = ExpertBuffer::new(comm, shape, case.data_type, place.stream().is_some())?;
+        let mut buffer = ExpertBuffer::new(comm, shape, case.data_type, processor.stream().is_some())?;
         let (plan, is_expert_major) = (buffer.plan().clone(), layout == ExpertLayout::ExpertMajor);
         let bins = |rank, token| {
             let mut bins: Vec<_> = ids_of(&shape, rank, token).iter().map(|id| id / plan.bin_experts(layout)).collect();
@@ -82,7 +82,7 @@ impl<'a> ExpertStep<'a> {
             memory.push(Buffer::new(comm, bytes.max(1), false)?);
             let address = memory[memory.len() - 1].address();
             // SAFETY: the memory is new, and has room for the content.
-            (!content.is_empty()).then(|| unsafe { place.write(address, content) }).transpose()?;
+            (!content.is_empty()).then(|| unsafe { processor.write(address, content) }).transpose()?;
             Ok(address.addr())
         };
         let input: Vec<_> = (0..tokens).flat_map(|token| row_of(&plan, token, 1.0)).collect();
@@ -119,12 +119,12 @@ impl<'a> ExpertStep<'a> {
         if let Some((output, output_scales)) = fp8.transpose()? {
             // The experts' results are those of one plain dispatch.
             // SAFETY: the buffers are as long as the plan says, and are kept until the call has ended.
-            unsafe { buffer.run(&ExpertWork::Dispatch(dispatch), place.stream()) }?;
-            place.finish()?;
+            unsafe { buffer.run(&ExpertWork::Dispatch(dispatch), processor.stream()) }?;
+            processor.finish()?;
             dispatch = Dispatch { format: TokenFormat::Quantize, output, output_scales, ..dispatch };
         }
         let has_fnuz = raw::gpu_of(comm).is_some_and(|gpu| raw::driver::hip::has_fnuz(gpu.info()));
-        Ok(Self { buffer: buffer.into(), plan, place, dispatch, combine, used, factors, has_fnuz, _memory: memory })
+        Ok(Self { buffer: buffer.into(), plan, processor, dispatch, combine, used, factors, has_fnuz, _memory: memory })
     }
 
     /// Reads a row, and with `spoils` overwrites it.
@@ -132,8 +132,8 @@ impl<'a> ExpertStep<'a> {
         let (address, mut content) = ((start + row * bytes) as *mut u8, vec![0; bytes]);
         // SAFETY: callers name rows of this value's buffers, and no call is running.
         unsafe {
-            self.place.read(address, &mut content)?;
-            spoils.then(|| self.place.write(address, &vec![0; bytes])).transpose()?;
+            self.processor.read(address, &mut content)?;
+            spoils.then(|| self.processor.write(address, &vec![0; bytes])).transpose()?;
         }
         Ok(content)
     }
@@ -176,7 +176,7 @@ impl Library for ExpertStep<'_> {
         let (mut buffer, both) =
             (self.buffer.borrow_mut(), [ExpertWork::Dispatch(self.dispatch), ExpertWork::Combine(self.combine)]);
         // SAFETY: the buffers are as long as the plan says, and are kept until the calls have ended.
-        Ok((0..calls).flat_map(|_| &both).try_for_each(|work| unsafe { buffer.run(work, self.place.stream()) })?)
+        Ok((0..calls).flat_map(|_| &both).try_for_each(|work| unsafe { buffer.run(work, self.processor.stream()) })?)
     }
 
     fn verify(&self, wrong: &mut Wrong) -> Result<()> {

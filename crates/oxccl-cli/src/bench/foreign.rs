@@ -116,21 +116,21 @@ pub struct Foreign<'a> {
 }
 
 impl<'a> Foreign<'a> {
-    /// With all ranks of `team`. The buffers must outlive the result.
+    /// With all ranks of `control`. The buffers must outlive the result.
     pub fn join(
         interface: &'a Interface,
-        team: &Communicator,
+        control: &Communicator,
         stream: Option<Stream>,
         buffers: [Bytes; 2],
     ) -> Result<Self> {
         let (mut id, mut comm) = (UniqueId([0; 128]), null_mut());
         // SAFETY: each call writes one value.
         unsafe {
-            if team.rank() == 0 {
+            if control.rank() == 0 {
                 call!(interface, ncclGetUniqueId(&mut id))?;
             }
-            team.broadcast_in_place(&mut id.0, 0)?;
-            call!(interface, ncclCommInitRank(&mut comm, team.size() as c_int, id, team.rank() as c_int))?;
+            control.broadcast_in_place(&mut id.0, 0)?;
+            call!(interface, ncclCommInitRank(&mut comm, control.size() as c_int, id, control.rank() as c_int))?;
         }
         let stream = stream.unwrap_or_default().0 as Handle;
         Ok(Self { interface, comm, stream, buffers, registration: Registration::None, registered: [null_mut(); 2] })

@@ -10,7 +10,7 @@ use super::args::Args;
 use super::case::{Case, Kind};
 use super::check::Check;
 use super::library::{Library, Wrong};
-use super::place::{Place, Recording};
+use super::processor::{Processor, Recording};
 use super::values::Values;
 use crate::output::note;
 
@@ -33,8 +33,8 @@ pub struct Measurement {
 pub struct Meter<'a> {
     pub args: &'a Args,
     /// Its calls on host memory bring the ranks together, outside the timed part.
-    pub team: &'a Communicator,
-    pub place: &'a Place,
+    pub control: &'a Communicator,
+    pub processor: &'a Processor,
     pub salt: u64,
     pub has_shown_wrong: bool,
 }
@@ -84,7 +84,7 @@ impl<'a> Meter<'a> {
             note(format_args!("{name} is wrong on rank {} in {}{placement}: {first}", case.rank, call));
         }
         let mut total = [wrong.count];
-        self.team.all_reduce_in_place(&mut total, Op::Sum)?;
+        self.control.all_reduce_in_place(&mut total, Op::Sum)?;
         times.sort_by(f64::total_cmp);
         Ok(Measurement { seconds: times[times.len() / 2], wrong: total[0] })
     }
@@ -94,7 +94,7 @@ impl<'a> Meter<'a> {
         'a: 'l,
     {
         self.salt += 1;
-        let check = Check { place: self.place, library, values: Values { case, salt: self.salt } };
+        let check = Check { processor: self.processor, library, values: Values { case, salt: self.salt } };
         check.prepare().map(|()| check)
     }
 
@@ -110,8 +110,8 @@ impl<'a> Meter<'a> {
     /// No rank may leave before the last has come, by the host's clock.
     fn check_barrier(&self, batch: &Batch<'_>, wrong: &mut Wrong) -> Result<()> {
         let now = || Duration::try_from(clock_gettime(ClockId::Monotonic)).unwrap_or_default().as_secs_f64();
-        self.team.barrier()?;
-        if self.team.rank() == self.salt as usize % self.team.size() {
+        self.control.barrier()?;
+        if self.control.rank() == self.salt as usize % self.control.size() {
             std::thread::sleep(LATENESS);
         }
         let came = now();
@@ -133,7 +133,7 @@ impl<'a> Meter<'a> {
         }
         let eager = |calls| self.time(&Batch { library, case, calls, recording: None }, 1);
         eager(self.args.warmups)?;
-        let most = if self.place.stream().is_some() { MOST_CALLS_ON_GPU } else { MOST_CALLS_ON_CPU };
+        let most = if self.processor.stream().is_some() { MOST_CALLS_ON_GPU } else { MOST_CALLS_ON_CPU };
         let wanted = if self.args.sweep.is_some() { BATCH_SECONDS_IN_SWEEP } else { BATCH_SECONDS };
         let fitting = |seconds: f64| ((wanted / seconds) as usize).clamp(2, most);
         let calls = match self.args.calls {
@@ -156,16 +156,16 @@ impl<'a> Meter<'a> {
         let mut batch = Batch { library, case, calls, recording: None };
         if self.args.replays > 0 {
             // A capture restricts every thread of its process, so all ranks capture at the same time.
-            self.team.barrier()?;
-            batch.recording = Some(self.place.capture(|| library.enqueue(&case, calls))?);
-            self.team.barrier()?;
+            self.control.barrier()?;
+            batch.recording = Some(self.processor.capture(|| library.enqueue(&case, calls))?);
+            self.control.barrier()?;
         }
         Ok(batch)
     }
 
     /// The slowest rank's seconds for each call.
     fn time(&self, batch: &Batch<'_>, repeats: usize) -> Result<f64> {
-        self.team.barrier()?;
+        self.control.barrier()?;
         let started = Instant::now();
         self.run(batch, repeats)?;
         self.largest(started.elapsed().as_secs_f64() / (batch.calls * repeats).max(1) as f64)
@@ -178,12 +178,12 @@ impl<'a> Meter<'a> {
                 None => batch.library.enqueue(&batch.case, batch.calls)?,
             }
         }
-        self.place.finish()
+        self.processor.finish()
     }
 
     fn largest(&self, value: f64) -> Result<f64> {
         let mut value = [value];
-        self.team.all_reduce_in_place(&mut value, Op::Max)?;
+        self.control.all_reduce_in_place(&mut value, Op::Max)?;
         Ok(value[0])
     }
 }

@@ -13,18 +13,18 @@ use super::experts::ExpertStep;
 use super::foreign::{Foreign, Interface};
 use super::library::{Buffer, Library, Oxccl};
 use super::measure::Meter;
-use super::place::Place;
+use super::processor::Processor;
 use super::report::{Prediction, Report, Row, Timing, status_for};
 use super::{cases, compare, plot, table};
 use crate::output;
 
 /// Only rank 0's status tells of wrong results.
 pub fn run(args: &Args, comm: &Communicator, other: Option<&Interface>, ranks_are: &'static str) -> Result<ExitCode> {
-    let (cases, place) = (cases::of(args, &args.sizes()?, comm.rank(), comm.size()), Place::of(comm)?);
+    let (cases, processor) = (cases::of(args, &args.sizes()?, comm.rank(), comm.size()), Processor::of(comm)?);
     let (bytes, (device, gpus)) = (cases::room(args, &cases), describe_devices(comm)?);
     let make = if args.registration == Registration::None { Buffer::plain } else { Buffer::new };
-    let own = Oxccl::new(comm, place.stream(), bytes, args.registration, make)?;
-    let mut foreign = other.map(|other| Foreign::join(other, comm, place.stream(), own.buffers())).transpose()?;
+    let own = Oxccl::new(comm, processor.stream(), bytes, args.registration, make)?;
+    let mut foreign = other.map(|other| Foreign::join(other, comm, processor.stream(), own.buffers())).transpose()?;
     foreign.as_mut().map_or(Ok(()), |foreign| foreign.register(args.registration, bytes))?;
     let libraries: Vec<&dyn Library> = [&own as _].into_iter().chain(foreign.as_ref().map(|it| it as _)).collect();
 
@@ -44,7 +44,7 @@ pub fn run(args: &Args, comm: &Communicator, other: Option<&Interface>, ranks_ar
         results: Vec::new(),
     };
     let maps_captured = args.replays > 0 && raw::Settings::get()?.maps_captured_buffers;
-    let mut meter = Meter { args, team: comm, place: &place, salt: 0, has_shown_wrong: false };
+    let mut meter = Meter { args, control: comm, processor: &processor, salt: 0, has_shown_wrong: false };
     if args.is_comparison() {
         let comparison = compare::measure(&mut meter, &report, &cases, &libraries, [bytes, gpus])?;
         foreign.map_or(Ok(()), Foreign::leave)?;
@@ -56,7 +56,7 @@ pub fn run(args: &Args, comm: &Communicator, other: Option<&Interface>, ranks_ar
         };
     }
     for case in cases {
-        let step = is_experts.then(|| ExpertStep::new(&args.experts, comm, &place, &case)).transpose()?;
+        let step = is_experts.then(|| ExpertStep::new(&args.experts, comm, &processor, &case)).transpose()?;
         let libraries = step.as_ref().map_or_else(|| libraries.clone(), |step| vec![step]);
         let time = |&in_place: &bool| {
             let measurements = meter.measure(Case { in_place, ..case }, &libraries)?;

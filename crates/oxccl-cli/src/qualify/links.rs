@@ -5,9 +5,9 @@ use oxccl_core::raw::{self, Call, Collective, DataType};
 use oxccl_transport::VERBS;
 
 use super::findings::slow_links;
+use super::members::{Members, gather};
 use super::pair::{Figures, Pair};
 use super::report::Link;
-use super::team::{Team, gather};
 
 /// Up to this many ranks, every pair is tested.
 const FEW_RANKS: usize = 16;
@@ -22,21 +22,22 @@ struct Test {
 }
 
 /// With all ranks, which get the same `links`: two for each test.
-pub fn test(team: &Team<'_>, bytes: usize, rounds: u64, all_pairs: bool, links: &mut Vec<Link>) -> Result<()> {
-    let nics: Vec<_> = team.ranks.iter().map(|rank| rank.nics.len()).collect();
-    let tests = choose(&team.hosts(), &nics, all_pairs);
-    team.tell(format_args!("testing {}", crate::output::counted(tests.len(), "link")));
-    run(team, &tests, bytes, rounds, links)?;
+pub fn test(members: &Members<'_>, bytes: usize, rounds: u64, all_pairs: bool, links: &mut Vec<Link>) -> Result<()> {
+    let nics: Vec<_> = members.ranks.iter().map(|rank| rank.nics.len()).collect();
+    let tests = choose(&members.hosts(), &nics, all_pairs);
+    members.tell(format_args!("testing {}", crate::output::counted(tests.len(), "link")));
+    run(members, &tests, bytes, rounds, links)?;
 
     // Another program may have been in the way once.
     let is_suspect = |test: &Test, link: &Link| {
-        [link.from.min(link.to), link.from.max(link.to)] == test.ranks && link.nics == nic_names(team, test, link.from)
+        [link.from.min(link.to), link.from.max(link.to)] == test.ranks
+            && link.nics == nic_names(members, test, link.from)
     };
     let slow = slow_links(links);
     let suspects =
         Vec::from_iter(tests.into_iter().filter(|test| slow.iter().any(|it| is_suspect(test, &links[it.0]))));
     let mut again = Vec::new();
-    run(team, &suspects, bytes, 1, &mut again)?;
+    run(members, &suspects, bytes, 1, &mut again)?;
     for new in again {
         let old = links.iter_mut().find(|old| (old.from, old.to, &old.nics) == (new.from, new.to, &new.nics));
         old.expect("it has been tested before").merge(new);
@@ -73,32 +74,32 @@ fn choose(hosts: &[Vec<usize>], nics: &[usize], all_pairs: bool) -> Vec<Test> {
     tests
 }
 
-fn run(team: &Team<'_>, tests: &[Test], bytes: usize, rounds: u64, links: &mut Vec<Link>) -> Result<()> {
-    let (mut left, rank) = (tests.to_vec(), team.world.rank());
+fn run(members: &Members<'_>, tests: &[Test], bytes: usize, rounds: u64, links: &mut Vec<Link>) -> Result<()> {
+    let (mut left, rank) = (tests.to_vec(), members.world.rank());
     while !left.is_empty() {
-        let mut is_busy = vec![false; team.ranks.len()];
+        let mut is_busy = vec![false; members.ranks.len()];
         let fits = |test: &mut Test| {
-            let hosts = test.ranks.map(|rank| team.ranks[rank].host_number);
+            let hosts = test.ranks.map(|rank| members.ranks[rank].host_number);
             let fits = hosts.iter().all(|&host| !is_busy[host]);
             hosts.into_iter().for_each(|host| is_busy[host] |= fits);
             fits
         };
         let own = left.extract_if(.., fits).filter(|test| test.ranks.contains(&rank)).last();
         let mut config =
-            team.config(own.map_or(String::new(), |test| format!("link {}-{}", test.ranks[0], test.ranks[1])));
-        if let Some([nic, _]) = own.and_then(|test| nic_names(team, &test, rank)) {
+            members.config(own.map_or(String::new(), |test| format!("link {}-{}", test.ranks[0], test.ranks[1])));
+        if let Some([nic, _]) = own.and_then(|test| nic_names(members, &test, rank)) {
             let settings = raw::settings_of(&mut config);
             // No other NIC or network may stand in for it.
-            settings.network.clone_from(&team.network);
-            match team.network.as_deref() {
+            settings.network.clone_from(&members.network);
+            match members.network.as_deref() {
                 Some(VERBS) => settings.rdma_ports = format!("={nic}").parse().map_err(anyhow::Error::msg)?,
                 _ => settings.interfaces = Some(format!("={nic}")),
             }
         }
         let mut fallback = None;
-        let outcome = team.on_child(own.map(|test| test.ranks[0] as u32), config, |comm| {
+        let outcome = members.on_child(own.map(|test| test.ranks[0] as u32), config, |comm| {
             if raw::is_through_host(comm)
-                && own.is_some_and(|it| team.ranks[it.ranks[0]].bus_id != team.ranks[it.ranks[1]].bus_id)
+                && own.is_some_and(|it| members.ranks[it.ranks[0]].bus_id != members.ranks[it.ranks[1]].bus_id)
             {
                 // Set-up warns only if a link that should work does not.
                 fallback = gather(comm, &raw::take_warnings())?.concat().pop();
@@ -106,36 +107,36 @@ fn run(team: &Team<'_>, tests: &[Test], bytes: usize, rounds: u64, links: &mut V
             let pair = Pair::new(comm, bytes, own.is_some_and(|test| test.nics.is_some()))?;
             Ok([pair.test(0, rounds)?, pair.test(1, rounds)?][comm.rank()].clone())
         })?;
-        let sent = own.zip(outcome).map(|(test, outcome)| describe(team, test, bytes, outcome, fallback));
-        links.extend(gather(team.world, &sent)?.into_iter().flatten());
+        let sent = own.zip(outcome).map(|(test, outcome)| describe(members, test, bytes, outcome, fallback));
+        links.extend(gather(members.world, &sent)?.into_iter().flatten());
     }
     Ok(())
 }
 
 /// That of `rank` comes first.
-fn nic_names(team: &Team<'_>, test: &Test, rank: usize) -> Option<[String; 2]> {
+fn nic_names(members: &Members<'_>, test: &Test, rank: usize) -> Option<[String; 2]> {
     let (nics, first) = (test.nics?, usize::from(test.ranks[1] == rank));
-    Some([first, 1 - first].map(|side| team.ranks[test.ranks[side]].nics[nics[side]].name.clone()))
+    Some([first, 1 - first].map(|side| members.ranks[test.ranks[side]].nics[nics[side]].name.clone()))
 }
 
 /// The direction in which this rank has sent.
 fn describe(
-    team: &Team<'_>,
+    members: &Members<'_>,
     test: Test,
     bytes: usize,
     outcome: Result<Figures, String>,
     fallback: Option<String>,
 ) -> Link {
-    let (from, network) = (team.world.rank(), team.network.clone().unwrap_or_default());
+    let (from, network) = (members.world.rank(), members.network.clone().unwrap_or_default());
     let to = test.ranks[0] + test.ranks[1] - from;
-    let (sender, receiver) = (&team.ranks[from], &team.ranks[to]);
-    let path = team.machine.as_ref().and_then(|machine| {
+    let (sender, receiver) = (&members.ranks[from], &members.ranks[to]);
+    let path = members.machine.as_ref().and_then(|machine| {
         let [a, b] = [sender, receiver].map(|rank| machine.gpu_by_bus_id(rank.bus_id.as_ref()?));
         Some(machine.path(a?, b?))
     });
     let (kind, rated_gb_s) = match test.nics {
         Some(nics) => {
-            let [a, b] = [0, 1].map(|side| team.ranks[test.ranks[side]].nics[nics[side]].rated_gb_s);
+            let [a, b] = [0, 1].map(|side| members.ranks[test.ranks[side]].nics[nics[side]].rated_gb_s);
             let rated = a.zip(b).map(|(a, b)| a.min(b));
             (rated.map_or(format!("{network} NIC"), |rated| format!("{network} NIC of {} Gb/s", 8.0 * rated)), rated)
         }
@@ -146,12 +147,12 @@ fn describe(
     };
     let predict = |bytes| {
         let call = Call { root: to, ..Call::new(Collective::Send, bytes, DataType::U8) };
-        test.nics.is_none().then(|| raw::selector_of(team.world).predict_transfer(from, &call))
+        test.nics.is_none().then(|| raw::selector_of(members.world).predict_transfer(from, &call))
     };
     Link {
         from,
         to,
-        nics: nic_names(team, &test, from),
+        nics: nic_names(members, &test, from),
         kind,
         rated_gb_s,
         predicted_latency_us: predict(8).map(|seconds| seconds * 1e6),

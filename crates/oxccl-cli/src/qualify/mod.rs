@@ -6,10 +6,10 @@
 mod findings;
 mod html;
 mod links;
+mod members;
 mod pair;
 mod paths;
 mod report;
-mod team;
 
 use std::ffi::OsString;
 use std::path::PathBuf;
@@ -20,8 +20,8 @@ use anyhow::{Result, anyhow};
 use clap::{Args as _, FromArgMatches};
 use oxccl::Communicator;
 
+use self::members::Members;
 use self::report::{Report, Verdict};
-use self::team::Team;
 use crate::bench::foreign::Interface;
 use crate::{bench, output};
 
@@ -105,11 +105,11 @@ fn run(args: &Args, timing: &bench::Args, world: &Communicator, other: Option<&I
     if world.rank() == 0 {
         args.check_output()?;
     }
-    let (started, team) = (Instant::now(), Team::new(world)?);
-    let mut report = Report::new(&team, args.maxbytes, args.against.as_deref());
+    let (started, members) = (Instant::now(), Members::new(world)?);
+    let mut report = Report::new(&members, args.maxbytes, args.against.as_deref());
     let mut test = || {
         if args.only.as_deref() != Some("paths") {
-            links::test(&team, args.maxbytes, args.rounds, args.all_pairs, &mut report.links)?;
+            links::test(&members, args.maxbytes, args.rounds, args.all_pairs, &mut report.links)?;
         }
         if args.only.is_none() && world.rank() == 0 {
             // If a rank crashes, a launcher may end this one before it can write.
@@ -117,9 +117,9 @@ fn run(args: &Args, timing: &bench::Args, world: &Communicator, other: Option<&I
             args.write(&report)?;
         }
         if args.only.as_deref() != Some("links") {
-            paths::test(&team, timing, (args.maxbytes, args.rounds), other, &mut report.modes)?;
+            paths::test(&members, timing, (args.maxbytes, args.rounds), other, &mut report.modes)?;
         }
-        team.warnings()
+        members.warnings()
     };
     let outcome = test();
     if world.rank() != 0 {

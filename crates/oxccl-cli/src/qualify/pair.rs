@@ -8,8 +8,8 @@ use oxccl::{Collectives, Communicator, ErrorKind, Op};
 use oxccl_core::raw::{self, Batch, Call, Collective, DataType, Memory, OneSided, Payload, Request, WindowId};
 use serde::{Deserialize, Serialize};
 
-use super::team::gather;
-use crate::bench::place::Place;
+use super::members::gather;
+use crate::bench::processor::Processor;
 use crate::bench::values::mix;
 
 const BATCH_SECONDS: f64 = 5e-3;
@@ -37,7 +37,7 @@ pub struct Figures {
 
 pub struct Pair<'a> {
     comm: &'a Communicator,
-    place: Place,
+    processor: Processor,
     /// Puts land in the first.
     buffers: [Memory; 2],
     bytes: usize,
@@ -48,14 +48,14 @@ impl<'a> Pair<'a> {
     /// With both ranks. The buffers are on their device, unless they are to be `in_host_memory`.
     pub fn new(comm: &'a Communicator, bytes: usize, in_host_memory: bool) -> Result<Self> {
         let gpu = raw::gpu_of(comm).filter(|_| !in_host_memory);
-        let place = if in_host_memory { Place::on_host() } else { Place::of(comm)? };
+        let processor = if in_host_memory { Processor::on_host() } else { Processor::of(comm)? };
         let buffers = [Memory::new(gpu, bytes.min(MOST_CHECKED_BYTES))?, Memory::new(gpu, bytes)?];
         // SAFETY: the window is closed before its buffer is dropped.
         let window =
             unsafe { raw::open_window(comm, buffers[0].address(), bytes.min(MOST_CHECKED_BYTES), gpu.is_some()) }?;
-        let mut pair = Self { comm, place, buffers, bytes, window: Some(window) };
+        let mut pair = Self { comm, processor, buffers, bytes, window: Some(window) };
         // Some links take no puts.
-        let refusal = Batch::default().push_one_sided(comm, pair.put(0..8), pair.place.stream()).err();
+        let refusal = Batch::default().push_one_sided(comm, pair.put(0..8), pair.processor.stream()).err();
         let takes_puts = refusal.is_none_or(|error| error.kind() != ErrorKind::InvalidUsage);
         if gather(comm, &takes_puts)?.contains(&false) {
             raw::close_window(comm, pair.window.take().expect("it has just been opened"))?;
@@ -87,8 +87,8 @@ impl<'a> Pair<'a> {
         let mut found = Vec::from_iter(expected.iter().map(|byte| !byte));
         // SAFETY: both buffers hold all messages, and no call is running.
         unsafe {
-            self.place.write(own, if is_sender { &expected } else { &found })?;
-            self.place.write(window, &found)?;
+            self.processor.write(own, if is_sender { &expected } else { &found })?;
+            self.processor.write(window, &found)?;
         }
         self.comm.barrier()?;
         for message in &messages {
@@ -99,14 +99,14 @@ impl<'a> Pair<'a> {
                     self.one_sided(OneSided::Wait { count: 1, peer: 1 - self.comm.rank(), signal: 0 })?;
                     // SAFETY: as above, and the copy has finished below.
                     unsafe {
-                        self.place.enqueue_copy(own.add(message.start), window.add(message.start), message.len())
+                        self.processor.enqueue_copy(own.add(message.start), window.add(message.start), message.len())
                     }?;
                 }
             }
         }
         self.finish()?;
         // SAFETY: as above.
-        unsafe { self.place.read(own, &mut found) }?;
+        unsafe { self.processor.read(own, &mut found) }?;
         let (what, count) = if by_puts { ("put", &mut figures.puts) } else { ("message", &mut figures.messages) };
         *count += messages.len() as u64;
         for message in messages.into_iter().filter(|message| found[message.clone()] != expected[message.clone()]) {
@@ -120,12 +120,12 @@ impl<'a> Pair<'a> {
     fn messages(&self, salt: u64) -> Vec<Range<usize>> {
         let (room, mut end) = (self.bytes.min(MOST_CHECKED_BYTES), 0);
         let lengths = LENGTHS.into_iter().cycle().skip(salt as usize / 2 % LENGTHS.len()).take(MOST_MESSAGES);
-        let place = |length: usize| {
+        let range = |length: usize| {
             let start = end;
             end = (start + length.min(room / 16 * 8)).min(room);
             start..end
         };
-        lengths.map(place).filter(|message| !message.is_empty()).collect()
+        lengths.map(range).filter(|message| !message.is_empty()).collect()
     }
 
     fn put(&self, message: Range<usize>) -> OneSided {
@@ -137,7 +137,7 @@ impl<'a> Pair<'a> {
 
     fn one_sided(&self, call: OneSided) -> Result<()> {
         // SAFETY: the buffers are kept until the calls have ended.
-        Ok(unsafe { Batch::with_spare(|batch| batch.push_one_sided(self.comm, call, self.place.stream())) }?)
+        Ok(unsafe { Batch::with_spare(|batch| batch.push_one_sided(self.comm, call, self.processor.stream())) }?)
     }
 
     fn transfer(&self, is_send: bool, message: Range<usize>) -> Result<()> {
@@ -145,11 +145,11 @@ impl<'a> Pair<'a> {
         let call = Call { root: 1 - self.comm.rank(), ..Call::new(collective, message.len(), DataType::U8) };
         let address = self.buffers[1].address().wrapping_add(message.start);
         // SAFETY: as in `one_sided`.
-        Ok(unsafe { raw::submit(self.comm, &Request::new(call, address, address, self.place.stream())) }?)
+        Ok(unsafe { raw::submit(self.comm, &Request::new(call, address, address, self.processor.stream())) }?)
     }
 
     fn finish(&self) -> Result<()> {
-        self.place.finish().and_then(|()| Ok(self.comm.check()?))
+        self.processor.finish().and_then(|()| Ok(self.comm.check()?))
     }
 
     /// The seconds of one `step` on the slower rank.
@@ -180,7 +180,7 @@ impl<'a> Pair<'a> {
 impl Drop for Pair<'_> {
     fn drop(&mut self) {
         // An error here has been reported by the call that met it.
-        let _ = self.place.finish();
+        let _ = self.processor.finish();
         self.window.iter().for_each(|&window| drop(raw::close_window(self.comm, window)));
     }
 }

@@ -6,15 +6,15 @@ use anyhow::Result;
 use oxccl::{Collectives, Communicator};
 use oxccl_core::raw::{self, Batch, Call, DataType, Request, Stream};
 
+use super::members::{Members, gather};
 use super::report::{Mode, Path};
-use super::team::{Team, gather};
 use crate::bench::args::{Args, Registration};
 use crate::bench::case::{Case, Kind};
 use crate::bench::check::Check;
 use crate::bench::foreign::{Foreign, Interface};
 use crate::bench::library::{Buffer, Library, Oxccl, Wrong};
 use crate::bench::measure::Meter;
-use crate::bench::place::Place;
+use crate::bench::processor::Processor;
 use crate::bench::values::{Values, mix};
 
 /// The rounds take these in turn.
@@ -59,56 +59,56 @@ impl Way {
 
 /// With all ranks, of which rank 0 gets the whole of `modes`.
 pub fn test(
-    team: &Team<'_>,
+    members: &Members<'_>,
     timing: &Args,
     (bytes, rounds): (usize, u64),
     other: Option<&Interface>,
     modes: &mut Vec<Mode>,
 ) -> Result<()> {
-    for &way in if raw::gpu_of(team.world).is_some() { Way::ON_GPU } else { Way::ON_CPU } {
-        team.tell(format_args!("testing collectives with {}", way.name()));
-        let config = team.config(way.name().into());
+    for &way in if raw::gpu_of(members.world).is_some() { Way::ON_GPU } else { Way::ON_CPU } {
+        members.tell(format_args!("testing collectives with {}", way.name()));
+        let config = members.config(way.name().into());
         let config = if way == Way::CopyEngines { config.copy_engines(true) } else { config };
         let (mut timing, mut paths) = (timing.clone(), Vec::new());
         timing.replays = usize::from(way == Way::Graphs);
         let other = other.filter(|_| way == Way::Plain);
-        let outcome =
-            team.on_child(Some(0), config, |comm| run((team, comm), way, &timing, (bytes, rounds), other, &mut paths))?;
-        let error = gather(team.world, &outcome.and_then(Result::err))?.into_iter().flatten().next();
+        let outcome = members
+            .on_child(Some(0), config, |comm| run((members, comm), way, &timing, (bytes, rounds), other, &mut paths))?;
+        let error = gather(members.world, &outcome.and_then(Result::err))?.into_iter().flatten().next();
         modes.push(Mode { name: way.name(), error, paths });
     }
     Ok(())
 }
 
 fn run(
-    (team, comm): (&Team<'_>, &Communicator),
+    (members, comm): (&Members<'_>, &Communicator),
     way: Way,
     timing: &Args,
     (bytes, rounds): (usize, u64),
     other: Option<&Interface>,
     paths: &mut Vec<Path>,
 ) -> Result<()> {
-    let place = Place::of(comm)?;
-    let make = || Oxccl::new(comm, place.stream(), bytes, way.registration(), Buffer::new);
+    let processor = Processor::of(comm)?;
+    let make = || Oxccl::new(comm, processor.stream(), bytes, way.registration(), Buffer::new);
     let sets = [make()?, make()?];
-    let grouped = sets.each_ref().map(|own| Grouped { comm, stream: place.stream(), own });
+    let grouped = sets.each_ref().map(|own| Grouped { comm, stream: processor.stream(), own });
     let [own, decoy] = [0, 1].map(|at| if way == Way::Groups { &grouped[at] as &dyn Library } else { &sets[at] });
-    let foreign = other.map(|other| Foreign::join(other, comm, place.stream(), own.buffers())).transpose();
+    let foreign = other.map(|other| Foreign::join(other, comm, processor.stream(), own.buffers())).transpose();
     // What is wrong with the other library is no fault of the machine's.
     let all_could = |what: &str, error: Option<&anyhow::Error>| {
         let refusal = gather(comm, &error.map(|error| format!("{error:#}")))?.into_iter().flatten().next();
-        refusal.iter().for_each(|refusal| team.warn(format!("{what} was not timed: {refusal}")));
+        refusal.iter().for_each(|refusal| members.warn(format!("{what} was not timed: {refusal}")));
         anyhow::Ok(refusal.is_none())
     };
     let has_joined = all_could("the other library", foreign.as_ref().err())?;
     let foreign = foreign.ok().flatten().filter(|_| has_joined);
-    let mut meter = Meter { args: timing, team: comm, place: &place, salt: 0, has_shown_wrong: true };
+    let mut meter = Meter { args: timing, control: comm, processor: &processor, salt: 0, has_shown_wrong: true };
     for &kind in way.kinds() {
         let (rank, ranks) = (comm.rank(), comm.size());
         let case = Case::new(kind, rank, ranks);
         let mut libraries = vec![own];
         if let Some(foreign) = &foreign {
-            let trial = foreign.enqueue(&case.sized(bytes), 1).and_then(|()| place.finish());
+            let trial = foreign.enqueue(&case.sized(bytes), 1).and_then(|()| processor.finish());
             let what = format!("the other library's {}", kind.name());
             libraries.extend(all_could(&what, trial.err().as_ref())?.then_some(foreign as &dyn Library));
         }
@@ -123,7 +123,7 @@ fn run(
                 meter.salt += 2;
                 race(
                     comm,
-                    &place,
+                    &processor,
                     [own, decoy],
                     (Case { data_type, root, in_place, ..case }.sized(size), meter.salt),
                     way,
@@ -174,23 +174,23 @@ fn sizes(comm: &Communicator, own: &Oxccl<'_>, case: Case, bytes: usize) -> Resu
 /// writes too early, then finds their data.
 fn race(
     comm: &Communicator,
-    place: &Place,
+    processor: &Processor,
     [own, decoy]: [&dyn Library; 2],
     (case, salt): (Case, u64),
     way: Way,
     wrong: &mut Wrong,
 ) -> Result<()> {
-    let check = Check { place, library: own, values: Values { case, salt } };
+    let check = Check { processor, library: own, values: Values { case, salt } };
     check.prepare()?;
-    Check { place, library: decoy, values: Values { case, salt: salt - 1 } }.prepare()?;
+    Check { processor, library: decoy, values: Values { case, salt: salt - 1 } }.prepare()?;
     let enqueue = || [decoy, decoy, own, decoy].into_iter().try_for_each(|library| library.enqueue(&case, 1));
     // A capture restricts every thread of its process, so all ranks capture at the same time.
     comm.barrier()?;
-    let recording = (way == Way::Graphs).then(|| place.capture(enqueue)).transpose()?;
+    let recording = (way == Way::Graphs).then(|| processor.capture(enqueue)).transpose()?;
     comm.barrier()?;
     std::thread::sleep(Duration::from_micros(mix(mix(salt) ^ case.rank as u64) % MOST_LATENESS_US));
     recording.as_ref().map_or_else(enqueue, |recording| recording.replay())?;
-    place.finish()?;
+    processor.finish()?;
     comm.check()?;
     check.verify(wrong)
 }

@@ -5,8 +5,8 @@ use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
 
+use super::members::{Members, Rank};
 use super::pair::Figures;
-use super::team::{Rank, Team};
 use crate::output::{bytes, counted};
 
 /// Raise it when a key goes or changes its meaning.
@@ -112,7 +112,7 @@ impl Link {
 }
 
 impl Report {
-    pub fn new(team: &Team<'_>, largest_bytes: usize, against: Option<&std::path::Path>) -> Self {
+    pub fn new(members: &Members<'_>, largest_bytes: usize, against: Option<&std::path::Path>) -> Self {
         Self {
             format_version: FORMAT_VERSION,
             oxccl_version: env!("CARGO_PKG_VERSION"),
@@ -120,8 +120,8 @@ impl Report {
             seconds: 0.0,
             verdict: Verdict::Passed,
             findings: Vec::new(),
-            ranks: team.ranks.clone(),
-            network: team.network.clone(),
+            ranks: members.ranks.clone(),
+            network: members.network.clone(),
             largest_bytes,
             against: against.map(|path| path.display().to_string()),
             links: Vec::new(),

@@ -5,7 +5,7 @@ use std::fmt;
 
 use oxccl_bootstrap::status::{RankState, RankStatus};
 use oxccl_bootstrap::{Alias, Label};
-use oxccl_core::raw::{Seat, Survey, describe_call, describe_last_calls};
+use oxccl_core::raw::{RankEntry, Survey, describe_call, describe_last_calls};
 use oxccl_plan::Fingerprint;
 use serde::Serialize;
 
@@ -68,19 +68,20 @@ struct Waiting {
 }
 
 impl Communicator {
-    pub fn new(survey: &Survey, team: usize, job: u32, watch: Option<&Watch>) -> Self {
-        let (status, seats) = (&survey.teams[team], || survey.seats(team));
-        let numbers = |seats: &mut dyn Iterator<Item = Seat>| seats.map(|seat| survey.rank(seat).rank).collect();
-        let holds_up = |&seat: &Seat| {
-            let (rank, is_awaited) = (survey.rank(seat), seats().any(|it| survey.awaited(it).any(|it| it == seat)));
+    pub fn new(survey: &Survey, comm: usize, job: u32, watch: Option<&Watch>) -> Self {
+        let (status, entries) = (&survey.comms[comm], || survey.entries(comm));
+        let numbers =
+            |entries: &mut dyn Iterator<Item = RankEntry>| entries.map(|entry| survey.rank(entry).rank).collect();
+        let holds_up = |&entry: &RankEntry| {
+            let (rank, is_awaited) = (survey.rank(entry), entries().any(|it| survey.awaited(it).any(|it| it == entry)));
             rank.state == RankState::Absent || is_awaited && (rank.is_stopped || rank.waiting.is_none())
         };
-        let waits = seats().filter_map(|seat| survey.waiting(seat));
+        let waits = entries().filter_map(|entry| survey.waiting(entry));
         let mut aliases = BTreeMap::from_iter(waits.flat_map(|it| it.awaited.iter().copied().zip(it.aliases.clone())));
-        let awaited_elsewhere = aliases.keys().copied().filter(|&rank| survey.seat(team, rank).is_none()).collect();
+        let awaited_elsewhere = aliases.keys().copied().filter(|&rank| survey.entry(comm, rank).is_none()).collect();
         aliases.extend(status.ranks.iter().map(|rank| (rank.rank, rank.member.alias)));
         let pace = |index| watch?.pace(status.instance, index);
-        let ranks: Vec<_> = seats().map(|seat| Rank::new(survey, seat, pace(seat.1))).collect();
+        let ranks: Vec<_> = entries().map(|entry| Rank::new(survey, entry, pace(entry.1))).collect();
         let late = ranks.iter().filter_map(|rank| Some((rank.rank, rank.pace?.share_of_time_last)));
         Self {
             instance: status.instance,
@@ -88,9 +89,9 @@ impl Communicator {
             name: status.name.clone(),
             size: status.size,
             failure: status.failure.as_ref().map(|failure| failure.message.clone()),
-            held_up_by: numbers(&mut seats().filter(|_| status.failure.is_none()).filter(holds_up)),
+            held_up_by: numbers(&mut entries().filter(|_| status.failure.is_none()).filter(holds_up)),
             awaited_elsewhere,
-            deadlocked: numbers(&mut seats().filter(|&seat| survey.is_in_circle(seat))),
+            deadlocked: numbers(&mut entries().filter(|&entry| survey.is_in_circle(entry))),
             comes_last: late.filter(|late| late.1 > 0.0).max_by(|a, b| a.1.total_cmp(&b.1)).map(|late| late.0),
             ranks,
             aliases,
@@ -103,16 +104,16 @@ impl Communicator {
 }
 
 impl Rank {
-    fn new(survey: &Survey, seat: Seat, pace: Option<Pace>) -> Self {
-        let RankStatus { rank, member, state, is_stopped, call_count, last_calls, waiting, .. } = survey.rank(seat);
+    fn new(survey: &Survey, entry: RankEntry, pace: Option<Pace>) -> Self {
+        let RankStatus { rank, member, state, is_stopped, call_count, last_calls, waiting, .. } = survey.rank(entry);
         let doing = match waiting.as_ref().filter(|_| !is_stopped) {
             Some(it) => {
                 let call = describe_call(it.wait, it.label.as_ref());
                 format!("has waited {:.1?} in {call} for {}", it.age, it.name_awaited())
             }
-            None => survey.describe_doing(seat),
+            None => survey.describe_doing(entry),
         };
-        let elsewhere = survey.blocked_in(seat).into_iter().filter(|&other| other != seat);
+        let elsewhere = survey.blocked_in(entry).into_iter().filter(|&other| other != entry);
         Self {
             rank: *rank,
             global_rank: member.alias.global,
@@ -122,7 +123,7 @@ impl Rank {
             stopped: *is_stopped,
             call_count: *call_count,
             last_calls: last_calls.iter().map(|&(call, _)| Fingerprint(call).to_string()).collect(),
-            last_at: survey.last_label(seat).map(Label::to_string),
+            last_at: survey.last_label(entry).map(Label::to_string),
             waiting: waiting.as_ref().map(|waiting| Waiting {
                 number: waiting.wait.number,
                 call: Fingerprint(waiting.wait.call).to_string(),
@@ -130,10 +131,10 @@ impl Rank {
                 seconds: waiting.age.as_secs_f64(),
                 for_ranks: waiting.awaited.clone(),
             }),
-            blocked_in: elsewhere.map(|(team, _)| survey.teams[team].name.clone()).collect(),
+            blocked_in: elsewhere.map(|(comm, _)| survey.comms[comm].name.clone()).collect(),
             pace,
-            words: format!("{} {doing}", survey.describe(seat)),
-            lines_of_calls: describe_last_calls(survey.rank(seat)),
+            words: format!("{} {doing}", survey.describe(entry)),
+            lines_of_calls: describe_last_calls(survey.rank(entry)),
         }
     }
 }

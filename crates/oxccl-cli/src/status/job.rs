@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::{fmt, fs};
 
 use oxccl_bootstrap::status::RankState;
-use oxccl_core::raw::{Seat, Survey};
+use oxccl_core::raw::{RankEntry, Survey};
 use serde::Serialize;
 
 use crate::output::counted;
@@ -21,7 +21,7 @@ pub struct Job {
     verdict: Verdict,
     reasons: Vec<String>,
     #[serde(skip)]
-    pub teams: Vec<usize>,
+    pub comms: Vec<usize>,
 }
 
 #[derive(Clone, Copy, Serialize)]
@@ -37,72 +37,73 @@ enum Verdict {
 impl Job {
     pub fn all(survey: &Survey) -> Vec<Self> {
         let mut groups: Vec<(BTreeSet<u128>, Vec<usize>)> = Vec::new();
-        for (index, team) in survey.teams.iter().enumerate() {
-            let present = team.ranks.iter().filter(|rank| rank.member.process != 0);
+        for (index, comm) in survey.comms.iter().enumerate() {
+            let present = comm.ranks.iter().filter(|rank| rank.member.process != 0);
             let mut joined = (BTreeSet::from_iter(present.map(|rank| rank.member.process)), vec![index]);
             let own = joined.0.clone();
-            for (processes, teams) in groups.extract_if(.., |(processes, _)| !processes.is_disjoint(&own)) {
+            for (processes, comms) in groups.extract_if(.., |(processes, _)| !processes.is_disjoint(&own)) {
                 joined.0.extend(processes);
-                joined.1.extend(teams);
+                joined.1.extend(comms);
             }
             joined.1.sort_unstable();
             groups.push(joined);
         }
-        let mut jobs: Vec<_> = groups.into_iter().map(|(_, teams)| Self::new(survey, teams)).collect();
+        let mut jobs: Vec<_> = groups.into_iter().map(|(_, comms)| Self::new(survey, comms)).collect();
         jobs.sort_by_key(|job| job.id);
         jobs
     }
 
-    fn new(survey: &Survey, teams: Vec<usize>) -> Self {
-        let seats: Vec<_> = teams.iter().flat_map(|&team| survey.seats(team)).collect();
-        let here = seats.iter().map(|&seat| survey.rank(seat)).filter(|rank| rank.state != RankState::Absent);
+    fn new(survey: &Survey, comms: Vec<usize>) -> Self {
+        let entries: Vec<_> = comms.iter().flat_map(|&comm| survey.entries(comm)).collect();
+        let here = entries.iter().map(|&entry| survey.rank(entry)).filter(|rank| rank.state != RankState::Absent);
         let pids = BTreeSet::from_iter(here.map(|rank| rank.member.pid));
-        let (verdict, reasons) = judge(survey, &teams, &seats);
+        let (verdict, reasons) = judge(survey, &comms, &entries);
         let command = pids.iter().find_map(|&pid| command_of(pid)).unwrap_or_default();
-        Self { id: pids.first().copied().unwrap_or(0), command, pids, verdict, reasons, teams }
+        Self { id: pids.first().copied().unwrap_or(0), command, pids, verdict, reasons, comms }
     }
 
     /// Whether `wanted` is one of its processes, an ancestor of one, or the name of one of its communicators.
     pub fn answers_to(&self, survey: &Survey, wanted: &str) -> bool {
         let mut family = self.pids.iter().flat_map(|&pid| std::iter::successors(Some(pid), |&pid| parent_of(pid)));
-        self.teams.iter().any(|&team| survey.teams[team].name == wanted)
+        self.comms.iter().any(|&comm| survey.comms[comm].name == wanted)
             || wanted.parse().is_ok_and(|wanted: u32| family.any(|pid| pid == wanted))
     }
 }
 
 /// A job may go on after a failure, so that is the verdict only if nothing else is the matter.
-fn judge(survey: &Survey, teams: &[usize], seats: &[Seat]) -> (Verdict, Vec<String>) {
-    let all = || seats.iter().copied();
-    let in_wait = |seat| format!("{} {}", survey.describe(seat), survey.describe_wait(seat));
-    let circle: Vec<_> = all().filter(|&seat| survey.is_in_circle(seat)).map(in_wait).collect();
+fn judge(survey: &Survey, comms: &[usize], entries: &[RankEntry]) -> (Verdict, Vec<String>) {
+    let all = || entries.iter().copied();
+    let in_wait = |entry| format!("{} {}", survey.describe(entry), survey.describe_wait(entry));
+    let circle: Vec<_> = all().filter(|&entry| survey.is_in_circle(entry)).map(in_wait).collect();
 
-    let waits = all().flat_map(|seat| survey.awaited(seat).map(move |awaited| (seat, awaited)));
+    let waits = all().flat_map(|entry| survey.awaited(entry).map(move |awaited| (entry, awaited)));
     // Nobody here may be waiting for these, but other hosts can be.
-    let is_out = |&seat: &Seat| survey.rank(seat).is_stopped || survey.rank(seat).state == RankState::Absent;
-    let alone = all().filter(|seat| is_out(seat) && survey.teams[seat.0].failure.is_none()).map(|seat| (seat, seat));
-    let mut causes: Vec<_> = waits.chain(alone).filter(|&(_, seat)| survey.is_cause(seat)).collect();
-    // A seat gets one line, and a stopped process none for the seats in which nobody here waits for it.
-    let (mut seats_told, mut processes_told) = (BTreeSet::new(), BTreeSet::new());
-    causes.retain(|&(waiter, seat)| {
-        let rank = survey.rank(seat);
+    let is_out = |&entry: &RankEntry| survey.rank(entry).is_stopped || survey.rank(entry).state == RankState::Absent;
+    let alone =
+        all().filter(|entry| is_out(entry) && survey.comms[entry.0].failure.is_none()).map(|entry| (entry, entry));
+    let mut causes: Vec<_> = waits.chain(alone).filter(|&(_, entry)| survey.is_cause(entry)).collect();
+    // An entry gets one line, and a stopped process none for the entries in which nobody here waits for it.
+    let (mut entries_told, mut processes_told) = (BTreeSet::new(), BTreeSet::new());
+    causes.retain(|&(waiter, entry)| {
+        let rank = survey.rank(entry);
         let is_new = processes_told.insert(rank.member.process);
-        seats_told.insert(seat) && (is_new || waiter != seat || !rank.is_stopped)
+        entries_told.insert(entry) && (is_new || waiter != entry || !rank.is_stopped)
     });
-    causes.sort_by_key(|&(_, seat)| !survey.rank(seat).is_stopped);
+    causes.sort_by_key(|&(_, entry)| !survey.rank(entry).is_stopped);
     let causes = causes.into_iter().map(|pair| survey.explain(pair)).collect();
 
-    let leads_away = |&seat: &Seat| {
-        survey.waiting(seat).is_some_and(|waiting| survey.awaited(seat).count() < waiting.awaited.len().max(1))
+    let leads_away = |&entry: &RankEntry| {
+        survey.waiting(entry).is_some_and(|waiting| survey.awaited(entry).count() < waiting.awaited.len().max(1))
     };
-    let failure = |&team: &usize| {
-        let team = &survey.teams[team];
-        team.failure.as_ref().map(|failure| format!("{:?}: {}", team.name, failure.message))
+    let failure = |&comm: &usize| {
+        let comm = &survey.comms[comm];
+        comm.failure.as_ref().map(|failure| format!("{:?}: {}", comm.name, failure.message))
     };
     let verdicts = [
         (Verdict::Circle, circle),
         (Verdict::HeldUp, causes),
         (Verdict::WaitsElsewhere, all().filter(leads_away).map(in_wait).collect()),
-        (Verdict::Failed, teams.iter().filter_map(failure).collect()),
+        (Verdict::Failed, comms.iter().filter_map(failure).collect()),
     ];
     verdicts.into_iter().find(|(_, reasons)| !reasons.is_empty()).unwrap_or((Verdict::NotHeldUp, Vec::new()))
 }
@@ -129,7 +130,7 @@ impl fmt::Display for Job {
             Verdict::WaitsElsewhere => "waits for other hosts:",
             Verdict::NotHeldUp => "is not held up.",
         };
-        write!(f, "job {} ({}; {}) {verdict}", self.id, self.command, counted(self.teams.len(), "communicator"))?;
+        write!(f, "job {} ({}; {}) {verdict}", self.id, self.command, counted(self.comms.len(), "communicator"))?;
         for reason in self.reasons.iter().take(MOST_REASONS) {
             write!(f, "\n  {}", reason.replace('\n', "\n  "))?;
         }

@@ -68,12 +68,12 @@ pub fn main(args: Args) -> Result<ExitCode> {
 
 impl Report {
     fn new(search: &Search, args: &Args, watch: Option<&Watch>) -> Self {
-        let survey = Survey { teams: search.teams() };
+        let survey = Survey { comms: search.comms() };
         let mut jobs = Job::all(&survey);
         jobs.retain(|job| args.job.as_ref().is_none_or(|wanted| job.answers_to(&survey, wanted)));
         let mut communicators = Vec::new();
         for job in &jobs {
-            communicators.extend(job.teams.iter().map(|&team| Communicator::new(&survey, team, job.id, watch)));
+            communicators.extend(job.comms.iter().map(|&comm| Communicator::new(&survey, comm, job.id, watch)));
         }
         Self { jobs, communicators }
     }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::time::{Duration, Instant};
 
-use oxccl_bootstrap::status::{LiveTeam, RankStatus, Search};
+use oxccl_bootstrap::status::{LiveComm, RankStatus, Search};
 use oxccl_plan::Fingerprint;
 use serde::Serialize;
 
@@ -34,7 +34,7 @@ struct Tally {
 }
 
 #[derive(Default)]
-struct TeamTally {
+struct CommTally {
     ranks: Vec<Tally>,
     looks: u64,
     /// The last rank that was seen alone to be missing, and from which call.
@@ -43,49 +43,49 @@ struct TeamTally {
 
 #[derive(Default)]
 pub struct Watch {
-    teams: BTreeMap<u64, TeamTally>,
+    comms: BTreeMap<u64, CommTally>,
     period: Duration,
 }
 
 impl Watch {
-    /// Looks for a `period` at the teams that `is_shown` picks.
+    /// Looks for a `period` at the communicators that `is_shown` picks.
     pub fn observe(&mut self, search: Search, is_shown: impl Fn(u64) -> bool, period: Duration) {
-        let (statuses, started) = (search.teams(), Instant::now());
-        let with_status = |live: LiveTeam| Some((statuses.iter().find(|it| it.instance == live.instance())?, live));
-        let teams: Vec<_> =
+        let (statuses, started) = (search.comms(), Instant::now());
+        let with_status = |live: LiveComm| Some((statuses.iter().find(|it| it.instance == live.instance())?, live));
+        let comms: Vec<_> =
             search.into_live().filter(|live| is_shown(live.instance())).filter_map(with_status).collect();
-        self.teams.retain(|&instance, _| is_shown(instance));
-        for (status, live) in &teams {
-            let ranks = &mut self.teams.entry(status.instance).or_default().ranks;
+        self.comms.retain(|&instance, _| is_shown(instance));
+        for (status, live) in &comms {
+            let ranks = &mut self.comms.entry(status.instance).or_default().ranks;
             ranks.resize(status.ranks.len(), Tally::default());
             for (index, rank) in ranks.iter_mut().enumerate() {
                 (rank.call_count, rank.calls, rank.bytes) = (live.calls(index).0, 0, 0.0);
             }
         }
         while started.elapsed() < period {
-            std::thread::sleep(if teams.is_empty() { period } else { PAUSE });
-            for (status, live) in &teams {
-                self.teams.entry(status.instance).or_default().look(live, &status.ranks, status.size);
+            std::thread::sleep(if comms.is_empty() { period } else { PAUSE });
+            for (status, live) in &comms {
+                self.comms.entry(status.instance).or_default().look(live, &status.ranks, status.size);
             }
         }
         self.period = started.elapsed();
     }
 
     pub fn pace(&self, instance: u64, index: usize) -> Option<Pace> {
-        let (team, seconds) = (self.teams.get(&instance)?, self.period.as_secs_f64());
-        let rank = team.ranks.get(index)?;
+        let (comm, seconds) = (self.comms.get(&instance)?, self.period.as_secs_f64());
+        let rank = comm.ranks.get(index)?;
         Some(Pace {
             calls_per_second: rank.calls as f64 / seconds,
             bytes_per_second: rank.bytes / seconds,
             times_last: rank.times_last,
-            times_seen: team.ranks.iter().map(|rank| rank.times_last).sum(),
-            share_of_time_last: rank.looks_last as f64 / team.looks.max(1) as f64,
+            times_seen: comm.ranks.iter().map(|rank| rank.times_last).sum(),
+            share_of_time_last: rank.looks_last as f64 / comm.looks.max(1) as f64,
         })
     }
 }
 
-impl TeamTally {
-    fn look(&mut self, live: &LiveTeam, ranks: &[RankStatus], size: usize) {
+impl CommTally {
+    fn look(&mut self, live: &LiveComm, ranks: &[RankStatus], size: usize) {
         self.looks += 1;
         let late = if ranks[0].has_gpu { awaited_by_kernels(live, ranks.len()) } else { behind(live, ranks.len()) };
         if let Some((index, _)) = late {
@@ -105,7 +105,7 @@ impl TeamTally {
 }
 
 /// The one rank that has not started a collective that all others have, and that collective.
-fn behind(live: &LiveTeam, ranks: usize) -> Option<(usize, u64)> {
+fn behind(live: &LiveComm, ranks: usize) -> Option<(usize, u64)> {
     let counts = Vec::from_iter((0..ranks).map(|index| live.collectives(index)));
     let (index, &least) = counts.iter().enumerate().min_by_key(|&(_, count)| count)?;
     // A rank that was read early seems behind those that were read later.
@@ -114,7 +114,7 @@ fn behind(live: &LiveTeam, ranks: usize) -> Option<(usize, u64)> {
 }
 
 /// Threads run ahead of their GPUs, so only kernels know who is late. Each rank shows its last long wait for a while.
-fn awaited_by_kernels(live: &LiveTeam, ranks: usize) -> Option<(usize, u64)> {
+fn awaited_by_kernels(live: &LiveComm, ranks: usize) -> Option<(usize, u64)> {
     let waits = (0..ranks).filter_map(|index| live.waiting(index)).filter(|it| it.wait.missing.count_ones() == 1);
     let newest = waits.min_by_key(|waiting| waiting.age)?.wait;
     Some((newest.missing.trailing_zeros() as usize, newest.number)).filter(|&(index, _)| index < ranks)

@@ -11,7 +11,7 @@ use crate::launched::{Launched, barrier};
 use crate::support::{Finish, eventually, oxccl};
 
 /// A rank for each letter, on the host of that name.
-fn team(name: &str, hosts: &str) -> Vec<Communicator> {
+fn comm(name: &str, hosts: &str) -> Vec<Communicator> {
     let size = hosts.len();
     let (id, config) = (UniqueId::new().unwrap(), Config::new().name(name).device(Device::Cpu));
     let join = |rank: usize| {
@@ -33,7 +33,7 @@ fn await_status(name: &str, field: &str, ranks: Value) -> Value {
 #[test]
 fn the_end_of_a_chain_of_waits_is_blamed() {
     let name = format!("chain {}", std::process::id());
-    let [first, second, late] = team(&name, "aaa").try_into().unwrap();
+    let [first, second, late] = comm(&name, "aaa").try_into().unwrap();
     let waiters =
         [thread::spawn(move || first.recv(&mut [0u8; 5], 1)), thread::spawn(move || second.recv(&mut [0f32; 9], 2))];
     let status = eventually("both wait", || {
@@ -56,19 +56,19 @@ fn a_circle_of_waits_is_a_deadlock() {
         let options = JoinOptions { name: name.clone(), ..JoinOptions::default() };
         thread::spawn(move || oxccl_bootstrap::join(&id, rank, 3, options).unwrap().0)
     };
-    let teams = [0, 1, 2].map(join).map(|thread| thread.join().unwrap());
-    for (team, missing) in teams.iter().zip([0b10, 0b01, 0b01]) {
-        team.control_block().set_waiting(Some(Wait { number: 1, call: 0, missing }));
+    let comms = [0, 1, 2].map(join).map(|thread| thread.join().unwrap());
+    for (comm, missing) in comms.iter().zip([0b10, 0b01, 0b01]) {
+        comm.control_block().set_waiting(Some(Wait { number: 1, call: 0, missing }));
     }
     assert_eq!(await_status(&name, "deadlocked", json!([0, 1]))["held_up_by"], json!([]));
-    teams[0].control_block().fail(Failure::new(FailureKind::Remote, vec![0], "rank 0 gave up"));
+    comms[0].control_block().fail(Failure::new(FailureKind::Remote, vec![0], "rank 0 gave up"));
     oxccl("status").finish().printed(&format!("{name:?}, 3 ranks: failed: rank 0"));
 }
 
 #[test]
 fn each_host_shows_its_own_ranks_and_whom_they_await_elsewhere() {
     let name = format!("hosts {}", std::process::id());
-    let [late, _idle, waiter] = team(&name, "abb").try_into().unwrap();
+    let [late, _idle, waiter] = comm(&name, "abb").try_into().unwrap();
     let waiter = thread::spawn(move || waiter.recv(&mut [0u8], 0));
     let status = await_status(&name, "awaited_elsewhere", json!([0]));
     assert_eq!([&status["held_up_by"], &status["ranks"][1]["rank"]], [&json!([]), &json!(2)]);

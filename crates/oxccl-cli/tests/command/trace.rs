@@ -26,8 +26,8 @@ fn a_trace_names_the_late_rank_and_outlives_a_kill() {
         (0..30).for_each(|_| barrier(&world, "", ""));
         if world.rank() == 2 {
             let others_wait = || {
-                let teams = oxccl_bootstrap::status::live_teams().unwrap();
-                let own = teams.iter().find(|team| team.ranks.iter().any(|it| it.member.pid == std::process::id()));
+                let comms = oxccl_bootstrap::status::live_comms().unwrap();
+                let own = comms.iter().find(|comm| comm.ranks.iter().any(|it| it.member.pid == std::process::id()));
                 own.unwrap().ranks.iter().filter(|rank| rank.waiting.is_some()).count() == 3
             };
             eventually("the others wait", || others_wait().then_some(()));

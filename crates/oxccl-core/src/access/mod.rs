@@ -10,7 +10,7 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use bytemuck::Zeroable;
-use oxccl_bootstrap::{Failure, Team};
+use oxccl_bootstrap::{Failure, LocalComm};
 use oxccl_gpu::device_api::{Flat, FlatWindow, MulticastWindow, PinnedPages, WindowHead, WindowTable};
 use oxccl_gpu::driver::Device;
 use oxccl_gpu::{Allocation, Engine};
@@ -68,9 +68,10 @@ pub struct Access {
 }
 
 impl Access {
-    /// With all ranks, which must pass a barrier before they use it. The team and the layout are those of the GPUs.
+    /// With all ranks, which must pass a barrier before they use it. The local communicator and the layout are those of
+    /// the GPUs.
     pub fn new(
-        team: &Team,
+        local: &LocalComm,
         layout: &HostLayout,
         health: &Arc<Health>,
         engine: Option<&Engine>,
@@ -81,7 +82,7 @@ impl Access {
             proxy: None,
             network: None,
             remote: None,
-            reach: Reach::new(team, layout, health, engine, settings)?,
+            reach: Reach::new(local, layout, health, engine, settings)?,
             table: None,
             device_comms: Vec::new(),
             kept: Vec::new(),
@@ -90,7 +91,7 @@ impl Access {
             uses_multicast: false,
             has_local_sockets: false,
             has_nvidia_kernels: false,
-            is_in_rack: team.is_rack(),
+            is_in_rack: local.is_rack(),
             is_settled: false,
         };
         if let Some(control_plane) = &health.control_plane {
@@ -134,16 +135,17 @@ impl Access {
         proxy.add_region(key, unsafe { Region::window(own, window.on_gpu, parts) }.with_registration(registration));
     }
 
-    /// With all ranks of `team`: makes a new window known to kernels and to the proxy.
+    /// With all ranks of `local`: makes a new window known to kernels and to the proxy.
     pub fn publish(
         &mut self,
         window: &mut RegisteredWindow,
-        team: &Team,
+        local: &LocalComm,
         engine: Option<&Engine>,
     ) -> Result<(), Failure> {
         if let Some(engine) = engine.filter(|_| window.on_gpu) {
             if self.uses_multicast {
-                self.add_multicast(window, team, engine)?.unwrap_or_else(|reason| window.warn_of_no_multicast(&reason));
+                self.add_multicast(window, local, engine)?
+                    .unwrap_or_else(|reason| window.warn_of_no_multicast(&reason));
             }
             self.describe(window, engine)?;
             self.warn_unless_flat(window);
@@ -152,15 +154,15 @@ impl Access {
         Ok(())
     }
 
-    /// With all ranks of `team`. The inner error is the same on all of them.
+    /// With all ranks of `local`. The inner error is the same on all of them.
     pub fn add_multicast(
         &mut self,
         window: &mut RegisteredWindow,
-        team: &Team,
+        local: &LocalComm,
         engine: &Engine,
     ) -> Result<Result<(), String>, Failure> {
         if window.multicast.is_none() {
-            match MulticastWindow::new(engine.device(), team, window.own.address as u64, window.own.bytes)? {
+            match MulticastWindow::new(engine.device(), local, window.own.address as u64, window.own.bytes)? {
                 Ok(multicast) => window.multicast = Some(multicast),
                 Err(reason) => return Ok(Err(reason)),
             }

@@ -1,6 +1,6 @@
 //! Whom a rank's kernels reach, and how.
 
-use oxccl_bootstrap::{Failure, Team};
+use oxccl_bootstrap::{Failure, LocalComm};
 use oxccl_gpu::Engine;
 use oxccl_plan::HostLayout;
 
@@ -64,7 +64,7 @@ fn team_size(hosts: &[usize]) -> usize {
 impl Reach {
     /// With all ranks.
     pub(crate) fn new(
-        team: &Team,
+        local: &LocalComm,
         layout: &HostLayout,
         health: &Health,
         engine: Option<&Engine>,
@@ -77,7 +77,7 @@ impl Reach {
             let device = engine.device();
             let probed = device.multicast().inspect_err(|error| tracing::info!("cannot probe for multicast: {error}"));
             let own = (device.info().uuid, probed.ok().map(|found| found.is_some()), settings.nvls != 0);
-            let gpus = team.all_gather("compare GPUs", &own)?;
+            let gpus = local.all_gather("compare GPUs", &own)?;
             let is_shared =
                 (1..gpus.len()).any(|local_rank| gpus[..local_rank].iter().any(|other| other.0 == gpus[local_rank].0));
             let reasons = [
@@ -88,8 +88,8 @@ impl Reach {
                 ),
                 (gpus.iter().any(|gpu| gpu.1 == Some(false)), "a GPU has no multicast, which needs NVSwitch"),
                 (is_shared, "ranks share a GPU"),
-                (team.size() == 1, "the LSA team has one rank"),
-                (team.size() != lsa_size, "the hosts' ranks are not in runs of one length"),
+                (local.size() == 1, "the LSA team has one rank"),
+                (local.size() != lsa_size, "the hosts' ranks are not in runs of one length"),
             ];
             multimem_obstacle = reasons.into_iter().find(|reason| reason.0).map(|reason| reason.1);
             obstacle = engine.is_through_host().then_some("the GPUs do not map one another's memory");
@@ -105,7 +105,7 @@ impl Reach {
             size,
             lsa_size,
             lsa_rank,
-            first_local_rank: team.rank() - lsa_rank,
+            first_local_rank: local.rank() - lsa_rank,
             obstacle,
             multimem_obstacle,
             gin_setting,

@@ -15,7 +15,7 @@ use crate::communicator::Shared;
 use crate::communicator::state::CommState;
 use crate::exec::check::{Calls, Epilogue, Planned, Span, Transfer, refusal};
 use crate::exec::on_cpu;
-use crate::exec::on_gpu::{Surroundings, most_blocks};
+use crate::exec::on_gpu::{ExecContext, most_blocks};
 use crate::exec::{Request, nan_byte};
 use crate::observe::Seen;
 use crate::{CallOptions, Communicator, Error, Result};
@@ -306,7 +306,7 @@ impl Member {
         // SAFETY: the caller's promises are the same, and transfers with this rank itself were paired.
         unsafe {
             if let Some(gpu) = gpu {
-                gpu.enqueue_group(Surroundings { windows, access, health }, calls)
+                gpu.enqueue_group(ExecContext { windows, access, health }, calls)
                     .map_err(|error| health.fail_here(error))?;
             }
             let has_work = cpu.lay_out(calls, windows, health);

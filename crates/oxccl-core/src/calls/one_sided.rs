@@ -64,7 +64,7 @@ impl OneSided {
         if signal >= SIGNALS {
             return Err(refusal(&call, format_args!("signal is {signal}, but the signals are 0 to {}", SIGNALS - 1)));
         }
-        let local_rank = shared.health.team(stream.is_some()).binary_search(&peer).ok();
+        let local_rank = shared.health.local_ranks(stream.is_some()).binary_search(&peer).ok();
         let Self::Put { payload: Some(Payload { input, window, offset, .. }), .. } = self else {
             return Ok(Checked { call, input: Span::default(), output: 0, window: None, local_rank, signal, stream });
         };

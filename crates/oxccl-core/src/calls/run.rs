@@ -9,7 +9,7 @@ use crate::communicator::Shared;
 use crate::communicator::state::CommState;
 use crate::exec::Request;
 use crate::exec::on_cpu;
-use crate::exec::on_gpu::Surroundings;
+use crate::exec::on_gpu::ExecContext;
 use crate::observe::Seen;
 use crate::{Communicator, Result};
 
@@ -50,7 +50,7 @@ unsafe fn enqueue(shared: &Shared, request: Request, stream: Stream) -> Result<(
         begin_observed(observer, shared, std::iter::once(&work).map(Seen::collective));
     }
     // SAFETY: the arguments are checked, and the caller vouches for the memory.
-    let outcome = unsafe { gpu.enqueue(Surroundings { windows, access, health: &shared.health }, &work, stream) };
+    let outcome = unsafe { gpu.enqueue(ExecContext { windows, access, health: &shared.health }, &work, stream) };
     outcome.map_err(|error| shared.health.fail_here(error))
 }
 

@@ -51,12 +51,12 @@ fn confirm_across(control_plane: &ControlPlane, on_gpu: bool, health: &Health) {
     }
     while !health.has_failed()
         && control_plane.failure().is_none()
-        && let Some(attendance) = control_plane.attendance(number, call.0, WAIT_FOR_ANSWERS)
+        && let Some(arrivals) = control_plane.arrivals(number, call.0, WAIT_FOR_ANSWERS)
     {
-        if let Some(&(peer, theirs)) = attendance.calls.iter().find(|(_, theirs)| *theirs != call.0) {
+        if let Some(&(peer, theirs)) = arrivals.calls.iter().find(|(_, theirs)| *theirs != call.0) {
             health.publish_mismatch(number, call, peer, Fingerprint(theirs));
         }
-        let absent = attendance.missing.iter().find(|&&peer| !control_plane.has_left(peer));
+        let absent = arrivals.missing.iter().find(|&&peer| !control_plane.has_left(peer));
         // A rank that has left has made this check itself, unless it has left too early, which its neighbours know.
         control_plane.left_before(on_gpu, number).into_iter().for_each(|peer| health.publish_departure(peer, call));
         let Some(&peer) = absent else { break };

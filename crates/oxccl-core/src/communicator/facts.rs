@@ -26,7 +26,7 @@ pub fn place_on_host(comm: &Communicator) -> (usize, usize) {
 
 /// Whether `id` is the one for the communicator's next growth, from any of its ranks.
 pub fn is_growth_id(comm: &Communicator, id: &UniqueId) -> bool {
-    comm.next_growth().0.is_for_same_team(&id.0)
+    comm.next_growth().0.is_for_same_comm(&id.0)
 }
 
 /// What `NCCL_NET` calls the transport between its hosts, and this rank's interfaces to them.

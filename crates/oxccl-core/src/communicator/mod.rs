@@ -1,8 +1,8 @@
 //! A rank's handle to a communicator: its making, its state and its end.
 
 mod confirmation;
+mod connect_gpu;
 pub mod facts;
-mod gpu_team;
 pub mod registered;
 pub mod state;
 pub mod suspension;
@@ -14,7 +14,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use oxccl_bootstrap::{Alias, Parent, Team};
+use oxccl_bootstrap::{Alias, LocalComm, Parent};
 use oxccl_gpu::Refusals;
 use oxccl_gpu::driver::{self, Stream};
 use oxccl_os::fork_count;
@@ -87,12 +87,12 @@ impl Communicator {
             cancel,
             ..config.settings.join_options()
         };
-        let (team, control_plane) = oxccl_bootstrap::join_from(parent, &id.0, rank, size, options)
+        let (local, control_plane) = oxccl_bootstrap::join_from(parent, &id.0, rank, size, options)
             .map_err(|failure| config.blame(Error::of(failure)))?;
-        let health = Arc::new(Health::new(name, &team, control_plane.map(Arc::new)));
+        let health = Arc::new(Health::new(name, &local, control_plane.map(Arc::new)));
         let setup_settings = Settings { timeout: Some(config.settings.setup_timeout), ..config.settings.clone() };
-        Watchdog::start(&team, health.clone(), None, setup_settings);
-        let mut state = CommState::connect(team, &health, &config)?;
+        Watchdog::start(&local, health.clone(), None, setup_settings);
+        let mut state = CommState::connect(local, &health, &config)?;
 
         let engine = state.gpu.as_ref().map(|gpu| &gpu.engine);
         let place = engine.map_or(format!("the CPU ({})", oxccl_cpu::simd_level()), |engine| {
@@ -100,7 +100,7 @@ impl Communicator {
             health.device_status.get_or_init(|| engine.device_status().clone());
             let (info, blocks, mib) =
                 (engine.device().info(), engine.domain().channels, engine.device_bytes().iter().sum::<usize>() >> 20);
-            let staging = engine.describe_links(state.team.of_gpus());
+            let staging = engine.describe_links(state.local.of_gpus());
             format!("GPU {} ({}, {}) with {blocks} blocks and {mib} MiB{staging}", info.ordinal, info.name, info.bus_id)
         });
         let (version, name, elapsed) = (env!("CARGO_PKG_VERSION"), &health.rank_table.name, started.elapsed());
@@ -108,7 +108,7 @@ impl Communicator {
             "oxccl {version}: rank {rank} of {size} joined communicator {name:?} on {place} in {elapsed:.1?}"
         );
 
-        Watchdog::start(&state.team, health.clone(), Some(&state.windows), config.settings.clone());
+        Watchdog::start(&state.local, health.clone(), Some(&state.windows), config.settings.clone());
         let at_exit = Arc::downgrade(&health);
         health.control_block.at_exit.get_or_init(|| Box::new(move || Health::at_exit(at_exit.upgrade())));
         let gpu = state.gpu.as_ref().map(|gpu| (gpu.engine.device().clone(), gpu.selector.clone()));
@@ -320,21 +320,21 @@ fn hash_of_id(id: &UniqueId) -> u64 {
 fn leave(mut state: CommState, health: &Health) {
     health.send_last_call(ABORT_PATIENCE);
     state.access.leave(health);
-    let CommState { team, gpu, windows, access, is_suspended, .. } = state;
-    let leave_team = |team: Team| {
-        drop(team);
+    let CommState { local, gpu, windows, access, is_suspended, .. } = state;
+    let leave = |local: LocalComm| {
+        drop(local);
         windows.reclaim(&windows.registered, &health.control_block, false);
     };
-    let Some(gpu) = gpu else { return leave_team(team) };
+    let Some(gpu) = gpu else { return leave(local) };
     gpu.engine.device_status().abort();
     let is_drained = gpu.engine.drain(Some(Instant::now() + ABORT_PATIENCE)).unwrap_or(true);
-    // The watchdog, which would do so in time, ends with the team.
-    gpu.engine.device_status().excuse(RankSet::all(team.of_gpus().size()));
+    // The watchdog, which would do so in time, ends with the communicator.
+    gpu.engine.device_status().excuse(RankSet::all(local.of_gpus().size()));
     health.publish_kernel_fault();
     if !is_drained || health.has_lost_a_call() {
         health.control_block.fail(health.rank_table.abortion());
     }
-    leave_team(team);
+    leave(local);
     if !is_suspended && windows.registered.iter().any(|window| window.on_gpu) {
         windows.writers.refuse_on_gpu(&Refusals::ALL, &gpu.engine, &health.control_block);
     }

@@ -3,7 +3,7 @@
 use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
 
-use oxccl_bootstrap::{ControlPlane, Failure, FailureKind, Team, name_ranks};
+use oxccl_bootstrap::{ControlPlane, Failure, FailureKind, LocalComm, name_ranks};
 use oxccl_gpu::Engine;
 use oxccl_gpu::driver::hip;
 use oxccl_os::SharedMemory;
@@ -15,7 +15,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::access::Access;
-use crate::communicator::gpu_team::connect_gpu;
+use crate::communicator::connect_gpu::connect_gpu;
 use crate::exec::copy_engines::CopyEngines;
 use crate::exec::gin_collectives;
 use crate::exec::network::{self, Network, all_gather};
@@ -27,10 +27,10 @@ use crate::memory::windows::Windows;
 use crate::observe::Observer;
 use crate::{Config, Error};
 
-/// The team goes first, so that its watchdog has stopped before anything is freed.
+/// The communicator goes first, so that its watchdog has stopped before anything is freed.
 pub struct CommState {
-    /// The ranks on this host. Those whose GPUs share memory are [`Team::of_gpus`].
-    pub team: Team,
+    /// The ranks on this host. Those whose GPUs share memory are [`LocalComm::of_gpus`].
+    pub local: LocalComm,
     /// All ranks, if there are other hosts.
     pub control_plane: Option<Arc<ControlPlane>>,
     pub access: Access,
@@ -47,7 +47,7 @@ pub struct CommState {
 
 impl CommState {
     /// With all ranks. An error on any of them fails all.
-    pub fn connect(mut team: Team, health: &Arc<Health>, config: &Config) -> crate::Result<Self> {
+    pub fn connect(mut local: LocalComm, health: &Arc<Health>, config: &Config) -> crate::Result<Self> {
         let control_plane = health.control_plane.clone();
         let mut connect = || {
             let device = config.open_gpu().map_err(Error::into_failure)?;
@@ -55,24 +55,25 @@ impl CommState {
             let has_fnuz = device.as_ref().map(|device| hip::has_fnuz(device.info()));
             let own = (has_fnuz, gin_collectives::wishes(&config.settings), salt);
             let (has_fnuz, wishes, salts): (Vec<_>, Vec<_>, Vec<_>) =
-                all_gather(&team, control_plane.as_deref(), "compare devices", &own)?.into_iter().collect();
+                all_gather(&local, control_plane.as_deref(), "compare devices", &own)?.into_iter().collect();
             let mixes_fp8 = has_fnuz.contains(&Some(true)) && has_fnuz.contains(&Some(false));
             compare_devices(&Vec::from_iter(has_fnuz.iter().map(Option::is_some)))
                 .and(gin_collectives::compare_wishes(&wishes))?;
             let layout = match &control_plane {
                 Some(control_plane) => HostLayout::new(control_plane.hosts()),
-                None => HostLayout::uniform(1, team.size()),
+                None => HostLayout::uniform(1, local.size()),
             };
             let (layout, settings) = (&layout.map_err(network::misuse)?, &config.settings);
-            let connected = device.map(|device| connect_gpu(&mut team, health, &device, layout, config)).transpose()?;
+            let connected =
+                device.map(|device| connect_gpu(&mut local, health, &device, layout, config)).transpose()?;
             let (mut engine, racks) = connected.unzip();
             let gpu_layout = racks.as_ref().unwrap_or(layout);
-            let windows = Windows::new(&team, engine.as_ref(), settings.maps_captured_buffers)?;
-            let signals = Signals::new(&team)?;
-            let mut access = Access::new(team.of_gpus(), gpu_layout, health, engine.as_ref(), config)?;
+            let windows = Windows::new(&local, engine.as_ref(), settings.maps_captured_buffers)?;
+            let signals = Signals::new(&local)?;
+            let mut access = Access::new(local.of_gpus(), gpu_layout, health, engine.as_ref(), config)?;
             let copy_engines = engine.as_mut().map(|engine| {
                 let (is_wanted, device) = (settings.copy_engines == Some(true), engine.device().clone());
-                CopyEngines::connect(team.of_gpus(), health, engine, is_wanted, || {
+                CopyEngines::connect(local.of_gpus(), health, engine, is_wanted, || {
                     access.ensure_proxy(&[], health, &device)
                 })
             });
@@ -80,7 +81,7 @@ impl CommState {
             let network = control_plane.as_deref().zip(access.proxy.as_ref());
             let network = network.map(|(control_plane, proxy)| Network { control_plane, layout, proxy, settings });
             network.iter().for_each(|network| _ = health.port.set(network.proxy.handle().clone()));
-            let cpu = connect_cpu(&team, health, network.as_ref())?;
+            let cpu = connect_cpu(&local, health, network.as_ref())?;
             let finish = |mut engine: Engine| {
                 let selector = match network.as_ref().filter(|_| gpu_layout.hosts() > 1) {
                     Some(network) => Network { layout: gpu_layout, ..*network }.for_gpu(&mut engine)?,
@@ -90,12 +91,12 @@ impl CommState {
                 Ok::<_, Failure>(Gpu::new(engine, selector, copy_engines))
             };
             let gpu = engine.map(finish).transpose()?;
-            barrier(&team, control_plane.as_deref(), "finish set-up")?;
+            barrier(&local, control_plane.as_deref(), "finish set-up")?;
             Ok::<_, Failure>((access, cpu, gpu, windows, signals, mixes_fp8, salts[0].unwrap_or_default()))
         };
         match connect() {
             Ok((access, cpu, gpu, windows, signals, mixes_fp8, salt)) => Ok(Self {
-                team,
+                local,
                 control_plane,
                 access,
                 cpu,
@@ -115,7 +116,7 @@ impl CommState {
     pub fn tell_refusals(&self) {
         if let Some(gpu) = self.gpu.as_ref().filter(|_| !self.is_suspended) {
             let writers = &self.windows.writers;
-            writers.refuse_on_gpu(&writers.refusals, &gpu.engine, self.team.control_block());
+            writers.refuse_on_gpu(&writers.refusals, &gpu.engine, self.local.control_block());
         }
     }
 
@@ -127,17 +128,17 @@ impl CommState {
 
     /// The `value` of every rank on every host, in rank order.
     pub fn all_gather<T: Serialize + DeserializeOwned>(&self, step: &str, value: &T) -> Result<Vec<T>, Failure> {
-        all_gather(&self.team, self.control_plane.as_deref(), step, value)
+        all_gather(&self.local, self.control_plane.as_deref(), step, value)
     }
 
     /// Returns once every rank on every host has called it.
     pub fn barrier(&self, step: &str) -> Result<(), Failure> {
-        barrier(&self.team, self.control_plane.as_deref(), step)
+        barrier(&self.local, self.control_plane.as_deref(), step)
     }
 }
 
-fn barrier(team: &Team, control_plane: Option<&ControlPlane>, step: &str) -> Result<(), Failure> {
-    control_plane.map_or_else(|| team.barrier(step), |control_plane| control_plane.barrier(step))
+fn barrier(local: &LocalComm, control_plane: Option<&ControlPlane>, step: &str) -> Result<(), Failure> {
+    control_plane.map_or_else(|| local.barrier(step), |control_plane| control_plane.barrier(step))
 }
 
 fn compare_devices(has_gpu: &[bool]) -> Result<(), Failure> {
@@ -150,25 +151,26 @@ fn compare_devices(has_gpu: &[bool]) -> Result<(), Failure> {
     Err(Failure::new(FailureKind::InvalidUsage, on_cpus, message))
 }
 
-fn connect_cpu(team: &Team, health: &Arc<Health>, network: Option<&Network<'_>>) -> Result<Cpu, Failure> {
+fn connect_cpu(local: &LocalComm, health: &Arc<Health>, network: Option<&Network<'_>>) -> Result<Cpu, Failure> {
     let allowed = sched_getaffinity(None).unwrap_or_default();
     let mut cores = vec![0u64; CpuSet::MAX_CPU / 64];
     (0..CpuSet::MAX_CPU).filter(|&core| allowed.is_set(core)).for_each(|core| cores[core / 64] |= 1 << (core % 64));
-    let ranks = team.all_gather("count cores", &cores)?;
+    let ranks = local.all_gather("count cores", &cores)?;
     let usable_cores: u32 =
         (0..cores.len()).map(|word| ranks.iter().fold(0, |all, rank| all | rank[word]).count_ones()).sum();
-    let is_crowded = team.size() > usable_cores as usize;
+    let is_crowded = local.size() > usable_cores as usize;
 
-    let domain = oxccl_cpu::domain(team.size(), network.is_some());
+    let domain = oxccl_cpu::domain(local.size(), network.is_some());
     let (selector, net, net_buffer) = match network.map(|network| network.for_cpu(domain)).transpose()? {
         Some((selector, net, buffer)) => (selector, Some((net, health.rank_table.members.len())), Some(buffer)),
         None => (Selector::new(Cluster::of_host(domain), AlgorithmFilter::default()), None, None),
     };
-    let bytes = oxccl_cpu::Engine::shared_bytes(team.size(), network.is_some());
-    let memory = (bytes > 0).then(|| team.share_memory("share slots", bytes)).transpose()?;
+    let bytes = oxccl_cpu::Engine::shared_bytes(local.size(), network.is_some());
+    let memory = (bytes > 0).then(|| local.share_memory("share slots", bytes)).transpose()?;
     let start = memory.as_ref().map_or(std::ptr::null_mut(), SharedMemory::as_ptr);
     // SAFETY: the memory is fresh, as long as the engine asks for, and kept beside it.
-    let engine = unsafe { oxccl_cpu::Engine::new(start, [team.rank(), team.size()], net, is_crowded, health.clone()) };
+    let engine =
+        unsafe { oxccl_cpu::Engine::new(start, [local.rank(), local.size()], net, is_crowded, health.clone()) };
     Ok(Cpu::new(engine, selector, (memory, net_buffer)))
 }
 

@@ -25,7 +25,7 @@ impl Communicator {
             state.gpu.as_mut().map_or(Ok(()), |gpu| gpu.engine.suspend())?;
             state.gpu.as_ref().and_then(|gpu| Some(gpu.copy_engines.as_ref()?.suspend(&gpu.engine))).transpose()?;
             // Memory is free once the last rank has unmapped it.
-            state.team.of_gpus().barrier("finish suspending")
+            state.local.of_gpus().barrier("finish suspending")
         };
         suspend().map_err(|failure| self.0.health.fail_here(failure))?;
         state.is_suspended = true;
@@ -39,18 +39,18 @@ impl Communicator {
         if !state.is_suspended {
             return Err(Error::usage("resume: the communicator is not suspended"));
         }
-        let resumed = state.gpu.as_mut().map_or(Ok(()), |gpu| gpu.engine.resume(state.team.of_gpus()));
+        let resumed = state.gpu.as_mut().map_or(Ok(()), |gpu| gpu.engine.resume(state.local.of_gpus()));
         let resumed = resumed.and_then(|()| {
             state
                 .gpu
                 .as_ref()
-                .and_then(|gpu| Some(gpu.copy_engines.as_ref()?.resume(&gpu.engine, &state.team)))
+                .and_then(|gpu| Some(gpu.copy_engines.as_ref()?.resume(&gpu.engine, &state.local)))
                 .unwrap_or(Ok(()))
         });
-        resumed.and_then(|()| state.team.barrier("resume")).map_err(|failure| self.0.health.fail_here(failure))?;
+        resumed.and_then(|()| state.local.barrier("resume")).map_err(|failure| self.0.health.fail_here(failure))?;
         state.is_suspended = false;
         state.tell_refusals();
-        state.team.barrier("finish resuming").map_err(|failure| self.0.health.fail_here(failure))
+        state.local.barrier("finish resuming").map_err(|failure| self.0.health.fail_here(failure))
     }
 
     /// The device memory that this rank holds, apart from windows.

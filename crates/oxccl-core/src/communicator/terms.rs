@@ -1,6 +1,6 @@
 //! The names by which a user knows a communicator and its calls, for messages, `oxccl status` and traces.
 
-use oxccl_bootstrap::{Label, Notice};
+use oxccl_bootstrap::{Label, PendingFile};
 
 use crate::{Communicator, Error, Result};
 
@@ -28,13 +28,13 @@ pub fn name_rank(comm: &Communicator, rank: usize) -> String {
 }
 
 /// Has `oxccl status` show that the user's call `name` waits for `peer` by other means, until the result is dropped.
-pub fn show_wait(comm: &Communicator, name: &str, peer: usize) -> Result<Notice> {
+pub fn show_wait(comm: &Communicator, name: &str, peer: usize) -> Result<PendingFile> {
     let members = &comm.0.health.rank_table.members;
     if peer >= members.len() {
         return Err(Error::argument(format!("the peer is {peer}, but the ranks are 0 to {}", members.len() - 1)));
     }
     let label = Label { name: name.into(), ..Label::default() };
-    Ok(Notice::of_wait(
+    Ok(PendingFile::of_wait(
         name_of(comm),
         members.len(),
         label,

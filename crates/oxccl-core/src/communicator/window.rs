@@ -52,7 +52,7 @@ pub(crate) fn unknown_window() -> Error {
 pub(crate) fn close(state: &mut CommState, id: WindowId) {
     let Some(window @ &RegisteredWindow { on_gpu, .. }) = state.windows.get(id) else { return };
     state.access.withdraw(window, state.gpu.as_ref().map(|gpu| &gpu.engine));
-    state.windows.remove(id, state.team.control_block(), state.team.rank());
+    state.windows.remove(id, state.local.control_block(), state.local.rank());
     if state.windows.writers.refusals.set(id.slot, on_gpu) {
         state.tell_refusals();
     }
@@ -76,7 +76,7 @@ pub(crate) fn open(
         (Some(_), true) if maps.contains(&false) => Err("NCCL_WIN_ENABLE is 0".into()),
         (Some(gpu), true) => gpu
             .engine
-            .share_window(state.team.of_gpus(), id.slot, address as u64, bytes)?
+            .share_window(state.local.of_gpus(), id.slot, address as u64, bytes)?
             .inspect(|peers| flat = peers.flat)
             .map(|peers| (peers.starts.iter().map(|&start| start as usize).collect(), Box::new(peers) as Mappings)),
         (None, true) => {
@@ -90,16 +90,16 @@ pub(crate) fn open(
     if let Err(reason) = &shared {
         logged(|| tracing::info!("calls on the window at {address:#x} are staged: {reason}"));
     }
-    let (own, team) = (Span { address, bytes }, if on_gpu { state.team.of_gpus() } else { &state.team });
+    let (own, local) = (Span { address, bytes }, if on_gpu { state.local.of_gpus() } else { &state.local });
     let shared = shared.map(|(starts, mappings): (Vec<usize>, _)| {
-        let part = |(local_rank, address)| Span { address, bytes: lens[team.world_rank(local_rank)] };
+        let part = |(local_rank, address)| Span { address, bytes: lens[local.world_rank(local_rank)] };
         let mut parts: Vec<_> = starts.into_iter().enumerate().map(part).collect();
-        parts[team.rank()] = own;
+        parts[local.rank()] = own;
         (parts, mappings)
     });
     let identity = state.gpu.as_ref().filter(|_| on_gpu).map(|gpu| Identity::of(gpu.engine.device(), [address as u64]));
     let mut window = RegisteredWindow { id, own, on_gpu, host, identity, lens, shared, flat, multicast: None };
-    let published = state.access.publish(&mut window, team, state.gpu.as_ref().map(|gpu| &gpu.engine));
+    let published = state.access.publish(&mut window, local, state.gpu.as_ref().map(|gpu| &gpu.engine));
     // Nobody may put before every proxy knows the window.
     if let Err(failure) = published
         .and_then(|()| register_window(state, &window))
@@ -121,19 +121,19 @@ fn share_host_window(
     address: usize,
     bytes: usize,
 ) -> std::result::Result<Parts, Failure> {
-    let team = &state.team;
+    let local = &state.local;
     let own = find_host_memory(address, bytes)
-        .and_then(|(offset, memory)| Some((offset, memory.lend(team.control_block())?)));
-    let offsets = team.all_gather("size a host window", &own.as_ref().map(|(offset, _)| *offset))?;
+        .and_then(|(offset, memory)| Some((offset, memory.lend(local.control_block())?)));
+    let offsets = local.all_gather("size a host window", &own.as_ref().map(|(offset, _)| *offset))?;
     let (Some((_, own)), Some(offsets)) = (own, offsets.iter().copied().collect::<Option<Vec<_>>>()) else {
-        let rank = team.world_rank(offsets.iter().position(Option::is_none).unwrap_or_default());
+        let rank = local.world_rank(offsets.iter().position(Option::is_none).unwrap_or_default());
         return Ok(Err(format!(
             "the buffer of rank {rank} is not within one allocation from ncclMemAlloc that can be shared"
         )));
     };
-    let mut bases = vec![address as *mut u8; team.size()];
+    let mut bases = vec![address as *mut u8; local.size()];
     let mut peers = Vec::new();
-    team.share_descriptors("map a host window", own.shared().descriptor(), |peer, descriptor| {
+    local.share_descriptors("map a host window", own.shared().descriptor(), |peer, descriptor| {
         let memory = SharedMemory::open(descriptor)?;
         bases[peer] = memory.as_ptr().wrapping_add(offsets[peer]);
         peers.push(memory);

@@ -4,7 +4,7 @@
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 
-use oxccl_bootstrap::{Failure, FailureKind, Team};
+use oxccl_bootstrap::{Failure, FailureKind, LocalComm};
 use oxccl_gpu::device_api::{DevComm, ProxyKernels, QUEUE_COUNTS_BYTES, QUEUE_DONE};
 
 use super::requirements::GinPlan;
@@ -65,7 +65,7 @@ pub fn connect(
         let lacks_sockets = needs_sockets && !std::mem::replace(&mut state.access.has_local_sockets, true);
         let proxy = state.access.ensure_proxy(&state.windows.registered, &shared.health, &device)?;
         if lacks_sockets {
-            add_local_sockets(proxy, &state.team)?;
+            add_local_sockets(proxy, &state.local)?;
         }
         if kind == GinType::CopyEngine {
             let shares_gpu = lsa_gpus.iter().map(|gpu| *gpu == gpus[reach.rank]).collect();
@@ -133,7 +133,7 @@ fn check_links(state: &CommState, reach: &Reach, plan: &GinPlan, window: WindowI
     unsafe {
         ProxyKernels::load(engine)?.stamp(engine, &own_marks, stamp)?;
         own_marks.iter().try_for_each(|&mark| engine.copy(mark + 8, own_marks[reach.lsa_rank], 8))?;
-        state.team.of_gpus().barrier("check the links for GIN")?;
+        state.local.of_gpus().barrier("check the links for GIN")?;
         engine.read(words(reach.lsa_rank), &mut marks)?;
     }
     let complaint = marks.iter().position(|&mark| mark != [stamp; 2]).map(|peer| {
@@ -143,13 +143,13 @@ fn check_links(state: &CommState, reach: &Reach, plan: &GinPlan, window: WindowI
     settle_complaints(state, "judge the links for GIN", complaint)
 }
 
-/// A socket to each other rank of `team`, where there is no control plane to make streams.
-fn add_local_sockets(proxy: &Proxy, team: &Team) -> Result<(), Failure> {
-    let rank = team.rank();
+/// A socket to each other rank of `local`, where there is no control plane to make streams.
+fn add_local_sockets(proxy: &Proxy, local: &LocalComm) -> Result<(), Failure> {
+    let rank = local.rank();
     // In each round, a rank offers one end of a pair to the rank that far above it.
-    for distance in 1..team.size() {
-        let pair = (rank + distance < team.size()).then(UnixStream::pair).transpose()?;
-        team.share_descriptors("connect the proxies", pair.as_ref().map(|(_, far)| far.as_fd()), |peer, socket| {
+    for distance in 1..local.size() {
+        let pair = (rank + distance < local.size()).then(UnixStream::pair).transpose()?;
+        local.share_descriptors("connect the proxies", pair.as_ref().map(|(_, far)| far.as_fd()), |peer, socket| {
             if peer + distance == rank { proxy.add_socket(peer, socket.into()) } else { Ok(()) }
         })?;
         pair.map(|(near, _)| proxy.add_socket(rank + distance, near)).transpose()?;

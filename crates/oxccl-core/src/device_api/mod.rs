@@ -197,18 +197,18 @@ fn connect(shared: &Shared, state: &mut CommState, layout: &Layout, window: Wind
     Ok(gin::connect(shared, state, plan, window, &mut device_comm)?.map(|()| device_comm))
 }
 
-/// Gives a multicast mapping to the windows that all ranks of the GPUs' team still have, and to all later ones. Only the
-/// one that is `needed` must get it.
+/// Gives a multicast mapping to the windows that all ranks of the GPUs' local communicator still have, and to all later
+/// ones. Only the one that is `needed` must get it.
 fn use_multicast(
     state: &mut CommState,
     needed: WindowId,
 ) -> std::result::Result<std::result::Result<(), String>, Failure> {
-    let held = state.team.of_gpus().all_gather("compare windows", &state.windows.held_slots())?;
-    let CommState { team, gpu: Some(gpu), windows, access, .. } = state else { return Ok(Ok(())) };
+    let held = state.local.of_gpus().all_gather("compare windows", &state.windows.held_slots())?;
+    let CommState { local, gpu: Some(gpu), windows, access, .. } = state else { return Ok(Ok(())) };
     windows.registered.sort_by_key(|window| std::cmp::Reverse(window.id.serial));
     for window in &mut windows.registered {
         if window.on_gpu && held.iter().all(|slots| has_slot(slots, window.id.slot)) {
-            match access.add_multicast(window, team.of_gpus(), &gpu.engine)? {
+            match access.add_multicast(window, local.of_gpus(), &gpu.engine)? {
                 Err(reason) if window.id == needed => return Ok(Err(format!("cannot set up multimem: {reason}"))),
                 outcome => outcome.unwrap_or_else(|reason| window.warn_of_no_multicast(&reason)),
             }

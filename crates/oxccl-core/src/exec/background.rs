@@ -8,12 +8,12 @@ use std::thread::{self, ThreadId};
 
 use parking_lot::{Condvar, Mutex};
 
-type Job = Box<dyn FnOnce() + Send>;
+type Closure = Box<dyn FnOnce() + Send>;
 
 /// A communicator's background thread, which starts with its first job and ends with the communicator.
 #[derive(Default)]
 pub struct Background {
-    thread: OnceLock<(ThreadId, Sender<Job>)>,
+    thread: OnceLock<(ThreadId, Sender<Closure>)>,
     unfinished: AtomicUsize,
     finishing: Mutex<()>,
     finished: Condvar,
@@ -35,14 +35,14 @@ impl Background {
         }
     }
 
-    /// Runs `job`, which must call [`Self::finish_job`], after those pushed before.
-    pub fn push(&self, job: Job) {
-        let (_, jobs) = self.thread.get_or_init(|| {
-            let (sender, jobs) = channel::<Job>();
-            (thread::spawn(move || jobs.into_iter().for_each(|job| job())).thread().id(), sender)
+    /// Runs `closure`, which must call [`Self::finish_job`], after those pushed before.
+    pub fn push(&self, closure: Closure) {
+        let (_, closures) = self.thread.get_or_init(|| {
+            let (sender, closures) = channel::<Closure>();
+            (thread::spawn(move || closures.into_iter().for_each(|closure| closure())).thread().id(), sender)
         });
         self.unfinished.fetch_add(1, Release);
-        jobs.send(job).expect("the thread outlives its sender");
+        closures.send(closure).expect("the thread outlives its sender");
     }
 
     /// Lets the calls that wait behind the running job go on.

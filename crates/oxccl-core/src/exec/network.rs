@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use oxccl_bootstrap::{ControlPlane, Failure, FailureKind, Team};
+use oxccl_bootstrap::{ControlPlane, Failure, FailureKind, LocalComm};
 use oxccl_gpu::{Engine, PortSetup};
 use oxccl_plan::cluster::{Cluster, HostCosts, NetworkCosts};
 use oxccl_plan::{AlgorithmFilter, Domain, HostLayout, PlanError, Selector};
@@ -72,10 +72,10 @@ impl Network<'_> {
 
 /// The `value` of every rank on every host, in rank order.
 pub fn all_gather<T: Serialize + DeserializeOwned>(
-    team: &Team,
+    local: &LocalComm,
     control_plane: Option<&ControlPlane>,
     step: &str,
     value: &T,
 ) -> Result<Vec<T>, Failure> {
-    control_plane.map_or_else(|| team.all_gather(step, value), |control_plane| control_plane.all_gather(step, value))
+    control_plane.map_or_else(|| local.all_gather(step, value), |control_plane| control_plane.all_gather(step, value))
 }

@@ -65,7 +65,7 @@ impl CompiledGroup {
 
 /// The rest of the communicator, as a launch needs it.
 #[derive(Clone, Copy)]
-pub struct Surroundings<'a> {
+pub struct ExecContext<'a> {
     pub windows: &'a Windows,
     pub access: &'a Access,
     pub health: &'a Health,
@@ -100,7 +100,7 @@ impl Gpu {
     /// # Safety
     /// The call must be checked for `stream`, which must be live, and its buffers valid until it has run.
     #[inline(always)]
-    pub unsafe fn enqueue(&mut self, around: Surroundings<'_>, work: &Planned, stream: Stream) -> Result<()> {
+    pub unsafe fn enqueue(&mut self, around: ExecContext<'_>, work: &Planned, stream: Stream) -> Result<()> {
         // SAFETY: the caller's promises are the same.
         unsafe {
             match work.usual_path {
@@ -117,7 +117,7 @@ impl Gpu {
     ///
     /// # Safety
     /// As for [`Self::enqueue`], for every call, and transfers with this rank itself must pair up.
-    pub unsafe fn enqueue_group(&mut self, around: Surroundings<'_>, calls: &Calls) -> Result<()> {
+    pub unsafe fn enqueue_group(&mut self, around: ExecContext<'_>, calls: &Calls) -> Result<()> {
         let is_ours = |transfer: &&Transfer| transfer.stream.is_some();
         let (collectives, transfers) =
             (calls.collectives.iter().filter(|work| work.stream.is_some()), calls.transfers.iter().filter(is_ours));
@@ -161,7 +161,7 @@ impl Gpu {
         }
     }
 
-    unsafe fn flush(&mut self, around: Surroundings<'_>, pending: &mut Pending<'_>) -> Result<()> {
+    unsafe fn flush(&mut self, around: ExecContext<'_>, pending: &mut Pending<'_>) -> Result<()> {
         let Pending { collectives, exchanges } = std::mem::take(pending);
         // SAFETY: the caller's promises are the same.
         unsafe { self.launch(around, &collectives, exchanges.iter().copied()) }
@@ -171,7 +171,7 @@ impl Gpu {
     /// `exchanges` are those of an all-to-all-v: a send to each rank, and then a receive from each.
     unsafe fn enqueue_apart(
         &mut self,
-        around: Surroundings<'_>,
+        around: ExecContext<'_>,
         work: &Planned,
         exchanges: &[Transfer],
         norm: Option<&Norm>,
@@ -228,7 +228,7 @@ impl Gpu {
     /// streams.
     unsafe fn launch<'a>(
         &mut self,
-        around: Surroundings<'_>,
+        around: ExecContext<'_>,
         collectives: &[&Planned],
         transfers: impl Iterator<Item = &'a Transfer> + Clone,
     ) -> Result<()> {
@@ -255,7 +255,7 @@ impl Gpu {
     }
 
     /// Launches a collective that stands for another, which the ranks compare in its place.
-    unsafe fn launch_as(&mut self, fingerprint: Fingerprint, around: Surroundings<'_>, work: &Planned) -> Result<()> {
+    unsafe fn launch_as(&mut self, fingerprint: Fingerprint, around: ExecContext<'_>, work: &Planned) -> Result<()> {
         self.transfers.iter_mut().for_each(Vec::clear);
         // SAFETY: the caller's promises are the same.
         unsafe {
@@ -266,7 +266,7 @@ impl Gpu {
     unsafe fn launch_laid_out(
         &mut self,
         fingerprint: Option<Fingerprint>,
-        Surroundings { windows, access, health }: Surroundings<'_>,
+        ExecContext { windows, access, health }: ExecContext<'_>,
         collectives: &[&Planned],
         stream: Stream,
     ) -> Result<()> {

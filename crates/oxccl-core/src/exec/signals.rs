@@ -4,7 +4,7 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Release};
 use std::time::{Duration, Instant};
 
-use oxccl_bootstrap::{Failure, Team};
+use oxccl_bootstrap::{Failure, LocalComm};
 use oxccl_cpu::{Monitor, Need};
 use oxccl_gpu::SIGNALS;
 use oxccl_os::SharedMemory;
@@ -26,9 +26,9 @@ pub struct Signals {
 
 impl Signals {
     /// With all ranks.
-    pub fn new(team: &Team) -> std::result::Result<Self, Failure> {
-        let raised = team.share_memory("share signals", 8 * SIGNALS * team.size() * team.size())?;
-        Ok(Self { raised, awaited: vec![[0; SIGNALS]; team.size()], rank: team.rank() })
+    pub fn new(local: &LocalComm) -> std::result::Result<Self, Failure> {
+        let raised = local.share_memory("share signals", 8 * SIGNALS * local.size() * local.size())?;
+        Ok(Self { raised, awaited: vec![[0; SIGNALS]; local.size()], rank: local.rank() })
     }
 
     fn raised(&self, receiver: usize, sender: usize, signal: usize) -> &AtomicU64 {

@@ -141,7 +141,7 @@ impl OnCpu {
                 }
             }
             if !call.combines {
-                state.team.barrier("receive tokens from other hosts").map_err(|failure| health.fail_here(failure))?;
+                state.local.barrier("receive tokens from other hosts").map_err(|failure| health.fail_here(failure))?;
             }
         }
         // SAFETY: all ranks' data has come, and the caller vouches for the buffers.

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::sync::Arc;
 
-use oxccl_bootstrap::status::{Search, TeamStatus};
+use oxccl_bootstrap::status::{CommStatus, Search};
 use oxccl_bootstrap::{Alias, ControlBlock, Failure, FailureKind, Label, Member, Waiting};
 use oxccl_plan::{Call, Collective, Fault, Fingerprint};
 use parking_lot::Mutex;
@@ -35,7 +35,7 @@ pub struct RankTable {
     pub name: Name,
     pub rank: usize,
     pub members: Vec<Member>,
-    /// The ranks on this host, in the order of its team.
+    /// The ranks on this host, in the order of its local communicator.
     pub local: Vec<usize>,
     /// Where those keep the labels of their calls.
     pub labels: Option<Arc<ControlBlock>>,
@@ -129,22 +129,22 @@ impl RankTable {
         let (call, name) = (describe_call(waiting.wait, waiting.label.as_ref()), &self.name);
         let who = self.name_ranks(&[self.rank]);
         let mut message = format!("{who} has waited {:.1?} in {call} on communicator {name:?} for:", waiting.age);
-        let survey = Survey { teams: Search::around(control_block).teams() };
-        let team = survey.teams.iter().position(|team| team.instance == control_block.instance());
-        let seats = |rank| Some((survey.seat(team?, self.rank)?, survey.seat(team?, rank)?));
+        let survey = Survey { comms: Search::around(control_block).comms() };
+        let comm = survey.comms.iter().position(|comm| comm.instance == control_block.instance());
+        let entries = |rank| Some((survey.entry(comm?, self.rank)?, survey.entry(comm?, rank)?));
         let (listed, rest) = waiting.awaited.split_at(waiting.awaited.len().min(MAX_LINES));
-        for &rank in listed.iter().filter(|&&rank| seats(rank).is_none()) {
+        for &rank in listed.iter().filter(|&&rank| entries(rank).is_none()) {
             message += &format!("\n  {}", self.describe(rank));
             if are_late {
                 message += &format!(" has not reached {} on {name:?}, or is stopped", goal(&waiting));
             }
         }
-        let mut chain = survey.follow(listed.iter().filter_map(|&rank| seats(rank)));
+        let mut chain = survey.follow(listed.iter().filter_map(|&rank| entries(rank)));
         // Of a long chain, the ends matter most.
         let mut lines = 0;
-        chain.retain(|&(_, seat)| {
+        chain.retain(|&(_, entry)| {
             lines += 1;
-            lines <= MAX_LINES || survey.is_cause(seat)
+            lines <= MAX_LINES || survey.is_cause(entry)
         });
         message.extend(chain.into_iter().take(2 * MAX_LINES).map(|pair| format!("\n  {}", survey.explain(pair))));
         if !rest.is_empty() {
@@ -156,7 +156,7 @@ impl RankTable {
     /// What this host's ranks have last called, with those that `cause` blames first. Nothing if none has made a call.
     pub fn last_calls(&self, control_block: &ControlBlock, cause: &Failure) -> Option<String> {
         let mut by_calls: BTreeMap<String, Vec<usize>> = BTreeMap::new();
-        for rank in TeamStatus::of(control_block).ranks.iter().filter(|rank| rank.call_count > 0) {
+        for rank in CommStatus::of(control_block).ranks.iter().filter(|rank| rank.call_count > 0) {
             by_calls.entry(describe_last_calls(rank)).or_default().push(rank.rank);
         }
         let mut sides = Vec::from_iter(by_calls);
@@ -212,16 +212,16 @@ impl RankTable {
     }
 }
 
-/// A call of an engine that numbers the ranks of `team` from zero, with its peer numbered as in the whole job.
-pub fn in_job(team: &[usize], call: Fingerprint) -> Fingerprint {
+/// A call of an engine that numbers the ranks of `local` from zero, with its peer numbered as in the whole job.
+pub fn in_job(local: &[usize], call: Fingerprint) -> Fingerprint {
     let transfer = call
         .call()
         .filter(|call| matches!(call.collective, Collective::Send | Collective::Recv | Collective::WaitSignal));
-    transfer.and_then(|call| Some(Call { root: *team.get(call.root)?, ..call }.fingerprint())).unwrap_or(call)
+    transfer.and_then(|call| Some(Call { root: *local.get(call.root)?, ..call }.fingerprint())).unwrap_or(call)
 }
 
-pub fn calls_of(team: &[usize], calls: &[Option<Fingerprint>]) -> BTreeMap<usize, Fingerprint> {
-    team.iter().zip(calls).filter_map(|(&rank, &call)| Some((rank, call?))).collect()
+pub fn calls_of(local: &[usize], calls: &[Option<Fingerprint>]) -> BTreeMap<usize, Fingerprint> {
+    local.iter().zip(calls).filter_map(|(&rank, &call)| Some((rank, call?))).collect()
 }
 
 /// A line for each run of equal calls in one of this rank's groups.

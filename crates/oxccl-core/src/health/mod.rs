@@ -14,7 +14,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::{Arc, Once, OnceLock};
 use std::time::{Duration, Instant};
 
-use oxccl_bootstrap::{ControlBlock, ControlPlane, Failure, FailureKind, Team, Wait};
+use oxccl_bootstrap::{ControlBlock, ControlPlane, Failure, FailureKind, LocalComm, Wait};
 use oxccl_gpu::DeviceStatus;
 use oxccl_plan::{Call, Collective, Fault, Fingerprint, RankSet};
 use parking_lot::Mutex;
@@ -82,12 +82,12 @@ pub struct Health {
 }
 
 impl Health {
-    pub fn new(name: String, team: &Team, control_plane: Option<Arc<ControlPlane>>) -> Self {
-        let local: Vec<_> = (0..team.size()).map(|rank| team.world_rank(rank)).collect();
-        let members = control_plane.as_ref().map_or(team.members(), |plane| plane.members()).to_vec();
+    pub fn new(name: String, comm: &LocalComm, control_plane: Option<Arc<ControlPlane>>) -> Self {
+        let local: Vec<_> = (0..comm.size()).map(|rank| comm.world_rank(rank)).collect();
+        let members = control_plane.as_ref().map_or(comm.members(), |plane| plane.members()).to_vec();
         let waits = Arc::new(Waits::new(members.len()));
         let of_steps = waits.clone();
-        team.control_block().on_step_wait.get_or_init(|| {
+        comm.control_block().on_step_wait.get_or_init(|| {
             Box::new(move |label, number, awaited| {
                 of_steps.show(
                     Waiter::Thread,
@@ -101,13 +101,13 @@ impl Health {
             maker: std::thread::current().id(),
             rank_table: RankTable {
                 name: Name(name.into()),
-                rank: local[team.rank()],
+                rank: local[comm.rank()],
                 members,
                 local,
-                labels: Some(team.control_block().clone()),
+                labels: Some(comm.control_block().clone()),
             },
-            control_block: team.control_block().clone(),
-            local_rank: team.rank(),
+            control_block: comm.control_block().clone(),
+            local_rank: comm.rank(),
             control_plane,
             rack: OnceLock::new(),
             device_status: OnceLock::new(),
@@ -164,7 +164,7 @@ impl Health {
             match self.control_block.failure() {
                 Some(failure) => return failure,
                 None if started.elapsed() < WAIT_FOR_CAUSE => std::thread::sleep(Duration::from_millis(1)),
-                None => return self.control_block.fail(self.rank_table.desertion(self.gone_from_gpu_team())),
+                None => return self.control_block.fail(self.rank_table.desertion(self.gone_from_local_gpus())),
             }
         }
     }
@@ -218,13 +218,13 @@ impl Health {
         note.send(peers, &self.rank_table.local, &self.control_block, self.control_plane.as_deref());
     }
 
-    /// The ranks of this host's team that have left.
+    /// The ranks of this host's local communicator that have left.
     pub fn left(&self) -> RankSet {
         (0..self.rank_table.local.len()).filter(|&rank| self.control_block.has_left(rank)).collect()
     }
 
     /// The ranks that the GPU's engine numbers from zero, or the CPU's.
-    pub fn team(&self, on_gpu: bool) -> &[usize] {
+    pub fn local_ranks(&self, on_gpu: bool) -> &[usize] {
         self.rack.get().filter(|_| on_gpu).unwrap_or(&self.rank_table.local)
     }
 
@@ -241,8 +241,8 @@ impl Health {
         }
     }
 
-    fn gone_from_gpu_team(&self) -> Vec<usize> {
-        self.team(true).iter().copied().filter(|&rank| self.knows_to_have_left(rank)).collect()
+    fn gone_from_local_gpus(&self) -> Vec<usize> {
+        self.local_ranks(true).iter().copied().filter(|&rank| self.knows_to_have_left(rank)).collect()
     }
 
     /// For a rank that is about to leave: tells of deaths that its process has heard of elsewhere.
@@ -311,7 +311,9 @@ impl Health {
     #[cold]
     pub fn publish(&self, fault: &Fault) {
         match *fault {
-            Fault::Mismatch { number, ref calls } => self.publish_calls(number, calls_of(self.team(false), calls)),
+            Fault::Mismatch { number, ref calls } => {
+                self.publish_calls(number, calls_of(self.local_ranks(false), calls))
+            }
             Fault::RemotePeerLeft { peer, call } => self.publish_departure(peer, call),
             _ => drop(self.rank_table.fault(fault).map(|failure| self.control_block.fail(failure))),
         }
@@ -326,9 +328,9 @@ impl Health {
     /// Which side is the odd one shows only in the calls of the other ranks.
     fn publish_calls(&self, number: u64, mut calls: BTreeMap<usize, Fingerprint>) {
         if let (Some(control_plane), Some(own)) = (&self.control_plane, calls.get(&self.rank_table.rank))
-            && let Some(attendance) = control_plane.attendance(number, own.0, WAIT_FOR_CALLS)
+            && let Some(arrivals) = control_plane.arrivals(number, own.0, WAIT_FOR_CALLS)
         {
-            calls = attendance.calls.into_iter().map(|(rank, call)| (rank, Fingerprint(call))).chain(calls).collect();
+            calls = arrivals.calls.into_iter().map(|(rank, call)| (rank, Fingerprint(call))).chain(calls).collect();
         }
         self.control_block.fail(self.rank_table.mismatch(number, &calls));
     }
@@ -377,19 +379,19 @@ impl Health {
         if let Some(fault) =
             self.device_status.get().and_then(|status| status.fault()).filter(|_| !self.control_block.has_failed())
         {
-            let (team, started) = (self.team(true), self.note_started_kernel());
+            let (local, started) = (self.local_ranks(true), self.note_started_kernel());
             match fault {
                 Fault::Mismatch { number, calls } => {
-                    self.publish_calls(started.unwrap_or(number), calls_of(team, &calls))
+                    self.publish_calls(started.unwrap_or(number), calls_of(local, &calls))
                 }
                 Fault::TransferMismatch { number, sender, sent, expected } => {
-                    let (sender, expected) = (team[sender], in_job(team, expected));
+                    let (sender, expected) = (local[sender], in_job(local, expected));
                     self.publish(&Fault::RemoteTransferMismatch { number, sender, sent, expected });
                 }
                 Fault::PeerLeft { peer, call } if self.rack.get().is_some() => {
-                    self.publish_departure(team[peer], in_job(team, call));
+                    self.publish_departure(local[peer], in_job(local, call));
                 }
-                Fault::LatePut { peer } => self.publish(&Fault::LatePut { peer: team[peer] }),
+                Fault::LatePut { peer } => self.publish(&Fault::LatePut { peer: local[peer] }),
                 fault => self.publish(&fault),
             }
         }

@@ -3,7 +3,7 @@
 use std::collections::{BTreeSet, VecDeque};
 use std::time::Duration;
 
-use oxccl_bootstrap::status::{RankState, RankStatus, TeamStatus};
+use oxccl_bootstrap::status::{CommStatus, RankState, RankStatus};
 use oxccl_bootstrap::{Label, Wait, Waiting};
 use oxccl_plan::{Collective, Fingerprint};
 
@@ -14,78 +14,78 @@ const TIME_TO_BELIEVE_A_CIRCLE: Duration = Duration::from_secs(1);
 
 const LINES_OF_CALLS: usize = 3;
 
-/// One rank of one communicator: an index into [`Survey::teams`], and one into that team's ranks.
-pub type Seat = (usize, usize);
+/// One rank of one communicator: an index into [`Survey::comms`], and one into that communicator's ranks.
+pub type RankEntry = (usize, usize);
 
 /// Communicators as they were at about one moment.
 pub struct Survey {
     /// The part of each that is on this host.
-    pub teams: Vec<TeamStatus>,
+    pub comms: Vec<CommStatus>,
 }
 
 impl Survey {
-    /// The rank in a seat.
-    pub fn rank(&self, (team, index): Seat) -> &RankStatus {
-        &self.teams[team].ranks[index]
+    /// The rank in an entry.
+    pub fn rank(&self, (comm, index): RankEntry) -> &RankStatus {
+        &self.comms[comm].ranks[index]
     }
 
-    /// All seats of a team.
-    pub fn seats(&self, team: usize) -> impl Iterator<Item = Seat> + use<> {
-        (0..self.teams[team].ranks.len()).map(move |index| (team, index))
+    /// All entries of a communicator.
+    pub fn entries(&self, comm: usize) -> impl Iterator<Item = RankEntry> + use<> {
+        (0..self.comms[comm].ranks.len()).map(move |index| (comm, index))
     }
 
-    /// The seat of a team's `rank`, if that is on this host.
-    pub fn seat(&self, team: usize, rank: usize) -> Option<Seat> {
-        self.seats(team).find(|&seat| self.rank(seat).rank == rank)
+    /// The entry of a communicator's `rank`, if that is on this host.
+    pub fn entry(&self, comm: usize, rank: usize) -> Option<RankEntry> {
+        self.entries(comm).find(|&entry| self.rank(entry).rank == rank)
     }
 
     /// What a rank waits in, unless its communicator has failed.
-    pub fn waiting(&self, seat: Seat) -> Option<&Waiting> {
-        self.rank(seat).waiting.as_ref().filter(|_| self.teams[seat.0].failure.is_none())
+    pub fn waiting(&self, entry: RankEntry) -> Option<&Waiting> {
+        self.rank(entry).waiting.as_ref().filter(|_| self.comms[entry.0].failure.is_none())
     }
 
-    /// The seats of the same program, this one among them. Ranks that are threads of one process are told apart by who
-    /// made their communicators.
-    fn same_program(&self, seat: Seat) -> impl Iterator<Item = Seat> {
-        let own = self.rank(seat);
+    /// The entries of the same program, this one among them. Ranks that are threads of one process are told apart by
+    /// who made their communicators.
+    fn same_program(&self, entry: RankEntry) -> impl Iterator<Item = RankEntry> {
+        let own = self.rank(entry);
         let is_in_process = move |other: &RankStatus| is_known(own) && other.member.process == own.member.process;
-        let is_alone = move |team: usize| self.teams[team].ranks.iter().filter(|rank| is_in_process(rank)).count() == 1;
-        let all = (0..self.teams.len()).flat_map(|team| self.seats(team));
+        let is_alone = move |comm: usize| self.comms[comm].ranks.iter().filter(|rank| is_in_process(rank)).count() == 1;
+        let all = (0..self.comms.len()).flat_map(|comm| self.entries(comm));
         all.filter(move |&other| {
             let rank = self.rank(other);
             is_in_process(rank)
                 && (rank.maker.is_some() && rank.maker == own.maker
-                    || other == seat
-                    || is_alone(seat.0) && is_alone(other.0))
+                    || other == entry
+                    || is_alone(entry.0) && is_alone(other.0))
         })
     }
 
-    /// Where a rank's program is blocked: in this very seat, or else in any others.
-    pub fn blocked_in(&self, seat: Seat) -> Vec<Seat> {
-        match self.waiting(seat) {
-            Some(_) => vec![seat],
-            None => self.same_program(seat).filter(|&other| self.waiting(other).is_some()).collect(),
+    /// Where a rank's program is blocked: in this very entry, or else in any others.
+    pub fn blocked_in(&self, entry: RankEntry) -> Vec<RankEntry> {
+        match self.waiting(entry) {
+            Some(_) => vec![entry],
+            None => self.same_program(entry).filter(|&other| self.waiting(other).is_some()).collect(),
         }
     }
 
-    /// The seats on this host that a rank waits for.
-    pub fn awaited(&self, seat: Seat) -> impl Iterator<Item = Seat> {
-        let ranks = self.waiting(seat).into_iter().flat_map(|waiting| &waiting.awaited);
-        ranks.filter_map(move |&rank| self.seat(seat.0, rank))
+    /// The entries on this host that a rank waits for.
+    pub fn awaited(&self, entry: RankEntry) -> impl Iterator<Item = RankEntry> {
+        let ranks = self.waiting(entry).into_iter().flat_map(|waiting| &waiting.awaited);
+        ranks.filter_map(move |&rank| self.entry(entry.0, rank))
     }
 
     /// Whether a rank that is waited for is the end of a chain of waits.
-    pub fn is_cause(&self, seat: Seat) -> bool {
-        self.rank(seat).is_stopped || self.blocked_in(seat).is_empty()
+    pub fn is_cause(&self, entry: RankEntry) -> bool {
+        self.rank(entry).is_stopped || self.blocked_in(entry).is_empty()
     }
 
     /// Each rank that the `first` pairs lead to, nearest first, behind one that waits for it.
-    pub fn follow(&self, first: impl IntoIterator<Item = (Seat, Seat)>) -> Vec<(Seat, Seat)> {
+    pub fn follow(&self, first: impl IntoIterator<Item = (RankEntry, RankEntry)>) -> Vec<(RankEntry, RankEntry)> {
         let (mut next, mut seen, mut found) = (VecDeque::from_iter(first), BTreeSet::new(), Vec::new());
-        while let Some((waiter, seat)) = next.pop_front() {
-            if seen.insert(seat) {
-                found.push((waiter, seat));
-                for blocked in self.blocked_in(seat).into_iter().filter(|_| !self.rank(seat).is_stopped) {
+        while let Some((waiter, entry)) = next.pop_front() {
+            if seen.insert(entry) {
+                found.push((waiter, entry));
+                for blocked in self.blocked_in(entry).into_iter().filter(|_| !self.rank(entry).is_stopped) {
                     next.extend(self.awaited(blocked).map(|awaited| (blocked, awaited)));
                 }
             }
@@ -94,41 +94,41 @@ impl Survey {
     }
 
     /// Whether a rank's wait leads back to itself, through long waits alone, and to nobody who could end it.
-    pub fn is_in_circle(&self, seat: Seat) -> bool {
-        let reached = self.follow(self.awaited(seat).map(|awaited| (seat, awaited)));
-        let is_stuck = |blocked: Seat| {
+    pub fn is_in_circle(&self, entry: RankEntry) -> bool {
+        let reached = self.follow(self.awaited(entry).map(|awaited| (entry, awaited)));
+        let is_stuck = |blocked: RankEntry| {
             self.waiting(blocked).is_some_and(|waiting| {
                 waiting.age >= TIME_TO_BELIEVE_A_CIRCLE && self.awaited(blocked).count() == waiting.awaited.len()
             })
         };
         // Ranks in one collective can wait for one another only because all wait for a late one.
         reached.iter().all(|&(_, it)| !self.is_cause(it) && self.blocked_in(it).into_iter().all(is_stuck))
-            && reached.iter().any(|&(_, other)| self.blocked_in(other).contains(&seat))
+            && reached.iter().any(|&(_, other)| self.blocked_in(other).contains(&entry))
     }
 
     /// As "rank 3 (host node7, pid 4112)".
-    pub fn describe(&self, seat: Seat) -> String {
-        let status @ RankStatus { rank, member, .. } = self.rank(seat);
+    pub fn describe(&self, entry: RankEntry) -> String {
+        let status @ RankStatus { rank, member, .. } = self.rank(entry);
         if is_known(status) { member.describe(*rank) } else { format!("rank {rank}") }
     }
 
-    /// As "waits in call 2, barrier(), on "tp" for rank 1", of a seat that is waiting.
-    pub fn describe_wait(&self, seat: Seat) -> String {
-        let Some(waiting) = self.waiting(seat) else { return String::new() };
+    /// As "waits in call 2, barrier(), on "tp" for rank 1", of an entry that is waiting.
+    pub fn describe_wait(&self, entry: RankEntry) -> String {
+        let Some(waiting) = self.waiting(entry) else { return String::new() };
         let call = describe_call(waiting.wait, waiting.label.as_ref());
-        format!("waits in {call} on {:?} for {}", self.teams[seat.0].name, waiting.name_awaited())
+        format!("waits in {call} on {:?} for {}", self.comms[entry.0].name, waiting.name_awaited())
     }
 
     /// Where a rank's program last made a call on any communicator, if it has said so.
-    pub fn last_label(&self, seat: Seat) -> Option<&Label> {
-        let labels = self.same_program(seat).filter_map(|seat| self.rank(seat).last_label.as_ref());
+    pub fn last_label(&self, entry: RankEntry) -> Option<&Label> {
+        let labels = self.same_program(entry).filter_map(|entry| self.rank(entry).last_label.as_ref());
         labels.max_by_key(|(stamp, _)| stamp).map(|(_, label)| label)
     }
 
     /// What a rank's program is doing, to follow "it".
-    pub fn describe_doing(&self, seat: Seat) -> String {
-        let (rank, blocked) = (self.rank(seat), self.blocked_in(seat));
-        let last = self.last_label(seat).map_or(String::new(), |label| match &*label.site {
+    pub fn describe_doing(&self, entry: RankEntry) -> String {
+        let (rank, blocked) = (self.rank(entry), self.blocked_in(entry));
+        let last = self.last_label(entry).map_or(String::new(), |label| match &*label.site {
             "" => format!(", last in {}", label.name),
             site => format!(", last at {site}"),
         });
@@ -143,10 +143,10 @@ impl Survey {
         }
     }
 
-    /// Why `waiter` has to wait for `seat`, in a sentence.
-    pub fn explain(&self, (waiter, seat): (Seat, Seat)) -> String {
-        let (who, name, doing) = (self.describe(seat), &self.teams[seat.0].name, self.describe_doing(seat));
-        let (own, other) = (self.rank(waiter), self.rank(seat));
+    /// Why `waiter` has to wait for `entry`, in a sentence.
+    pub fn explain(&self, (waiter, entry): (RankEntry, RankEntry)) -> String {
+        let (who, name, doing) = (self.describe(entry), &self.comms[entry.0].name, self.describe_doing(entry));
+        let (own, other) = (self.rank(waiter), self.rank(entry));
         let is_alive = is_known(other) && matches!(other.state, RankState::Joined | RankState::Absent);
         let Some(waiting) = own.waiting.as_ref().filter(|_| is_alive) else {
             return format!("{who} of {name:?} {doing}");

@@ -7,7 +7,7 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::{Arc, Weak};
 
-use oxccl_bootstrap::{ControlBlock, ControlPlane, Failure, Team};
+use oxccl_bootstrap::{ControlBlock, ControlPlane, Failure, LocalComm};
 use oxccl_gpu::CAPTURED_SLOTS;
 use oxccl_os::SharedMemory;
 use parking_lot::Mutex;
@@ -37,12 +37,13 @@ pub struct Retirements {
 
 impl Retirements {
     /// With all ranks on this host.
-    pub fn new(team: &Team) -> Result<Self, Failure> {
-        let table = team.share_memory("share the table of windows", 8 * CAPTURED_SLOTS.end * team.size())?;
-        let (rack, is_here) = (team.of_gpus(), |rank: usize| (0..team.size()).any(|own| team.world_rank(own) == rank));
+    pub fn new(local: &LocalComm) -> Result<Self, Failure> {
+        let table = local.share_memory("share the table of windows", 8 * CAPTURED_SLOTS.end * local.size())?;
+        let (rack, is_here) =
+            (local.of_gpus(), |rank: usize| (0..local.size()).any(|own| local.world_rank(own) == rank));
         let across = (0..rack.size()).map(|rank| rack.world_rank(rank)).filter(|&rank| !is_here(rank)).collect();
         let control_plane = rack.control_plane().map(Arc::downgrade).unwrap_or_default();
-        Ok(Self { table, ranks: team.size(), across, control_plane, waiting: Mutex::default() })
+        Ok(Self { table, ranks: local.size(), across, control_plane, waiting: Mutex::default() })
     }
 
     /// Says that `rank` offers a window or buffer no more. A slot's buffers may end out of order.

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use oxccl_bootstrap::{ControlBlock, Failure, FailureKind, Team};
+use oxccl_bootstrap::{ControlBlock, Failure, FailureKind, LocalComm};
 use oxccl_gpu::device_api::{Flat, MulticastWindow};
 use oxccl_gpu::driver::Reaped;
 use oxccl_gpu::{Engine, MAX_WINDOWS};
@@ -92,16 +92,16 @@ pub struct Windows {
 
 impl Windows {
     /// With all ranks.
-    pub fn new(team: &Team, engine: Option<&Engine>, maps_captured: bool) -> Result<Self, Failure> {
-        let retirements = Arc::new(Retirements::new(team)?);
-        let buffers = Buffers::new(team, engine, &retirements, maps_captured)?;
+    pub fn new(local: &LocalComm, engine: Option<&Engine>, maps_captured: bool) -> Result<Self, Failure> {
+        let retirements = Arc::new(Retirements::new(local)?);
+        let buffers = Buffers::new(local, engine, &retirements, maps_captured)?;
         Ok(Self {
             registered: Vec::new(),
             buffers,
             last_serial: 0,
             generations: Box::new([0; MAX_WINDOWS]),
             retirements,
-            writers: Writers::new(team)?,
+            writers: Writers::new(local)?,
         })
     }
 

@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicU64, fence};
 use std::time::{Duration, Instant};
 
-use oxccl_bootstrap::{ControlBlock, Failure, Team};
+use oxccl_bootstrap::{ControlBlock, Failure, LocalComm};
 use oxccl_gpu::{Engine, Refusals};
 use oxccl_os::SharedMemory;
 
@@ -35,20 +35,20 @@ pub struct Writers {
     table: SharedMemory,
     rank: usize,
     ranks: usize,
-    /// For each rank of the GPUs' team, its number on this host. A rack has ranks that are not here.
-    gpu_team: Vec<Option<usize>>,
+    /// For each rank of the GPUs' local communicator, its number on this host. A rack has ranks that are not here.
+    gpu_ranks: Vec<Option<usize>>,
     /// The windows on the GPU that this rank has given up.
     pub refusals: Refusals,
 }
 
 impl Writers {
     /// With all ranks on this host.
-    pub fn new(team: &Team) -> Result<Self, Failure> {
-        let table = team.share_memory("share the table of writers", 8 * STRIDE_WORDS * team.size())?;
-        let (ranks, of_gpus) = (team.size(), team.of_gpus());
-        let here = |peer| (0..ranks).find(|&rank| team.world_rank(rank) == of_gpus.world_rank(peer));
-        let gpu_team = (0..of_gpus.size()).map(here).collect();
-        Ok(Self { table, rank: team.rank(), ranks, gpu_team, refusals: Refusals::NONE })
+    pub fn new(local: &LocalComm) -> Result<Self, Failure> {
+        let table = local.share_memory("share the table of writers", 8 * STRIDE_WORDS * local.size())?;
+        let (ranks, of_gpus) = (local.size(), local.of_gpus());
+        let here = |peer| (0..ranks).find(|&rank| local.world_rank(rank) == of_gpus.world_rank(peer));
+        let gpu_ranks = (0..of_gpus.size()).map(here).collect();
+        Ok(Self { table, rank: local.rank(), ranks, gpu_ranks, refusals: Refusals::NONE })
     }
 
     #[inline]
@@ -73,7 +73,7 @@ impl Writers {
     pub fn refuse_on_gpu(&self, refusals: &Refusals, engine: &Engine, control_block: &ControlBlock) {
         fence(SeqCst);
         let may_put = |here: &Option<usize>| here.is_none_or(|rank| self.puts_on_gpu(rank).load(Relaxed) != 0);
-        for (peer, here) in self.gpu_team.iter().enumerate().filter(|(_, here)| may_put(here)) {
+        for (peer, here) in self.gpu_ranks.iter().enumerate().filter(|(_, here)| may_put(here)) {
             let is_dead = || here.is_some_and(|rank| control_block.is_dead(rank));
             // An error means that the GPU runs nothing more.
             if let Err(error) = engine.refuse_puts(refusals, peer, is_dead) {

@@ -8,7 +8,7 @@ use oxccl_proxy::Routes;
 use oxccl_transport::plugin::PluginTransport;
 use oxccl_transport::tcp::Tcp;
 use oxccl_transport::verbs::Verbs;
-use oxccl_transport::{RAILS, Route, SOCKETS, Share, Transport, VERBS, trial};
+use oxccl_transport::{NicRoute, RAILS, SOCKETS, Share, Transport, VERBS, trial};
 use serde::{Deserialize, Serialize};
 
 use super::nics::{NicName, NoRdma, Wish, fastest, load_plugin, nearest, shares, survey};
@@ -222,7 +222,7 @@ impl Chooser<'_> {
             self.trials += 1;
             let Some((culprit, cause)) = trial::in_host_memory(&*transport, self.trials, try_it)?? else {
                 let (rank, nics) = (plane.rank(), 0..transport.nics().min(RAILS));
-                let ports = Vec::from_iter(nics.map(|nic| transport.describe(Route { peer: rank, nic }))).join(", ");
+                let ports = Vec::from_iter(nics.map(|nic| transport.describe(NicRoute { peer: rank, nic }))).join(", ");
                 let rails = if are_joined { "" } else { ", within each rail of the fabric" };
                 tracing::info!("rank {rank} reaches other hosts by {kind} on {ports}{rails}");
                 return Ok(Ok(transport));

@@ -60,7 +60,7 @@ pub fn connect(comm: &Communicator) -> Result<()> {
         let own = gpu
             .copy_engines
             .is_none()
-            .then(|| offer(&shared.config.settings, &gpu.engine, state.team.rank()))
+            .then(|| offer(&shared.config.settings, &gpu.engine, state.local.rank()))
             .flatten();
         let all = state.control_plane.as_ref().map(|control_plane| control_plane.all_gather("offer GIN", &own));
         all.transpose().map_err(fail)?.and_then(GinMeans::common)

@@ -56,7 +56,7 @@ impl Communicator {
             return UniqueId(control_plane.rooted_at(0, &id.0));
         }
         let mut invitation = self.0.invitation.lock();
-        let given = invitation.filter(|given| given.0.is_for_same_team(&id.0));
+        let given = invitation.filter(|given| given.0.is_for_same_comm(&id.0));
         // A process that cannot listen can still take in newcomers from its own machine.
         *invitation.insert(given.unwrap_or_else(|| id.served_here(&self.0.config.settings).unwrap_or(id)))
     }
@@ -84,7 +84,7 @@ impl Communicator {
 
     /// With all ranks: `id` as the lowest rank that has given it out serves it, which is where newcomers call.
     fn first_invitation(&self, id: &UniqueId) -> Result<Option<UniqueId>> {
-        let own = self.0.invitation.lock().filter(|given| given.0.is_for_same_team(&id.0));
+        let own = self.0.invitation.lock().filter(|given| given.0.is_for_same_comm(&id.0));
         let all = self.0.lock()?.all_gather("grow", &own.map(|given| given.to_bytes().to_vec()));
         let mut given = all.map_err(|failure| self.0.health.fail_here(failure))?.into_iter().flatten();
         given.find_map(|bytes| bytes.try_into().ok()).as_ref().map(UniqueId::from_bytes).transpose()

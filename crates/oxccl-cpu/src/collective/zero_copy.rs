@@ -11,15 +11,15 @@ use crate::Collective;
 use crate::kernel::{Store, copy};
 use crate::layout::INLINE_BYTES;
 use crate::tuning::PIECE_BYTES;
-use crate::windows::{Place, Windows};
+use crate::windows::{WindowPosition, Windows};
 use crate::work::{Progress, Span};
 
 /// What a rank says of its buffers in the first step.
 #[derive(Clone, Copy, PartialEq)]
 #[repr(C)]
 struct Offer {
-    input: Place,
-    output: Place,
+    input: WindowPosition,
+    output: WindowPosition,
 }
 
 const _: () = assert!(size_of::<Offer>() <= INLINE_BYTES);
@@ -44,7 +44,7 @@ impl Buffers {
 }
 
 impl Offer {
-    const STAGED: Self = Self { input: Place::NOWHERE, output: Place::NOWHERE };
+    const STAGED: Self = Self { input: WindowPosition::NOWHERE, output: WindowPosition::NOWHERE };
 
     fn new(work: &Collective, rank: usize) -> Self {
         let (plan, input, output) = (&work.plan, work.input_span(rank), work.output_span(rank));
@@ -54,7 +54,7 @@ impl Offer {
         let is_in_place = work.input_for(rank, 0) == work.output_from(rank, 0)
             && (plan.input_stride() == 0 || plan.output_stride() == 0);
         if is_reachable && (is_in_place || !input.overlaps(output)) {
-            Self { input: Place::of(&work.input), output: Place::of(&work.output) }
+            Self { input: WindowPosition::of(&work.input), output: WindowPosition::of(&work.output) }
         } else {
             Self::STAGED
         }

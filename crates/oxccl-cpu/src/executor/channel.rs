@@ -155,7 +155,7 @@ impl Channel {
             .places
             .iter()
             .zip(&buffers)
-            .for_each(|(place, buffer)| place.store(windows::Place::of(buffer).0, Relaxed));
+            .for_each(|(place, buffer)| place.store(windows::WindowPosition::of(buffer).0, Relaxed));
         header.tag.store(group.fingerprint.in_round(self.headers), Release);
         self.await_peers(Stage::AwaitsHeaders, stepper);
     }
@@ -178,7 +178,8 @@ impl Channel {
         self.buffers.clear();
         for rank in 0..memory.ranks {
             self.scales[rank] = header(rank).scale.load(Relaxed);
-            let resolve = |side: usize| windows.resolve(rank, windows::Place(header(rank).places[side].load(Relaxed)));
+            let resolve =
+                |side: usize| windows.resolve(rank, windows::WindowPosition(header(rank).places[side].load(Relaxed)));
             self.buffers.push([0, 1].map(|side| resolve(side).unwrap_or_default()));
         }
         true

@@ -38,7 +38,7 @@ impl Counts {
 }
 
 /// One stripe of a group's transfers in one direction with one peer.
-struct Queue {
+struct Stripe {
     key: (usize, bool, usize),
     counts: Counts,
     /// What is left of its part of the sorted list.
@@ -56,7 +56,7 @@ pub(super) struct RemoteTransfers {
     counts: HashMap<(usize, bool, usize), Counts>,
     /// The transfers' numbers, by queue.
     sorted: Vec<usize>,
-    queues: Vec<Queue>,
+    queues: Vec<Stripe>,
     slot_bytes: usize,
     unsent: Vec<Ticket>,
 }
@@ -81,7 +81,7 @@ impl RemoteTransfers {
                 let kept = self.counts.entry(key).or_default();
                 let (counts, slots) =
                     (std::mem::replace(kept, Counts { credit: u64::MAX, ..*kept }), 2 * index * self.slot_bytes);
-                self.queues.push(Queue { key, counts, waiting, slots, has_header: stripe > 0, moved: 0, granted: 0 });
+                self.queues.push(Stripe { key, counts, waiting, slots, has_header: stripe > 0, moved: 0, granted: 0 });
             }
             start += list.len();
         }
@@ -145,7 +145,7 @@ impl RemoteTransfers {
         let given = receives.map(|it| (it.peer(), false, self.counts[&(it.peer(), false, 0)].credit));
         given.chain(self.queues.iter().filter(|queue| matches!(queue.key, (_, true, 0))).map(|queue| {
             let send = &transfers[self.sorted[queue.waiting.start]];
-            let least = (queue.counts.cells + Queue::eager(net, send).1).saturating_sub(RING_CELLS as u64);
+            let least = (queue.counts.cells + Stripe::eager(net, send).1).saturating_sub(RING_CELLS as u64);
             (queue.key.0, true, if net.layout.is_eager(send.span().bytes) { least } else { u64::MAX })
         }))
     }
@@ -162,7 +162,7 @@ impl RemoteTransfers {
 /// Posts a put to the queue's peer: its source, its place, and its signal's place and value.
 type Post<'a> = dyn FnMut(Span, usize, (usize, u64)) + 'a;
 
-impl Queue {
+impl Stripe {
     /// The offset of the present message's cell, in the block that `writer` writes.
     fn cell(&self, net: &Net, writer: usize) -> usize {
         net.layout.peer_block(writer) + PEER_RING + self.counts.cells as usize % RING_CELLS * net.layout.cell_bytes

@@ -11,7 +11,7 @@ use super::prefetch::{read_ahead, walk};
 pub(super) const GRAIN: usize = 32;
 
 /// One reduction. A target may be one of the sources.
-pub(super) struct Job<'a> {
+pub(super) struct FoldArgs<'a> {
     /// By rank; at least one.
     pub sources: &'a [*const u8],
     /// By rank.
@@ -39,7 +39,7 @@ pub(super) const SCALED_SUM: u8 = 5;
 /// The job's sources and targets must be valid for its bytes, and the processor have what `E` and `HAS_AVX` call for.
 #[inline(always)]
 pub(super) unsafe fn fold<E: Element, const OP: u8, const LARGE: usize, const SMALL: usize, const HAS_AVX: bool>(
-    job: &Job<'_>,
+    job: &FoldArgs<'_>,
 ) {
     let (large, small) = (size_of::<[E::Bits; LARGE]>(), size_of::<[E::Bits; SMALL]>());
     const { assert!(GRAIN.is_multiple_of(size_of::<[E::Bits; SMALL]>())) };
@@ -66,7 +66,7 @@ pub(super) unsafe fn fold<E: Element, const OP: u8, const LARGE: usize, const SM
 }
 
 #[inline(always)]
-unsafe fn fold_tile<E: Element, const OP: u8, const N: usize>(job: &Job<'_>, offset: usize) -> [E::Bits; N] {
+unsafe fn fold_tile<E: Element, const OP: u8, const N: usize>(job: &FoldArgs<'_>, offset: usize) -> [E::Bits; N] {
     // SAFETY: passed on from the caller.
     unsafe {
         let mut total = load::<E, OP, N>(job, 0, offset);
@@ -92,7 +92,11 @@ unsafe fn fold_tile<E: Element, const OP: u8, const N: usize>(job: &Job<'_>, off
 }
 
 #[inline(always)]
-unsafe fn load<E: Element, const OP: u8, const N: usize>(job: &Job<'_>, rank: usize, offset: usize) -> [E::Wide; N] {
+unsafe fn load<E: Element, const OP: u8, const N: usize>(
+    job: &FoldArgs<'_>,
+    rank: usize,
+    offset: usize,
+) -> [E::Wide; N] {
     read_ahead::<[E::Bits; N]>(job.sources[rank], offset, job.bytes);
     // SAFETY: passed on from the caller.
     let mut term = unsafe { E::widen_tile(job.sources[rank].add(offset).cast::<[E::Bits; N]>().read_unaligned()) };

@@ -7,7 +7,7 @@ use oxccl_plan::{DataType, MAX_RANKS, Op, Plan};
 
 use super::copy::{STREAM_UNIT, Store, copy, finish_streaming};
 use super::float_mode::FloatMode;
-use super::fold::{GRAIN, Job};
+use super::fold::{FoldArgs, GRAIN};
 use super::select::{Kernel, Kernels, kernels};
 use crate::layout::LINE;
 
@@ -175,7 +175,14 @@ impl Reducer {
     unsafe fn run(&self, sources: &[*const u8], targets: &[(*mut u8, Store)], bytes: usize) {
         // SAFETY: passed on from the caller.
         unsafe {
-            (self.kernel)(&Job { sources, scales: &self.scales, ranks: self.ranks, targets, store: self.store, bytes })
+            (self.kernel)(&FoldArgs {
+                sources,
+                scales: &self.scales,
+                ranks: self.ranks,
+                targets,
+                store: self.store,
+                bytes,
+            })
         };
     }
 }

@@ -5,10 +5,10 @@ use multiversion::{inherit_target, multiversion};
 use oxccl_plan::{DataType, Op};
 
 use super::element::{self, Bf16, Element, F8E4M3, F8E5M2};
-use super::fold::{AVERAGE, GREATEST, Job, LEAST, PRODUCT, SCALED_SUM, SUM, fold};
+use super::fold::{AVERAGE, FoldArgs, GREATEST, LEAST, PRODUCT, SCALED_SUM, SUM, fold};
 
 /// Runs a job whose sources and targets are valid.
-pub(super) type Kernel = unsafe fn(&Job<'_>);
+pub(super) type Kernel = unsafe fn(&FoldArgs<'_>);
 
 /// The kernels for one instruction set.
 #[derive(Clone, Copy)]
@@ -44,7 +44,7 @@ pub(super) fn kernels() -> Kernels {
     const HAS_AVX: bool = target_cfg_f!(target_feature = "avx");
 
     #[inherit_target]
-    unsafe fn kernel<E: Element, const OP: u8, const LARGE: usize, const SMALL: usize>(job: &Job<'_>) {
+    unsafe fn kernel<E: Element, const OP: u8, const LARGE: usize, const SMALL: usize>(job: &FoldArgs<'_>) {
         // SAFETY: the job is valid, and an element is chosen only where the processor has its instructions.
         unsafe { fold::<E, OP, LARGE, SMALL, HAS_AVX>(job) }
     }

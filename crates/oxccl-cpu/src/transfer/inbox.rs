@@ -9,7 +9,7 @@ use crate::pipe::Pipe;
 use crate::presence::Presence;
 use crate::protocol::RingReader;
 use crate::tuning::PIECE_BYTES;
-use crate::windows::{Place, Windows};
+use crate::windows::{WindowPosition, Windows};
 use crate::work::Progress;
 
 pub(super) struct Inbox {
@@ -62,14 +62,14 @@ impl Inbox {
         refill: impl FnOnce(PingPongSlot, *mut u8, usize) -> bool,
     ) -> Result<Progress, Fault> {
         let Some((sent, argument)) = self.pipe.peek(&self.reader) else { return Ok(Progress::Blocked) };
-        let place = Place(argument);
+        let place = WindowPosition(argument);
         if !sent.call().is_some_and(|send| send.fits(&receive.call)) {
             let expected = receive.call.fingerprint();
             return Err(Fault::TransferMismatch { number: self.number(), sender: receive.peer(), sent, expected });
         }
         // SAFETY: the cell is this rank's, and the message has the size of the buffer.
         Ok(unsafe {
-            if place == Place::NOWHERE {
+            if place == WindowPosition::NOWHERE {
                 self.take_fragment(receive)
             } else if let Some(slot) = ping_pong.named(argument) {
                 self.unload(receive, slot, ping_pong, refill)

@@ -6,7 +6,7 @@ use crate::kernel::{Stager, Store, claim_lines, copy, copy_and_refill};
 use crate::layout::LINE;
 use crate::pipe::Pipe;
 use crate::protocol::{Cell, RingWriter};
-use crate::windows::Place;
+use crate::windows::WindowPosition;
 use crate::work::Progress;
 
 #[derive(Clone, Copy)]
@@ -107,7 +107,7 @@ impl Outbox {
         } else {
             // SAFETY: the fragment is inside the buffer, and the cell is reserved for it.
             unsafe { self.stager.copy(source, self.pipe.data(cell, fragment), fragment.bytes) };
-            self.post(cell, send, Place::NOWHERE.0);
+            self.post(cell, send, WindowPosition::NOWHERE.0);
             self.pipe.claim_next(&self.writer, fragment);
         }
         if fragment.bytes == bytes_left {
@@ -119,7 +119,7 @@ impl Outbox {
 
     fn lend(&mut self, send: &Transfer) -> Progress {
         let Some(cell) = self.writer.reserve(0, self.pipe.credit()) else { return Progress::Blocked };
-        self.post(cell, send, Place::of(&send.buffer).0);
+        self.post(cell, send, WindowPosition::of(&send.buffer).0);
         self.state = State::Lent;
         Progress::Moved
     }

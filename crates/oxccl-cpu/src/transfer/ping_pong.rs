@@ -6,7 +6,8 @@
 use crate::layout::Layout;
 use crate::tuning::{fragment_bytes, ping_pong_slots};
 
-/// Its name in a header's argument is just below [`Place::NOWHERE`](crate::windows::Place), where no place lies.
+/// Its name in a header's argument is just below [`WindowPosition::NOWHERE`](crate::windows::WindowPosition), where no
+/// place lies.
 #[derive(Clone, Copy)]
 pub(super) struct PingPongSlot {
     pub name: u64,

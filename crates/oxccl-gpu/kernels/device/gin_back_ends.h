@@ -16,7 +16,7 @@ enum BackEnd : u32 { kProxy = 2, kGda = 6, kCopyEngine = 7 };
 // thread has no atomics on a GPU's memory. A barrier counts its announcements in the last word.
 enum Cell : u64 { kCellProxied = 8, kCellShadow = 16, kCellAnnounced = 24, kCellBytes = 32 };
 
-struct Place {
+struct WindowByte {
   ncclWindow_t window;
   u64 offset;
   OXCCL_INLINE u64 encoded() const { return window ? place_in(load_invariant(u64(&window->internal.key)), offset) : 0; }
@@ -26,14 +26,14 @@ struct Signal {
   enum { kNone, kIndexed, kByAddress } kind;
   // Whether it vouches for earlier puts too.
   bool is_strong;
-  Place place;
+  WindowByte place;
   u64 addend;
 };
 
 struct Request {
   u32 kind;
   int peer;
-  Place remote, local;
+  WindowByte remote, local;
   u64 value, bytes;
   Signal signal;
   bool has_counter;
@@ -144,7 +144,7 @@ struct GdaBackEnd {
   static OXCCL_INLINE u64 registration(ncclWindow_t window, int rank) {
     return load_constant(only_here(u64(&window->internal.registrations))) + 32 * only_here(u32(rank));
   }
-  static OXCCL_INLINE bool holds(Place place, int rank, u64 bytes) {
+  static OXCCL_INLINE bool holds(WindowByte place, int rank, u64 bytes) {
     return part_at(registration(place.window, rank)).holds(place.offset, bytes);
   }
   static OXCCL_INLINE Endpoint start_of(ncclWindow_t window, int rank, bool is_local) {
@@ -174,7 +174,7 @@ struct GdaBackEnd {
         return request.piece(index, start_of(request.remote.window, peer, false),
                              copies ? start_of(request.local.window, comm.rank, true) : Endpoint{});
       }
-      Place place = signal.place;
+      WindowByte place = signal.place;
       if (settles) place = {comm.resourceWindow, sink - comm.internal.resources};
       const Endpoint there = start_of(place.window, peer, false);
       return {settles ? Work::kSettlingWrite : Work::kAdd,

@@ -28,8 +28,8 @@ OXCCL_INLINE void ncclGin_C_init(ncclGin_C* gin, unsigned mask, const ncclDevCom
 
 namespace oxccl::device {
 
-OXCCL_INLINE Signal chosen_signal(const ncclGin& gin, ncclGinSignalType type, Place place, u32 index, bool is_strong,
-                                  ncclGinSignalOp_t op, u64 value) {
+OXCCL_INLINE Signal chosen_signal(const ncclGin& gin, ncclGinSignalType type, WindowByte place, u32 index,
+                                  bool is_strong, ncclGinSignalOp_t op, u64 value) {
   const u64 addend = op == ncclGinSignalInc ? 1 : value;
   if (type == NCCL_GIN_SIGNAL_TYPE_INDEXED) return indexed_signal(gin.context(), is_strong, index, addend);
   return type == NCCL_GIN_SIGNAL_TYPE_VA ? Signal{Signal::kByAddress, is_strong, place, addend} : Signal{};

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use oxccl_bootstrap::{Failure, FailureKind, Team};
+use oxccl_bootstrap::{Failure, FailureKind, LocalComm};
 use oxccl_plan::RankSet;
 
 use super::probe::Probe;
@@ -22,8 +22,8 @@ pub(super) struct Linker<'a> {
 }
 
 /// Each rank's peers, of which only those count that name it too.
-pub(super) fn agree(team: &Team, step: &str, own: RankSet) -> Result<Vec<RankSet>, Failure> {
-    let named = team.all_gather(step, &own)?;
+pub(super) fn agree(local: &LocalComm, step: &str, own: RankSet) -> Result<Vec<RankSet>, Failure> {
+    let named = local.all_gather(step, &own)?;
     let mutual = |rank: usize| {
         (0..named.len())
             .filter(|&peer| peer == rank || named[rank].contains(peer) && named[peer].contains(rank))
@@ -44,7 +44,7 @@ impl Linker<'_> {
         peers: &mut Vec<RankSet>,
         geometry: impl Fn(bool) -> Geometry,
     ) -> Result<Offer<(Geometry, Heaps)>, Failure> {
-        let (team, stream, rank) = (self.probe.team, self.probe.stream, self.probe.team.rank());
+        let (local, stream, rank) = (self.probe.local, self.probe.stream, self.probe.local.rank());
         let stride = |geometry: &Geometry| geometry.heap_bytes().next_multiple_of(self.granularity);
         let has_pairs = |peers: &[RankSet]| peers.iter().any(|own| own.len() > 1);
         let mut loss = None;
@@ -56,19 +56,19 @@ impl Linker<'_> {
             }
             loss = heaps.complaint;
         }
-        if team.is_rack() {
+        if local.is_rack() {
             return Ok(Err(loss.unwrap_or_else(|| "the driver rules out peer access between some of the GPUs".into())));
         }
         let geometry = geometry(false);
         let second = has_pairs(peers).then(|| self.map_devices(peers, &geometry, stride(&geometry))).transpose()?;
-        let host = HostHeaps::new(self.device, team, stride(&geometry))?;
+        let host = HostHeaps::new(self.device, local, stride(&geometry))?;
         let second =
             second.filter(|_| has_pairs(peers)).map(|heaps| SecondHeaps::new(heaps, peers[rank], &host, rank, stream));
         let second = second.transpose()?;
         let heaps = Heaps::Host(host, second);
         let (_, complaint) =
-            self.probe.links(heaps.describe(geometry.0), RankSet::all(team.size()), |at| heaps.of(at))?;
-        match first_complaint(team, "check every link", complaint)? {
+            self.probe.links(heaps.describe(geometry.0), RankSet::all(local.size()), |at| heaps.of(at))?;
+        match first_complaint(local, "check every link", complaint)? {
             Some(reason) => {
                 Err(Failure::new(FailureKind::Device, Vec::new(), format!("{reason}, even through host memory")))
             }
@@ -82,21 +82,21 @@ impl Linker<'_> {
         geometry: &Geometry,
         stride: usize,
     ) -> Result<DeviceHeaps, Failure> {
-        let (team, rank) = (self.probe.team, self.probe.team.rank());
-        let mut heaps = DeviceHeaps::new(self.device, team, self.probe.stream, stride, peers[rank])?;
-        if team.size() == 1 {
+        let (local, rank) = (self.probe.local, self.probe.local.rank());
+        let mut heaps = DeviceHeaps::new(self.device, local, self.probe.stream, stride, peers[rank])?;
+        if local.size() == 1 {
             return Ok(heaps);
         }
-        let mapped = agree(team, "map heaps", heaps.mapped)?;
+        let mapped = agree(local, "map heaps", heaps.mapped)?;
         let (working, complaint) = self.probe.links(heaps.describe(geometry.0), mapped[rank], |at| heaps.of(at))?;
-        let left = agree(team, "check every link", working)?;
+        let left = agree(local, "check every link", working)?;
         if left != *peers {
-            heaps.complaint = first_complaint(team, "explain lost links", heaps.complaint.take().or(complaint))?;
+            heaps.complaint = first_complaint(local, "explain lost links", heaps.complaint.take().or(complaint))?;
             let pairs = |peers: &[RankSet]| peers.iter().map(|own| own.len() - 1).sum::<usize>() / 2;
-            let (lost, all) = (pairs(peers) - pairs(&left), team.size() * (team.size() - 1) / 2);
+            let (lost, all) = (pairs(peers) - pairs(&left), local.size() * (local.size() - 1) / 2);
             let who =
                 if pairs(&left) == 0 { "all ranks".into() } else { format!("{lost} of the {all} pairs of ranks") };
-            if let (Some(reason), 0, false) = (&heaps.complaint, rank, team.is_rack()) {
+            if let (Some(reason), 0, false) = (&heaps.complaint, rank, local.is_rack()) {
                 tracing::warn!("{reason}; {who} stage their data in host memory instead, which is slower");
             }
         }
@@ -108,15 +108,15 @@ impl Linker<'_> {
     /// further than this rank's heap it lies, or zero.
     pub fn add_multicast(&self, heaps: &mut Heaps, geometry: &Geometry, sums: bool) -> Result<u64, Failure> {
         let Heaps::Devices(multicast, heaps) = heaps else { return Ok(0) };
-        let (team, own) = (self.probe.team, heaps.of(self.probe.team.rank()));
-        let reason = match MulticastWindow::new(self.device, team, own, heaps.stride)? {
+        let (local, own) = (self.probe.local, heaps.of(self.probe.local.rank()));
+        let reason = match MulticastWindow::new(self.device, local, own, heaps.stride)? {
             Ok(window) => match self.probe.multicast(heaps.describe(geometry.0), own, window.start, sums)? {
                 None => return Ok(multicast.insert(window).start.wrapping_sub(own)),
                 Some(reason) => reason,
             },
             Err(reason) => reason,
         };
-        match (team.rank(), sums) {
+        match (local.rank(), sums) {
             (0, true) => tracing::warn!("NVLS was asked for, but multicast does not work: {reason}"),
             (0, false) => tracing::info!("multicast is not used: {reason}"),
             _ => {}

@@ -5,9 +5,9 @@ mod probe;
 
 use std::sync::Arc;
 
-use oxccl_bootstrap::{Failure, FailureKind, Team};
+use oxccl_bootstrap::{Failure, FailureKind, LocalComm};
 use oxccl_plan::net::Staging;
-use oxccl_plan::{Collective, Domain, GpuTeam, Links, MAX_RANKS, Placement, RankSet};
+use oxccl_plan::{Collective, Domain, Links, LocalGpus, MAX_RANKS, Placement, RankSet};
 use oxccl_topo::{GpuId, Machine, PeerLevel};
 use serde::{Deserialize, Serialize};
 
@@ -65,15 +65,19 @@ struct Model {
 }
 
 impl Engine {
-    /// The most ranks in a team of such devices: a block has a thread for each peer and direction.
+    /// The most ranks in a local communicator of such devices: a block has a thread for each peer and direction.
     pub fn most_ranks(device: &dyn Device) -> usize {
         MAX_RANKS.min(device.info().block_threads / 2)
     }
 
-    /// With all ranks. On an error the caller must fail the team, since its peers may be waiting. The inner error says
-    /// why a rack's GPUs cannot map one another, and is the same on all of its ranks.
-    pub fn connect(device: &Arc<dyn Device>, team: &Team, options: &Options) -> Result<Result<Self, String>, Failure> {
-        let (info, rank) = (device.info(), team.rank());
+    /// With all ranks. On an error the caller must fail the communicator, since its peers may be waiting. The inner
+    /// error says why a rack's GPUs cannot map one another, and is the same on all of its ranks.
+    pub fn connect(
+        device: &Arc<dyn Device>,
+        local: &LocalComm,
+        options: &Options,
+    ) -> Result<Result<Self, String>, Failure> {
+        let (info, rank) = (device.info(), local.rank());
         // A driver that fails when asked has no multicast to offer, and the device API reports why.
         let has_multicast = || device.multicast().is_ok_and(|found| found.is_some());
         let own = Offer {
@@ -82,15 +86,15 @@ impl Engine {
             cache_bytes: info.cache_bytes,
             runs_processes_together: info.runs_processes_together,
             peer_level: if info.shares_memory { options.peer_level } else { Some(PeerLevel::Loc) },
-            multicast: options.multicast.clone().filter(|_| team.size() > 2 && has_multicast()),
+            multicast: options.multicast.clone().filter(|_| local.size() > 2 && has_multicast()),
             needs_self_check: crate::self_check::is_due(&**device),
-            obstacle: team.is_rack().then(|| obstacle_to_fabric(&**device, team)).flatten(),
+            obstacle: local.is_rack().then(|| obstacle_to_fabric(&**device, local)).flatten(),
         };
-        let offers = team.all_gather("place ranks on GPUs", &own)?;
+        let offers = local.all_gather("place ranks on GPUs", &own)?;
         if let Some(obstacle) = offers.iter().find_map(|offer| offer.obstacle.clone()) {
             return Ok(Err(obstacle));
         }
-        let sharers = count_sharers(team, &offers)?;
+        let sharers = count_sharers(local, &offers)?;
         let (kernels, stream) = (Kernels::load(&**device)?, OwnStream::new(device)?);
         tracing::trace!("kernels are loaded");
 
@@ -101,32 +105,32 @@ impl Engine {
             .as_ref()
             .map(|placement| (placement.peers.clone(), placement.is_uneven(), placement.blocks_for_links()));
         let (allowed, is_uneven, for_links): (Vec<RankSet>, _, usize) =
-            team.broadcast("choose links", allowed.as_ref())?;
-        let mut peers = links::agree(team, "reach peers", reachable(&**device, &offers, allowed[rank])?)?;
+            local.broadcast("choose links", allowed.as_ref())?;
+        let mut peers = links::agree(local, "reach peers", reachable(&**device, &offers, allowed[rank])?)?;
 
-        let budget = Budget::take(info.uuid, team.id(), sharers, kernels.resident_blocks);
+        let budget = Budget::take(info.uuid, local.id(), sharers, kernels.resident_blocks);
         // A lone rank waits for nobody and crosses no link, so only memory bounds it.
-        let blocks = match (team.size(), sharers) {
+        let blocks = match (local.size(), sharers) {
             (1, _) => info.multiprocessors,
             (_, 1) => budget
                 .blocks
                 .max(options.min_channels.max(for_links).min(kernels.resident_blocks / 2).min(MOST_CHANNELS)),
             _ => budget.blocks,
         };
-        let channels = team.all_gather("agree on channels", &blocks.min(options.max_channels).max(1))?;
+        let channels = local.all_gather("agree on channels", &blocks.min(options.max_channels).max(1))?;
         let on = |gpu| offers.iter().filter(|offer| offer.gpu == gpu).count();
         let most_sharers = offers.iter().map(|offer| on(offer.gpu)).max().unwrap_or(1);
 
         let granularity = offers.iter().map(|offer| offer.granularity).max().unwrap_or(1);
-        let probe = Probe { device: &**device, team, stream: &stream, kernel: kernels.probe };
+        let probe = Probe { device: &**device, local, stream: &stream, kernel: kernels.probe };
         let linker = Linker { device, probe, granularity };
         let needs = Needs {
-            ranks: team.size(),
+            ranks: local.size(),
             channels: channels.into_iter().min().unwrap_or(1),
             cache: cache_share(offers.iter().map(|offer| offer.cache_bytes).min().unwrap_or(0), most_sharers),
             staging: options.staging,
             is_uneven,
-            is_rack: team.is_rack(),
+            is_rack: local.is_rack(),
         };
         let (geometry, mut heaps) = match linker.map(&mut peers, |all_map| needs.geometry(rank, all_map))? {
             Ok(mapped) => mapped,
@@ -143,25 +147,25 @@ impl Engine {
         let model = placement.map(|placement| {
             let placement = Placement { peers: peers.clone(), ..placement };
             let links = placement.links(summed_in_switch.unwrap_or_default());
-            let pcie_peers = (0..team.size()).map(|rank| placement.pcie_peers(rank)).collect();
-            let team = GpuTeam {
+            let pcie_peers = (0..local.size()).map(|rank| placement.pcie_peers(rank)).collect();
+            let local = LocalGpus {
                 placement,
                 channels: geometry.channels(),
                 memory_bandwidth: info.memory_bandwidth,
-                packets: geometry.packet_sizes(needs.cache),
+                ll: geometry.ll_sizes(needs.cache),
                 staging_bytes: geometry.staging_bytes(),
                 helpers: geometry.helpers(),
             };
-            Model { domain: team.domain(), links, pcie_peers }
+            Model { domain: local.domain(), links, pcie_peers }
         });
-        let Model { domain, links, pcie_peers } = team.broadcast("share the cost model", model.as_ref())?;
+        let Model { domain, links, pcie_peers } = local.broadcast("share the cost model", model.as_ref())?;
 
         let state = Allocation::coherent(device, geometry.state_bytes())?;
         // SAFETY: the allocation is that long, and the fill ends before it can be dropped.
         unsafe { device.fill(state.address(), 0, geometry.state_bytes(), stream.handle) }?;
         stream.synchronize()?;
-        let device_status = Arc::new(DeviceStatus::new(device, team.size())?);
-        let geometry = Geometry(layout::Team {
+        let device_status = Arc::new(DeviceStatus::new(device, local.size())?);
+        let geometry = Geometry(layout::KernelComm {
             state: state.address(),
             device_status: device_status.address(),
             ..heaps.describe(geometry.0)
@@ -194,17 +198,17 @@ impl Engine {
             releaser: Default::default(),
         };
         if offers.iter().any(|offer| offer.needs_self_check) {
-            engine.check_self(team)?;
+            engine.check_self(local)?;
         }
-        engine.count_for_lulls();
+        engine.count_for_idleness();
         Ok(Ok(engine))
     }
 }
 
-fn obstacle_to_fabric(device: &dyn Device, team: &Team) -> Option<String> {
+fn obstacle_to_fabric(device: &dyn Device, local: &LocalComm) -> Option<String> {
     let memory = device.create_coherent(device.info().granularity).map(|memory| Handle(device, memory));
-    let error = memory.and_then(|memory| memory.export_to(team)).err()?;
-    Some(format!("{} cannot export memory to the fabric: {error}", team.name_ranks([team.rank()])))
+    let error = memory.and_then(|memory| memory.export_to(local)).err()?;
+    Some(format!("{} cannot export memory to the fabric: {error}", local.name_ranks([local.rank()])))
 }
 
 /// Those of the `allowed` ranks that the driver does not rule out. A GPU that this process does not see, as in another
@@ -229,24 +233,24 @@ fn wanted_multicast(offers: &[Offer]) -> Option<Vec<Collective>> {
 }
 
 /// How many ranks are on this rank's GPU. Every rank refuses the same placements.
-fn count_sharers(team: &Team, offers: &[Offer]) -> Result<usize, Failure> {
+fn count_sharers(local: &LocalComm, offers: &[Offer]) -> Result<usize, Failure> {
     let sharers_of =
         |rank: usize| -> RankSet { (0..offers.len()).filter(|&other| offers[other].gpu == offers[rank].gpu).collect() };
     if let Some(crowd) = (0..offers.len()).map(sharers_of).find(|ranks| ranks.len() > MAX_RANKS_ON_GPU) {
-        let names = team.name_ranks(crowd.iter());
+        let names = local.name_ranks(crowd.iter());
         let message = format!("{names} are on one GPU, which takes at most {MAX_RANKS_ON_GPU} ranks of a communicator");
         return Err(Failure::new(
             FailureKind::InvalidUsage,
-            crowd.iter().map(|rank| team.world_rank(rank)).collect(),
+            crowd.iter().map(|rank| local.world_rank(rank)).collect(),
             message,
         ));
     }
     let takes_turns = |ranks: &RankSet| {
-        let process = |rank: usize| team.members()[rank].process;
+        let process = |rank: usize| local.members()[rank].process;
         ranks.iter().any(|a| !offers[a].runs_processes_together && ranks.iter().any(|b| process(a) != process(b)))
     };
-    if let Some(ranks) = (0..offers.len()).map(sharers_of).find(takes_turns).filter(|_| team.rank() == 0) {
-        let ranks = team.name_ranks(ranks.iter());
+    if let Some(ranks) = (0..offers.len()).map(sharers_of).find(takes_turns).filter(|_| local.rank() == 0) {
+        let ranks = local.name_ranks(ranks.iter());
         static ONCE: std::sync::Once = std::sync::Once::new();
         ONCE.call_once(|| {
             tracing::warn!(
@@ -255,5 +259,5 @@ fn count_sharers(team: &Team, offers: &[Offer]) -> Result<usize, Failure> {
             );
         });
     }
-    Ok(sharers_of(team.rank()).len())
+    Ok(sharers_of(local.rank()).len())
 }

@@ -1,6 +1,6 @@
 //! The checks that a link carries a kernel's writes, before anything relies on it.
 
-use oxccl_bootstrap::{Failure, Team};
+use oxccl_bootstrap::{Failure, LocalComm};
 use oxccl_plan::RankSet;
 
 use crate::driver::owned::OwnStream;
@@ -11,7 +11,7 @@ use crate::memory::first_complaint;
 /// One rank's means to check. Every method is for all ranks together.
 pub(super) struct Probe<'a> {
     pub device: &'a dyn Device,
-    pub team: &'a Team,
+    pub local: &'a LocalComm,
     pub stream: &'a OwnStream,
     pub kernel: Kernel,
 }
@@ -24,7 +24,7 @@ impl Probe<'_> {
         // SAFETY: the kernel writes only to the heaps, and ends before they can be dropped.
         unsafe { self.device.launch(&launch) }?;
         self.stream.synchronize()?;
-        self.team.barrier("write to every link")
+        self.local.barrier("write to every link")
     }
 
     fn read(&self, address: Address) -> Result<u64> {
@@ -37,20 +37,20 @@ impl Probe<'_> {
     /// went wrong with the others.
     pub fn links(
         &self,
-        shape: layout::Team,
+        shape: layout::KernelComm,
         peers: RankSet,
         heap_of: impl Fn(usize) -> Address,
     ) -> std::result::Result<(RankSet, Option<String>), Failure> {
-        self.launch(ProbeArgs { team: shape, peers: peers.words(), multicast: 0, sums: 0 })?;
-        let (team, rank, mut lost) = (self.team, self.team.rank(), [RankSet::default(); 2]);
+        self.launch(ProbeArgs { comm: shape, peers: peers.words(), multicast: 0, sums: 0 })?;
+        let (local, rank, mut lost) = (self.local, self.local.rank(), [RankSet::default(); 2]);
         for peer in peers.iter() {
             for ((at, of), lost) in [(rank, peer), (peer, rank)].into_iter().zip(&mut lost) {
                 let mark = self.read(heap_of(at) + (CONTROL_MARKS + 8 * of) as u64)?;
                 lost.0 |= u128::from(mark != of as u64 + 1) << peer;
             }
         }
-        let own = team.name_ranks([rank]);
-        let complaint = match lost.map(|lost| (!lost.is_empty()).then(|| team.name_ranks(lost.iter()))) {
+        let own = local.name_ranks([rank]);
+        let complaint = match lost.map(|lost| (!lost.is_empty()).then(|| local.name_ranks(lost.iter()))) {
             [Some(peers), _] => Some(format!("writes from {peers} to {own} are lost")),
             [None, peers] => peers.map(|peers| format!("{own} cannot read back what it wrote to {peers}")),
         };
@@ -61,29 +61,29 @@ impl Probe<'_> {
     /// same on all ranks.
     pub fn multicast(
         &self,
-        shape: layout::Team,
+        shape: layout::KernelComm,
         own_heap: Address,
         multicast: Address,
         sums: bool,
     ) -> std::result::Result<Option<String>, Failure> {
-        let (rank, ranks) = (self.team.rank(), self.team.size());
+        let (rank, ranks) = (self.local.rank(), self.local.size());
         let holds = |slot: usize, number: usize| {
             let word = self.read(own_heap + (CONTROL_BYTES + shape.staging_offset as usize + 16 * slot) as u64)?;
             Ok::<_, Failure>(word as u32 == (number as f32).to_bits())
         };
-        self.launch(ProbeArgs { team: shape, peers: [0; 2], multicast, sums: 0 })?;
+        self.launch(ProbeArgs { comm: shape, peers: [0; 2], multicast, sums: 0 })?;
         let mut fault = None;
         for peer in 0..ranks {
             if !holds(peer, peer + 1)? {
-                fault = Some(format!("a multicast store from {} is lost", self.team.name_ranks([peer])));
+                fault = Some(format!("a multicast store from {} is lost", self.local.name_ranks([peer])));
             }
         }
-        let lost = first_complaint(self.team, "check multicast", fault)?;
+        let lost = first_complaint(self.local, "check multicast", fault)?;
         if lost.is_some() || !sums {
             return Ok(lost);
         }
-        self.launch(ProbeArgs { team: shape, peers: [0; 2], multicast, sums: 1 })?;
+        self.launch(ProbeArgs { comm: shape, peers: [0; 2], multicast, sums: 1 })?;
         let is_wrong = !holds(ranks + rank, ranks * (rank + 1))?;
-        first_complaint(self.team, "check sums in the switch", is_wrong.then(|| "a sum in the switch is wrong".into()))
+        first_complaint(self.local, "check sums in the switch", is_wrong.then(|| "a sum in the switch is wrong".into()))
     }
 }

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use bytemuck::Zeroable;
 use hierarchy::Rails;
 pub use hierarchy::{COPY_SLOTS_BYTES, MAX_COPY_HOSTS};
-use oxccl_bootstrap::{Failure, FailureKind, Team};
+use oxccl_bootstrap::{Failure, FailureKind, LocalComm};
 use oxccl_plan::Call;
 use parking_lot::Mutex;
 pub use schedule::{Chunk, Schedule, Segment};
@@ -55,15 +55,15 @@ impl Engine {
     }
 
     /// With all ranks, which are on one host and have no obstacle.
-    pub fn open_copier(&mut self, team: &Team) -> std::result::Result<Copier, Failure> {
+    pub fn open_copier(&mut self, local: &LocalComm) -> std::result::Result<Copier, Failure> {
         let (program, names) = slots_program(self.device.info().block_threads);
         let reduce = self.device.load(&program, names)?[0];
         let stride = STAGING_BYTES.next_multiple_of(self.device.info().granularity);
-        let heaps = DeviceHeaps::new(&self.device, team, &self.stream, stride, self.mapped_peers)?;
-        if let Some(reason) = first_complaint(team, "map staging slots", heaps.complaint.clone())? {
+        let heaps = DeviceHeaps::new(&self.device, local, &self.stream, stride, self.mapped_peers)?;
+        if let Some(reason) = first_complaint(local, "map staging slots", heaps.complaint.clone())? {
             return Err(Failure::new(FailureKind::Device, Vec::new(), reason));
         }
-        let (rank, ranks) = (team.rank(), team.size());
+        let (rank, ranks) = (local.rank(), local.size());
         let slot_bytes = STAGING_BYTES / 2 / ranks / SLOT_ALIGNMENT * SLOT_ALIGNMENT;
         let slots = Slots { start: heaps.start(), stride, slot_bytes, rank, ranks };
         let staging = Arc::new(Mutex::new(heaps));
@@ -76,8 +76,8 @@ impl Engine {
 impl Copier {
     /// For a rank of `own_host`, where `hosts` lists equally many ranks for each, by local rank. Its slots are
     /// [`COPY_SLOTS_BYTES`] of pinned memory at `start`.
-    pub fn across(team: &Team, hosts: Vec<Vec<usize>>, own_host: usize, start: Address) -> Self {
-        let slots = Slots { rank: team.rank(), ranks: team.size(), ..Slots::default() };
+    pub fn across(local: &LocalComm, hosts: Vec<Vec<usize>>, own_host: usize, start: Address) -> Self {
+        let slots = Slots { rank: local.rank(), ranks: local.size(), ..Slots::default() };
         Self { staging: Staging::Hosts(Rails::new(hosts, own_host, start)), slots, last_barrier: 0 }
     }
 
@@ -101,7 +101,7 @@ impl Copier {
     /// # Safety
     /// `stream` must be live and in no capture, and the schedule's addresses valid until it has run.
     pub unsafe fn enqueue(&mut self, engine: &mut Engine, schedule: &Schedule, stream: Stream) -> Result<()> {
-        let (device, team) = (&*engine.device, engine.geometry.0);
+        let (device, comm) = (&*engine.device, engine.geometry.0);
         // To the order of calls, a schedule is a launch of one block.
         let finished_blocks = engine.order.launched_blocks().wrapping_add(1);
         // SAFETY: the counters are the engine's; the caller vouches for the rest.
@@ -115,23 +115,23 @@ impl Copier {
                         device.copy(device.locate(to.address), device.locate(from), to.bytes, stream)
                     }
                     Step::Reduce { own, slots, to } => {
-                        self.reduce(device, team, &schedule.call, [own, device.locate(slots)], to, stream)
+                        self.reduce(device, comm, &schedule.call, [own, device.locate(slots)], to, stream)
                     }
                     Step::Barrier => {
                         self.last_barrier = self.last_barrier.wrapping_add(1);
                         device.write_count(
                             stream,
-                            team.device_status + STATUS_BARRIER_REACHED as u64,
+                            comm.device_status + STATUS_BARRIER_REACHED as u64,
                             self.last_barrier,
                         )?;
                         device.wait_for_count(
                             stream,
-                            team.device_status + STATUS_BARRIER_OPEN as u64,
+                            comm.device_status + STATUS_BARRIER_OPEN as u64,
                             self.last_barrier,
                         )
                     }
                 })?;
-                device.write_count(stream, team.state + STATE_FINISHED_BLOCKS as u64, finished_blocks)
+                device.write_count(stream, comm.state + STATE_FINISHED_BLOCKS as u64, finished_blocks)
             })
         }
     }
@@ -139,25 +139,25 @@ impl Copier {
     unsafe fn reduce(
         &self,
         device: &dyn Device,
-        team: layout::Team,
+        comm: layout::KernelComm,
         call: &Call,
         [own, slots]: [Address; 2],
         to: Segment,
         stream: Stream,
     ) -> Result<()> {
         let Staging::OneHost { reduce: kernel, .. } = self.staging else { unreachable!("only one host reduces") };
-        let share = even_share(to.bytes, team.channels as usize).max(16 << 10);
+        let share = even_share(to.bytes, comm.channels as usize).max(16 << 10);
         let call = CollectiveArgs {
-            team,
+            comm,
             input: own,
             output: device.locate(to.address),
             segment_bytes: to.bytes as u64,
             share_bytes: share as u64,
-            senders: team.ranks,
+            senders: comm.ranks,
             reduces: 1,
             op: call.op as u32,
             data_type: call.data_type as u32,
-            plain_sum_factor: plain_sum_factor(call, team.ranks as usize),
+            plain_sum_factor: plain_sum_factor(call, comm.ranks as usize),
             ..Zeroable::zeroed()
         };
         let argument = SlotArgs { slots, slot_bytes: self.slots.slot_bytes as u64, call };
@@ -176,8 +176,8 @@ impl Copier {
     }
 
     /// With all ranks: undoes [`Self::suspend`].
-    pub fn resume(&self, engine: &Engine, team: &Team) -> std::result::Result<(), Failure> {
+    pub fn resume(&self, engine: &Engine, local: &LocalComm) -> std::result::Result<(), Failure> {
         let Staging::OneHost { staging, .. } = &self.staging else { return Ok(()) };
-        staging.lock().resume(&engine.device, team, &engine.stream)
+        staging.lock().resume(&engine.device, local, &engine.stream)
     }
 }

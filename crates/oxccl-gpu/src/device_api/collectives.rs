@@ -8,7 +8,7 @@ use super::{DevComm, OFFSET_BITS, built_in_on_device_api};
 use crate::driver::{Address, Kernel, Program, Result, Stream};
 use crate::launch::Engine;
 use crate::launch::collective::Buffer;
-use crate::layout::{CollectiveArgs, SHARE_ALIGNMENT, Team};
+use crate::layout::{CollectiveArgs, KernelComm, SHARE_ALIGNMENT};
 use crate::memory::geometry::even_share;
 
 /// A word for each rank.
@@ -19,9 +19,9 @@ const AREA_BYTES: usize = ROW_BYTES + 3 * GIN_BOX_BYTES;
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 struct GinArgs {
-    team: Team,
+    comm: KernelComm,
     call: CollectiveArgs,
-    comm: DevComm,
+    dev_comm: DevComm,
     input_place: u64,
     output_place: u64,
     areas: u64,
@@ -40,7 +40,7 @@ pub fn gin_collective_program(threads: usize, drives_queues: bool) -> Program<'s
 /// A device communicator of the library's own, and the kernel that uses it.
 pub struct GinLauncher {
     kernel: Kernel,
-    comm: DevComm,
+    dev_comm: DevComm,
     /// Its offset among the resources.
     buffer: usize,
     /// The shape of the tree that sums are made by.
@@ -55,17 +55,17 @@ impl GinLauncher {
     }
 
     /// For up to [`GIN_RANKS`](oxccl_plan::cluster::GIN_RANKS) ranks. It may wait for running kernels.
-    pub fn load(engine: &Engine, comm: DevComm, buffer: usize, layout: &HostLayout) -> Result<Self> {
+    pub fn load(engine: &Engine, dev_comm: DevComm, buffer: usize, layout: &HostLayout) -> Result<Self> {
         let (mut host_ends, mut ranks_by_host) = (0, [0; MAX_RANKS]);
         for rank in 0..layout.ranks() {
             ranks_by_host[layout.position_of(rank)] = rank as u8;
             host_ends |=
                 u64::from(layout.members(layout.host_of(rank)).last() == Some(&rank)) << layout.position_of(rank);
         }
-        let program = gin_collective_program(engine.device.info().block_threads, comm.kernel_queues > 0);
+        let program = gin_collective_program(engine.device.info().block_threads, dev_comm.kernel_queues > 0);
         Ok(Self {
             kernel: engine.device.load(&program, &["oxccl_gin_collective"])?[0],
-            comm,
+            dev_comm,
             buffer,
             host_ends,
             ranks_by_host,
@@ -74,7 +74,7 @@ impl GinLauncher {
 
     /// An input and an output, with room for an element of each rank, whose content does not matter.
     pub fn spare_rows(&self) -> [Address; 2] {
-        [0, ROW_BYTES].map(|offset| self.comm.resources + (self.buffer + offset) as u64)
+        [0, ROW_BYTES].map(|offset| self.dev_comm.resources + (self.buffer + offset) as u64)
     }
 
     /// Enqueues an alltoall, or an allreduce without scalars, that is not empty.
@@ -83,17 +83,18 @@ impl GinLauncher {
     /// The stream and the buffers must be valid until it has run. The engine's last launch must be a collective with
     /// this call's fingerprint, whose result depends on all ranks.
     pub unsafe fn enqueue(&self, engine: &mut Engine, call: &Call, buffers: [Buffer; 2], stream: Stream) -> Result<()> {
-        let ([input, output], ranks, segment_bytes) = (buffers, self.comm.ranks as usize, call.segment_bytes());
-        let share = even_share(segment_bytes, segment_bytes.div_ceil(GIN_SHARE_BYTES).min(self.comm.contexts as usize));
+        let ([input, output], ranks, segment_bytes) = (buffers, self.dev_comm.ranks as usize, call.segment_bytes());
+        let share =
+            even_share(segment_bytes, segment_bytes.div_ceil(GIN_SHARE_BYTES).min(self.dev_comm.contexts as usize));
         let reduces = call.collective.reduces();
         // In an alltoall in place, peers would overwrite segments that are yet to be sent.
         let is_overwritten = !reduces && input.address.abs_diff(output.address) < (segment_bytes * ranks) as u64;
         let place =
             |buffer: Buffer| buffer.window.map_or(0, |(slot, offset)| ((1 + slot) << OFFSET_BITS | offset) as u64);
-        let argument = |team| GinArgs {
-            team,
+        let argument = |comm| GinArgs {
+            comm,
             call: CollectiveArgs {
-                team: Team { ranks: ranks as u32, ..Team::zeroed() },
+                comm: KernelComm { ranks: ranks as u32, ..KernelComm::zeroed() },
                 input: input.address,
                 output: output.address,
                 segment_bytes: segment_bytes as u64,
@@ -104,7 +105,7 @@ impl GinLauncher {
                 data_type: call.data_type as u32,
                 ..CollectiveArgs::zeroed()
             },
-            comm: self.comm,
+            dev_comm: self.dev_comm,
             input_place: place(input),
             output_place: if is_overwritten { 0 } else { place(output) },
             areas: (self.buffer + 2 * ROW_BYTES) as u64,

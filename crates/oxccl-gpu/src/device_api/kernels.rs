@@ -9,7 +9,7 @@ use super::Descriptor;
 use crate::driver::{Address, Kernel, Launch, Program, Result, Stream};
 use crate::kernels::RANK_THREADS;
 use crate::launch::Engine;
-use crate::layout::Team;
+use crate::layout::KernelComm;
 
 macro_rules! embed {
     ($($name:literal),*) => { [$((concat!("device/", $name), include_str!(concat!("../../kernels/device/", $name)))),*] };
@@ -72,7 +72,7 @@ const BATCH: usize = 32;
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 struct RemoteArgs {
-    team: Team,
+    comm: KernelComm,
     queue: [u64; 3],
     count: u64,
     descriptors: [Descriptor; BATCH],
@@ -112,7 +112,7 @@ impl ProxyKernels {
         call.descriptors.chunks(BATCH).try_for_each(|batch| {
             let mut descriptors = [Descriptor::default(); BATCH];
             descriptors[..batch.len()].copy_from_slice(batch);
-            let argument = |team| RemoteArgs { team, queue: call.queue, count: batch.len() as u64, descriptors };
+            let argument = |comm| RemoteArgs { comm, queue: call.queue, count: batch.len() as u64, descriptors };
             // SAFETY: the argument is the kernel's; the caller vouches for the rest.
             unsafe { engine.launch(self.remote, [1, 64], call.stream, argument) }
         })

@@ -4,7 +4,7 @@ use oxccl_plan::{Algorithm, Call, DataType, MAX_RANKS, Op, Plan, Protocol, RankS
 
 use crate::driver::{Address, Kernel, Result, Stream};
 use crate::launch::Engine;
-use crate::layout::{CollectiveArgs, PacketArgs, SHARES_ONCE_MAPPED};
+use crate::layout::{CollectiveArgs, LlArgs, SHARES_ONCE_MAPPED};
 use crate::memory::geometry::{CAPTURED_SLOTS, tiled_share};
 
 const WIDEST_WAVE: usize = 64;
@@ -48,7 +48,7 @@ impl Scale {
 
 /// The kernels' `Shape`.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum PacketShape {
+pub(crate) enum LlShape {
     Concatenation,
     Reduction,
     TwoShot,
@@ -84,7 +84,7 @@ impl Engine {
     #[inline]
     pub unsafe fn enqueue(&mut self, work: &Collective, stream: Stream) -> Result<()> {
         let (arguments, blocks) = self.describe(work);
-        let argument = |team| CollectiveArgs { team, ..arguments };
+        let argument = |comm| CollectiveArgs { comm, ..arguments };
         let (most_threads, plan) = (self.device.info().block_threads, &work.plan);
         // SAFETY: each kernel gets its own argument; the caller vouches for the rest.
         unsafe {
@@ -97,11 +97,11 @@ impl Engine {
             // Only a call alone multicasts its packets. It gets a copy too, which must land before the slot is used again.
             let sends_whole = !plan.shape.split_input
                 && arguments.two_shot == 0
-                && plan.senders.contains(arguments.team.rank as usize);
+                && plan.senders.contains(arguments.comm.rank as usize);
             let is_for_all = [sends_whole, true].map(|it| it && plan.receivers.len() > 2);
             let multicast = is_for_all.map(|is_for_all| if is_for_all { self.multicast_offset } else { 0 });
-            let argument = |team| PacketArgs { multicast, ..with_hops(argument(team), plan) };
-            self.launch(self.packet_kernel(work), [blocks, threads], stream, argument)
+            let argument = |comm| LlArgs { multicast, ..with_hops(argument(comm), plan) };
+            self.launch(self.ll_kernel(work), [blocks, threads], stream, argument)
         }
     }
 
@@ -124,7 +124,7 @@ impl Engine {
         let blocks = plan.segment_bytes.div_ceil(share).max(1);
         let slice = tiled_share(share, plan.owners.len());
         let whole = if two_shot { slice } else { share };
-        let slot = if plan.protocol == Protocol::Packets {
+        let slot = if plan.protocol == Protocol::Ll {
             whole
         } else {
             whole.min(self.geometry.staging_slot_bytes(staging_slots(plan, ranks)))
@@ -140,7 +140,7 @@ impl Engine {
         let first = |ranks: RankSet| ranks.0.trailing_zeros();
         let (scale, scale_bytes) = scale.words(call);
         let arguments = CollectiveArgs {
-            team: self.geometry.0,
+            comm: self.geometry.0,
             fingerprint: call.fingerprint().0,
             input: input.address,
             output: output.address,
@@ -175,28 +175,28 @@ impl Engine {
     }
 
     #[inline]
-    fn packet_kernel(&self, work: &Collective) -> Kernel {
+    fn ll_kernel(&self, work: &Collective) -> Kernel {
         let is_whole = (work.input.address | work.output.address | work.plan.segment_bytes as u64).is_multiple_of(8);
         let kernels = &self.kernels;
-        let [ragged, whole] = match (self.packet_shape(&work.call, &work.plan), self.geometry.ranks()) {
-            (PacketShape::Any, _) => [kernels.any_packets; 2],
-            (PacketShape::TwoShot, _) => [kernels.ragged_two_shot_8, kernels.two_shot_8],
-            (PacketShape::Reduction, 2) => [kernels.ragged_reduce_2, kernels.reduce_2],
-            (PacketShape::Reduction, _) => [kernels.ragged_reduce_8, kernels.reduce_8],
-            (PacketShape::Concatenation, 2) => [kernels.ragged_concatenate_2, kernels.concatenate_2],
-            (PacketShape::Concatenation, _) => [kernels.ragged_concatenate_8, kernels.concatenate_8],
+        let [ragged, whole] = match (self.ll_shape(&work.call, &work.plan), self.geometry.ranks()) {
+            (LlShape::Any, _) => [kernels.any_ll; 2],
+            (LlShape::TwoShot, _) => [kernels.ragged_two_shot_8, kernels.two_shot_8],
+            (LlShape::Reduction, 2) => [kernels.ragged_reduce_2, kernels.reduce_2],
+            (LlShape::Reduction, _) => [kernels.ragged_reduce_8, kernels.reduce_8],
+            (LlShape::Concatenation, 2) => [kernels.ragged_concatenate_2, kernels.concatenate_2],
+            (LlShape::Concatenation, _) => [kernels.ragged_concatenate_8, kernels.concatenate_8],
         };
         if is_whole { whole } else { ragged }
     }
 
     #[inline]
-    pub(crate) fn packet_shape(&self, call: &Call, plan: &Plan) -> PacketShape {
+    pub(crate) fn ll_shape(&self, call: &Call, plan: &Plan) -> LlShape {
         let (reduces, ranks) = (plan.shape.reduces, self.geometry.ranks());
         match plan.algorithm {
-            _ if ranks > 8 || (reduces && plain_sum_factor(call, ranks) == 0.0) => PacketShape::Any,
-            Algorithm::TwoShot => PacketShape::TwoShot,
-            Algorithm::OneShot if reduces => PacketShape::Reduction,
-            Algorithm::OneShot => PacketShape::Concatenation,
+            _ if ranks > 8 || (reduces && plain_sum_factor(call, ranks) == 0.0) => LlShape::Any,
+            Algorithm::TwoShot => LlShape::TwoShot,
+            Algorithm::OneShot if reduces => LlShape::Reduction,
+            Algorithm::OneShot => LlShape::Concatenation,
         }
     }
 
@@ -240,13 +240,13 @@ fn staging_slots(plan: &Plan, ranks: usize) -> usize {
     }
 }
 
-/// Adds this rank's part in each hop of a collective in packets.
+/// Adds this rank's part in each hop of a collective in LL.
 #[inline]
-pub(crate) fn with_hops(call: CollectiveArgs, plan: &Plan) -> PacketArgs {
-    let (rank, two_shot) = (call.team.rank, call.two_shot != 0);
+pub(crate) fn with_hops(call: CollectiveArgs, plan: &Plan) -> LlArgs {
+    let (rank, two_shot) = (call.comm.rank, call.two_shot != 0);
     let (sends, receives) = (plan.senders.contains(rank as usize), plan.receivers.contains(rank as usize));
     let peers = |ranks: RankSet, applies: bool| if applies { ranks.without(rank as usize).words() } else { [0; 2] };
-    let owners = RankSet::all(call.team.ranks as usize);
+    let owners = RankSet::all(call.comm.ranks as usize);
     let step = |stride: u64| if two_shot { call.slot_bytes } else { stride as u32 };
     let (input_step, output_step) = (step(call.input_stride), step(call.output_stride));
     let sets = [
@@ -255,7 +255,7 @@ pub(crate) fn with_hops(call: CollectiveArgs, plan: &Plan) -> PacketArgs {
         peers(plan.receivers, two_shot),
         peers(if two_shot { owners } else { plan.senders }, receives && (two_shot || call.reduces == 0)),
     ];
-    PacketArgs {
+    LlArgs {
         first_targets: sets[0][0],
         first_sources: sets[1][0],
         second_targets: sets[2][0],

@@ -157,7 +157,7 @@ impl Engine {
         stream: Stream,
     ) -> Result<()> {
         let (sends, receives) = (halves.sends().into(), halves.receives().into());
-        let argument = |team| ExpertArgs { team, fingerprint, sends, receives, ..launch.arguments };
+        let argument = |comm| ExpertArgs { comm, fingerprint, sends, receives, ..launch.arguments };
         // SAFETY: the argument is the kernel's; the caller vouches for the rest.
         unsafe { self.launch(launch.kernel, [launch.blocks, self.device.info().block_threads], stream, argument) }
     }

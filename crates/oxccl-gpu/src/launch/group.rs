@@ -222,7 +222,7 @@ impl Engine {
                     self.device.keep_with_capture(stream, Box::new(slab))?;
                 }
             }
-            self.launch(kernel, shape, stream, |team| GroupArgs { team, ..arguments })
+            self.launch(kernel, shape, stream, |comm| GroupArgs { comm, ..arguments })
         }
     }
 }

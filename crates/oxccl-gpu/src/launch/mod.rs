@@ -5,7 +5,7 @@ pub mod collective;
 pub mod drain;
 pub mod experts;
 pub mod group;
-pub mod lull;
+pub mod idle;
 pub mod norm;
 pub mod one_sided;
 pub mod order;
@@ -19,7 +19,7 @@ use std::sync::mpsc::Sender;
 use std::sync::{Arc, OnceLock};
 
 use bytemuck::Pod;
-use oxccl_bootstrap::{Failure, Team};
+use oxccl_bootstrap::{Failure, LocalComm};
 use oxccl_plan::{Domain, Links, RankSet};
 use parking_lot::Mutex;
 
@@ -94,14 +94,15 @@ impl Engine {
         self.links.as_ref()
     }
 
-    /// How this rank reaches its team, as the end of a sentence about it. Empty for plain loads and stores on a host.
-    pub fn describe_links(&self, team: &Team) -> String {
-        let rack = team.is_rack().then(|| format!(", in a rack of {}", team.name_ranks(0..team.size())));
-        let means: String = match self.mapped_peers.without(team.rank()) {
+    /// How this rank reaches its local communicator, as the end of a sentence about it. Empty for plain loads and
+    /// stores on a host.
+    pub fn describe_links(&self, local: &LocalComm) -> String {
+        let rack = local.is_rack().then(|| format!(", in a rack of {}", local.name_ranks(0..local.size())));
+        let means: String = match self.mapped_peers.without(local.rank()) {
             _ if self.multicast_offset != 0 => ", using multicast".into(),
             _ if !self.through_host => String::new(),
             peers if peers.is_empty() => ", staging in host memory".into(),
-            peers => format!(", staging in host memory for all but {}", team.name_ranks(peers.iter())),
+            peers => format!(", staging in host memory for all but {}", local.name_ranks(peers.iter())),
         };
         rack.unwrap_or_default() + &means
     }
@@ -139,8 +140,8 @@ impl Engine {
     }
 
     /// With all ranks: undoes [`Self::suspend`].
-    pub fn resume(&mut self, team: &Team) -> std::result::Result<(), Failure> {
-        self.resources.heaps.lock().resume(&self.device, team, &self.stream)
+    pub fn resume(&mut self, local: &LocalComm) -> std::result::Result<(), Failure> {
+        self.resources.heaps.lock().resume(&self.device, local, &self.stream)
     }
 
     /// Makes the work that is next enqueued in `stream` wait for all that is now in `earlier`.
@@ -158,13 +159,13 @@ impl Engine {
     /// For tests: sets every channel's and p2p channel's counters as if that many calls and messages had passed.
     #[cfg(feature = "host-driver")]
     pub fn skip_sequences_to(&self, sequence: u64) -> Result<()> {
-        let team = &self.geometry.0;
-        for channel in 0..u64::from(team.channels) {
-            let state = team.state + layout::STATE_CHANNELS as u64 + channel * u64::from(team.state_bytes);
-            let area = self.resources.heaps.lock().of(team.rank as usize) + channel * u64::from(team.channel_bytes);
-            let p2p_channels = area + (layout::CONTROL_BYTES + layout::P2P_CREDIT) as u64 + u64::from(team.p2p_offset);
-            let counters = (0..=2 * u64::from(team.ranks)).map(|counter| state + 16 * counter);
-            for word in counters.chain((0..team.ranks - 1).map(|p2p| p2p_channels + u64::from(p2p * team.p2p_bytes))) {
+        let comm = &self.geometry.0;
+        for channel in 0..u64::from(comm.channels) {
+            let state = comm.state + layout::STATE_CHANNELS as u64 + channel * u64::from(comm.state_bytes);
+            let area = self.resources.heaps.lock().of(comm.rank as usize) + channel * u64::from(comm.channel_bytes);
+            let p2p_channels = area + (layout::CONTROL_BYTES + layout::P2P_CREDIT) as u64 + u64::from(comm.p2p_offset);
+            let counters = (0..=2 * u64::from(comm.ranks)).map(|counter| state + 16 * counter);
+            for word in counters.chain((0..comm.ranks - 1).map(|p2p| p2p_channels + u64::from(p2p * comm.p2p_bytes))) {
                 // SAFETY: each is a word of this rank's state or heap.
                 unsafe { self.stream.copy(word, &raw const sequence as Address, 8) }?;
             }
@@ -172,7 +173,7 @@ impl Engine {
         Ok(())
     }
 
-    /// Launches `kernel` with the argument that `argument` builds around the team.
+    /// Launches `kernel` with the argument that `argument` builds around the local communicator.
     ///
     /// # Safety
     /// The argument must be the kernel's, and `stream` live.
@@ -182,7 +183,7 @@ impl Engine {
         kernel: Kernel,
         [blocks, threads]: [usize; 2],
         stream: Stream,
-        argument: impl FnOnce(layout::Team) -> A,
+        argument: impl FnOnce(layout::KernelComm) -> A,
     ) -> Result<()> {
         let device = &*self.device;
         // SAFETY: the caller vouches for the stream and the argument; the resources outlive the kernel.
@@ -190,7 +191,8 @@ impl Engine {
             let capture = device.capture_id(stream)?;
             let times = self.device_status().launch_times();
             let timing = if capture.is_some() { times.mark_capture() } else { times.mark_launch() };
-            let argument = argument(layout::Team { is_eager: capture.is_none().into(), timing, ..self.geometry.0 });
+            let argument =
+                argument(layout::KernelComm { is_eager: capture.is_none().into(), timing, ..self.geometry.0 });
             let argument = bytemuck::bytes_of(&argument);
             let Kernels { group, parts, small_parts_2, small_parts_8, .. } = self.kernels;
             let padding_bytes = match kernel {

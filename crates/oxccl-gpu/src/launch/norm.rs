@@ -31,7 +31,7 @@ impl Engine {
                 (_, true) => self.kernels.norm_8,
                 (_, false) => self.kernels.any_norm_8,
             };
-            self.launch(kernel, grid, stream, |team| NormArgs { team, ..arguments })
+            self.launch(kernel, grid, stream, |comm| NormArgs { comm, ..arguments })
         }
     }
 
@@ -51,7 +51,7 @@ impl Engine {
             false => self.kernels.any_local_norm,
         };
         // SAFETY: the argument is the kernel's; the caller vouches for the rest.
-        unsafe { self.launch(kernel, grid, stream, |team| NormArgs { team, ..arguments }) }
+        unsafe { self.launch(kernel, grid, stream, |comm| NormArgs { comm, ..arguments }) }
     }
 
     /// Enqueues the fold of a bias, behind its allreduce.
@@ -63,26 +63,26 @@ impl Engine {
         let grid = [bias.bytes.div_ceil(16 * threads).clamp(1, self.kernels.resident_blocks), threads];
         let [output, bytes, from] = [bias.output, bias.bytes, bias.bias].map(|value| value as u64);
         let (data_type, op) = (bias.data_type as u32, bias.op as u32);
-        let argument = |team| BiasArgs { team, output, bias: from, bytes, data_type, op };
+        let argument = |comm| BiasArgs { comm, output, bias: from, bytes, data_type, op };
         // SAFETY: the argument is the kernel's; the caller vouches for the rest.
         unsafe { self.launch(self.kernels.fold_bias, grid, stream, argument) }
     }
 
-    /// The one kernel's arguments, if the tokens fit in the packet areas and it is the quicker way. All ranks decide
+    /// The one kernel's arguments, if the tokens fit in the LL areas and it is the quicker way. All ranks decide
     /// alike, since no address counts.
     fn fuse(&self, plan: &Plan, norm: &Norm, input: Address) -> Option<NormArgs> {
-        let (team, ranks, costs) = (&self.geometry.0, self.geometry.ranks(), &self.domain.costs);
+        let (comm, ranks, costs) = (&self.geometry.0, self.geometry.ranks(), &self.domain.costs);
         if !(2..=FUSED_RANKS).contains(&ranks) || norm.tokens == 0 || !norm.row_bytes().is_multiple_of(16) {
             return None;
         }
         let share = norm.tokens.div_ceil(self.geometry.channels()) * norm.row_bytes();
         let (hops, slice) = (if ranks == 2 { 1 } else { 2 }, even_share(share, ranks));
-        let fits = 2 * hops * ranks * slice <= (team.packet_area_bytes - team.headers_bytes) as usize;
+        let fits = 2 * hops * ranks * slice <= (comm.ll_area_bytes - comm.headers_bytes) as usize;
 
-        let packets = costs.packets?;
+        let ll = costs.ll?;
         let moved_bytes = 2 * plan.segment_bytes * (ranks - 1) / ranks;
         // A thread has four packs on their way at once, so it is never they that bound it.
-        let seconds = hops as f32 * packets.hop + packets.moving_seconds(moved_bytes, 0)?;
+        let seconds = hops as f32 * ll.hop + ll.moving_seconds(moved_bytes, 0)?;
         // The prediction holds one launch, which stands for the norm's.
         (fits && seconds <= self.domain.predict(plan, false)).then(|| NormArgs {
             share_bytes: share as u32,

@@ -22,7 +22,7 @@ impl Engine {
     ) -> Result<()> {
         let blocks = bytes.div_ceil(self.domain.costs.channel_bytes).clamp(1, self.geometry.channels());
         let (bytes, peer, signal, slot) = (bytes as u64, peer as u32, signal as u16, slot as u16);
-        let argument = |team| PutArgs { team, from, to, bytes, peer, signal, slot };
+        let argument = |comm| PutArgs { comm, from, to, bytes, peer, signal, slot };
         // SAFETY: the argument is the kernel's; the caller vouches for the rest.
         unsafe { self.launch(self.kernels.put, [blocks, self.device.info().block_threads], stream, argument) }
     }
@@ -33,7 +33,7 @@ impl Engine {
     /// `stream` must be live, and `signal` below [`crate::SIGNALS`].
     pub unsafe fn enqueue_wait(&mut self, counts: [u32; MAX_RANKS], signal: usize, stream: Stream) -> Result<()> {
         let call = Call::new(Collective::WaitSignal, 0, DataType::U8).fingerprint().0;
-        let argument = |team| WaitArgs { team, call, signal: signal as u64, counts };
+        let argument = |comm| WaitArgs { comm, call, signal: signal as u64, counts };
         // SAFETY: as above.
         unsafe { self.launch(self.kernels.wait, [1, RANK_THREADS], stream, argument) }
     }

@@ -5,7 +5,7 @@ use oxccl_plan::{Fingerprint, Part, Protocol};
 
 use crate::driver::Kernel;
 use crate::launch::Engine;
-use crate::launch::collective::{Collective, GroupCall, PacketShape, with_hops};
+use crate::launch::collective::{Collective, GroupCall, LlShape, with_hops};
 use crate::launch::template::Description;
 use crate::layout::{CollectiveArgs, Group, JoinedCall, PartArgs, PartEntry};
 use crate::memory::geometry::tiled_share;
@@ -13,10 +13,10 @@ use crate::memory::geometry::tiled_share;
 impl Engine {
     /// The kernel for parts that have no transfers beside them. Every kernel exchanges the same packets.
     pub(super) fn kernel_for(&self, parts: &[Part]) -> Kernel {
-        let has = |shape| parts.iter().any(|part| self.packet_shape(&part.call, &part.plan) == shape);
-        if has(PacketShape::Any) || parts.iter().any(|part| part.plan.protocol == Protocol::Staged) {
+        let has = |shape| parts.iter().any(|part| self.ll_shape(&part.call, &part.plan) == shape);
+        if has(LlShape::Any) || parts.iter().any(|part| part.plan.protocol == Protocol::Staged) {
             self.kernels.parts
-        } else if self.geometry.ranks() > 2 || has(PacketShape::TwoShot) {
+        } else if self.geometry.ranks() > 2 || has(LlShape::TwoShot) {
             self.kernels.small_parts_8
         } else {
             self.kernels.small_parts_2
@@ -49,11 +49,11 @@ impl Engine {
         for part in parts {
             let GroupCall { input, output, scale, .. } = calls[part.calls[0].0];
             let work = Collective { call: part.call, plan: part.plan, input, output, scale };
-            let (first_block, in_packets) = (part.first_channel as u64, part.plan.protocol == Protocol::Packets);
+            let (first_block, uses_ll) = (part.first_channel as u64, part.plan.protocol == Protocol::Ll);
             let arguments = CollectiveArgs { fingerprint, first_block, ..self.describe(&work).0 };
-            let shape = if in_packets { self.packet_shape(&part.call, &part.plan) as u64 } else { u64::MAX };
-            let args = description.push(&[PartArgs { packets: with_hops(arguments, &part.plan), shape }]);
-            let (joined, first_call) = (if in_packets { &part.calls[..] } else { &[] }, description.bytes());
+            let shape = if uses_ll { self.ll_shape(&part.call, &part.plan) as u64 } else { u64::MAX };
+            let args = description.push(&[PartArgs { ll: with_hops(arguments, &part.plan), shape }]);
+            let (joined, first_call) = (if uses_ll { &part.calls[..] } else { &[] }, description.bytes());
             for &(number, start) in joined {
                 let GroupCall { call, input, output, .. } = &calls[number];
                 let (start, bytes) = (start as u32, call.segment_bytes() as u32);

@@ -179,7 +179,7 @@ impl Template {
             end: task.range.end as u64,
             piece_bytes: task.piece_bytes.map(|bytes| bytes as u32),
             bucket: buckets[task.bucket],
-            in_packets: (task.protocol == Protocol::Packets).into(),
+            uses_ll: (task.protocol == Protocol::Ll).into(),
             lead_root: task.lead.map_or(0, |lead| lead.root as u32 + 1),
             lead_bytes: task.lead.map_or(0, |lead| lead.bytes as u32),
         };

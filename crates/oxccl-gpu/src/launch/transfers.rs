@@ -98,12 +98,12 @@ impl Engine {
         unsafe {
             if queued.len() <= few.transfers.len() {
                 let queues = pack(queued, &mut few.starts, &mut few.transfers);
-                let argument = |team| FewTransfers { group: TransferGroup { team, fingerprint, queues }, ..few };
+                let argument = |comm| FewTransfers { group: TransferGroup { comm, fingerprint, queues }, ..few };
                 self.launch(self.kernels.few_transfers, shape, stream, argument)
             } else {
                 let mut many = ManyTransfers::zeroed();
                 let queues = pack(queued, &mut many.starts, &mut many.transfers);
-                let argument = |team| ManyTransfers { group: TransferGroup { team, fingerprint, queues }, ..many };
+                let argument = |comm| ManyTransfers { group: TransferGroup { comm, fingerprint, queues }, ..many };
                 self.launch(self.kernels.many_transfers, shape, stream, argument)
             }
         }

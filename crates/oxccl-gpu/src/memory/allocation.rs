@@ -3,7 +3,7 @@
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
-use oxccl_bootstrap::{Failure, Team};
+use oxccl_bootstrap::{Failure, LocalComm};
 use parking_lot::Mutex;
 
 use crate::driver::owned::log_if_failed;
@@ -23,9 +23,9 @@ impl Handle<'_> {
         unsafe { self.0.export(self.1) }
     }
 
-    pub fn export_to(&self, team: &Team) -> Result<Export> {
+    pub fn export_to(&self, local: &LocalComm) -> Result<Export> {
         // SAFETY: the handle is live.
-        unsafe { Export::new(self.0, team, self.1) }
+        unsafe { Export::new(self.0, local, self.1) }
     }
 }
 
@@ -90,13 +90,13 @@ impl Range {
     /// The inner error is a peer's memory that this device cannot map, for the ranks to settle together.
     pub fn map_peers(
         &mut self,
-        team: &Team,
+        local: &LocalComm,
         own: &Export,
         lens: &[usize],
         stride: usize,
     ) -> std::result::Result<Result<()>, Failure> {
         let mut outcome = Ok(());
-        Export::share(team, "map GPU memory", Some(own), |peer, export| {
+        Export::share(local, "map GPU memory", Some(own), |peer, export| {
             if outcome.is_ok() {
                 outcome = self.import(peer * stride, lens[peer], &export);
             }

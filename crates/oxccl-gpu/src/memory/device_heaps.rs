@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use oxccl_bootstrap::{Failure, Team};
+use oxccl_bootstrap::{Failure, LocalComm};
 use oxccl_plan::{MAX_RANKS, RankSet};
 
 use crate::driver::owned::OwnStream;
@@ -32,29 +32,29 @@ impl DeviceHeaps {
     /// With all ranks. Maps the heaps of as many of `peers` as it can.
     pub fn new(
         device: &Arc<dyn Device>,
-        team: &Team,
+        local: &LocalComm,
         stream: &OwnStream,
         stride: usize,
         peers: RankSet,
     ) -> Result<Self, Failure> {
-        let range = Range::reserve(device, stride * team.size())?;
+        let range = Range::reserve(device, stride * local.size())?;
         let mut heaps = Self { range, stride, mapped: peers, complaint: None, table: None, saved: Vec::new() };
-        heaps.map(device, team)?;
-        heaps.clear(team.rank(), &**device, stream)?;
+        heaps.map(device, local)?;
+        heaps.clear(local.rank(), &**device, stream)?;
         let is_scattered = heaps.mapped.iter().any(|rank| heaps.of(rank) != heaps.start() + (rank * stride) as u64);
         heaps.table = is_scattered.then(|| Allocation::coherent(device, TABLE_BYTES)).transpose()?;
         heaps.write_table(stream)?;
-        team.barrier("clear heaps").map(|()| heaps)
+        local.barrier("clear heaps").map(|()| heaps)
     }
 
-    fn map(&mut self, device: &Arc<dyn Device>, team: &Team) -> Result<(), Failure> {
+    fn map(&mut self, device: &Arc<dyn Device>, local: &LocalComm) -> Result<(), Failure> {
         let own = Handle(&**device, device.create_coherent(self.stride)?);
-        self.range.map(team.rank() * self.stride, self.stride, &own)?;
-        Export::share(team, "map GPU memory", Some(&own.export_to(team)?), |peer, export| {
+        self.range.map(local.rank() * self.stride, self.stride, &own)?;
+        Export::share(local, "map GPU memory", Some(&own.export_to(local)?), |peer, export| {
             if self.mapped.contains(peer)
                 && let Err(error) = self.range.import(peer * self.stride, self.stride, &export)
             {
-                let [own, other] = [team.rank(), peer].map(|rank| team.name_ranks([rank]));
+                let [own, other] = [local.rank(), peer].map(|rank| local.name_ranks([rank]));
                 self.complaint.get_or_insert(format!("{own} cannot map the memory of {other}: {error}"));
                 self.mapped = self.mapped.without(peer);
             }
@@ -72,9 +72,9 @@ impl DeviceHeaps {
     }
 
     /// Tells kernels where the heaps are.
-    pub fn describe(&self, shape: layout::Team) -> layout::Team {
+    pub fn describe(&self, shape: layout::KernelComm) -> layout::KernelComm {
         let (heap, stride) = self.table.as_ref().map_or((self.start(), self.stride), |table| (table.address(), 0));
-        layout::Team { heap, heap_stride: stride as u64, ..shape }
+        layout::KernelComm { heap, heap_stride: stride as u64, ..shape }
     }
 
     fn write_table(&self, stream: &OwnStream) -> Result<(), DriverError> {
@@ -101,14 +101,14 @@ impl DeviceHeaps {
     }
 
     /// With all ranks: maps new heaps at the old addresses, with the old content.
-    pub fn resume(&mut self, device: &Arc<dyn Device>, team: &Team, stream: &OwnStream) -> Result<(), Failure> {
+    pub fn resume(&mut self, device: &Arc<dyn Device>, local: &LocalComm, stream: &OwnStream) -> Result<(), Failure> {
         self.complaint = None;
-        self.map(device, team)?;
+        self.map(device, local)?;
         self.complaint.take().map_or(Ok(()), |complaint| Err(DriverError(complaint)))?;
         let saved = std::mem::take(&mut self.saved);
         // SAFETY: the content is at most one heap long.
-        unsafe { stream.copy(self.of(team.rank()), saved.as_ptr() as Address, saved.len()) }?;
+        unsafe { stream.copy(self.of(local.rank()), saved.as_ptr() as Address, saved.len()) }?;
         self.write_table(stream)?;
-        team.barrier("restore heaps")
+        local.barrier("restore heaps")
     }
 }

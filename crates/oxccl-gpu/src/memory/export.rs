@@ -1,8 +1,9 @@
-//! How a team's ranks pass device memory to one another: by descriptors on a host, and by fabric handles in a rack.
+//! How a local communicator's ranks pass device memory to one another: by descriptors on a host, and by fabric handles
+//! in a rack.
 
 use std::os::fd::{AsFd, OwnedFd};
 
-use oxccl_bootstrap::{Failure, Team};
+use oxccl_bootstrap::{Failure, LocalComm};
 
 use crate::driver::{Device, FabricHandle, Physical, Result};
 
@@ -15,10 +16,10 @@ pub(crate) enum Export {
 impl Export {
     /// # Safety
     /// The handle must be live.
-    pub unsafe fn new(device: &dyn Device, team: &Team, physical: Physical) -> Result<Self> {
+    pub unsafe fn new(device: &dyn Device, local: &LocalComm, physical: Physical) -> Result<Self> {
         // SAFETY: the caller's promise is the same.
         unsafe {
-            match team.is_rack() {
+            match local.is_rack() {
                 true => device.export_to_fabric(physical).map(Self::Fabric),
                 false => device.export(physical).map(Self::Descriptor),
             }
@@ -34,7 +35,7 @@ impl Export {
 
     /// With all ranks: calls `each` for every other rank that gives one. It returns once all ranks have done so.
     pub fn share(
-        team: &Team,
+        local: &LocalComm,
         step: &str,
         own: Option<&Self>,
         mut each: impl FnMut(usize, Self),
@@ -44,15 +45,15 @@ impl Export {
             Some(Self::Fabric(handle)) => (None, Some(*handle)),
             None => (None, None),
         };
-        if !team.is_rack() {
-            return team.share_descriptors(step, descriptor, |peer, descriptor| {
+        if !local.is_rack() {
+            return local.share_descriptors(step, descriptor, |peer, descriptor| {
                 each(peer, Self::Descriptor(descriptor));
                 Ok(())
             });
         }
-        for (peer, handle) in team.all_gather(step, &handle)?.into_iter().enumerate() {
-            handle.filter(|_| peer != team.rank()).into_iter().for_each(|handle| each(peer, Self::Fabric(handle)));
+        for (peer, handle) in local.all_gather(step, &handle)?.into_iter().enumerate() {
+            handle.filter(|_| peer != local.rank()).into_iter().for_each(|handle| each(peer, Self::Fabric(handle)));
         }
-        team.barrier(step)
+        local.barrier(step)
     }
 }

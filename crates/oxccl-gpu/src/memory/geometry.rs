@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use bytemuck::Zeroable;
 use oxccl_plan::net::Staging;
-use oxccl_plan::{PacketSizes, SCHEDULE_STAGING_BYTES};
+use oxccl_plan::{LlSizes, SCHEDULE_STAGING_BYTES};
 
 use crate::layout::{self, *};
 
@@ -32,7 +32,7 @@ pub const MAX_BUFFERS: usize = 1024;
 /// The slots after those, for the buffers of captured calls. Such a slot's row is empty until the peers have mapped it.
 pub const CAPTURED_SLOTS: Range<usize> = MAX_WINDOWS + MAX_BUFFERS..MAX_WINDOWS + MAX_BUFFERS + 512;
 
-/// What a team's ranks have agreed on before they map their heaps.
+/// What a communicator's ranks have agreed on before they map their heaps.
 #[derive(Clone, Copy)]
 pub struct Needs {
     pub ranks: usize,
@@ -59,19 +59,19 @@ impl Needs {
         let staging =
             across_hosts.max(if self.is_uneven && !self.staging.is_wide { SCHEDULE_STAGING_BYTES } else { 0 });
         let scale = if self.is_rack { (self.channels * (self.ranks - 1)).div_ceil(MAX_P2P_CHANNELS) } else { 1 };
-        let Geometry(team) = match all_map || self.ranks == 1 {
+        let Geometry(comm) = match all_map || self.ranks == 1 {
             true => Geometry::scaled(scale, rank, self.ranks, self.channels, self.cache, staging),
             false => Geometry::in_host_memory(rank, self.ranks, self.channels, staging),
         };
-        let wide_channels = self.staging.wide_channels(team.channels as usize) as u16;
+        let wide_channels = self.staging.wide_channels(comm.channels as usize) as u16;
         let wide_area_bytes = if self.ranks > 1 { self.staging.bytes.next_multiple_of(TILE_BYTES) as u32 } else { 0 };
-        Geometry(Team { wide_channels, wide_area_bytes, ..team })
+        Geometry(KernelComm { wide_channels, wide_area_bytes, ..comm })
     }
 }
 
-/// A [`Team`] without its addresses, and the sizes that follow from it.
+/// A [`KernelComm`] without its addresses, and the sizes that follow from it.
 #[derive(Clone, Copy, Debug)]
-pub struct Geometry(pub layout::Team);
+pub struct Geometry(pub layout::KernelComm);
 
 impl Geometry {
     /// Staging fits in `cache` bytes, unless calls across hosts need staging areas of `least_staging` bytes.
@@ -83,57 +83,56 @@ impl Geometry {
     fn scaled(scale: usize, rank: usize, ranks: usize, blocks: usize, cache: usize, least_staging: usize) -> Self {
         let peers = ranks - 1;
         let channels = blocks.min(scale * MAX_P2P_CHANNELS / peers.max(1));
-        let mut team = Team::zeroed();
-        (team.rank, team.ranks, team.channels) = (rank as u32, ranks as u32, channels as u32);
-        team.state_bytes = (16 + 32 * ranks).next_multiple_of(128) as u32;
-        team.least_transfer_share = TILE_BYTES as u32;
+        let mut comm = KernelComm::zeroed();
+        (comm.rank, comm.ranks, comm.channels) = (rank as u32, ranks as u32, channels as u32);
+        comm.state_bytes = (16 + 32 * ranks).next_multiple_of(128) as u32;
+        comm.least_transfer_share = TILE_BYTES as u32;
         if peers == 0 {
-            return Self(team);
+            return Self(comm);
         }
         let p2p_channels = channels * peers;
-        let packets = round_down(scale * 4 * MIB / channels, 512).min(128 * KIB);
-        let p2p_packets = round_down(scale * MIB / p2p_channels, SHARE_ALIGNMENT).min(8 * KIB);
+        let ll = round_down(scale * 4 * MIB / channels, 512).min(128 * KIB);
+        let p2p_ll = round_down(scale * MIB / p2p_channels, SHARE_ALIGNMENT).min(8 * KIB);
         // Each chunk costs a fence, so collectives get half of the room that is left, and p2p channels the rest.
-        let spare =
-            scale * SLOT_BYTES - 2 * channels * (headers_bytes(ranks) + packets) - 4 * p2p_channels * p2p_packets;
+        let spare = scale * SLOT_BYTES - 2 * channels * (headers_bytes(ranks) + ll) - 4 * p2p_channels * p2p_ll;
         let staging_area = step_within((spare / 2).min(cache) / (2 * channels));
         let p2p_chunk = step_within((spare - 2 * channels * staging_area) / (2 * p2p_channels));
         let staging_area = staging_area.max(least_staging.next_multiple_of(TILE_BYTES));
-        team.least_transfer_share = p2p_packets.min(TILE_BYTES) as u32;
-        Self::with_slots(team, [packets, staging_area], [p2p_packets, p2p_chunk])
+        comm.least_transfer_share = p2p_ll.min(TILE_BYTES) as u32;
+        Self::with_slots(comm, [ll, staging_area], [p2p_ll, p2p_chunk])
     }
 
     /// For heaps in host memory, and at least two ranks. Its steps are short, so that one chunk's reads cross PCIe
     /// beside the next one's writes.
     pub fn in_host_memory(rank: usize, ranks: usize, most_channels: usize, least_staging: usize) -> Self {
-        let Self(team) = Self::new(rank, ranks, most_channels.min(CHANNELS_IN_HOST_MEMORY), usize::MAX, least_staging);
+        let Self(comm) = Self::new(rank, ranks, most_channels.min(CHANNELS_IN_HOST_MEMORY), usize::MAX, least_staging);
         let wanted = (ranks * HOST_SLOT_BYTES).max(least_staging.next_multiple_of(TILE_BYTES));
-        let slots = [team.packet_area_bytes - team.headers_bytes, team.staging_area_bytes.min(wanted as u32)];
-        let p2p_slots = [team.p2p_packet_bytes, team.p2p_chunk_bytes];
+        let slots = [comm.ll_area_bytes - comm.headers_bytes, comm.staging_area_bytes.min(wanted as u32)];
+        let p2p_slots = [comm.p2p_ll_bytes, comm.p2p_chunk_bytes];
         let [slots, p2p_slots] = [slots, p2p_slots].map(|sizes| sizes.map(|bytes| bytes as usize));
-        Self::with_slots(Team { is_in_host_memory: 1, ..team }, slots, p2p_slots)
+        Self::with_slots(KernelComm { is_in_host_memory: 1, ..comm }, slots, p2p_slots)
     }
 
     /// Lays out a channel, from the room for packets and for staging of its collectives and of each p2p channel.
-    fn with_slots(team: Team, [packets, staging_area]: [usize; 2], [p2p_packets, p2p_chunk]: [usize; 2]) -> Self {
-        let ranks = team.ranks as usize;
-        let packet_area = headers_bytes(ranks) + packets;
-        let p2p = P2P_CONTROL_BYTES + 4 * p2p_packets + 2 * p2p_chunk;
-        let packets_offset = (ranks * SIGNAL_BYTES).next_multiple_of(SHARE_ALIGNMENT);
-        let staging_offset = packets_offset + 2 * packet_area;
+    fn with_slots(comm: KernelComm, [ll, staging_area]: [usize; 2], [p2p_ll, p2p_chunk]: [usize; 2]) -> Self {
+        let ranks = comm.ranks as usize;
+        let ll_area = headers_bytes(ranks) + ll;
+        let p2p = P2P_CONTROL_BYTES + 4 * p2p_ll + 2 * p2p_chunk;
+        let ll_offset = (ranks * SIGNAL_BYTES).next_multiple_of(SHARE_ALIGNMENT);
+        let staging_offset = ll_offset + 2 * ll_area;
         let p2p_offset = staging_offset + 2 * staging_area;
-        Self(Team {
+        Self(KernelComm {
             channel_bytes: (p2p_offset + (ranks - 1) * p2p) as u32,
-            packets_offset: packets_offset as u32,
-            packet_area_bytes: packet_area as u32,
+            ll_offset: ll_offset as u32,
+            ll_area_bytes: ll_area as u32,
             headers_bytes: headers_bytes(ranks) as u32,
             staging_offset: staging_offset as u32,
             staging_area_bytes: staging_area as u32,
             p2p_offset: p2p_offset as u32,
             p2p_bytes: p2p as u32,
-            p2p_packet_bytes: p2p_packets as u32,
+            p2p_ll_bytes: p2p_ll as u32,
             p2p_chunk_bytes: p2p_chunk as u32,
-            ..team
+            ..comm
         })
     }
 
@@ -171,14 +170,14 @@ impl Geometry {
     }
 
     /// The data that a channel's packets carry from one rank to another in a call; two-shot halves it.
-    pub fn packet_slot_bytes(&self) -> usize {
-        round_down((self.0.packet_area_bytes - self.0.headers_bytes) as usize / 2 / self.ranks(), 2 * SHARE_ALIGNMENT)
+    pub fn ll_slot_bytes(&self) -> usize {
+        round_down((self.0.ll_area_bytes - self.0.headers_bytes) as usize / 2 / self.ranks(), 2 * SHARE_ALIGNMENT)
     }
 
-    /// What the cost model needs to know of the packet slots, for a rank with `cache` bytes.
-    pub fn packet_sizes(&self, cache: usize) -> PacketSizes {
+    /// What the cost model needs to know of the LL slots, for a rank with `cache` bytes.
+    pub fn ll_sizes(&self, cache: usize) -> LlSizes {
         // Flags double the data, and there are two areas. The caller's buffers need the other half of the cache.
-        PacketSizes { slot_bytes: self.packet_slot_bytes(), round_bytes: 1024, cached_bytes: cache / 8 }
+        LlSizes { slot_bytes: self.ll_slot_bytes(), round_bytes: 1024, cached_bytes: cache / 8 }
     }
 
     /// The size of each slot when a staging area is cut into `slots`: whole tiles if possible.
@@ -236,9 +235,9 @@ mod tests {
             {
                 let pages = |bytes: usize| bytes.next_multiple_of(2 * MIB);
                 assert!(pages(geometry.heap_bytes()) + pages(geometry.state_bytes()) <= 32 * MIB, "{geometry:?}");
-                assert!(geometry.packet_slot_bytes() >= 2 * SHARE_ALIGNMENT, "{geometry:?}");
+                assert!(geometry.ll_slot_bytes() >= 2 * SHARE_ALIGNMENT, "{geometry:?}");
                 assert!(geometry.staging_slot_bytes(ranks) >= SHARE_ALIGNMENT, "{geometry:?}");
-                assert!(geometry.0.p2p_chunk_bytes > 0 && geometry.0.p2p_packet_bytes > 0, "{geometry:?}");
+                assert!(geometry.0.p2p_chunk_bytes > 0 && geometry.0.p2p_ll_bytes > 0, "{geometry:?}");
             }
         }
     }
@@ -256,9 +255,9 @@ mod tests {
             };
             let geometry = needs.geometry(0, true);
             assert!(geometry.channels() == channels && geometry.heap_bytes() <= 264 * MIB, "{geometry:?}");
-            assert!(geometry.packet_slot_bytes() >= 2 * SHARE_ALIGNMENT, "{geometry:?}");
+            assert!(geometry.ll_slot_bytes() >= 2 * SHARE_ALIGNMENT, "{geometry:?}");
             assert!(geometry.staging_slot_bytes(ranks) >= SHARE_ALIGNMENT, "{geometry:?}");
-            assert!(geometry.0.p2p_chunk_bytes > 0 && geometry.0.p2p_packet_bytes > 0, "{geometry:?}");
+            assert!(geometry.0.p2p_chunk_bytes > 0 && geometry.0.p2p_ll_bytes > 0, "{geometry:?}");
         }
     }
 

@@ -5,7 +5,7 @@
 
 use std::sync::Arc;
 
-use oxccl_bootstrap::{Failure, Team};
+use oxccl_bootstrap::{Failure, LocalComm};
 use oxccl_os::SharedMemory;
 use oxccl_plan::{MAX_RANKS, RankSet};
 
@@ -35,21 +35,21 @@ pub struct SecondHeaps {
     heaps: DeviceHeaps,
     /// The ranks with which this one uses them.
     peers: RankSet,
-    /// What [`layout::Team::links`] points to.
+    /// What [`layout::KernelComm::links`] points to.
     table: Allocation,
 }
 
 impl HostHeaps {
     /// With all ranks. Each heap lies on the NUMA node of the GPU that polls and reads it.
-    pub fn new(device: &Arc<dyn Device>, team: &Team, stride: usize) -> Result<Self, Failure> {
-        let memory = team.share_memory("share staging memory", stride * team.size())?;
-        let own = team.rank() * stride..(team.rank() + 1) * stride;
+    pub fn new(device: &Arc<dyn Device>, local: &LocalComm, stride: usize) -> Result<Self, Failure> {
+        let memory = local.share_memory("share staging memory", stride * local.size())?;
+        let own = local.rank() * stride..(local.rank() + 1) * stride;
         if let Some(Err(error)) = oxccl_topo::numa_node(&device.info().bus_id).map(|node| memory.prefer_node(own, node))
         {
             tracing::debug!("cannot place the staging memory beside the GPU: {error}");
         }
         // Pinning gives every page its place.
-        team.barrier("place staging memory")?;
+        local.barrier("place staging memory")?;
         // SAFETY: the mapping is whole pages, and is unpinned before it is unmapped.
         let start = unsafe { device.pin(memory.as_ptr().cast(), memory.len()) }?;
         Ok(Self { device: device.clone(), memory, start, stride })
@@ -107,12 +107,12 @@ impl Heaps {
     }
 
     /// Tells kernels where the heaps are.
-    pub fn describe(&self, shape: layout::Team) -> layout::Team {
+    pub fn describe(&self, shape: layout::KernelComm) -> layout::KernelComm {
         match self {
             Self::Devices(_, heaps) => heaps.describe(shape),
             Self::Host(host, second) => {
                 let links = second.as_ref().map_or(0, |second| second.table.address());
-                layout::Team { heap: host.start, heap_stride: host.stride as u64, links, ..shape }
+                layout::KernelComm { heap: host.start, heap_stride: host.stride as u64, links, ..shape }
             }
         }
     }
@@ -143,16 +143,16 @@ impl Heaps {
     }
 
     /// With all ranks: undoes [`Self::suspend`]. What graphs have captured stays right.
-    pub fn resume(&mut self, device: &Arc<dyn Device>, team: &Team, stream: &OwnStream) -> Result<(), Failure> {
+    pub fn resume(&mut self, device: &Arc<dyn Device>, local: &LocalComm, stream: &OwnStream) -> Result<(), Failure> {
         match self {
             Self::Devices(multicast, heaps) => {
-                heaps.resume(device, team, stream)?;
+                heaps.resume(device, local, stream)?;
                 let Some(multicast) = multicast else { return Ok(()) };
-                Ok(multicast.bind_again(device, team, heaps.of(team.rank()))?.map_err(DriverError)?)
+                Ok(multicast.bind_again(device, local, heaps.of(local.rank()))?.map_err(DriverError)?)
             }
             Self::Host(host, Some(second)) => {
-                second.heaps.resume(device, team, stream)?;
-                Ok(second.write_table(host, team.rank(), stream)?)
+                second.heaps.resume(device, local, stream)?;
+                Ok(second.write_table(host, local.rank(), stream)?)
             }
             Self::Host(_, None) => Ok(()),
         }

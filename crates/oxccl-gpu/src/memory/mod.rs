@@ -10,9 +10,9 @@ pub mod launch_times;
 pub mod multicast;
 pub mod pinned;
 
-use oxccl_bootstrap::{Failure, Team};
+use oxccl_bootstrap::{Failure, LocalComm};
 
 /// With all ranks: the complaint of the lowest rank that has one.
-pub fn first_complaint(team: &Team, step: &str, own: Option<String>) -> Result<Option<String>, Failure> {
-    Ok(team.all_gather(step, &own)?.into_iter().flatten().next())
+pub fn first_complaint(local: &LocalComm, step: &str, own: Option<String>) -> Result<Option<String>, Failure> {
+    Ok(local.all_gather(step, &own)?.into_iter().flatten().next())
 }

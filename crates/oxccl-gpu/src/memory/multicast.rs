@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use oxccl_bootstrap::{Failure, Team};
+use oxccl_bootstrap::{Failure, LocalComm};
 
 use crate::driver::owned::log_if_failed;
 use crate::driver::{Address, Device, DriverError, Physical, Result};
@@ -41,9 +41,9 @@ type Outcome<T> = std::result::Result<std::result::Result<T, String>, Failure>;
 
 /// Leaves the function with the first complaint of any rank.
 macro_rules! on_all {
-    ($team:expr, $step:literal, $outcome:expr) => {{
+    ($local:expr, $step:literal, $outcome:expr) => {{
         let outcome: Result<_> = $outcome;
-        match first_complaint($team, $step, outcome.as_ref().err().map(ToString::to_string))? {
+        match first_complaint($local, $step, outcome.as_ref().err().map(ToString::to_string))? {
             Some(complaint) => return Ok(Err(complaint)),
             None => outcome?,
         }
@@ -51,14 +51,14 @@ macro_rules! on_all {
 }
 
 impl MulticastWindow {
-    /// With all ranks of `team`, each on a GPU of its own.
-    pub fn new(device: &Arc<dyn Device>, team: &Team, address: Address, len: usize) -> Outcome<Self> {
-        let (object, offset) = match Object::bind(device, team, address, len)? {
+    /// With all ranks of `local`, each on a GPU of its own.
+    pub fn new(device: &Arc<dyn Device>, local: &LocalComm, address: Address, len: usize) -> Outcome<Self> {
+        let (object, offset) = match Object::bind(device, local, address, len)? {
             Ok(bound) => bound,
             Err(reason) => return Ok(Err(reason)),
         };
         let map = |mut range: Range| object.map_in(&mut range).map(|()| range);
-        let range = on_all!(team, "map a multicast object", Range::reserve(device, object.bound_bytes).and_then(map));
+        let range = on_all!(local, "map a multicast object", Range::reserve(device, object.bound_bytes).and_then(map));
         Ok(Ok(Self { start: range.start + offset as u64, range, object: Some(object), len }))
     }
 
@@ -69,12 +69,12 @@ impl MulticastWindow {
     }
 
     /// With all ranks: makes the address stand for new memory of the same shape.
-    pub(crate) fn bind_again(&mut self, device: &Arc<dyn Device>, team: &Team, address: Address) -> Outcome<()> {
-        let object = match Object::bind(device, team, address, self.len)? {
+    pub(crate) fn bind_again(&mut self, device: &Arc<dyn Device>, local: &LocalComm, address: Address) -> Outcome<()> {
+        let object = match Object::bind(device, local, address, self.len)? {
             Ok((object, _)) => self.object.insert(object),
             Err(reason) => return Ok(Err(reason)),
         };
-        on_all!(team, "map a multicast object", object.map_in(&mut self.range));
+        on_all!(local, "map a multicast object", object.map_in(&mut self.range));
         Ok(Ok(()))
     }
 }
@@ -85,14 +85,14 @@ impl Object {
     }
 
     /// With all ranks. Gives the offset of `address` in the object too.
-    fn bind(device: &Arc<dyn Device>, team: &Team, address: Address, len: usize) -> Outcome<(Self, usize)> {
+    fn bind(device: &Arc<dyn Device>, local: &LocalComm, address: Address, len: usize) -> Outcome<(Self, usize)> {
         let multicast = device.multicast()?;
         let backing = device.find_physical(address)?.map(|backing| (Handle(&**device, backing.physical), backing));
         let place = backing
             .as_ref()
             .filter(|_| multicast.is_some())
             .map(|(_, at)| ((address - at.start) as usize, len, at.len));
-        let places: Option<Vec<_>> = team.all_gather("size a multicast object", &place)?.into_iter().collect();
+        let places: Option<Vec<_>> = local.all_gather("size a multicast object", &place)?.into_iter().collect();
         let (Some(multicast), Some((memory, _)), Some(places)) = (multicast, backing, places) else {
             return Ok(Err("a rank's GPU has no multicast, or its buffer is not from ncclMemAlloc".into()));
         };
@@ -105,22 +105,22 @@ impl Object {
 
         let hold = |handle| Object { device: device.clone(), handle, bound_bytes: 0 };
         let created =
-            (team.rank() == 0).then(|| multicast.create(team.size(), bytes, team.is_rack()).map(hold)).transpose();
-        let object = on_all!(team, "create a multicast object", created);
+            (local.rank() == 0).then(|| multicast.create(local.size(), bytes, local.is_rack()).map(hold)).transpose();
+        let object = on_all!(local, "create a multicast object", created);
         // SAFETY: the handle is live.
-        let export = object.as_ref().map(|object| unsafe { Export::new(&**device, team, object.handle) }).transpose();
-        let export = on_all!(team, "export a multicast object", export);
+        let export = object.as_ref().map(|object| unsafe { Export::new(&**device, local, object.handle) }).transpose();
+        let export = on_all!(local, "export a multicast object", export);
         let mut object = object.ok_or_else(|| DriverError("rank 0 has shared no multicast object".into()));
-        Export::share(team, "share a multicast object", export.as_ref(), |_, export| {
+        Export::share(local, "share a multicast object", export.as_ref(), |_, export| {
             object = export.import(&**device).map(hold);
         })?;
-        let mut object = on_all!(team, "import a multicast object", object);
+        let mut object = on_all!(local, "import a multicast object", object);
         // Binding waits until every device has been added, so a rank that fails to must stop the others first.
         // SAFETY: the handle is live.
-        on_all!(team, "join a multicast object", unsafe { multicast.add_device(object.handle) });
+        on_all!(local, "join a multicast object", unsafe { multicast.add_device(object.handle) });
         // SAFETY: both handles are live, and of at least that many bytes.
         let bound = unsafe { multicast.bind(object.handle, memory.1, bytes) }.map(|()| object.bound_bytes = bytes);
-        on_all!(team, "bind a multicast object", bound);
+        on_all!(local, "bind a multicast object", bound);
         Ok(Ok((object, offset)))
     }
 }

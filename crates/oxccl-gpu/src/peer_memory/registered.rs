@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use crate::driver::owned::{OwnStream, log_if_failed};
 use crate::driver::{Address, Device, DriverError, Extent, Reaped, Result, unless_exiting};
 use crate::launch::drain::poll;
-use crate::launch::lull::drop_in_lull;
+use crate::launch::idle::drop_when_idle;
 use crate::launch::{Engine, Resources};
 use crate::layout::VIEW_NEEDS_CHECK;
 use crate::memory::allocation::{Handle, Range};
@@ -79,7 +79,7 @@ pub struct PeerBuffer {
 
 impl Drop for PeerBuffer {
     fn drop(&mut self) {
-        self.opened.take().into_iter().for_each(|opened| drop_in_lull(Box::new(opened)));
+        self.opened.take().into_iter().for_each(|opened| drop_when_idle(Box::new(opened)));
     }
 }
 

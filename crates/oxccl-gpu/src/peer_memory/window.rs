@@ -1,6 +1,6 @@
 //! Windows: memory of which every rank has a part and maps all the others, so that calls on it need no staging.
 
-use oxccl_bootstrap::{Failure, Team};
+use oxccl_bootstrap::{Failure, LocalComm};
 
 use super::flat::{self, Flat};
 use crate::driver::{self, Address, Backing, Device};
@@ -22,7 +22,7 @@ impl Engine {
     /// be shared, and is the same on all ranks.
     pub fn share_window(
         &mut self,
-        team: &Team,
+        local: &LocalComm,
         slot: usize,
         address: Address,
         len: usize,
@@ -31,44 +31,44 @@ impl Engine {
             return Ok(Err("the GPUs do not map one another's memory".into()));
         }
         let device = self.device.clone();
-        let buffer = format!("the buffer of rank {}", team.world_rank(team.rank()));
+        let buffer = format!("the buffer of rank {}", local.world_rank(local.rank()));
         let exported = match find_backing(&*device, address, len)? {
-            Some((own, backing)) => match own.export_to(team) {
+            Some((own, backing)) => match own.export_to(local) {
                 Ok(export) => Ok((own, backing, export)),
                 Err(error) => Err(format!("{buffer} cannot be exported: {error}")),
             },
             None => Err(format!("{buffer} is not within one allocation from ncclMemAlloc")),
         };
         let place = exported.as_ref().map(|(_, at, _)| (at.len, address - at.start)).map_err(Clone::clone);
-        let places: Result<(Vec<_>, Vec<_>), _> = team.all_gather("size a window", &place)?.into_iter().collect();
+        let places: Result<(Vec<_>, Vec<_>), _> = local.all_gather("size a window", &place)?.into_iter().collect();
         let ((lens, offsets), (own, backing, export)) = match places.and_then(|places| Ok((places, exported?))) {
             Ok(found) => found,
             Err(reason) => return Ok(Err(reason)),
         };
 
-        let (longest, offset) = (lens.iter().copied().max().unwrap_or_default(), offsets[team.rank()]);
+        let (longest, offset) = (lens.iter().copied().max().unwrap_or_default(), offsets[local.rank()]);
         // AMD's GPUs run no kernel of NVIDIA's, and some releases of ROCm refuse unlike mappings in one reservation.
         let is_amd = device.info().architecture.starts_with("gfx");
-        let needs_arena = team.size() > 1 && !is_amd && offsets.iter().all(|&other| other == offset);
-        let flat = needs_arena.then(|| flat::reserve(&device, team.size(), longest)).and_then(|reserved| {
+        let needs_arena = local.size() > 1 && !is_amd && offsets.iter().all(|&other| other == offset);
+        let flat = needs_arena.then(|| flat::reserve(&device, local.size(), longest)).and_then(|reserved| {
             let with_own = reserved.and_then(|(mut range, stride)| {
-                range.map(team.rank() * stride, backing.len, &own).map(|()| (range, stride))
+                range.map(local.rank() * stride, backing.len, &own).map(|()| (range, stride))
             });
             with_own.inspect_err(|error| tracing::info!("NVIDIA's kernels cannot reach a window's peers: {error}")).ok()
         });
         let (flat, mut range, stride) = match flat {
             Some((range, stride)) => (Some(Flat { base: range.start + offset, stride }), range, stride),
             None => {
-                let alone = (team.size() == 1).then_some(Flat { base: address, stride: flat::LEAST_STRIDE });
-                (alone, Range::reserve(&device, longest * team.size())?, longest)
+                let alone = (local.size() == 1).then_some(Flat { base: address, stride: flat::LEAST_STRIDE });
+                (alone, Range::reserve(&device, longest * local.size())?, longest)
             }
         };
-        let complaint = range.map_peers(team, &export, &lens, stride)?.err().map(|error| error.0);
-        if let Some(complaint) = first_complaint(team, "map a window", complaint)? {
+        let complaint = range.map_peers(local, &export, &lens, stride)?.err().map(|error| error.0);
+        if let Some(complaint) = first_complaint(local, "map a window", complaint)? {
             return Ok(Err(complaint));
         }
-        let starts: Vec<_> = (0..team.size()).map(|peer| range.at(peer * stride) + offsets[peer]).collect();
-        let views = team.all_gather("locate a window", &starts)?.iter().map(|starts| starts[team.rank()]).collect();
+        let starts: Vec<_> = (0..local.size()).map(|peer| range.at(peer * stride) + offsets[peer]).collect();
+        let views = local.all_gather("locate a window", &starts)?.iter().map(|starts| starts[local.rank()]).collect();
         self.write_views(slot, views)?;
         self.stream.synchronize()?;
         Ok(Ok(PeerWindow { starts, flat, _range: range }))

@@ -96,7 +96,7 @@ impl Schedules {
     /// The plan of a call that is better on a schedule than by hand-written code. Its cap on blocks has no say.
     pub fn choose(&self, call: &Call) -> Option<ScheduledPlan> {
         let direct = self.domain.plan(call);
-        if direct.protocol == Protocol::Packets {
+        if direct.protocol == Protocol::Ll {
             return None;
         }
         let plan = self.cheapest(call)?;

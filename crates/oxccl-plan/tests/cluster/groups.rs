@@ -76,7 +76,7 @@ fn a_fingerprint_tells_groups_apart() {
 }
 
 fn gpus() -> Selector {
-    let packets = oxccl_plan::PacketCosts {
+    let ll = oxccl_plan::LlCosts {
         hop: 1e-6,
         byte: 1e-11,
         serial_byte: 1e-10,
@@ -85,7 +85,7 @@ fn gpus() -> Selector {
         round_bytes: 1024,
     };
     let domain = crate::domain(4);
-    let costs = oxccl_plan::Costs { packets: Some(packets), ..domain.costs };
+    let costs = oxccl_plan::Costs { ll: Some(ll), ..domain.costs };
     Selector::new(
         oxccl_plan::cluster::Cluster::of_host(oxccl_plan::Domain { channels: 16, costs, ..domain }),
         Default::default(),

@@ -30,7 +30,7 @@ fn domain(ranks: usize) -> Domain {
         reduced_byte: 0.0,
         channel_bytes: 1 << 14,
         zero_copy_bytes: 0,
-        packets: None,
+        ll: None,
     };
     Domain { ranks, channels: 32, helpers: 0, staging_bytes: 1 << 20, costs }
 }

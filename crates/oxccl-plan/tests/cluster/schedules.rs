@@ -1,7 +1,7 @@
 //! Schedules on whole and broken machines are proved, and the same for everyone who searches.
 
 use oxccl_plan::cluster::Cluster;
-use oxccl_plan::{AlgorithmFilter, Call, Collective, DataType, GpuTeam, Op, PacketSizes, Path, Placement, Selector};
+use oxccl_plan::{AlgorithmFilter, Call, Collective, DataType, LlSizes, LocalGpus, Op, Path, Placement, Selector};
 use oxccl_topo::{GpuId, Machine, PeerLevel};
 
 use crate::{COLLECTIVES, call};
@@ -9,10 +9,9 @@ use crate::{COLLECTIVES, call};
 fn selector(machine: &Machine, gpus: &[usize], level: Option<PeerLevel>, in_switch: &[Collective]) -> Selector {
     let placement = Placement::new(machine, gpus.iter().map(|&gpu| GpuId(gpu)).collect(), level);
     let links = placement.links(in_switch.into());
-    let packets = PacketSizes { slot_bytes: 8 << 10, round_bytes: 1024, cached_bytes: 4 << 20 };
-    let team =
-        GpuTeam { placement, channels: 32, helpers: 0, memory_bandwidth: 2e12, packets, staging_bytes: 256 << 10 };
-    Selector::new(Cluster::of_host(team.domain()), AlgorithmFilter::default()).with_links(links)
+    let ll = LlSizes { slot_bytes: 8 << 10, round_bytes: 1024, cached_bytes: 4 << 20 };
+    let local = LocalGpus { placement, channels: 32, helpers: 0, memory_bandwidth: 2e12, ll, staging_bytes: 256 << 10 };
+    Selector::new(Cluster::of_host(local.domain()), AlgorithmFilter::default()).with_links(links)
 }
 
 #[test]

@@ -6,7 +6,7 @@
 //! sends again what the other lacks. A put may be written twice, but only while its signal has not been given.
 
 mod backlog;
-mod leg;
+mod subflow;
 
 use std::io;
 use std::sync::Arc;
@@ -14,10 +14,10 @@ use std::time::{Duration, Instant};
 
 use oxccl_bootstrap::ControlPlane;
 use oxccl_os::Alarm;
-use oxccl_transport::{Error, Header, Progress, Route, Stream, Transport};
+use oxccl_transport::{Error, Header, NicRoute, Progress, Stream, Transport};
 
 use self::backlog::Backlog;
-use self::leg::{Arrivals, CONFIRM, HELLO, Leg, RESUME, miscount};
+use self::subflow::{Arrivals, CONFIRM, HELLO, RESUME, Subflow, miscount};
 use crate::receiver::Receiver;
 use crate::routes::{Path, Routes};
 
@@ -50,9 +50,9 @@ struct Trouble {
 
 pub struct Failover {
     /// The path in use, one that is to follow once that has been given up, and those that are being tried.
-    active: Option<Leg>,
-    next: Option<Leg>,
-    candidates: Vec<Leg>,
+    active: Option<Subflow>,
+    next: Option<Subflow>,
+    candidates: Vec<Subflow>,
     /// How many moves the lower rank has decided on.
     generation: u64,
     /// For the higher rank during a move: how many messages the lower has.
@@ -109,19 +109,19 @@ impl Failover {
     }
 
     /// Lower is better.
-    fn order_of(&self, leg: &Leg) -> usize {
-        self.paths.iter().position(|&path| path == leg.path).unwrap_or(self.paths.len())
+    fn order_of(&self, subflow: &Subflow) -> usize {
+        self.paths.iter().position(|&path| path == subflow.path).unwrap_or(self.paths.len())
     }
 
-    fn open(&self, stream: Stream, nic: Option<usize>) -> Result<Leg, (String, io::Error)> {
+    fn open(&self, stream: Stream, nic: Option<usize>) -> Result<Subflow, (String, io::Error)> {
         let Context { plane, transport, routes } = &self.context;
-        let route = Route { peer: self.peer, nic: nic.unwrap_or(0) };
+        let route = NicRoute { peer: self.peer, nic: nic.unwrap_or(0) };
         let (transport, path, port) = match nic {
             Some(nic) => (Some(transport), Path::Nic(nic), transport.describe(route)),
             None => (routes.sockets.as_ref(), routes.path_of(&stream), routes.describe(plane.rank(), &stream)),
         };
         match transport.ok_or_else(|| io::Error::other("TCP is forbidden")).and_then(|it| it.open(stream, route)) {
-            Ok(connection) => Ok(Leg::new(connection, path, port)),
+            Ok(connection) => Ok(Subflow::new(connection, path, port)),
             Err(error) => Err((port, error)),
         }
     }
@@ -130,7 +130,7 @@ impl Failover {
     pub fn add_first(&mut self, stream: Stream) {
         if self.generation == 0 {
             match self.open(stream, self.context.routes.nics.map(|nics| self.rail % nics)) {
-                Ok(leg) => (self.active, self.is_open) = (Some(leg), true),
+                Ok(subflow) => (self.active, self.is_open) = (Some(subflow), true),
                 Err((port, error)) => self.note_trouble(port, Some(error)),
             }
             self.try_a_path();
@@ -139,16 +139,16 @@ impl Failover {
 
     /// Takes a stream that either end has dialled in order to try a path.
     pub fn add_spare(&mut self, stream: Stream, nic: Option<usize>) {
-        if let Ok(mut leg) = self.open(stream, nic) {
-            leg.tell(HELLO, self.trouble.is_some().into(), self.generation);
-            self.candidates.push(leg);
+        if let Ok(mut subflow) = self.open(stream, nic) {
+            subflow.tell(HELLO, self.trouble.is_some().into(), self.generation);
+            self.candidates.push(subflow);
         }
     }
 
     /// Whether the path in use can send from registered GPU memory.
     pub fn reaches_gpu(&self) -> bool {
-        let reaches = |nic| self.context.transport.reaches_gpu(Route { peer: self.peer, nic });
-        self.active.as_ref().is_some_and(|leg| matches!(leg.path, Path::Nic(nic) if reaches(nic)))
+        let reaches = |nic| self.context.transport.reaches_gpu(NicRoute { peer: self.peer, nic });
+        self.active.as_ref().is_some_and(|subflow| matches!(subflow.path, Path::Nic(nic) if reaches(nic)))
     }
 
     /// As [`Connection::send`](oxccl_transport::Connection::send).
@@ -166,15 +166,15 @@ impl Failover {
 
     /// Sees whether the path in use has stopped, and tries others if it is time. Says whether a poll is needed.
     pub fn look(&mut self) -> bool {
-        if let Some(leg) = self.active.as_mut().filter(|_| self.next.is_none()) {
+        if let Some(subflow) = self.active.as_mut().filter(|_| self.next.is_none()) {
             // One look may fall between a probe and its answer.
-            let is_stuck = leg.connection.is_stuck();
-            match (std::mem::replace(&mut self.was_stuck, is_stuck) && is_stuck).then(|| leg.port.clone()) {
+            let is_stuck = subflow.connection.is_stuck();
+            match (std::mem::replace(&mut self.was_stuck, is_stuck) && is_stuck).then(|| subflow.port.clone()) {
                 Some(port) => self.note_trouble(port, Some(io::Error::other("the peer's host does not answer"))),
                 None => self.trouble = None,
             }
         }
-        self.candidates.retain(|leg| leg.opened_at.elapsed() < TRIAL);
+        self.candidates.retain(|subflow| subflow.opened_at.elapsed() < TRIAL);
         self.try_a_path();
         self.lacks_a_path()
     }
@@ -184,7 +184,7 @@ impl Failover {
     }
 
     fn try_a_path(&mut self) {
-        let (now, order) = (Instant::now(), self.active.as_ref().map(|leg| self.order_of(leg)));
+        let (now, order) = (Instant::now(), self.active.as_ref().map(|subflow| self.order_of(subflow)));
         let attempts = self.attempts as usize;
         let (index, pause) = match (&self.trouble, order) {
             _ if now < self.attempt_at || self.next.is_some() || self.context.plane.has_left(self.peer) => return,
@@ -202,7 +202,7 @@ impl Failover {
 
     /// Where the search starts after trouble: at the best path, unless that is the one that has it.
     fn left_at(&self, order: Option<usize>) -> usize {
-        let describe = |nic| self.context.transport.describe(Route { peer: self.peer, nic });
+        let describe = |nic| self.context.transport.describe(NicRoute { peer: self.peer, nic });
         let has_failed = |nic| self.trouble.as_ref().is_some_and(|trouble| trouble.port == describe(nic));
         usize::from(order == Some(0) || matches!(self.paths[0], Path::Nic(nic) if has_failed(nic)))
     }
@@ -213,11 +213,11 @@ impl Failover {
         while index < self.candidates.len() {
             let polled = self.candidates[index].poll_idle();
             has_moved |= !matches!(polled, Ok(false));
-            let (heard, leg) = (self.candidates[index].heard.pop(), &self.candidates[index]);
+            let (heard, subflow) = (self.candidates[index].heard.pop(), &self.candidates[index]);
             let is_wanted = match heard {
                 _ if polled.is_err() => false,
                 Some(Header { kind: HELLO, signal: has_trouble, value: generation, .. }) if self.decides() => {
-                    let is_better = |active| self.is_open && self.order_of(leg) < self.order_of(active);
+                    let is_better = |active| self.is_open && self.order_of(subflow) < self.order_of(active);
                     let is_needed = self.trouble.is_some() || has_trouble == 1 && generation == self.generation;
                     self.next.is_none() && (is_needed || self.active.as_ref().is_some_and(is_better))
                 }
@@ -229,19 +229,19 @@ impl Failover {
                     continue;
                 }
             };
-            let mut leg = self.candidates.remove(index);
+            let mut subflow = self.candidates.remove(index);
             if let Some(Header { kind, signal, value, .. }) = heard.filter(|_| is_wanted) {
-                leg.heard.clear();
+                subflow.heard.clear();
                 self.generation = if kind == RESUME { signal } else { self.generation + 1 };
                 self.peer_count = (kind == RESUME).then_some(value);
-                self.move_to(leg);
+                self.move_to(subflow);
             }
         }
         has_moved
     }
 
-    fn move_to(&mut self, leg: Leg) {
-        (self.next, self.is_open) = (Some(leg), false);
+    fn move_to(&mut self, subflow: Subflow) {
+        (self.next, self.is_open) = (Some(subflow), false);
         self.left_behind = self.left_behind.take().or(self.trouble.take());
         self.trouble = None;
         if self.active.as_mut().is_some_and(|active| !active.connection.halt()) {
@@ -250,10 +250,10 @@ impl Failover {
     }
 
     fn drop_active(&mut self) -> Option<String> {
-        let leg = self.active.take()?;
-        self.arrivals.count += leg.connection.unseen();
+        let subflow = self.active.take()?;
+        self.arrivals.count += subflow.connection.unseen();
         self.is_open = false;
-        Some(leg.port)
+        Some(subflow.port)
     }
 
     /// Goes on over the path in use, after the `count` of messages that the peer has.
@@ -264,7 +264,7 @@ impl Failover {
         (self.is_open, self.has_rewound, self.has_asked) = (true, true, false);
         (self.attempts, self.attempt_at) = (0, Instant::now() + STAGGER);
         let (rank, peer, now) =
-            (self.context.plane.rank(), self.peer, self.active.as_ref().map_or("", |leg| &leg.port));
+            (self.context.plane.rank(), self.peer, self.active.as_ref().map_or("", |subflow| &subflow.port));
         tracing::dispatcher::with_default(&self.context.routes.log, || match self.left_behind.take() {
             Some(Trouble { port, cause: Some(cause), .. }) if port != now => {
                 let message = format!(
@@ -283,17 +283,17 @@ impl Failover {
 
     /// Polls the path in use. Its end is no error.
     fn poll_active(&mut self, receiver: &mut Receiver<'_>, may_be_readable: bool) -> Result<(bool, bool), Error> {
-        let Some(leg) = &mut self.active else { return Ok((false, true)) };
+        let Some(subflow) = &mut self.active else { return Ok((false, true)) };
         if self.is_open {
-            leg.post(&mut self.backlog);
-            if self.is_finishing && !self.has_asked && !leg.is_rdma() && !self.backlog.is_empty() {
-                leg.tell(CONFIRM, 1, self.arrivals.count);
+            subflow.post(&mut self.backlog);
+            if self.is_finishing && !self.has_asked && !subflow.is_rdma() && !self.backlog.is_empty() {
+                subflow.tell(CONFIRM, 1, self.arrivals.count);
                 self.has_asked = true;
             }
         }
-        let polled = leg.poll((receiver, &mut self.arrivals), &mut self.backlog, may_be_readable);
-        let is_rdma = leg.is_rdma();
-        for Header { kind, signal, value, .. } in std::mem::take(&mut leg.heard) {
+        let polled = subflow.poll((receiver, &mut self.arrivals), &mut self.backlog, may_be_readable);
+        let is_rdma = subflow.is_rdma();
+        for Header { kind, signal, value, .. } in std::mem::take(&mut subflow.heard) {
             match kind {
                 _ if self.next.is_some() => {}
                 RESUME if !self.is_open => self.resume(value)?,
@@ -325,18 +325,19 @@ impl Failover {
     /// As [`Connection::poll`](oxccl_transport::Connection::poll).
     pub fn poll(&mut self, receiver: &mut Receiver<'_>, may_be_readable: bool) -> Result<Progress, Error> {
         let (mut has_moved, mut is_idle) = self.poll_active(receiver, may_be_readable)?;
-        if let Some(leg) = self.active.as_mut().filter(|leg| self.is_open && !leg.is_rdma() && !self.has_rewound)
+        if let Some(subflow) =
+            self.active.as_mut().filter(|subflow| self.is_open && !subflow.is_rdma() && !self.has_rewound)
             && self.arrivals.take_due()
         {
             // This may be the last poll of a call, and the peer's call waits for it.
-            leg.tell(CONFIRM, 0, self.arrivals.count);
+            subflow.tell(CONFIRM, 0, self.arrivals.count);
             (has_moved, is_idle) = (true, self.poll_active(receiver, false)?.1);
         }
         has_moved |= self.poll_candidates();
-        if let Some(mut leg) = self.next.take_if(|_| self.active.is_none()) {
+        if let Some(mut subflow) = self.next.take_if(|_| self.active.is_none()) {
             receiver.abandon_message().map_err(Error::Refused)?;
-            leg.tell(RESUME, self.generation, self.arrivals.count);
-            (self.active, has_moved) = (Some(leg), true);
+            subflow.tell(RESUME, self.generation, self.arrivals.count);
+            (self.active, has_moved) = (Some(subflow), true);
             self.peer_count.take().map(|count| self.resume(count)).transpose()?;
         }
         if self.lacks_a_path() && !has_moved {
@@ -348,7 +349,9 @@ impl Failover {
 
     fn give_up_if_hopeless(&mut self) -> Result<(), Error> {
         // A peer leaves only once this end has all of its messages. An RDMA connection may have yet to deliver them.
-        if self.context.plane.has_left(self.peer) && !self.active.as_mut().is_some_and(|leg| leg.connection.halt()) {
+        if self.context.plane.has_left(self.peer)
+            && !self.active.as_mut().is_some_and(|subflow| subflow.connection.halt())
+        {
             return Err(Error::Closed);
         }
         match self.trouble.take_if(|trouble| self.active.is_none() && trouble.since.elapsed() > PATIENCE) {
@@ -361,11 +364,11 @@ impl Failover {
     }
 
     pub fn alarms(&mut self, add: &mut dyn FnMut(Alarm<'_>)) {
-        self.active.iter_mut().chain(&mut self.candidates).for_each(|leg| leg.connection.alarms(add));
+        self.active.iter_mut().chain(&mut self.candidates).for_each(|subflow| subflow.connection.alarms(add));
     }
 
     pub fn longest_sleep(&self) -> Option<Duration> {
-        self.active.iter().chain(&self.candidates).filter_map(|leg| leg.connection.longest_sleep()).min()
+        self.active.iter().chain(&self.candidates).filter_map(|subflow| subflow.connection.longest_sleep()).min()
     }
 
     pub fn finish(&mut self) {

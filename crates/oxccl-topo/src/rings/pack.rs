@@ -1,6 +1,6 @@
 //! Fits as many equal rings as it can into the edges, by negotiated congestion.
 //!
-//! For one size of ring, each edge has a whole number of seats. Rings are added one at a time as the cheapest tour at
+//! For one size of ring, each edge has a whole number of slots. Rings are added one at a time as the cheapest tour at
 //! the edges' prices, even if that overfills an edge. Overfull edges then grow dearer, and the rings on them are routed
 //! again, until all fit. Sizes are tried from the largest, so that few rings are preferred.
 
@@ -24,7 +24,7 @@ const WORTHWHILE: f64 = 1.02;
 const TOUR_TRIES: usize = 2;
 const OVERFULL_FACTOR: f64 = 2.0;
 const PRICE_RISE: f64 = 0.2;
-const SEATLESS_PRICE: f64 = 1e4;
+const SLOTLESS_PRICE: f64 = 1e4;
 
 pub(super) fn pack(graph: &Graph, bound: &Cut) -> Vec<Flow> {
     let total = |flows: &[Flow]| flows.iter().map(|flow| flow.bandwidth).sum::<f64>();
@@ -32,7 +32,7 @@ pub(super) fn pack(graph: &Graph, bound: &Cut) -> Vec<Flow> {
     let (mut best, mut work) = (Vec::new(), 0);
     for size in sizes(graph, bound.bandwidth) {
         let most =
-            in_cut.iter().map(|edge| seats(edge.capacity, size)).sum::<usize>().min(MOST_RINGS.max(graph.vertices));
+            in_cut.iter().map(|edge| slots(edge.capacity, size)).sum::<usize>().min(MOST_RINGS.max(graph.vertices));
         let to_beat = total(&best) * WORTHWHILE;
         if most as f64 * size <= to_beat {
             continue;
@@ -54,7 +54,7 @@ pub(super) fn pack(graph: &Graph, bound: &Cut) -> Vec<Flow> {
     best
 }
 
-fn seats(capacity: f64, size: f64) -> usize {
+fn slots(capacity: f64, size: f64) -> usize {
     (capacity / size + 1e-9) as usize
 }
 
@@ -83,7 +83,7 @@ fn sizes(graph: &Graph, bound: f64) -> Vec<f64> {
 struct Packing<'a> {
     graph: &'a Graph,
     rings: Vec<Vec<usize>>,
-    seats: Vec<usize>,
+    slots: Vec<usize>,
     taken: Vec<usize>,
     /// Starts at the part of the edge that one ring takes, and rises whenever the edge is overfull.
     prices: Vec<f64>,
@@ -93,11 +93,11 @@ struct Packing<'a> {
 
 impl<'a> Packing<'a> {
     fn new(graph: &'a Graph, size: f64) -> Self {
-        let seats: Vec<_> = graph.edges.iter().map(|edge| seats(edge.capacity, size)).collect();
+        let slots: Vec<_> = graph.edges.iter().map(|edge| slots(edge.capacity, size)).collect();
         let price =
-            |edge: usize| size / graph.edges[edge].capacity * if seats[edge] == 0 { SEATLESS_PRICE } else { 1.0 };
-        let prices = (0..seats.len()).map(|edge| price(edge).min(10.0 * SEATLESS_PRICE)).collect();
-        Self { graph, rings: Vec::new(), taken: vec![0; seats.len()], seats, prices, rng: Rng::with_seed(1), work: 0 }
+            |edge: usize| size / graph.edges[edge].capacity * if slots[edge] == 0 { SLOTLESS_PRICE } else { 1.0 };
+        let prices = (0..slots.len()).map(|edge| price(edge).min(10.0 * SLOTLESS_PRICE)).collect();
+        Self { graph, rings: Vec::new(), taken: vec![0; slots.len()], slots, prices, rng: Rng::with_seed(1), work: 0 }
     }
 
     /// Adds up to `most` rings, and returns the largest set that fitted.
@@ -127,7 +127,7 @@ impl<'a> Packing<'a> {
     }
 
     fn is_overfull(&self, edge: usize) -> bool {
-        self.taken[edge] > self.seats[edge]
+        self.taken[edge] > self.slots[edge]
     }
 
     /// Routes crowded rings again, and says whether all came to fit.
@@ -157,7 +157,7 @@ impl<'a> Packing<'a> {
 
     fn add_ring(&mut self) {
         let price = |edge: usize| {
-            let excess = (self.taken[edge] + 1).saturating_sub(self.seats[edge]);
+            let excess = (self.taken[edge] + 1).saturating_sub(self.slots[edge]);
             self.prices[edge] * (1.0 + OVERFULL_FACTOR * excess as f64)
         };
         let prices: Vec<_> = (0..self.prices.len()).map(price).collect();

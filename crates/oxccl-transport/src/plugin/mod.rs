@@ -24,7 +24,7 @@ use channel::{Context, Region};
 pub use library::{Options, Plugin, files_of_kind, open_library};
 pub use log::{Logger, logger};
 
-use crate::{Connection, Memory, Registration, Route, Share, Stream, Transport};
+use crate::{Connection, Memory, NicRoute, Registration, Share, Stream, Transport};
 
 /// The transport of a rank with a plugin.
 pub struct PluginTransport {
@@ -47,13 +47,13 @@ impl PluginTransport {
         Self { context, share, gpu_obstacle: host_only.or(gpu_obstacle) }
     }
 
-    fn device(&self, route: Route) -> &Device {
+    fn device(&self, route: NicRoute) -> &Device {
         self.share.pick(&self.context.plugin.devices, route)
     }
 }
 
 impl Transport for PluginTransport {
-    fn open(&self, stream: Stream, route: Route) -> io::Result<Box<dyn Connection>> {
+    fn open(&self, stream: Stream, route: NicRoute) -> io::Result<Box<dyn Connection>> {
         let device = self.device(route).clone();
         let device = if self.reaches_gpu(route) { device } else { device.for_host_memory() };
         Ok(Box::new(connection::PluginConnection::open(&self.context, &device, stream.into_plain()?)?))
@@ -71,7 +71,7 @@ impl Transport for PluginTransport {
         Ok(Box::new(Registered(self.context.clone(), key)))
     }
 
-    fn reaches_gpu(&self, route: Route) -> bool {
+    fn reaches_gpu(&self, route: NicRoute) -> bool {
         self.share.reaches_gpu(route)
     }
 
@@ -79,7 +79,7 @@ impl Transport for PluginTransport {
         self.context.plugin.name()
     }
 
-    fn describe(&self, route: Route) -> String {
+    fn describe(&self, route: NicRoute) -> String {
         self.device(route).name.clone()
     }
 
@@ -93,7 +93,7 @@ impl Transport for PluginTransport {
 
     /// A plugin that takes only host memory is priced as sockets are, since it is usually made of them.
     fn rdma_gigabits(&self) -> Option<f64> {
-        let first = self.device(Route::default());
+        let first = self.device(NicRoute::default());
         (first.takes_gpu_memory() && first.megabits > 0).then(|| f64::from(first.megabits) / 1e3)
     }
 }

@@ -12,7 +12,7 @@ use std::sync::Arc;
 use self::connection::TcpConnection;
 use self::encrypted::EncryptedConnection;
 use self::pool::Pool;
-use crate::{Connection, Memory, Registration, Route, Stream, Transport};
+use crate::{Connection, Memory, NicRoute, Registration, Stream, Transport};
 
 const HOST_ONLY: &str = "sockets reach only host memory";
 
@@ -27,7 +27,7 @@ impl Tcp {
 }
 
 impl Transport for Tcp {
-    fn open(&self, stream: Stream, _: Route) -> io::Result<Box<dyn Connection>> {
+    fn open(&self, stream: Stream, _: NicRoute) -> io::Result<Box<dyn Connection>> {
         stream.socket().set_nonblocking(true)?;
         if stream.is_encrypted() {
             return Ok(Box::new(EncryptedConnection::new(stream)));

@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
-use oxccl_os::{Alarm, Bell, sleep_on};
+use oxccl_os::{Alarm, Doorbell, sleep_on};
 use parking_lot::Mutex;
 use rustix::event::PollFlags;
 
@@ -40,10 +40,10 @@ struct Shared {
     transfer: Mutex<Option<Transfer>>,
     moved: AtomicUsize,
     is_done: AtomicBool,
-    /// Whether the owner may be asleep on the bell.
+    /// Whether the owner may be asleep on the doorbell.
     is_awaited: AtomicBool,
     is_retired: AtomicBool,
-    bell: Bell,
+    doorbell: Doorbell,
 }
 
 pub struct Transfer {
@@ -77,8 +77,8 @@ impl Pool {
 
 impl Worker {
     fn start() -> io::Result<Self> {
-        let ([is_done, is_awaited, is_retired], bell) = (Default::default(), Bell::new()?);
-        let shared = Shared { transfer: Mutex::new(None), moved: 0.into(), is_done, is_awaited, is_retired, bell };
+        let ([is_done, is_awaited, is_retired], doorbell) = (Default::default(), Doorbell::new()?);
+        let shared = Shared { transfer: Mutex::new(None), moved: 0.into(), is_done, is_awaited, is_retired, doorbell };
         let shared = Arc::new(shared);
         let own = shared.clone();
         Ok(Self { shared, thread: oxccl_os::spawn("oxccl-socket", move || own.serve())?.thread().clone() })
@@ -124,7 +124,7 @@ impl Shared {
                 *held = None;
                 self.is_done.store(true, SeqCst);
                 if self.is_awaited.swap(false, SeqCst) {
-                    self.bell.ring();
+                    self.doorbell.ring();
                 }
             } else if let Ok(0) = outcome {
                 let (socket, events) = (socket.clone(), if *is_write { PollFlags::OUT } else { PollFlags::IN });
@@ -165,9 +165,9 @@ impl Lease {
     /// Rings when the transfer is done.
     pub fn alarm(&self) -> Alarm<'_> {
         let shared = &self.worker().shared;
-        shared.bell.clear();
+        shared.doorbell.clear();
         shared.is_awaited.store(true, SeqCst);
-        shared.bell.alarm()
+        shared.doorbell.alarm()
     }
 }
 

@@ -120,7 +120,7 @@ mirror! {
     struct QpInit = whole "ibv_qp_init_attr" {
         _context: usize, send_cq: *mut Cq, recv_cq: *mut Cq, _srq: usize, cap: Capacity, qp_type: u32, _all: c_int,
     }
-    struct Route = whole "ibv_ah_attr" {
+    struct AhAttr = whole "ibv_ah_attr" {
         _align: [u64; 0],
         dgid as "grh.dgid": [u8; 16],
         _flow: u32,
@@ -131,7 +131,7 @@ mirror! {
     }
     struct QpAttr = whole "ibv_qp_attr" {
         qp_state: u32, _current: u32, path_mtu: u32, _migration: [u32; 2], rq_psn: u32, sq_psn: u32, dest_qp_num: u32,
-        qp_access_flags: u32, _cap: Capacity, ah_attr: Route, _alternate: Route, pkey_index: u16, _drain: [u8; 4],
+        qp_access_flags: u32, _cap: Capacity, ah_attr: AhAttr, _alternate: AhAttr, pkey_index: u16, _drain: [u8; 4],
         max_rd_atomic: u8, max_dest_rd_atomic: u8, min_rnr_timer: u8, port_num: u8, timeout: u8, retry_cnt: u8,
         rnr_retry: u8, _rest: [u32; 2],
     }

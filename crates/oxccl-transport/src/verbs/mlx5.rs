@@ -50,7 +50,7 @@ mod dv {
 
     #[derive(Default)]
     #[repr(C)]
-    pub struct Queue {
+    pub struct WorkQueue {
         pub buf: usize,
         pub wqe_cnt: u32,
         pub stride: u32,
@@ -60,8 +60,8 @@ mod dv {
     #[repr(C)]
     pub struct QpParts {
         pub dbrec: usize,
-        pub sq: Queue,
-        _rq: Queue,
+        pub sq: WorkQueue,
+        _rq: WorkQueue,
         pub bf_reg: usize,
         _rest: [u64; 6],
     }

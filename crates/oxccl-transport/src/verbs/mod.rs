@@ -29,7 +29,7 @@ pub use ports::{Options, Port, QueueOptions, Survey};
 use rustix::process::{Resource, getrlimit};
 use rustix::thread::{CapabilitySet, capabilities};
 
-use crate::{Connection, MOST_RAILS, Memory, RAILS, Registration, Route, Share, Stream, Transport, VERBS};
+use crate::{Connection, MOST_RAILS, Memory, NicRoute, RAILS, Registration, Share, Stream, Transport, VERBS};
 
 /// The transport of a rank with RDMA ports.
 pub struct Verbs {
@@ -55,7 +55,7 @@ impl Verbs {
         Self { share, ..self }
     }
 
-    fn nic(&self, route: Route) -> &Arc<Nic> {
+    fn nic(&self, route: NicRoute) -> &Arc<Nic> {
         self.share.pick(&self.nics, route)
     }
 
@@ -88,7 +88,7 @@ impl Verbs {
 }
 
 impl Transport for Verbs {
-    fn open(&self, stream: Stream, route: Route) -> io::Result<Box<dyn Connection>> {
+    fn open(&self, stream: Stream, route: NicRoute) -> io::Result<Box<dyn Connection>> {
         Ok(Box::new(connection::VerbsConnection::open(self.nic(route).clone(), stream.into_plain()?)?))
     }
 
@@ -104,7 +104,7 @@ impl Transport for Verbs {
         true
     }
 
-    fn reaches_gpu(&self, route: Route) -> bool {
+    fn reaches_gpu(&self, route: NicRoute) -> bool {
         self.share.reaches_gpu(route)
     }
 
@@ -112,7 +112,7 @@ impl Transport for Verbs {
         VERBS.into()
     }
 
-    fn describe(&self, route: Route) -> String {
+    fn describe(&self, route: NicRoute) -> String {
         self.nic(route).port.to_string()
     }
 

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::abi::{
-    self, Capacity, Channel, Completion, Cq, Qp, QpAttr, QpInit, RecvRequest, Route, Segment, SendRequest,
+    self, AhAttr, Capacity, Channel, Completion, Cq, Qp, QpAttr, QpInit, RecvRequest, Segment, SendRequest,
 };
 use super::library::{Owned, check};
 use super::ports::{Device, Port};
@@ -240,7 +240,7 @@ impl QueuePair {
             dest_qp_num: peer.number,
             rq_psn: peer.first_packet,
             sq_psn: own.first_packet,
-            ah_attr: Route {
+            ah_attr: AhAttr {
                 is_global: (own.is_global || peer.is_global || own.gid[..8] != peer.gid[..8]).into(),
                 dgid: peer.gid,
                 sgid_index: port.gid.gid_index as u8,

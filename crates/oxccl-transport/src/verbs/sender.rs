@@ -32,7 +32,7 @@ const NOTICES: usize = 256;
 const MOST_IN_FLIGHT: usize = 2 * PIECE_BYTES;
 
 #[derive(Clone, Copy)]
-enum Route {
+enum Method {
     /// With the count of the header's bytes that have gone.
     Ring(usize),
     Direct(Remote, Ending),
@@ -49,7 +49,7 @@ enum Ending {
 
 struct Message {
     header: Header,
-    route: Option<Route>,
+    route: Option<Method>,
     /// The data that has not been posted.
     rest: Span,
     /// How many of its first bytes are reached in one way, and the keys unless they are copied.
@@ -161,11 +161,11 @@ impl Sender {
     }
 
     /// How a message is to go, once that is known and it may start.
-    fn route(&mut self, header: &Header, control: &Control) -> io::Result<Option<Route>> {
+    fn route(&mut self, header: &Header, control: &Control) -> io::Result<Option<Method>> {
         let data = (header.bytes > 0).then_some((header.place, header.bytes));
         let signal = (header.kind == Header::PUT_SIGNAL).then_some((header.signal, 8));
         if !header.is_put() || data.or(signal).is_none() || signal.is_some_and(|it| it.0 % 8 != 0) {
-            return Ok(Some(Route::Ring(0)));
+            return Ok(Some(Method::Ring(0)));
         }
         let changes = self.nic.changes.load(Relaxed);
         if self.asked.is_none() && std::mem::replace(&mut self.regions_at, changes) != changes {
@@ -186,13 +186,13 @@ impl Sender {
         }
         // It must not pass what the peer has yet to take out of its ring, except that data may pass signals.
         let (ending, barrier) = match found {
-            [None, _] if data.is_some() => return Ok(Some(Route::Ring(0))),
-            [None, None] => return Ok(Some(Route::Ring(0))),
+            [None, _] if data.is_some() => return Ok(Some(Method::Ring(0))),
+            [None, None] => return Ok(Some(Method::Ring(0))),
             [_, Some(signal)] => (Ending::Signal(signal), self.ring[0]),
             _ if header.kind == Header::PUT => (Ending::Nothing, self.barrier),
             _ => (Ending::Header, self.barrier),
         };
-        Ok((self.ring[1] >= barrier).then(|| Route::Direct(found[0].unwrap_or_default(), ending)))
+        Ok((self.ring[1] >= barrier).then(|| Method::Direct(found[0].unwrap_or_default(), ending)))
     }
 
     /// Posts the next write of the first message, unless that must wait.
@@ -204,14 +204,16 @@ impl Sender {
         let (message, offset) = (&mut self.messages[0], (self.ring[0] % RING_BYTES as u64) as usize);
         let ring_room = (RING_BYTES - offset).min(RING_BYTES - (self.ring[0] - self.ring[1]) as usize);
         let (to, room, head, is_signal) = match route {
-            Route::Ring(_) if ring_room == 0 => return Ok(false),
-            Route::Ring(done) => {
+            Method::Ring(_) if ring_room == 0 => return Ok(false),
+            Method::Ring(done) => {
                 (self.peer_ring.plus(offset as u64), ring_room, &bytemuck::bytes_of(&header)[done..], false)
             }
-            Route::Direct(_, Ending::Signal(to)) if message.rest.bytes == 0 => {
+            Method::Direct(_, Ending::Signal(to)) if message.rest.bytes == 0 => {
                 (to, 8, bytemuck::bytes_of(&header.value), true)
             }
-            Route::Direct(data, _) => (data.plus(header.bytes - message.rest.bytes as u64), usize::MAX, &[][..], false),
+            Method::Direct(data, _) => {
+                (data.plus(header.bytes - message.rest.bytes as u64), usize::MAX, &[][..], false)
+            }
         };
         if message.piece.0 == 0 && message.rest.bytes > 0 {
             let bytes = message.rest.bytes.min(PIECE_BYTES);
@@ -242,7 +244,7 @@ impl Sender {
         message.rest = Span { address: message.rest.address + data, bytes: message.rest.bytes - data };
 
         let (operation, is_last) = match &mut route {
-            Route::Ring(done) => {
+            Method::Ring(done) => {
                 (*done, self.ring[0]) = (*done + head.len(), self.ring[0] + source.bytes as u64);
                 if header.bytes > 0 || !header.is_put() {
                     self.barrier = self.ring[0];
@@ -250,12 +252,12 @@ impl Sender {
                 (Operation::Notify(source.bytes as u32), *done == HEADER_BYTES && message.rest.bytes == 0)
             }
             _ if is_signal => (Operation::Notify(0), true),
-            Route::Direct(_, Ending::Nothing) if message.rest.bytes == 0 => (Operation::Notify(0), true),
-            Route::Direct(_, Ending::Header) if message.rest.bytes == 0 => {
-                (route, message.header.bytes) = (Route::Ring(0), 0);
+            Method::Direct(_, Ending::Nothing) if message.rest.bytes == 0 => (Operation::Notify(0), true),
+            Method::Direct(_, Ending::Header) if message.rest.bytes == 0 => {
+                (route, message.header.bytes) = (Method::Ring(0), 0);
                 (Operation::Write, false)
             }
-            Route::Direct(..) => (Operation::Write, false),
+            Method::Direct(..) => (Operation::Write, false),
         };
         message.route = Some(route);
         self.messages.drain(..usize::from(is_last));

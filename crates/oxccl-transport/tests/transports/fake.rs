@@ -260,7 +260,7 @@ fn try_shares(ranks: &[(&str, &str)], share: &(dyn Fn(usize) -> Option<Share> + 
         let share = share(rank).unwrap_or(Share::whole(ports.len()));
         let transport = Arc::new(Verbs::new(ports, None).with_share(share));
         let options = JoinOptions { host_id: Some(host.into()), interfaces: Some("=lo".into()), ..Default::default() };
-        let (_team, Some(plane)) = join(&id, rank, ranks.len(), options).unwrap() else { panic!("there is one host") };
+        let (_local, Some(plane)) = join(&id, rank, ranks.len(), options).unwrap() else { panic!("there is one host") };
         let outcome =
             trial::in_host_memory(&*transport, 0, |subject| trial::between_hosts(&plane, &*transport, subject));
         plane.barrier("go on").and(outcome.unwrap()).unwrap()

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use oxccl_bootstrap::{Failure, FailureKind};
 use oxccl_os::sleep_on;
 use oxccl_transport::{
-    Connection, Error, Header, Memory, Registration, Room, Route, Span, Target, Transport, place, split,
+    Connection, Error, Header, Memory, NicRoute, Registration, Room, Span, Target, Transport, place, split,
 };
 
 /// Only turns a hang, or an alarm that never rings, into a failed test.
@@ -86,7 +86,7 @@ impl End {
             Regions { data, signals: Box::default(), requests: Vec::new(), appetite: usize::MAX, is_held: false };
         let register = |key| transport.register(key, Memory::Host(regions.span(key).unwrap())).unwrap();
         let _registrations = [REGISTERED, SIGNALS].map(register);
-        let connection = Some(transport.open(stream.into(), Route { peer: 0, nic: rail }).unwrap());
+        let connection = Some(transport.open(stream.into(), NicRoute { peer: 0, nic: rail }).unwrap());
         Self { connection, _registrations, transport, regions, queued: 0, sent: 0 }
     }
 

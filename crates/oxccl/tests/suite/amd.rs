@@ -6,7 +6,7 @@ use oxccl_core::raw::driver::host::HostOptions;
 use oxccl_core::raw::{self, Call, Collective, DataType, Request};
 
 use crate::harness::{HOST, Job, Target};
-use crate::rank::{Rank, Seat, assert_fails};
+use crate::rank::{Rank, Setup, assert_fails};
 
 pub const STAND_IN: Target = Target::Host { devices: 8, wave: 64 };
 
@@ -54,31 +54,31 @@ pub fn jobs(others: &[Job]) -> Vec<Job> {
     jobs
 }
 
-fn a_wrong_sum_fails_set_up(seat: &Seat) {
-    let joined = Communicator::new(&seat.id, seat.rank, 3, seat.config());
+fn a_wrong_sum_fails_set_up(setup: &Setup) {
+    let joined = Communicator::new(&setup.id, setup.rank, 3, setup.config());
     let phrases = ["failed its self-check", "131072 floats on rank 0 (stand-in, gfx942", "element 0 is 21 and not 189"];
     assert_fails(joined, ErrorKind::Device, &phrases);
 }
 
-fn unlike_fp8_is_not_added(seat: &Seat) {
+fn unlike_fp8_is_not_added(setup: &Setup) {
     let host = HostOptions { devices: 2, wave: 64, ..Default::default() };
     let mi300 = || stand_in::load(stand_in::Options { host, version: Version(7, 2), broken_kernel: None });
-    let config = if seat.rank == 1 { raw::with_driver(seat.config(), mi300()) } else { seat.config() };
-    let rank = Rank::without_window(Communicator::new(&seat.id, seat.rank, 2, config).unwrap(), 1 << 10);
+    let config = if setup.rank == 1 { raw::with_driver(setup.config(), mi300()) } else { setup.config() };
+    let rank = Rank::without_window(Communicator::new(&setup.id, setup.rank, 2, config).unwrap(), 1 << 10);
     let (data, call) = (rank.reserve(8, false), Call::new(Collective::AllReduce, 8, DataType::F8E4M3));
     assert_fails(rank.run(call, data, data), ErrorKind::InvalidArgument, &["FNUZ on some ranks' GPUs"]);
     rank.sum_ranks().unwrap();
 }
 
 /// Sums go through host memory here, so only sends try the heaps on the GPUs.
-fn a_lost_send_fails_set_up(seat: &Seat) {
-    let joined = Communicator::new(&seat.id, seat.rank, 4, seat.config());
+fn a_lost_send_fails_set_up(setup: &Setup) {
+    let joined = Communicator::new(&setup.id, setup.rank, 4, setup.config());
     assert_fails(joined, ErrorKind::Device, &["failed its self-check", "of the message from rank 1"]);
 }
 
 /// HIP refuses a wait for an event while the stream that recorded it last is being captured.
-fn calls_beside_a_capture(seat: &Seat) {
-    let rank = seat.join();
+fn calls_beside_a_capture(setup: &Setup) {
+    let rank = setup.join();
     let (call, data) = (Call::new(Collective::AllReduce, 4, DataType::U32), rank.buffer(&[1u32; 4], false));
     let other = rank.gpu.as_ref().unwrap().create_stream().unwrap();
     let graph = rank.capture(|| rank.submit(call, data, data).unwrap());

@@ -7,7 +7,7 @@ use oxccl::{
 };
 
 use crate::harness::{GPUS, HOST, Job, Target};
-use crate::rank::{Rank, Seat, assert_fails};
+use crate::rank::{Rank, Setup, assert_fails};
 
 pub fn jobs() -> Vec<Job> {
     let job = |name, scenario| Job::new(name, Target::Cpu, 2, scenario);
@@ -26,9 +26,9 @@ pub fn jobs() -> Vec<Job> {
     others.into_iter().chain(on_gpus).collect()
 }
 
-fn raw_calls(seat: &Seat) {
-    let rank = Rank::without_window(seat.connect(), 4096);
-    let (comm, own, peer) = (&rank.comm, 1 + seat.rank as i32, 1 - seat.rank);
+fn raw_calls(setup: &Setup) {
+    let rank = Rank::without_window(setup.connect(), 4096);
+    let (comm, own, peer) = (&rank.comm, 1 + setup.rank as i32, 1 - setup.rank);
     let addresses = [[own, 10 * own], [0; 2], [0; 2]].map(|values| rank.buffer(&values, false));
     // SAFETY: the rank has that memory and that stream, which is drained before either goes.
     let ([input, mut sum, mut swapped], stream) = unsafe {
@@ -47,8 +47,8 @@ fn raw_calls(seat: &Seat) {
     assert_eq!([1, 2].map(|index| rank.read::<i32>(addresses[index], 2)), [[3, 30], [3 - own, 30 - 10 * own]]);
 }
 
-fn every_method(seat: &Seat) {
-    let (comm, rank) = (seat.connect(), seat.rank);
+fn every_method(setup: &Setup) {
+    let (comm, rank) = (setup.connect(), setup.rank);
     let input = [[1, 2], [10, 20]][rank];
     let result = |len: usize, call: &dyn Fn(&mut Vec<i64>) -> oxccl::Result<()>| {
         let mut output: Vec<i64> = input.into_iter().cycle().take(len).collect();
@@ -79,8 +79,8 @@ fn every_method(seat: &Seat) {
     comm.barrier().unwrap();
 }
 
-fn lengths_are_checked(seat: &Seat) {
-    let comm = seat.connect();
+fn lengths_are_checked(setup: &Setup) {
+    let comm = setup.connect();
     let refused = |outcome, phrase| assert_fails::<()>(outcome, InvalidArgument, &[phrase]);
     refused(comm.all_reduce(&[1u8; 3], &mut [0; 2], Op::Sum), "all_reduce: the output has 2 elements, not 1 x 3");
     refused(comm.all_gather(&[1u8; 3], &mut [0; 7]), "the output has 7 elements, not 2 x 3");
@@ -90,43 +90,44 @@ fn lengths_are_checked(seat: &Seat) {
     refused(comm.all_reduce_in_place(&mut [1u8], ScaledSumAt(&[1, 2])), "the scalar of a scaled sum has 2 elements");
     refused(comm.gather(&[1u8], &mut [0; 2], 64), "root is 64");
     let mut unreceived = [0u8];
-    let group =
-        oxccl::group(|group| group.of(&comm).recv(&mut unreceived, 1 - seat.rank).and(group.of(&comm).send(&[1u8], 2)));
+    let group = oxccl::group(|group| {
+        group.of(&comm).recv(&mut unreceived, 1 - setup.rank).and(group.of(&comm).send(&[1u8], 2))
+    });
     refused(group, "peer is 2");
     comm.barrier().unwrap();
 }
 
-fn background_calls_keep_their_order(seat: &Seat) {
-    let comm = seat.connect();
-    if seat.rank == 1 {
-        seat.await_post("started");
+fn background_calls_keep_their_order(setup: &Setup) {
+    let comm = setup.connect();
+    if setup.rank == 1 {
+        setup.await_post("started");
     }
     let pending = [3, 4].map(|len| comm.start(vec![1u32; len], |comm, data| comm.all_reduce_in_place(data, Op::Sum)));
-    assert!(seat.rank == 1 || !pending[0].is_done());
-    seat.post("started", &[]);
+    assert!(setup.rank == 1 || !pending[0].is_done());
+    setup.post("started", &[]);
     comm.barrier().unwrap();
     assert_eq!(pending.map(|pending| pending.wait().unwrap()), [vec![2; 3], vec![2; 4]]);
 }
 
 /// Each rank has an id of its own, so no other ever comes.
-fn a_background_set_up_is_cancelled(seat: &Seat) {
-    let pending = Communicator::start_new(&oxccl::UniqueId::new().unwrap(), seat.rank, 3, seat.config());
+fn a_background_set_up_is_cancelled(setup: &Setup) {
+    let pending = Communicator::start_new(&oxccl::UniqueId::new().unwrap(), setup.rank, 3, setup.config());
     pending.cancel();
     assert_fails(pending.wait(), Aborted, &[]);
 }
 
 /// More windows than there are slots, which rank 1 gives up while rank 0 still sends from its own part.
-fn windows(seat: &Seat) {
-    let comm = seat.connect();
+fn windows(setup: &Setup) {
+    let comm = setup.connect();
     let mut window = comm.window::<f32>(1 << 20).unwrap();
     window.fill(1.5);
     comm.all_reduce_in_place(&mut window, Op::Sum).unwrap();
-    if seat.rank == 0 {
-        seat.await_post("dropped");
+    if setup.rank == 0 {
+        setup.await_post("dropped");
         comm.send(&window, 1).unwrap();
     } else {
         drop(window);
-        seat.post("dropped", &[]);
+        setup.post("dropped", &[]);
         let mut sums = vec![0f32; 1 << 20];
         comm.recv(&mut sums, 0).unwrap();
         assert!(sums.iter().all(|&sum| sum == 3.0));
@@ -136,8 +137,8 @@ fn windows(seat: &Seat) {
     }
 }
 
-fn a_group_finishes_where_it_can(seat: &Seat) {
-    let healthy = seat.connect();
+fn a_group_finishes_where_it_can(setup: &Setup) {
+    let healthy = setup.connect();
     let failed = healthy.split(Some(0), 0, healthy.config()).unwrap().unwrap();
     failed.abort();
     let (mut data, mut residual, weight) = ([1f32; 8], [3f32; 8], [5f32; 8]);
@@ -149,13 +150,13 @@ fn a_group_finishes_where_it_can(seat: &Seat) {
     assert_eq!((data, residual), ([5.0; 8], [4.0; 8]));
 }
 
-fn children_are_apart(_: &Seat) {
+fn children_are_apart(_: &Setup) {
     let id = UniqueId::new().unwrap();
     let parents = [(); 2].map(|()| Communicator::new(&id, 0, 1, Config::new().device(Device::Cpu)).unwrap());
     assert!(!oxccl_core::raw::is_growth_id(&parents[0], &parents[1].growth_id()));
 }
 
-fn all_ranks_in_one_thread(_: &Seat) {
+fn all_ranks_in_one_thread(_: &Setup) {
     let comms = Communicator::new_all(&[Device::Cpu; 3], &Config::new()).unwrap();
     let mut data = [[1u32; 2], [2; 2], [3; 2]];
     oxccl::group(|group| {

@@ -8,7 +8,7 @@ use oxccl::ErrorKind::{InvalidArgument, InvalidUsage};
 use oxccl_core::raw::{self, Batch, Call, Collective, DataType, Request};
 
 use crate::harness::{EVERYWHERE, HOST, Job};
-use crate::rank::{Seat, assert_fails};
+use crate::rank::{Setup, assert_fails};
 
 pub fn jobs() -> Vec<Job> {
     let for_target = |target| {
@@ -25,26 +25,26 @@ pub fn jobs() -> Vec<Job> {
 }
 
 /// Rank 0 alone dumps, a dump reads back the same, and a broken file fails all ranks.
-fn topology_files(seat: &Seat) {
-    let (parent, path) = (seat.connect(), |name: &str, rank: usize| seat.folder.join(format!("{name}-{rank}.xml")));
+fn topology_files(setup: &Setup) {
+    let (parent, path) = (setup.connect(), |name: &str, rank: usize| setup.folder.join(format!("{name}-{rank}.xml")));
     let split = |file: Option<PathBuf>, dump: &str| {
-        let mut config = seat.config();
+        let mut config = setup.config();
         let settings = raw::settings_of(&mut config);
-        (settings.topology_file, settings.topology_dump) = (file, Some(path(dump, seat.rank)));
+        (settings.topology_file, settings.topology_dump) = (file, Some(path(dump, setup.rank)));
         parent.split(Some(0), 0, config)
     };
     split(None, "found").unwrap();
     assert_eq!([0, 1].map(|rank| path("found", rank).exists()), [true, false]);
-    split((seat.rank == 0).then(|| path("found", 0)), "read").unwrap();
+    split((setup.rank == 0).then(|| path("found", 0)), "read").unwrap();
     assert_eq!(fs::read_to_string(path("read", 0)).unwrap(), fs::read_to_string(path("found", 0)).unwrap());
 
-    fs::write(path("broken", seat.rank), "<system>").unwrap();
-    let outcome = split((seat.rank == 1).then(|| path("broken", 1)), "unused");
+    fs::write(path("broken", setup.rank), "<system>").unwrap();
+    let outcome = split((setup.rank == 1).then(|| path("broken", 1)), "unused");
     assert_fails(outcome, InvalidArgument, &["NCCL_TOPO_FILE", "broken-1.xml"]);
 }
 
-fn bad_arguments(seat: &Seat) {
-    let rank = seat.join();
+fn bad_arguments(setup: &Setup) {
+    let rank = setup.join();
     let (data, call) = (rank.reserve(4096, false), |collective, count| Call::new(collective, count, DataType::F32));
     let refuses =
         |call, input, output, phrase| assert_fails(rank.submit(call, input, output), InvalidArgument, &[phrase]);
@@ -69,8 +69,8 @@ fn bad_arguments(seat: &Seat) {
     rank.sum_ranks().unwrap();
 }
 
-fn unreachable_pointers(seat: &Seat) {
-    let rank = seat.join();
+fn unreachable_pointers(setup: &Setup) {
+    let rank = setup.join();
     let (data, on_host) = (rank.reserve(4096, false), [0f32; 4]);
     let sum = |count| Call::new(Collective::AllReduce, count, DataType::F32);
     assert_fails(rank.submit(sum(4), on_host.as_ptr().cast(), data), InvalidArgument, &["sendbuff", "GPU 0 can reach"]);
@@ -78,8 +78,8 @@ fn unreachable_pointers(seat: &Seat) {
 }
 
 /// As nccl-tests runs them. The result is undefined, but the calls end and the communicator goes on.
-fn overlapping_buffers(seat: &Seat) {
-    let rank = seat.join();
+fn overlapping_buffers(setup: &Setup) {
+    let rank = setup.join();
     for (count, in_window) in [(100, false), (400_000, false), (400_000, true)] {
         let data = rank.reserve(4 * count, in_window);
         let call = |collective, root| Call { root, ..Call::new(collective, count, DataType::U8) };

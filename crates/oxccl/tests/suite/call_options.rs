@@ -6,7 +6,7 @@ use oxccl_core::raw::{self, Batch, Call, Collective, DataType, Op, Request};
 
 use crate::case::Case;
 use crate::harness::{EVERYWHERE, GPUS, HOST, Job};
-use crate::rank::{Rank, Seat, assert_fails};
+use crate::rank::{Rank, Setup, assert_fails};
 use crate::results::most_bytes;
 
 /// Enough elements for many blocks.
@@ -39,19 +39,19 @@ fn blocks_of(rank: &Rank, call: Call, data: *mut u8, options: CallOptions) -> ox
     Ok(raw::launched_blocks(&rank.comm) - before)
 }
 
-fn results(seat: &Seat) {
-    let (rank, mut random) = (seat.join(), seat.random());
+fn results(setup: &Setup) {
+    let (rank, mut random) = (setup.join(), setup.random());
     for _ in 0..30 {
         rank.release_all();
-        let case = Case::random(&mut random, rank.ranks, most_bytes(seat)).place(&rank);
+        let case = Case::random(&mut random, rank.ranks, most_bytes(setup)).place(&rank);
         let options = CallOptions::new().max_blocks(random.usize(..4)).copy_engines(random.bool());
         run(&rank, options, |batch| case.push(&rank, batch)).unwrap();
         case.verify(&rank);
     }
 }
 
-fn cap_blocks(seat: &Seat) {
-    let rank = seat.join();
+fn cap_blocks(setup: &Setup) {
+    let rank = setup.join();
     let data = rank.buffer(&vec![1u32; COUNT], false);
     let call = Call { op: Op::Max, root: 1, ..Call::new(Collective::Reduce, COUNT, DataType::U32) };
     let capped = |call, blocks| blocks_of(&rank, call, data, CallOptions::new().max_blocks(blocks));
@@ -68,8 +68,8 @@ fn cap_blocks(seat: &Seat) {
 }
 
 /// A call on the copy engines counts as one block.
-fn pick_the_kernel(seat: &Seat) {
-    let rank = seat.join();
+fn pick_the_kernel(setup: &Setup) {
+    let rank = setup.join();
     let (call, data) = (Call::new(Collective::Broadcast, COUNT, DataType::U32), rank.reserve(4 * COUNT, true));
     let policy = |is_zero| CallOptions::new().copy_engines(is_zero);
     for (round, (options, is_kernel)) in

@@ -7,7 +7,7 @@ use oxccl_core::raw::driver::Graph;
 use oxccl_core::raw::{self, Batch, BufferId, Call, Collective, DataType, Request};
 
 use crate::harness::{GPUS, HOST, Job, Target};
-use crate::rank::{Rank, Seat};
+use crate::rank::{Rank, Setup};
 use crate::registered::{COUNT, MAPPED, OWN, Telltale, assert_holds};
 
 pub fn jobs() -> Vec<Job> {
@@ -30,13 +30,13 @@ pub fn jobs() -> Vec<Job> {
 }
 
 /// Waits until that many regions of each rank's graphs are mapped by its peers.
-fn await_regions(seat: &Seat, step: &str, count: usize) {
-    let (started, wanted) = (Instant::now(), (count * seat.job.ranks_in_process) as u64);
+fn await_regions(setup: &Setup, step: &str, count: usize) {
+    let (started, wanted) = (Instant::now(), (count * setup.job.ranks_in_process) as u64);
     while BufferId::mapped_for_graphs() != wanted {
         assert!(started.elapsed() < Duration::from_secs(30), "{step}: {}", BufferId::mapped_for_graphs());
         std::thread::sleep(Duration::from_millis(2));
     }
-    seat.meet(step);
+    setup.meet(step);
 }
 
 fn call(collective: Collective, count: usize, root: usize) -> Call {
@@ -74,24 +74,24 @@ fn destroy(rank: &Rank, graph: Graph) {
 }
 
 /// The input lies across two mappings, as in PyTorch's expandable segments.
-fn calls_become_zero_copy(seat: &Seat) {
-    let rank = seat.join();
+fn calls_become_zero_copy(setup: &Setup) {
+    let rank = setup.join();
     let (telltale, ranks) = (Telltale::in_pieces(&rank, 2), rank.ranks);
     let input = telltale.start.wrapping_add(Telltale::BYTES - 6 * COUNT + 16 * rank.rank);
     let [sum, received] = [1, 4].map(|segments| rank.reserve(4 * COUNT * segments, false));
     let graph = rank.capture(|| {
         // A replay's first calls may run before the host has checked it.
-        for _ in 0..if seat.job.target == Target::Cuda { 50 } else { 2 } {
+        for _ in 0..if setup.job.target == Target::Cuda { 50 } else { 2 } {
             ring(&rank, 4 * COUNT, input, received);
             rank.submit(call(Collective::ReduceScatter, COUNT, 0), input, sum).unwrap();
         }
     });
     run(&rank, graph);
     assert_holds(&rank, sum, ranks as u32 * MAPPED);
-    await_regions(seat, "mapped", 1);
-    Telltale::await_mappings(seat, 2 * ranks);
+    await_regions(setup, "mapped", 1);
+    Telltale::await_mappings(setup, 2 * ranks);
     telltale.diverge(&rank);
-    seat.meet("diverged");
+    setup.meet("diverged");
 
     replay_until_zero_copy(&rank, graph, || {
         let holds = |output, value| rank.read::<u32>(output, COUNT).into_iter().all(|found| found == value);
@@ -101,16 +101,16 @@ fn calls_become_zero_copy(seat: &Seat) {
     assert_holds(&rank, sum, ranks as u32 * OWN);
 
     destroy(&rank, graph);
-    await_regions(seat, "unmapped", 0);
-    Telltale::await_mappings(seat, 2);
+    await_regions(setup, "unmapped", 0);
+    Telltale::await_mappings(setup, 2);
 }
 
 /// As in a serving engine's sleep: the memory under a graph is given back, and other memory takes its place.
-fn replaced_memory_is_staged(seat: &Seat) {
-    let rank = seat.join();
+fn replaced_memory_is_staged(setup: &Setup) {
+    let rank = setup.join();
     let (telltale, sum) = (Telltale::new(&rank), rank.reserve(4 * COUNT, false));
     let graph = rank.capture(|| rank.submit(call(Collective::ReduceScatter, COUNT, 0), telltale.start, sum).unwrap());
-    await_regions(seat, "mapped", 1);
+    await_regions(setup, "mapped", 1);
     run(&rank, graph);
     assert_holds(&rank, sum, 2 * MAPPED);
     // Other memory stands ready, so that it takes its place between two of the thread's looks.
@@ -118,18 +118,18 @@ fn replaced_memory_is_staged(seat: &Seat) {
     let other = Telltale::new(&rank);
     rank.write(other.start, &vec![OWN; 2 * COUNT]);
     let physical = gpu.find_physical(other.start as u64).unwrap().unwrap().physical;
-    seat.meet("ready");
+    setup.meet("ready");
     // SAFETY: it is one whole mapping, which no call is using, and the handle is live.
     unsafe { gpu.unmap(start, Telltale::BYTES).and_then(|()| gpu.map(start, Telltale::BYTES, physical)) }.unwrap();
     run(&rank, graph);
     assert_holds(&rank, sum, 2 * OWN);
-    await_regions(seat, "unmapped", 0);
-    Telltale::await_mappings(seat, 2);
+    await_regions(setup, "unmapped", 0);
+    Telltale::await_mappings(setup, 2);
 }
 
 /// Rank 1 is told to close a plain allocation while its kernel waits, indirectly, for a launch that it has yet to make.
-fn closing_holds_up_no_launch(seat: &Seat) {
-    let rank = seat.join();
+fn closing_holds_up_no_launch(setup: &Setup) {
+    let rank = setup.join();
     let (gpu, word) = (rank.gpu.as_ref().unwrap(), rank.reserve(4, false));
     for round in ["eager", "captured"] {
         let [registered, waiting, launched] = ["registered", "waiting", "launched"].map(|it| format!("{round}-{it}"));
@@ -137,15 +137,15 @@ fn closing_holds_up_no_launch(seat: &Seat) {
             let start = gpu.allocate(Telltale::BYTES).unwrap();
             // SAFETY: the memory is this rank's, and lasts until the process ends.
             let id = unsafe { raw::register_buffer(&rank.comm, start as *mut u8, 4) }.unwrap().unwrap();
-            seat.post(&registered, &[]);
-            seat.await_post(&waiting);
+            setup.post(&registered, &[]);
+            setup.await_post(&waiting);
             raw::deregister_buffer(&rank.comm, id).unwrap();
-            seat.await_post(&launched);
+            setup.await_post(&launched);
             rank.run(call(Collective::Send, 1, 1), word, word).unwrap();
-            seat.await_post(&format!("{round}-closed"));
+            setup.await_post(&format!("{round}-closed"));
             continue;
         }
-        seat.await_post(&registered);
+        setup.await_post(&registered);
         let (stream, receive) =
             (gpu.create_stream().unwrap(), || rank.submit(call(Collective::Recv, 1, 0), word, word).unwrap());
         if round == "eager" {
@@ -153,27 +153,27 @@ fn closing_holds_up_no_launch(seat: &Seat) {
         } else {
             rank.replay(rank.capture(receive))
         }
-        seat.post(&waiting, &[]);
+        setup.post(&waiting, &[]);
         std::thread::sleep(Duration::from_millis(200));
-        Telltale::await_mappings(seat, 1);
+        Telltale::await_mappings(setup, 1);
         // SAFETY: the stream and the memory are this rank's.
         unsafe { gpu.fill(rank.reserve(4, false) as u64, 0, 4, stream) }.unwrap();
-        seat.post(&launched, &[]);
+        setup.post(&launched, &[]);
         rank.finish(Ok(())).unwrap();
-        Telltale::await_mappings(seat, 0);
-        seat.post(&format!("{round}-closed"), &[]);
+        Telltale::await_mappings(setup, 0);
+        setup.post(&format!("{round}-closed"), &[]);
     }
 }
 
 /// Memory from the driver's allocator, replayed while the peers map it and afterwards, and freed under its graph.
-fn plain_memory(seat: &Seat) {
+fn plain_memory(setup: &Setup) {
     const PART: usize = 1 << 18;
-    let rank = seat.join();
+    let rank = setup.join();
     let (gpu, ranks, own) = (rank.gpu.as_ref().unwrap(), rank.ranks, rank.rank);
     let start = gpu.allocate(Telltale::BYTES).unwrap();
     let [input, gathered, exchanged, short] =
         [0, 1, 2, 3].map(|index| (start as usize + index * 4 * PART * ranks + 16 * own) as *mut u8);
-    seat.meet("allocated");
+    setup.meet("allocated");
     let graph = rank.capture(|| {
         rank.submit(call(Collective::AllGather, PART, 0), input, gathered).unwrap();
         rank.submit(call(Collective::AllToAll, PART, 0), input, exchanged).unwrap();
@@ -182,8 +182,8 @@ fn plain_memory(seat: &Seat) {
         rank.submit(call(Collective::Send, PART / 2, (own + 1) % ranks), input, input).unwrap();
         rank.submit(call(Collective::Recv, PART / 2, (own + ranks - 1) % ranks), short, short).unwrap();
     });
-    seat.meet("captured");
-    let is_shared = !seat.job.name.contains("without_peer_access");
+    setup.meet("captured");
+    let is_shared = !setup.job.name.contains("without_peer_access");
     for round in 0..2 {
         let value = |rank: usize, index: usize| (index * (rank + 2) + round) as u32;
         let values = |of: &dyn Fn(usize) -> u32| (0..PART * ranks).map(of).collect::<Vec<_>>();
@@ -194,11 +194,11 @@ fn plain_memory(seat: &Seat) {
         for (output, first) in [(gathered, 0), (exchanged, own * PART)] {
             assert!(rank.read::<u32>(output, PART * ranks) == values(&|at| value(at / PART, first + at % PART)));
         }
-        await_regions(seat, &format!("round-{round}"), is_shared.into());
+        await_regions(setup, &format!("round-{round}"), is_shared.into());
     }
     // SAFETY: no call is using it, and the graph is not replayed again.
     unsafe { gpu.free(start) }.unwrap();
-    await_regions(seat, "freed", 0);
-    Telltale::await_mappings(seat, 0);
+    await_regions(setup, "freed", 0);
+    Telltale::await_mappings(setup, 0);
     destroy(&rank, graph);
 }

@@ -7,7 +7,7 @@ use oxccl_core::raw::{Call, Collective};
 
 use crate::case::Case;
 use crate::harness::{Ending, HOST, Job, Target};
-use crate::rank::{Rank, Seat, assert_fails};
+use crate::rank::{Rank, Setup, assert_fails};
 
 pub fn soak_runs() -> Option<u64> {
     std::env::var("OXCCL_TEST_SOAK").ok().map(|runs| runs.parse().expect("OXCCL_TEST_SOAK is a number"))
@@ -32,8 +32,8 @@ pub fn jobs() -> Vec<Job> {
 }
 
 /// Makes checked calls until one fails, or `calls` have passed. `change` may alter each first.
-fn work(seat: &Seat, rank: &Rank, calls: usize, mut change: impl FnMut(usize, &mut Case)) -> oxccl::Result<()> {
-    let mut random = seat.random().fork();
+fn work(setup: &Setup, rank: &Rank, calls: usize, mut change: impl FnMut(usize, &mut Case)) -> oxccl::Result<()> {
+    let mut random = setup.random().fork();
     (0..calls).try_for_each(|number| {
         rank.release_all();
         let mut case = Case::random(&mut random, rank.ranks, 1 << 20);
@@ -45,25 +45,25 @@ fn work(seat: &Seat, rank: &Rank, calls: usize, mut change: impl FnMut(usize, &m
     })
 }
 
-fn note_the_moment(seat: &Seat) {
-    seat.post("moment", &SystemTime::UNIX_EPOCH.elapsed().unwrap().as_nanos().to_le_bytes());
+fn note_the_moment(setup: &Setup) {
+    setup.post("moment", &SystemTime::UNIX_EPOCH.elapsed().unwrap().as_nanos().to_le_bytes());
 }
 
-fn print_delay(seat: &Seat, event: &str) {
+fn print_delay(setup: &Setup, event: &str) {
     let now = SystemTime::UNIX_EPOCH.elapsed().unwrap().as_nanos();
-    let then = u128::from_le_bytes(seat.await_post("moment").try_into().unwrap());
+    let then = u128::from_le_bytes(setup.await_post("moment").try_into().unwrap());
     if std::env::var_os("OXCCL_TEST_SOAK").is_some() {
         println!("measured: {event} known after {} ms", now.saturating_sub(then) / 1_000_000);
     }
 }
 
 /// Runs `work` while, on one rank, another thread does `harm` after a while. Returns that rank too.
-fn with_victim<T>(seat: &Seat, harm: impl FnOnce() + Send, work: impl FnOnce() -> T) -> (usize, T) {
-    let mut random = seat.random();
-    let (victim, delay) = (random.usize(..seat.job.ranks), Duration::from_micros(random.u64(..100_000)));
-    seat.meet("ready");
+fn with_victim<T>(setup: &Setup, harm: impl FnOnce() + Send, work: impl FnOnce() -> T) -> (usize, T) {
+    let mut random = setup.random();
+    let (victim, delay) = (random.usize(..setup.job.ranks), Duration::from_micros(random.u64(..100_000)));
+    setup.meet("ready");
     std::thread::scope(|scope| {
-        if victim == seat.rank {
+        if victim == setup.rank {
             scope.spawn(move || {
                 std::thread::sleep(delay);
                 harm();
@@ -78,18 +78,18 @@ pub fn raise(signal: libc::c_int) {
     unsafe { libc::kill(libc::getpid(), signal) };
 }
 
-pub fn kill(seat: &Seat) {
-    let rank = seat.join();
-    seat.post(&format!("pid-{}", rank.rank), std::process::id().to_string().as_bytes());
+pub fn kill(setup: &Setup) {
+    let rank = setup.join();
+    setup.post(&format!("pid-{}", rank.rank), std::process::id().to_string().as_bytes());
     let die = || {
-        note_the_moment(seat);
+        note_the_moment(setup);
         raise(libc::SIGKILL);
     };
-    let (victim, outcome) = with_victim(seat, die, || work(seat, &rank, usize::MAX, |_, _| {}));
-    print_delay(seat, "death");
-    let pid = format!("pid {})", String::from_utf8(seat.await_post(&format!("pid-{victim}"))).unwrap());
+    let (victim, outcome) = with_victim(setup, die, || work(setup, &rank, usize::MAX, |_, _| {}));
+    print_delay(setup, "death");
+    let pid = format!("pid {})", String::from_utf8(setup.await_post(&format!("pid-{victim}"))).unwrap());
     assert_eq!(assert_fails(outcome, ErrorKind::Remote, &[&format!("rank {victim} (host"), &pid]).ranks(), [victim]);
-    Rank::new(rank.comm.shrink(&[victim], seat.config()).unwrap(), 1 << 20).sum_ranks().unwrap();
+    Rank::new(rank.comm.shrink(&[victim], setup.config()).unwrap(), 1 << 20).sum_ranks().unwrap();
 }
 
 /// Stops this process for a moment.
@@ -100,17 +100,17 @@ pub fn pause() {
     assert!(waker.wait().unwrap().success());
 }
 
-pub fn stop(seat: &Seat) {
-    let rank = seat.join();
-    with_victim(seat, pause, || work(seat, &rank, 20, |_, _| {})).1.unwrap();
+pub fn stop(setup: &Setup) {
+    let rank = setup.join();
+    with_victim(setup, pause, || work(setup, &rank, 20, |_, _| {})).1.unwrap();
 }
 
-fn mismatch(seat: &Seat) {
-    let (rank, mut random) = (seat.join(), seat.random());
+fn mismatch(setup: &Setup) {
+    let (rank, mut random) = (setup.join(), setup.random());
     let (victim, wrong_call, mut other) = (random.usize(..rank.ranks), random.usize(..10), random.fork());
-    let outcome = work(seat, &rank, wrong_call + 1, |number, case| {
+    let outcome = work(setup, &rank, wrong_call + 1, |number, case| {
         if number == wrong_call {
-            seat.meet("before");
+            setup.meet("before");
             let right = case.call;
             let is_same = |call: Call| {
                 call == right || (call.collective == Collective::AllToAllV && right.collective == call.collective)
@@ -118,12 +118,12 @@ fn mismatch(seat: &Seat) {
             while rank.rank == victim && is_same(case.call) {
                 *case = Case::random(&mut other, rank.ranks, 1 << 20);
             }
-            note_the_moment(seat);
+            note_the_moment(setup);
         }
     });
     // A broadcast's root, and the ranks that agree with it, may hear of the mismatch only in a later call.
     let outcome = outcome.and_then(|()| rank.sum_ranks());
-    print_delay(seat, "mismatch");
+    print_delay(setup, "mismatch");
     assert_fails(
         outcome,
         ErrorKind::InvalidUsage,

@@ -5,7 +5,7 @@ use oxccl::{CallOptions, Collectives, Device, ErrorKind, Op, ScaledSumAt};
 use oxccl_core::raw::{self, Call, Collective, DataType};
 
 use crate::harness::{Job, Target};
-use crate::rank::{Seat, assert_fails};
+use crate::rank::{Setup, assert_fails};
 
 pub fn jobs() -> Vec<Job> {
     // Allocating and freeing wait for other threads' kernels, so these ranks are processes.
@@ -18,19 +18,19 @@ pub fn jobs() -> Vec<Job> {
     ]
 }
 
-fn cudarc_buffers(seat: &Seat) {
+fn cudarc_buffers(setup: &Setup) {
     const LEN: usize = 1 << 20;
-    let comm = seat.connect();
+    let comm = setup.connect();
     let Device::Gpu(ordinal) = comm.device() else { panic!("the rank is on a GPU") };
     let stream = CudaContext::new(ordinal).unwrap().new_stream().unwrap();
-    let input = stream.clone_htod(&vec![1.0 + seat.rank as f32; LEN]).unwrap();
+    let input = stream.clone_htod(&vec![1.0 + setup.rank as f32; LEN]).unwrap();
     let (mut output, mut window) =
         (stream.alloc_zeros::<f32>(LEN).unwrap(), comm.device_window::<f32>(LEN, &stream).unwrap());
 
     comm.all_reduce(&input, &mut output, Op::Sum).unwrap();
     comm.on(&stream).broadcast(&output.slice(..LEN / 2), &mut window.view_mut().slice_mut(..LEN / 2), 0).unwrap();
     comm.on(&stream).all_reduce_in_place(&mut window, Op::Sum).unwrap();
-    let peer = 1 - seat.rank;
+    let peer = 1 - setup.rank;
     oxccl::group(|group| {
         group.on(&comm, &stream).send(&window, peer).and(group.on(&comm, &stream).recv(&mut output, peer))
     })
@@ -44,9 +44,9 @@ fn cudarc_buffers(seat: &Seat) {
 }
 
 /// Rank 0 drops each input while its call still waits for rank 1, and allocates zeros that may take its place.
-fn buffers_outlive_their_calls(seat: &Seat) {
+fn buffers_outlive_their_calls(setup: &Setup) {
     const LEN: usize = 1 << 20;
-    let comm = seat.connect();
+    let comm = setup.connect();
     let Device::Gpu(ordinal) = comm.device() else { panic!("the rank is on a GPU") };
     let [context, untracked] = [(); 2].map(|()| CudaContext::new(ordinal).unwrap());
     let [stream, other] = [(); 2].map(|()| context.new_stream().unwrap());
@@ -55,8 +55,8 @@ fn buffers_outlive_their_calls(seat: &Seat) {
             (owner.clone_htod(&vec![1f32; LEN]).unwrap(), stream.alloc_zeros::<f32>(LEN).unwrap());
         let mut copy = owner.alloc_zeros::<f32>(LEN).unwrap();
         owner.synchronize().unwrap();
-        seat.meet(&format!("ready-{case}"));
-        std::thread::sleep(std::time::Duration::from_millis(100 * seat.rank as u64));
+        setup.meet(&format!("ready-{case}"));
+        std::thread::sleep(std::time::Duration::from_millis(100 * setup.rank as u64));
         comm.on(&stream).all_reduce(&input, &mut output, Op::Sum).unwrap();
         owner.memcpy_dtod(&input, &mut copy).unwrap();
         drop(input);
@@ -76,31 +76,31 @@ fn buffers_outlive_their_calls(seat: &Seat) {
     comm.synchronize().unwrap();
 }
 
-fn device_buffers(seat: &Seat) {
+fn device_buffers(setup: &Setup) {
     const LEN: usize = 1 << 21;
-    let comm = seat.connect();
-    let other = comm.split(Some(0), 0, seat.config()).unwrap().unwrap();
+    let comm = setup.connect();
+    let other = comm.split(Some(0), 0, setup.config()).unwrap().unwrap();
     let Device::Gpu(ordinal) = comm.device() else { panic!("the rank is on a GPU") };
     let stream = CudaContext::new(ordinal).unwrap().new_stream().unwrap();
-    let _of_one_rank = (seat.rank == 0).then(|| comm.device_buffer::<u8>(0, &stream).unwrap());
+    let _of_one_rank = (setup.rank == 0).then(|| comm.device_buffer::<u8>(0, &stream).unwrap());
     let mut data = comm.device_buffer::<f32>(LEN, &stream).unwrap();
     assert!(data.why_staged(&other).is_some());
     data.register_with(&other).unwrap();
     assert_eq!([&comm, &other].map(|comm| data.why_staged(comm)), [None; 2]);
     stream.memcpy_htod(&vec![1.0; LEN / 2], &mut data.view_mut().slice_mut(..LEN / 2)).unwrap();
-    let scalar = stream.clone_htod(&[1.0 + seat.rank as f32]).unwrap();
+    let scalar = stream.clone_htod(&[1.0 + setup.rank as f32]).unwrap();
 
     let capped = |blocks| CallOptions::new().max_blocks(blocks);
     comm.on(&stream).with_options(capped(2)).all_reduce_in_place(&mut data, ScaledSumAt(&scalar)).unwrap();
     oxccl::group(|group| group.of(&other).with_options(capped(3)).all_reduce_in_place(&mut data, Op::Sum)).unwrap();
     assert!(stream.clone_dtoh(&data.view()).unwrap() == [vec![6.0; LEN / 2], vec![0.0; LEN / 2]].concat());
     assert_eq!([&comm, &other].map(|comm| raw::launched_blocks(comm)), [2, 3]);
-    seat.meet("done");
+    setup.meet("done");
 }
 
-fn kinds_of_memory(seat: &Seat) {
+fn kinds_of_memory(setup: &Setup) {
     const LEN: usize = 300_000;
-    let rank = seat.join();
+    let rank = setup.join();
     let context = CudaContext::new(rank.gpu.as_ref().unwrap().info().ordinal).unwrap();
     context.bind_to_thread().unwrap();
     let call = |count| Call::new(Collective::AllReduce, count, DataType::U32);

@@ -10,11 +10,11 @@ use oxccl_core::raw::{Batch, Call, Collective, DataType, OneSided, Request};
 
 use crate::harness::{EVERYWHERE, Ending, Job, Target};
 use crate::one_sided::issue;
-use crate::rank::{Rank, Seat, assert_fails};
+use crate::rank::{Rank, Setup, assert_fails};
 
 pub fn jobs() -> Vec<Job> {
     let mut jobs = Vec::new();
-    let mut add = |name: &str, target, scenario: fn(&Seat), finish: fn(Job) -> Job| {
+    let mut add = |name: &str, target, scenario: fn(&Setup), finish: fn(Job) -> Job| {
         let name = format!("deadlocks::{name}");
         jobs.push(finish(Job::new(&name, target, 3, scenario)));
         jobs.push(finish(Job::on_hosts(&name, target, &[0, 1, 1], scenario)));
@@ -37,29 +37,29 @@ fn message(collective: Collective, peer: usize, count: usize) -> Call {
 }
 
 /// Runs `wait` on a child for each case. All run at once on the CPU, where a communicator costs little.
-fn in_children(seat: &Seat, cases: usize, wait: impl Fn(usize, &Rank) + Sync) {
-    let parent = seat.connect();
-    let children = Vec::from_iter((0..cases).map(|_| parent.split(Some(0), 0, seat.config()).unwrap().unwrap()));
+fn in_children(setup: &Setup, cases: usize, wait: impl Fn(usize, &Rank) + Sync) {
+    let parent = setup.connect();
+    let children = Vec::from_iter((0..cases).map(|_| parent.split(Some(0), 0, setup.config()).unwrap().unwrap()));
     let run = |case: usize, child: Communicator| {
         let rank = Rank::without_window(child, 16 << 20);
-        seat.meet(&format!("start-{case}"));
+        setup.meet(&format!("start-{case}"));
         let started = Instant::now();
         wait(case, &rank);
-        if seat.rank == 0 && std::env::var_os("OXCCL_TEST_SOAK").is_some() {
+        if setup.rank == 0 && std::env::var_os("OXCCL_TEST_SOAK").is_some() {
             println!("measured: deadlock known after {} ms", started.elapsed().as_millis());
         }
-        seat.meet(&format!("end-{case}"));
+        setup.meet(&format!("end-{case}"));
     };
     std::thread::scope(|scope| {
         for (case, child) in children.into_iter().enumerate() {
-            if seat.driver.is_some() { run(case, child) } else { drop(scope.spawn(move || run(case, child))) }
+            if setup.driver.is_some() { run(case, child) } else { drop(scope.spawn(move || run(case, child))) }
         }
     });
 }
 
-fn of_calls(seat: &Seat) {
+fn of_calls(setup: &Setup) {
     use Collective::{AllReduce, Recv, Send};
-    in_children(seat, 3, |case, rank| {
+    in_children(setup, 3, |case, rank| {
         let (data, next) = (rank.reserve(8 << 20, false), (rank.rank + 1) % 3);
         rank.sum_ranks().unwrap();
         let (call, phrases) = match case {
@@ -81,9 +81,9 @@ fn of_calls(seat: &Seat) {
 }
 
 /// Both circles have had traffic, so that a credit or a signal could be on its way.
-fn of_small_sends_and_signals(seat: &Seat) {
+fn of_small_sends_and_signals(setup: &Setup) {
     use Collective::{Recv, Send};
-    in_children(seat, 2, |case, rank| {
+    in_children(setup, 2, |case, rank| {
         let (data, [next, last]) = (rank.reserve(60_000, false), [1, 2].map(|step| (rank.rank + step) % 3));
         let transfer = |kind, peer| rank.run(message(kind, peer, 60_000), data, data);
         let signal = |signal| issue(rank, [OneSided::Put { payload: None, peer: next, signal }]);
@@ -91,27 +91,27 @@ fn of_small_sends_and_signals(seat: &Seat) {
             let mut round = [(Send, next), (Recv, last)];
             round.rotate_left(rank.rank % 2);
             (0..3).flat_map(|_| round).for_each(|(kind, peer)| transfer(kind, peer).unwrap());
-            seat.meet("warm");
+            setup.meet("warm");
             ((0..1000).try_for_each(|_| transfer(Send, next)), "send(60000 x u8, to 0), for rank 0")
         } else {
             [3, 4, 4].into_iter().try_for_each(signal).unwrap();
-            seat.meet("signalled");
+            setup.meet("signalled");
             (issue(rank, [OneSided::Wait { count: 2, peer: last, signal: 3 }]), "wait_signal(2, from 0), for rank 0")
         };
         assert_eq!(assert_fails(outcome, InvalidUsage, &["deadlock on", phrase]).ranks(), [0, 1, 2]);
     });
 }
 
-fn of_steps(seat: &Seat) {
-    in_children(seat, 4, |case, rank| {
+fn of_steps(setup: &Setup) {
+    in_children(setup, 4, |case, rank| {
         let (comm, data) = (&rank.comm, rank.reserve(8, false));
         let (outcome, phrases) = match (case, rank.rank) {
-            (0, 2) => (comm.split(None, 0, seat.config()).map(drop), ["split,", "all_reduce"]),
+            (0, 2) => (comm.split(None, 0, setup.config()).map(drop), ["split,", "all_reduce"]),
             (0, _) => (rank.sum_ranks(), ["split,", "all_reduce"]),
-            (1, 2) => (comm.shrink(&[], seat.config()).map(drop), ["shrink,", "all_reduce"]),
+            (1, 2) => (comm.shrink(&[], setup.config()).map(drop), ["shrink,", "all_reduce"]),
             (1, _) => (rank.sum_ranks(), ["shrink,", "all_reduce"]),
-            (2, 0) => (comm.split(None, 0, seat.config()).map(drop), ["split,", "shrink,"]),
-            (2, _) => (comm.shrink(&[], seat.config()).map(drop), ["split,", "shrink,"]),
+            (2, 0) => (comm.split(None, 0, setup.config()).map(drop), ["split,", "shrink,"]),
+            (2, _) => (comm.shrink(&[], setup.config()).map(drop), ["split,", "shrink,"]),
             (_, 1) => (comm.wait_signal(2, 0, 1), ["wait_signal(1, from 2)", "recv"]),
             (_, _) => (rank.run(message(Collective::Recv, 1, 8), data, data), ["wait_signal(1, from 2)", "recv"]),
         };
@@ -120,8 +120,8 @@ fn of_steps(seat: &Seat) {
 }
 
 /// Ranks disagree on who is at fault. The parent is aborted, as it is when programs recover.
-fn of_shrinks(seat: &Seat) {
-    in_children(seat, 2, |case, rank| {
+fn of_shrinks(setup: &Setup) {
+    in_children(setup, 2, |case, rank| {
         rank.comm.abort();
         let (excluded, phrases) = match case {
             0 if rank.rank == 2 => (vec![], None),
@@ -130,7 +130,7 @@ fn of_shrinks(seat: &Seat) {
         };
         if let Some(phrases) = phrases {
             assert_fails(
-                rank.comm.shrink(&excluded, seat.config()),
+                rank.comm.shrink(&excluded, setup.config()),
                 InvalidUsage,
                 &["deadlock on", phrases[0], phrases[1]],
             );
@@ -138,14 +138,15 @@ fn of_shrinks(seat: &Seat) {
     });
 }
 
-fn of_two_communicators(seat: &Seat) {
-    let world = seat.connect();
-    let mut ranks = ["tp", "dp"]
-        .map(|name| Rank::without_window(world.split(Some(0), 0, seat.config().name(name)).unwrap().unwrap(), 1 << 10));
-    ranks.rotate_left(seat.rank / 2);
-    seat.meet("ready");
+fn of_two_communicators(setup: &Setup) {
+    let world = setup.connect();
+    let mut ranks = ["tp", "dp"].map(|name| {
+        Rank::without_window(world.split(Some(0), 0, setup.config().name(name)).unwrap().unwrap(), 1 << 10)
+    });
+    ranks.rotate_left(setup.rank / 2);
+    setup.meet("ready");
     assert_fails(ranks[0].sum_ranks(), Timeout, &["all_reduce"]);
-    seat.meet("timed-out");
+    setup.meet("timed-out");
 }
 
 fn warned_of_the_circle(ending: &Ending) {
@@ -159,13 +160,13 @@ fn warned_of_the_circle(ending: &Ending) {
 
 /// Each round looks like a circle to whoever trusts old news: a rank is stopped in a wait that has since been met, and
 /// its peer has gone on to wait for it.
-fn slow_ranks_are_none(seat: &Seat) {
+fn slow_ranks_are_none(setup: &Setup) {
     use Collective::{Recv, Send};
-    let (rank, is_over) = (Rank::without_window(seat.connect(), 16 << 20), AtomicBool::new(false));
+    let (rank, is_over) = (Rank::without_window(setup.connect(), 16 << 20), AtomicBool::new(false));
     let (data, other) = (rank.reserve(8 << 20, false), rank.reserve(8, false));
     let pause = || std::thread::sleep(Duration::from_millis(700));
-    seat.post(&format!("pid-{}", rank.rank), &std::process::id().to_le_bytes());
-    let pid = i32::from_le_bytes(seat.await_post("pid-1").try_into().unwrap());
+    setup.post(&format!("pid-{}", rank.rank), &std::process::id().to_le_bytes());
+    let pid = i32::from_le_bytes(setup.await_post("pid-1").try_into().unwrap());
     // SAFETY: the process is rank 1, which waits for this one.
     let signal = |signal| assert_eq!(unsafe { libc::kill(pid, signal) }, 0);
     std::thread::scope(|scope| {

@@ -7,7 +7,7 @@ use oxccl_core::raw::driver::{Kernel, Launch};
 use oxccl_core::raw::{self, DevComm, Memory, Resource, WindowId, device_abi};
 
 use crate::harness::{GPUS, HOST, Job, Target};
-use crate::rank::{Rank, Seat, assert_fails};
+use crate::rank::{Rank, Setup, assert_fails};
 
 const THREADS: usize = 128;
 pub const BLOCKS: usize = 2;
@@ -153,15 +153,15 @@ impl Drop for Bench {
     }
 }
 
-fn lsa(seat: &Seat) {
-    let bench = Bench::new(seat.connect(), false);
+fn lsa(setup: &Setup) {
+    let bench = Bench::new(setup.connect(), false);
     for (name, number) in [("lsa", 1), ("lsa", 50), ("ll_a2a", u32::MAX - 8), ("ll_a2a", 0), ("reduce_copy", 0)] {
         bench.run(name, BLOCKS, number).unwrap();
     }
 }
 
-pub fn gin(seat: &Seat) {
-    let comm = seat.connect();
+pub fn gin(setup: &Setup) {
+    let comm = setup.connect();
     // The second one has the first one's slots and rings.
     for sizes in [&[0, 5, 8, 1024, 1027][..], &[(1 << 20) + 4099]] {
         let bench = Bench::new(comm.clone(), true);
@@ -171,46 +171,46 @@ pub fn gin(seat: &Seat) {
 }
 
 /// Each kernel waits for the proxy while the next launch already fills the connection.
-fn gin_back_to_back(seat: &Seat) {
-    let (bench, sizes) = (Bench::new(seat.connect(), true), [0, 2, 5, 1027, (32 << 10) - 1, 32 << 10, 8]);
+fn gin_back_to_back(setup: &Setup) {
+    let (bench, sizes) = (Bench::new(setup.connect(), true), [0, 2, 5, 1027, (32 << 10) - 1, 32 << 10, 8]);
     sizes.into_iter().for_each(|bytes| bench.start("gin_puts", BLOCKS, bytes));
     bench.finish(sizes.len() * BLOCKS).unwrap();
 }
 
-pub fn timeouts(seat: &Seat) {
-    let bench = Bench::new(seat.connect(), true);
+pub fn timeouts(setup: &Setup) {
+    let bench = Bench::new(setup.connect(), true);
     bench.run("timeouts", 1, 0).unwrap();
     bench.run("gin_functions", 1, 0).unwrap();
 }
 
-pub fn a_barrier_misses_a_rank_that_left(seat: &Seat) {
-    let bench = Bench::new(seat.connect(), true);
-    if seat.rank == 0 {
+pub fn a_barrier_misses_a_rank_that_left(setup: &Setup) {
+    let bench = Bench::new(setup.connect(), true);
+    if setup.rank == 0 {
         assert_fails(bench.run("in_vain", 1, 1), Remote, &["rank 1"]);
     }
 }
 
-pub fn an_abort_ends_all_waits(seat: &Seat) {
-    let bench = Bench::new(seat.connect(), true);
+pub fn an_abort_ends_all_waits(setup: &Setup) {
+    let bench = Bench::new(setup.connect(), true);
     bench.start("in_vain", 1, 0);
-    seat.meet("started");
-    if seat.rank == 1 {
+    setup.meet("started");
+    if setup.rank == 1 {
         bench.rank.comm.abort();
     }
-    assert_fails(bench.finish(1), if seat.rank == 1 { Aborted } else { Remote }, &["aborted"]);
+    assert_fails(bench.finish(1), if setup.rank == 1 { Aborted } else { Remote }, &["aborted"]);
 }
 
-pub fn a_death_ends_all_waits(seat: &Seat) {
-    let bench = Bench::new(seat.connect(), true);
-    seat.meet("ready");
-    if seat.rank == 1 {
+pub fn a_death_ends_all_waits(setup: &Setup) {
+    let bench = Bench::new(setup.connect(), true);
+    setup.meet("ready");
+    if setup.rank == 1 {
         // SAFETY: it ends this process.
         unsafe { libc::raise(libc::SIGKILL) };
     }
     assert_fails(bench.run("in_vain", 1, 0), Remote, &["rank 1"]);
 }
 
-pub fn bad_requests_are_named(seat: &Seat) {
+pub fn bad_requests_are_named(setup: &Setup) {
     let cases = [
         (2, "a put of rank 0 is refused: 16 bytes at offset 67109888 overrun the 13631488 of rank 1's window"),
         (3, "overrun the 13631488 of rank 0's window"),
@@ -219,17 +219,17 @@ pub fn bad_requests_are_named(seat: &Seat) {
         (6, "offset 68 of rank 1's window is not aligned"),
         (7, "a get of rank 0 is refused: 16 bytes at offset 67108864 overrun"),
     ];
-    let parent = seat.connect();
+    let parent = setup.connect();
     for (number, phrase) in cases {
         let bench = Bench::new(parent.split(Some(0), 0, parent.config()).unwrap().unwrap(), true);
-        seat.meet(&format!("ready-{number}"));
+        setup.meet(&format!("ready-{number}"));
         assert_fails(bench.run("in_vain", 1, number), InvalidArgument, &[phrase]);
-        seat.meet(&format!("done-{number}"));
+        setup.meet(&format!("done-{number}"));
     }
 }
 
-fn requirements_are_checked(seat: &Seat) {
-    let comm = seat.connect();
+fn requirements_are_checked(setup: &Setup) {
+    let comm = setup.connect();
     let ask = |change: &dyn Fn(&mut DeviceRequirements)| {
         let mut wanted = DeviceRequirements::default();
         change(&mut wanted);
@@ -243,9 +243,9 @@ fn requirements_are_checked(seat: &Seat) {
     assert_fails(ask(&|wanted| wanted.gin = true), InvalidUsage, &["NCCL_GIN_TYPE is 5", "2 (proxy), 3 or 6"]);
     let gda = ask(&|wanted| (wanted.gin, wanted.gin_type) = (true, Some(GinType::Gda)));
     assert_fails(gda, InvalidUsage, &["only with OXCCL_GIN_KERNEL_QUEUES=1"]);
-    assert_fails(ask(&|wanted| wanted.lsa_barriers = 1 + seat.rank as u32), InvalidUsage, &["of rank 1 differ"]);
+    assert_fails(ask(&|wanted| wanted.lsa_barriers = 1 + setup.rank as u32), InvalidUsage, &["of rank 1 differ"]);
     assert_fails(
-        ask(&|wanted| wanted.lsa_barriers = seat.rank as u32 * u32::MAX),
+        ask(&|wanted| wanted.lsa_barriers = setup.rank as u32 * u32::MAX),
         InvalidUsage,
         &["on rank 1", "above the limit"],
     );
@@ -258,16 +258,16 @@ fn requirements_are_checked(seat: &Seat) {
     );
 }
 
-fn a_lost_mark_fails_all_ranks(seat: &Seat) {
-    let (comm, mut wanted) = (seat.connect(), DeviceRequirements::default());
+fn a_lost_mark_fails_all_ranks(setup: &Setup) {
+    let (comm, mut wanted) = (setup.connect(), DeviceRequirements::default());
     wanted.gin = true;
     assert_fails(comm.device_comm(&wanted), System, &["copy-engine back end does not work", "atomic add from rank 0"]);
     wanted.gin_type = Some(GinType::Proxy);
     comm.device_comm(&wanted).unwrap();
 }
 
-fn needs_peer_access(seat: &Seat) {
-    let comm = seat.connect();
+fn needs_peer_access(setup: &Setup) {
+    let comm = setup.connect();
     assert_eq!(raw::reach_of(&comm).lsa_size, 1);
     assert_fails(comm.device_comm(&DeviceRequirements::default()), InvalidUsage, &["do not map one another's memory"]);
 }

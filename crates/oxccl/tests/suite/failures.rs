@@ -8,7 +8,7 @@ use oxccl_core::raw::{Batch, Call, Collective, DataType, Op, Request};
 
 use crate::case::Case;
 use crate::harness::{EVERYWHERE, Ending, GPUS, HOST, Job, Target};
-use crate::rank::{Rank, Seat, assert_fails};
+use crate::rank::{Rank, Setup, assert_fails};
 
 pub fn jobs() -> Vec<Job> {
     let mut jobs = Vec::new();
@@ -51,12 +51,12 @@ pub fn jobs() -> Vec<Job> {
 }
 
 /// A fresh communicator with the same ranks.
-pub fn child(parent: &Communicator, seat: &Seat) -> Rank {
-    Rank::new(parent.split(Some(0), 0, seat.config()).unwrap().unwrap(), 32 << 20)
+pub fn child(parent: &Communicator, setup: &Setup) -> Rank {
+    Rank::new(parent.split(Some(0), 0, setup.config()).unwrap().unwrap(), 32 << 20)
 }
 
-fn calls_differ(seat: &Seat) {
-    let parent = seat.connect();
+fn calls_differ(setup: &Setup) {
+    let parent = setup.connect();
     let small = Call::new(Collective::AllReduce, 1024, DataType::Bf16);
     let (large, rooted) = (Call { count: 1 << 20, ..small }, Call { collective: Collective::Broadcast, ..small });
     let fp8 = Call { data_type: DataType::F8E5M2, ..small };
@@ -73,7 +73,7 @@ fn calls_differ(seat: &Seat) {
         (small, Call { collective: Collective::AllToAllV, ..small }),
     ];
     for (seed, (common, odd)) in pairs.into_iter().enumerate() {
-        let rank = child(&parent, seat);
+        let rank = child(&parent, setup);
         rank.sum_ranks().unwrap();
         let place = |call| Case { call, data_seed: 1, placement_seed: seed as u64 }.place(&rank);
         let (case, later) = (place(if rank.rank == 2 { odd } else { common }), place(small));
@@ -92,10 +92,10 @@ fn calls_differ(seat: &Seat) {
 }
 
 /// The first kernel to hear from the late rank ends the others' waits for it, and its report is the whole one.
-fn calls_differ_and_a_rank_is_late(seat: &Seat) {
-    let parent = seat.connect();
+fn calls_differ_and_a_rank_is_late(setup: &Setup) {
+    let parent = setup.connect();
     for _ in 0..30 {
-        let rank = Rank::new(parent.split(Some(0), 0, seat.config()).unwrap().unwrap(), 1 << 10);
+        let rank = Rank::new(parent.split(Some(0), 0, setup.config()).unwrap().unwrap(), 1 << 10);
         let data = rank.reserve(16, false);
         parent_barrier(&parent);
         if rank.rank == 7 {
@@ -107,11 +107,11 @@ fn calls_differ_and_a_rank_is_late(seat: &Seat) {
 }
 
 /// The root, and the rank that agrees with it, may hear only in their next call.
-fn later_broadcast_differs(seat: &Seat) {
-    let rank = seat.join();
+fn later_broadcast_differs(setup: &Setup) {
+    let rank = setup.join();
     let (data, call) = (rank.reserve(16, false), Call::new(Collective::Broadcast, 8, DataType::U8));
     rank.run(call, data, data).unwrap();
-    seat.meet("ready");
+    setup.meet("ready");
     let outcome = rank.run(Call { count: 8 + rank.rank / 2, ..call }, data, data);
     assert!(rank.rank != 2 || outcome.is_err());
     let sides = ["call 2 on", "broadcast(8 x u8, root 0)", "broadcast(9 x u8, root 0)"];
@@ -123,10 +123,10 @@ pub fn parent_barrier(parent: &Communicator) {
     oxccl::Collectives::barrier(parent).unwrap();
 }
 
-pub fn transfer_sizes_differ(seat: &Seat) {
-    let parent = seat.connect();
+pub fn transfer_sizes_differ(setup: &Setup) {
+    let parent = setup.connect();
     for (sent, expected, in_window) in [(8, 9, false), (9, 0, false), (1 << 20, 8, true), (8, 1 << 20, false)] {
-        let rank = child(&parent, seat);
+        let rank = child(&parent, setup);
         let data = rank.buffer(&vec![7u8; 2 << 20], in_window);
         let call = |collective, count, root| Call { root, ..Call::new(collective, count, DataType::U8) };
         let (send, recv) = (call(Collective::Send, sent, 1), call(Collective::Recv, expected, 0));
@@ -143,9 +143,9 @@ pub fn transfer_sizes_differ(seat: &Seat) {
     }
 }
 
-fn transfer_types_differ(seat: &Seat) {
+fn transfer_types_differ(setup: &Setup) {
     use DataType::{F8E4M3, F32, I8, I32, U8};
-    let rank = Rank::without_window(seat.connect(), 1 << 10);
+    let rank = Rank::without_window(setup.connect(), 1 << 10);
     let data = rank.buffer(&[1 - rank.rank as u8; 16], false);
     let call = |collective, data_type: DataType, root| Call {
         root,
@@ -163,41 +163,41 @@ fn transfer_types_differ(seat: &Seat) {
     };
     // SAFETY: the buffer is in the rank's arena.
     assert_fails(unsafe { Batch::with_spare(push) }, InvalidUsage, &["[4 x f32]", "[4 x i32]"]);
-    seat.meet("checked");
+    setup.meet("checked");
     let outcome = pass([F32, I32]);
     assert!(rank.rank == 0 || outcome.is_err());
     let phrases = ["message 4 from rank 0", "differs in type", "send(4 x f32, to 1)", "recv(4 x i32, from 0)"];
     assert_fails(outcome.and_then(|()| rank.sum_ranks()), InvalidUsage, &phrases);
 }
 
-pub fn a_needed_rank_has_left(seat: &Seat) {
-    let rank = seat.join();
+pub fn a_needed_rank_has_left(setup: &Setup) {
+    let rank = setup.join();
     let data = rank.buffer(&[rank.rank as u8; 100], false);
     let call = |collective, root| Call { root, ..Call::new(collective, 100, DataType::U8) };
     if rank.rank == 2 {
         rank.submit(call(Collective::Send, 0), data, data).unwrap();
         rank.comm.close();
-        return seat.post("left", &[]);
+        return setup.post("left", &[]);
     }
-    seat.await_post("left");
+    setup.await_post("left");
     std::thread::sleep(Duration::from_millis(100));
     // What it sent stays readable, and the others can go on without it.
     let calls = [vec![call(Collective::Recv, 2), call(Collective::Send, 1)], vec![call(Collective::Recv, 0)]];
     calls[rank.rank].iter().for_each(|&call| rank.run(call, data, data).unwrap());
     assert_eq!(rank.read::<u8>(data, 100), [2; 100]);
-    seat.post(&format!("done-{}", rank.rank), &[]);
-    seat.await_post(&format!("done-{}", 1 - rank.rank));
+    setup.post(&format!("done-{}", rank.rank), &[]);
+    setup.await_post(&format!("done-{}", 1 - rank.rank));
     assert_eq!(
         assert_fails(rank.sum_ranks(), Remote, &["rank 2 (host", "has left", "all_reduce(sum, 5 x u32)"]).ranks(),
         [2]
     );
 }
 
-pub fn timeout(seat: &Seat) {
-    let rank = seat.join();
-    seat.meet("ready");
+pub fn timeout(setup: &Setup) {
+    let rank = setup.join();
+    setup.meet("ready");
     if rank.rank == 1 {
-        seat.await_post("timed-out");
+        setup.await_post("timed-out");
         // From another host the news takes a moment, in which the call could still find the others' data.
         while rank.comm.check().is_ok() {
             std::thread::sleep(Duration::from_millis(1));
@@ -205,12 +205,12 @@ pub fn timeout(seat: &Seat) {
     }
     let error = assert_fails(rank.sum_ranks(), Timeout, &["call 1, all_reduce(sum, 5 x u32),", "for:\n  rank 1 (host"]);
     assert_eq!(error.ranks(), [1]);
-    seat.post("timed-out", &[]);
+    setup.post("timed-out", &[]);
 }
 
-pub fn slow_rank(seat: &Seat) {
-    let rank = seat.join();
-    seat.meet("ready");
+pub fn slow_rank(setup: &Setup) {
+    let rank = setup.join();
+    setup.meet("ready");
     std::thread::sleep(Duration::from_secs(if rank.rank == 1 { 5 } else { 0 }));
     rank.sum_ranks().unwrap();
 }
@@ -229,17 +229,17 @@ fn warned_once_of_lost_writes(ending: &Ending) {
 }
 
 /// Rank 2 never makes the call.
-pub fn abort_during_a_call(seat: &Seat) {
-    let rank = seat.join();
-    seat.meet("ready");
+pub fn abort_during_a_call(setup: &Setup) {
+    let rank = setup.join();
+    setup.meet("ready");
     let comm = &rank.comm;
     match rank.rank {
         0 => std::thread::scope(|scope| {
             scope.spawn(|| {
-                let is_waiting = |team: &oxccl_bootstrap::status::TeamStatus| {
-                    team.ranks[0].member.pid == std::process::id() && team.ranks[0].waiting.is_some()
+                let is_waiting = |comm: &oxccl_bootstrap::status::CommStatus| {
+                    comm.ranks[0].member.pid == std::process::id() && comm.ranks[0].waiting.is_some()
                 };
-                while !oxccl_bootstrap::status::live_teams().unwrap().iter().any(is_waiting) {
+                while !oxccl_bootstrap::status::live_comms().unwrap().iter().any(is_waiting) {
                     std::thread::sleep(Duration::from_millis(20));
                 }
                 comm.abort();
@@ -249,14 +249,14 @@ pub fn abort_during_a_call(seat: &Seat) {
         1 => drop(assert_fails(rank.sum_ranks(), Remote, &["rank 0 (host", "aborted communicator \"test\""])),
         _ => {}
     }
-    seat.meet("failed");
+    setup.meet("failed");
     if rank.rank > 0 {
-        Rank::new(comm.shrink(&[0], seat.config()).unwrap(), 1 << 20).sum_ranks().unwrap();
+        Rank::new(comm.shrink(&[0], setup.config()).unwrap(), 1 << 20).sum_ranks().unwrap();
     }
 }
 
-pub fn error_in_a_graph_is_never_read(seat: &Seat) {
-    let rank = seat.join();
+pub fn error_in_a_graph_is_never_read(setup: &Setup) {
+    let rank = setup.join();
     let data = rank.buffer(&[1f32; 8], false);
     let sum = |count| rank.submit(Call::new(Collective::AllReduce, count, DataType::F32), data, data).unwrap();
     let graphs = [rank.capture(|| sum(8)), rank.capture(|| sum(8 - rank.rank))];
@@ -274,42 +274,46 @@ pub fn ended_with_the_message(ending: &Ending) {
     assert_eq!(ending.output.matches("ending the process").count(), 2);
 }
 
-fn setup_fails_on_one_rank(seat: &Seat) {
-    let config = if seat.rank == 1 { seat.config().device(Device::Gpu(99)) } else { seat.config() };
-    let outcome = Communicator::new(&seat.id, seat.rank, 3, config);
+fn setup_fails_on_one_rank(setup: &Setup) {
+    let config = if setup.rank == 1 { setup.config().device(Device::Gpu(99)) } else { setup.config() };
+    let outcome = Communicator::new(&setup.id, setup.rank, 3, config);
     assert_eq!(assert_fails(outcome, InvalidArgument, &["there is no GPU 99", "on rank 1 (host"]).ranks(), [1]);
 }
 
-fn devices_differ(seat: &Seat) {
-    let config = if seat.rank == 2 { seat.config().device(Device::Cpu) } else { seat.config() };
+fn devices_differ(setup: &Setup) {
+    let config = if setup.rank == 2 { setup.config().device(Device::Cpu) } else { setup.config() };
     assert_fails(
-        Communicator::new(&seat.id, seat.rank, 3, config),
+        Communicator::new(&setup.id, setup.rank, 3, config),
         InvalidUsage,
         &["a GPU on ranks 0-1, but the CPU on rank 2"],
     );
 }
 
-fn too_many_ranks_on_a_gpu(seat: &Seat) {
-    assert_fails(Communicator::new(&seat.id, seat.rank, 9, seat.config()), InvalidUsage, &["ranks 0-8 are on one GPU"]);
+fn too_many_ranks_on_a_gpu(setup: &Setup) {
+    assert_fails(
+        Communicator::new(&setup.id, setup.rank, 9, setup.config()),
+        InvalidUsage,
+        &["ranks 0-8 are on one GPU"],
+    );
 }
 
-fn malformed_setting(seat: &Seat) {
+fn malformed_setting(setup: &Setup) {
     assert_fails(
-        Communicator::new(&seat.id, seat.rank, 2, seat.config()),
+        Communicator::new(&setup.id, setup.rank, 2, setup.config()),
         InvalidArgument,
         &["OXCCL_WARN_AFTER is \"long\""],
     );
 }
 
-fn link_drops_writes(seat: &Seat) {
-    seat.join().sum_ranks().unwrap();
+fn link_drops_writes(setup: &Setup) {
+    setup.join().sum_ranks().unwrap();
 }
 
 /// Either cause may be found first.
-fn calls_differ_and_a_rank_leaves(seat: &Seat) {
-    let rank = seat.join();
+fn calls_differ_and_a_rank_leaves(setup: &Setup) {
+    let rank = setup.join();
     let data = rank.reserve(8, false);
-    seat.meet("ready");
+    setup.meet("ready");
     if rank.rank == 2 {
         return std::thread::sleep(Duration::from_millis(300));
     }
@@ -318,8 +322,8 @@ fn calls_differ_and_a_rank_leaves(seat: &Seat) {
 }
 
 /// Neither rank asks: one drops its communicator at once, and the other exits with it.
-fn lost_call_is_logged(seat: &Seat) {
-    let rank = seat.join();
+fn lost_call_is_logged(setup: &Setup) {
+    let rank = setup.join();
     let data = rank.reserve(8, false);
     let graph = rank
         .capture(|| rank.submit(Call::new(Collective::AllReduce, 1 + rank.rank, DataType::U32), data, data).unwrap());
@@ -335,10 +339,10 @@ fn logged_by_both(ending: &Ending) {
     assert_eq!(ending.output.matches("ERROR call 1 on communicator \"test\" differs").count(), 2);
 }
 
-fn timeout_in_a_split(seat: &Seat) {
-    let comm = seat.connect();
-    if seat.rank == 0 {
-        assert_eq!(assert_fails(comm.split(None, 0, seat.config()), Timeout, &["split", "rank 1 (host"]).ranks(), [1]);
+fn timeout_in_a_split(setup: &Setup) {
+    let comm = setup.connect();
+    if setup.rank == 0 {
+        assert_eq!(assert_fails(comm.split(None, 0, setup.config()), Timeout, &["split", "rank 1 (host"]).ranks(), [1]);
     }
-    seat.meet("timed-out");
+    setup.meet("timed-out");
 }

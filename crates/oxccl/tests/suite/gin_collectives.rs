@@ -9,7 +9,7 @@ use oxccl_core::raw::{self, Call, Collective, DataType};
 use crate::case::Case;
 use crate::harness::{GPUS, HOST, Job, Target};
 use crate::hosts::run_cases;
-use crate::rank::{Rank, Seat, assert_fails};
+use crate::rank::{Rank, Setup, assert_fails};
 use crate::{chaos, failures};
 
 pub fn jobs() -> Vec<Job> {
@@ -35,47 +35,47 @@ pub fn jobs() -> Vec<Job> {
         job("is_predicted", HOST, 2, is_predicted),
         on_hosts("calls_differ", HOST, &[0, 1, 0], calls_differ),
         job("settings_differ", Target::Cpu, 2, settings_differ),
-        job("is_ignored", Target::Cpu, 2, |seat| seat.join().sum_ranks().unwrap()),
+        job("is_ignored", Target::Cpu, 2, |setup| setup.join().sum_ranks().unwrap()),
     ];
     let jobs = GPUS.into_iter().flat_map(for_target).chain(on_the_test_driver);
     jobs.map(|job| job.in_processes().with("NCCL_ALGO", "GIN")).collect()
 }
 
 /// With any type and operator, in windows and outside them, in place, and with a rank that differs in all that.
-pub fn random_calls(seat: &Seat) {
-    let mut random = seat.random();
-    let cases = std::iter::repeat_with(|| Case::random(&mut random, seat.job.ranks, 300 << 10));
+pub fn random_calls(setup: &Setup) {
+    let mut random = setup.random();
+    let cases = std::iter::repeat_with(|| Case::random(&mut random, setup.job.ranks, 300 << 10));
     let is_for_gin = |case: &Case| matches!(case.call.collective, Collective::AllReduce | Collective::AllToAll);
-    run_cases(&seat.join(), cases.filter(is_for_gin).take(24));
+    run_cases(&setup.join(), cases.filter(is_for_gin).take(24));
 }
 
 /// Rank 1's handshake has said all that it has to, so rank 0 gets past its own.
-fn a_rank_exits_past_the_handshake(seat: &Seat) {
-    let rank = seat.join();
+fn a_rank_exits_past_the_handshake(setup: &Setup) {
+    let rank = setup.join();
     let (data, call) = (rank.buffer(&[1u32; 1000], false), Call::new(Collective::AllReduce, 1000, DataType::U32));
     if rank.rank == 1 {
         rank.submit(call, data, data).unwrap();
         std::thread::sleep(Duration::from_millis(500));
-        seat.post("exiting", &[]);
+        setup.post("exiting", &[]);
         std::process::exit(0);
     }
-    seat.await_post("exiting");
+    setup.await_post("exiting");
     std::thread::sleep(Duration::from_millis(200));
     assert_eq!(assert_fails(rank.run(call, data, data), Remote, &["has left"]).ranks(), [1]);
 }
 
 /// Three rounds through the boxes, and a ragged fourth.
-fn long_calls(seat: &Seat) {
+fn long_calls(setup: &Setup) {
     let calls = [(Collective::AllReduce, (6 << 17) + 1), (Collective::AllToAll, (3 << 17) + 1)];
     let cases = calls.into_iter().flat_map(|(collective, count)| {
         let call = Call::new(collective, count, DataType::U64);
         (0..4).map(move |seed| Case { call, data_seed: seed, placement_seed: seed })
     });
-    run_cases(&seat.join(), cases);
+    run_cases(&setup.join(), cases);
 }
 
-fn a_graph_among_eager_calls(seat: &Seat) {
-    let rank = seat.join();
+fn a_graph_among_eager_calls(setup: &Setup) {
+    let rank = setup.join();
     let place = |collective| {
         Case { call: Call::new(collective, 40_000, DataType::F32), data_seed: 1, placement_seed: 1 }.place(&rank)
     };
@@ -90,8 +90,8 @@ fn a_graph_among_eager_calls(seat: &Seat) {
 }
 
 /// A group's time has the call of one element, and the kernel behind it.
-fn is_predicted(seat: &Seat) {
-    let rank = seat.join();
+fn is_predicted(setup: &Setup) {
+    let rank = setup.join();
     let call = Call::new(Collective::AllReduce, 1, DataType::F32);
     let selector = raw::selector_of(&rank.comm);
     assert!(
@@ -108,21 +108,21 @@ pub fn simulate(rank: &Rank, call: Call) -> f32 {
 }
 
 /// The first host's 257 travels as 256, as it does in a program.
-fn one_rounding(seat: &Seat) {
-    let rank = seat.join();
+fn one_rounding(setup: &Setup) {
+    let rank = setup.join();
     let data = rank.buffer(&[bf16::from_f32(if rank.rank == 0 { 256.0 } else { 1.0 }); 1000], true);
     rank.run(Call::new(Collective::AllReduce, 1000, DataType::Bf16), data, data).unwrap();
     assert_eq!(
         rank.read::<bf16>(data, 1000),
-        [bf16::from_f32(if seat.job.hosts.is_empty() { 258.0 } else { 256.0 }); 1000]
+        [bf16::from_f32(if setup.job.hosts.is_empty() { 258.0 } else { 256.0 }); 1000]
     );
 }
 
 /// Rank 2 differs, by GIN or by another path.
-fn calls_differ(seat: &Seat) {
-    let (parent, common) = (seat.connect(), Call::new(Collective::AllToAll, 50_000, DataType::F32));
+fn calls_differ(setup: &Setup) {
+    let (parent, common) = (setup.connect(), Call::new(Collective::AllToAll, 50_000, DataType::F32));
     for odd in [Call { count: 1, ..common }, Call { collective: Collective::AllGather, ..common }] {
-        let rank = failures::child(&parent, seat);
+        let rank = failures::child(&parent, setup);
         let case =
             Case { call: if rank.rank == 2 { odd } else { common }, data_seed: 1, placement_seed: 1 }.place(&rank);
         failures::parent_barrier(&parent);
@@ -132,9 +132,9 @@ fn calls_differ(seat: &Seat) {
     }
 }
 
-fn settings_differ(seat: &Seat) {
-    let mut config = seat.config();
-    raw::settings_of(&mut config).algorithms = Some(["gin", "gin;alltoall:direct"][seat.rank].into());
-    let joined = Communicator::new(&seat.id, seat.rank, 2, config);
+fn settings_differ(setup: &Setup) {
+    let mut config = setup.config();
+    raw::settings_of(&mut config).algorithms = Some(["gin", "gin;alltoall:direct"][setup.rank].into());
+    let joined = Communicator::new(&setup.id, setup.rank, 2, config);
     assert_fails(joined, InvalidUsage, &["NCCL_ALGO names GIN for other collectives on rank 1"]);
 }

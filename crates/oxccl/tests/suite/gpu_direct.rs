@@ -7,20 +7,22 @@ use oxccl::Communicator;
 use oxccl_core::raw;
 use oxccl_os::Alarm;
 use oxccl_transport::tcp::Tcp;
-use oxccl_transport::{Connection, Error, Header, Memory, Progress, Registration, Route, Stream, Target, Transport};
+use oxccl_transport::{Connection, Error, Header, Memory, NicRoute, Progress, Registration, Stream, Target, Transport};
 
 use crate::case::Case;
 use crate::harness::{Ending, HOST, Job};
 use crate::hosts::run_cases;
-use crate::rank::{Rank, Seat};
+use crate::rank::{Rank, Setup};
 
 pub fn jobs() -> Vec<Job> {
     let job = |name, scenario| Job::on_hosts(name, HOST, &[0, 1, 0, 2], scenario);
     vec![
-        job("gpu_direct", |seat| assert!(uses_gpu_memory(seat, false))),
-        job("gpu_direct_forbidden", |seat| assert!(!uses_gpu_memory(seat, false))).with("NCCL_NET_GDR_LEVEL", "loc"),
-        job("gpu_direct_without_dma_buf", |seat| assert!(uses_gpu_memory(seat, false))).with("NCCL_DMABUF_ENABLE", "0"),
-        job("gpu_direct_loses_writes", |seat| assert!(!uses_gpu_memory(seat, seat.rank != 0))).judged_by(warned_once),
+        job("gpu_direct", |setup| assert!(uses_gpu_memory(setup, false))),
+        job("gpu_direct_forbidden", |setup| assert!(!uses_gpu_memory(setup, false))).with("NCCL_NET_GDR_LEVEL", "loc"),
+        job("gpu_direct_without_dma_buf", |setup| assert!(uses_gpu_memory(setup, false)))
+            .with("NCCL_DMABUF_ENABLE", "0"),
+        job("gpu_direct_loses_writes", |setup| assert!(!uses_gpu_memory(setup, setup.rank != 0)))
+            .judged_by(warned_once),
     ]
 }
 
@@ -33,12 +35,12 @@ fn warned_once(ending: &Ending) {
 }
 
 /// Checks some calls, and says whether their net buffer is in GPU memory.
-fn uses_gpu_memory(seat: &Seat, loses_writes: bool) -> bool {
+fn uses_gpu_memory(setup: &Setup, loses_writes: bool) -> bool {
     let nic = Arc::new(Nic { loses_writes, gpu_regions: Arc::default() });
-    let config = raw::with_transport(seat.config(), nic.clone());
-    let comm = Communicator::new(&seat.id, seat.rank, seat.job.ranks, config).unwrap();
-    let (rank, mut random) = (Rank::without_window(comm, 8 << 20), seat.random());
-    run_cases(&rank, (0..12).map(|_| Case::random(&mut random, seat.job.ranks, 256 << 10)));
+    let config = raw::with_transport(setup.config(), nic.clone());
+    let comm = Communicator::new(&setup.id, setup.rank, setup.job.ranks, config).unwrap();
+    let (rank, mut random) = (Rank::without_window(comm, 8 << 20), setup.random());
+    run_cases(&rank, (0..12).map(|_| Case::random(&mut random, setup.job.ranks, 256 << 10)));
     Arc::strong_count(&nic.gpu_regions) > 1
 }
 
@@ -52,7 +54,7 @@ struct Nic {
 struct Lossy(Box<dyn Connection>, bool);
 
 impl Transport for Nic {
-    fn open(&self, stream: Stream, route: Route) -> io::Result<Box<dyn Connection>> {
+    fn open(&self, stream: Stream, route: NicRoute) -> io::Result<Box<dyn Connection>> {
         let is_trial = Arc::strong_count(&self.gpu_regions) > 1;
         Ok(Box::new(Lossy(Tcp::new(0).open(stream, route)?, self.loses_writes && is_trial)))
     }

@@ -6,11 +6,11 @@ use oxccl_core::raw::{self, Batch, Call, Collective, DataType, Request};
 use crate::case::{Case, Placed};
 use crate::failures;
 use crate::harness::{EVERYWHERE, GPUS, HOST, Job, Target};
-use crate::rank::{Rank, Seat, assert_fails};
+use crate::rank::{Rank, Setup, assert_fails};
 
 pub fn jobs() -> Vec<Job> {
     let mut jobs = Vec::new();
-    let mut add = |name: &str, target, scenario: fn(&Seat)| {
+    let mut add = |name: &str, target, scenario: fn(&Setup)| {
         jobs.push(Job::new(&format!("groups::{name}"), target, 3, scenario));
         jobs.push(Job::on_hosts(&format!("groups::{name}"), target, &[0, 1, 0], scenario));
     };
@@ -70,8 +70,8 @@ pub fn transfer(rank: &Rank, collective: Collective, peer: usize, content: &[u32
 }
 
 /// The descriptions of these fit in a kernel's argument, in a block's shared memory, and in neither.
-fn many_small_calls(seat: &Seat) {
-    let (rank, mut random) = (seat.join(), seat.random());
+fn many_small_calls(setup: &Setup) {
+    let (rank, mut random) = (setup.join(), setup.random());
     for calls in [4, 30, 400] {
         rank.release_all();
         let (cases, before) =
@@ -86,8 +86,8 @@ fn many_small_calls(seat: &Seat) {
 }
 
 /// The hand-written code takes these. It joins the small calls of each kind, and gives the large ones some channels each.
-fn calls_of_two_kinds(seat: &Seat) {
-    let (rank, mut random) = (seat.join(), seat.random());
+fn calls_of_two_kinds(setup: &Setup) {
+    let (rank, mut random) = (setup.join(), setup.random());
     for (calls, most) in [(2, 9), (7, 300), (5, 40_000), (300, 20), (30, 9000)].repeat(3) {
         rank.release_all();
         let kinds = [(); 2].map(|()| Case::random(&mut random, rank.ranks, 2000));
@@ -103,8 +103,8 @@ fn calls_of_two_kinds(seat: &Seat) {
     }
 }
 
-fn in_graphs(seat: &Seat) {
-    let (rank, mut random) = (seat.join(), seat.random());
+fn in_graphs(setup: &Setup) {
+    let (rank, mut random) = (setup.join(), setup.random());
     let mut groups = [3, 60].map(|calls| small_cases(&rank, &mut random, calls));
     // A graph keeps the scalars that it was captured with.
     groups.iter_mut().for_each(|cases| cases.retain(|it| it.case.call.op != raw::Op::ScaledSum));
@@ -123,8 +123,8 @@ fn in_graphs(seat: &Seat) {
 }
 
 /// Rank 0 has its sends in one group with the collectives. The others take them one by one, before they call those.
-fn transfers_are_grouped_differently(seat: &Seat) {
-    let rank = seat.join();
+fn transfers_are_grouped_differently(setup: &Setup) {
+    let rank = setup.join();
     for (collectives, count, messages, length) in
         [(1, 8, 2, 300_000), (1, 200_000, 90, 9), (2, 8, 1, 300_000), (2, 200_000, 3, 70)]
     {
@@ -154,10 +154,10 @@ fn transfers_are_grouped_differently(seat: &Seat) {
     }
 }
 
-fn collectives_are_grouped_differently(seat: &Seat) {
-    let parent = seat.connect();
+fn collectives_are_grouped_differently(setup: &Setup) {
+    let parent = setup.connect();
     for (odd_rank, cut) in [(1, 1), (2, 2)] {
-        let rank = failures::child(&parent, seat);
+        let rank = failures::child(&parent, setup);
         rank.sum_ranks().unwrap();
         let cases = [5, 6, 6].map(|count| all_reduce(&rank, count));
         failures::parent_barrier(&parent);
@@ -174,8 +174,8 @@ fn collectives_are_grouped_differently(seat: &Seat) {
     }
 }
 
-fn dependent_calls_keep_their_order(seat: &Seat) {
-    let rank = seat.join();
+fn dependent_calls_keep_their_order(setup: &Setup) {
+    let rank = setup.join();
     let data = rank.buffer(&[1u32; 100], false);
     let sum = Request::new(Call::new(Collective::AllReduce, 100, DataType::U32), data, data, rank.stream);
     rank.finish(run_group(&rank, &[], &[sum; 3])).unwrap();
@@ -183,8 +183,8 @@ fn dependent_calls_keep_their_order(seat: &Seat) {
 }
 
 /// Rank 0 drops two messages in one buffer, beside a collective that rank 1 calls only once it has sent them.
-fn overlapping_transfers_hold_nothing_back(seat: &Seat) {
-    let rank = seat.join();
+fn overlapping_transfers_hold_nothing_back(setup: &Setup) {
+    let rank = setup.join();
     let (cases, content) = ([all_reduce(&rank, 8)], vec![7; 2 << 20]);
     let mut transfers = Vec::new();
     match rank.rank {
@@ -197,8 +197,8 @@ fn overlapping_transfers_hold_nothing_back(seat: &Seat) {
     assert!(transfers.iter().all(|it| rank.read::<u32>(it.output, content.len()) == content));
 }
 
-fn calls_overlap_on_one_rank(seat: &Seat) {
-    let rank = seat.join();
+fn calls_overlap_on_one_rank(setup: &Setup) {
+    let rank = setup.join();
     let [input, sum, output] = [1u32, 0, 0].map(|value| rank.buffer(&[value; 100], false));
     let request = |collective, from, to| Request::new(Call::new(collective, 100, DataType::U32), from, to, rank.stream);
     // Only the root has the sum, so only there does the broadcast depend on it.
@@ -209,13 +209,13 @@ fn calls_overlap_on_one_rank(seat: &Seat) {
     // Here the others cannot know, and they have not waited to hear.
     let second_input = if rank.rank == 0 { sum } else { input };
     let calls = [request(Collective::AllReduce, input, sum), request(Collective::AllReduce, second_input, output)];
-    seat.meet("ready");
+    setup.meet("ready");
     assert_fails(rank.finish(run_group(&rank, &[], &calls)), InvalidUsage, &["one of them writes what another uses"]);
 }
 
 /// At the edge of a host, a rank has one peer on it and one beyond, and each connection is first used by one side alone.
-fn a_ring_of_transfers(seat: &Seat) {
-    let rank = Rank::without_window(seat.connect(), 8 << 20);
+fn a_ring_of_transfers(setup: &Setup) {
+    let rank = Rank::without_window(setup.connect(), 8 << 20);
     let [next, last] = [1, rank.ranks - 1].map(|distance| (rank.rank + distance) % rank.ranks);
     for length in [256, 16 << 10, 128 << 10, 512 << 10] {
         rank.release_all();
@@ -227,9 +227,9 @@ fn a_ring_of_transfers(seat: &Seat) {
 }
 
 /// Rank 0 receives from all in one group. They send in turn, from the farthest to the nearest and then the other way.
-fn all_peers_progress(seat: &Seat) {
+fn all_peers_progress(setup: &Setup) {
     const LENGTH: usize = 20_000;
-    let rank = Rank::without_window(seat.connect(), 4 << 20);
+    let rank = Rank::without_window(setup.connect(), 4 << 20);
     for turns in [(1..rank.ranks).rev().collect::<Vec<_>>(), (1..rank.ranks).collect()] {
         rank.release_all();
         let Some(turn) = turns.iter().position(|&it| it == rank.rank) else {

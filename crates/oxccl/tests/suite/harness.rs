@@ -14,7 +14,7 @@ use oxccl_core::raw::driver::host::{HostOptions, Traffic};
 use oxccl_core::raw::driver::{self, CompilerOptions, Driver};
 use oxccl_core::raw::topo::Machine;
 
-use crate::rank::Seat;
+use crate::rank::Setup;
 
 const PATIENCE: Duration = Duration::from_secs(180);
 
@@ -56,7 +56,7 @@ pub struct Job {
     pub target: Target,
     pub ranks: usize,
     pub ranks_in_process: usize,
-    pub scenario: fn(&Seat),
+    pub scenario: fn(&Setup),
     variables: Vec<(&'static str, &'static str)>,
     pub drops_peer_writes: bool,
     pub machine: Option<fn() -> Machine>,
@@ -81,7 +81,7 @@ pub struct Job {
 
 impl Job {
     /// With every rank a thread of one process.
-    pub fn new(name: &str, target: Target, ranks: usize, scenario: fn(&Seat)) -> Self {
+    pub fn new(name: &str, target: Target, ranks: usize, scenario: fn(&Setup)) -> Self {
         let seed =
             std::env::var("OXCCL_TEST_SEED").map_or(1, |seed| seed.parse().expect("OXCCL_TEST_SEED is a number"));
         let verdict = |ending: &Ending| assert!(ending.statuses.iter().all(ExitStatus::success));
@@ -127,7 +127,7 @@ impl Job {
     }
 
     /// A job with a rank for each entry, which pretend to be on those hosts.
-    pub fn on_hosts(name: &str, target: Target, hosts: &'static [usize], scenario: fn(&Seat)) -> Self {
+    pub fn on_hosts(name: &str, target: Target, hosts: &'static [usize], scenario: fn(&Setup)) -> Self {
         let layout: String = hosts.iter().take(10).map(usize::to_string).collect();
         let job = Self::new(&format!("hosts::{name}::on_{layout}"), target, hosts.len(), scenario);
         Self { hosts, ..job }.with("NCCL_SOCKET_IFNAME", "lo")
@@ -308,9 +308,9 @@ impl Job {
         std::thread::scope(|scope| {
             for rank in first..self.ranks.min(first + self.ranks_in_process) {
                 let (driver, machine, traffic) = (driver.clone(), machine.clone(), traffic.clone());
-                let seat = Seat { job: self, rank, id, driver, machine, traffic, folder };
+                let setup = Setup { job: self, rank, id, driver, machine, traffic, folder };
                 let thread = std::thread::Builder::new().name(format!("rank {rank}"));
-                thread.spawn_scoped(scope, move || (self.scenario)(&seat)).unwrap();
+                thread.spawn_scoped(scope, move || (self.scenario)(&setup)).unwrap();
             }
         });
     }

@@ -6,7 +6,7 @@ use oxccl_core::raw::{self, Batch, Call, Collective, DataType, Op};
 
 use crate::case::Case;
 use crate::harness::{EVERYWHERE, GPUS, HOST, Job, Target};
-use crate::rank::{Rank, Seat, assert_fails};
+use crate::rank::{Rank, Setup, assert_fails};
 use crate::{chaos, failures, results, streams};
 
 const PAIR: &[usize] = &[0, 1];
@@ -80,13 +80,13 @@ pub fn run_cases(rank: &Rank, cases: impl Iterator<Item = Case>) {
     }
 }
 
-fn few_calls(seat: &Seat) {
-    let mut random = seat.random();
-    run_cases(&seat.join(), (0..30).map(|_| Case::random(&mut random, seat.job.ranks, 256 << 10)));
+fn few_calls(setup: &Setup) {
+    let mut random = setup.random();
+    run_cases(&setup.join(), (0..30).map(|_| Case::random(&mut random, setup.job.ranks, 256 << 10)));
 }
 
 /// More chunks than are under way at once, so that staging memory is used again.
-fn long_calls(seat: &Seat) {
+fn long_calls(setup: &Setup) {
     use Collective::*;
     let case = |(collective, seed)| {
         let count = if matches!(collective, AllReduce | Broadcast) { 1_200_001 } else { 300_001 };
@@ -94,15 +94,15 @@ fn long_calls(seat: &Seat) {
         Case { call, data_seed: seed, placement_seed: seed }
     };
     run_cases(
-        &seat.join(),
+        &setup.join(),
         [AllReduce, Broadcast, AllGather, ReduceScatter, AllToAll, AllToAllV].into_iter().zip(1..).map(case),
     );
 }
 
 /// On three hosts, the moves of large calls are shared with blocks that have no channel, and that may have sends too.
-fn helpers(seat: &Seat) {
+fn helpers(setup: &Setup) {
     use Collective::*;
-    let rank = seat.join();
+    let rank = setup.join();
     let kinds = [
         (AllReduce, DataType::Bf16, Op::ScaledSum, 1_500_001),
         (AllGather, DataType::U8, Op::Sum, 700_001),
@@ -127,7 +127,7 @@ fn helpers(seat: &Seat) {
     cases.iter().for_each(|case| case.verify(&rank));
 
     // Helpers end when their channels give up.
-    let child = failures::child(&rank.comm, seat);
+    let child = failures::child(&rank.comm, setup);
     let call = Call { count: calls[1].count + usize::from(rank.rank == 2), ..calls[1] };
     let case = Case { call, data_seed: 1, placement_seed: 1 }.place(&child);
     failures::parent_barrier(&rank.comm);
@@ -136,14 +136,14 @@ fn helpers(seat: &Seat) {
     failures::parent_barrier(&rank.comm);
 }
 
-fn exchange(seat: &Seat) {
+fn exchange(setup: &Setup) {
     let case = Case { call: Call::new(Collective::AllToAllV, 600, DataType::U32), data_seed: 1, placement_seed: 1 };
-    run_cases(&Rank::without_window(seat.connect(), 1 << 20), [case; 2].into_iter());
+    run_cases(&Rank::without_window(setup.connect(), 1 << 20), [case; 2].into_iter());
 }
 
 /// On more hosts than one node of the tree of sums has, every algorithm that is asked for gives that tree's bits.
-fn two_levels(seat: &Seat) {
-    let (rank, wanted) = (Rank::without_window(seat.connect(), 1 << 20), std::env::var("NCCL_ALGO").unwrap());
+fn two_levels(setup: &Setup) {
+    let (rank, wanted) = (Rank::without_window(setup.connect(), 1 << 20), std::env::var("NCCL_ALGO").unwrap());
     let call = |(collective, data_type)| Call::new(collective, 301, data_type);
     let algorithm = raw::selector_of(&rank.comm).predict(&call((Collective::AllReduce, DataType::I32))).algorithm;
     assert!(algorithm == wanted || wanted == "one-shot", "{algorithm}");
@@ -155,16 +155,16 @@ fn two_levels(seat: &Seat) {
     run_cases(&rank, kinds.map(call).into_iter().map(|call| Case { call, data_seed: 1, placement_seed: 1 }));
 }
 
-fn partial_sums_do_not_overflow(seat: &Seat) {
-    let rank = seat.join();
+fn partial_sums_do_not_overflow(setup: &Setup) {
+    let rank = setup.join();
     let data = rank.buffer(&[oxccl::f16::from_f32(if rank.rank < 2 { 40_000.0 } else { -40_000.0 }); 9], false);
     rank.run(Call::new(Collective::AllReduce, 9, DataType::F16), data, data).unwrap();
     assert_eq!(rank.read::<u16>(data, 9), [0; 9]);
 }
 
 /// Ranks whose calls differ may run programs that never meet, or whose data needs nothing of one another.
-fn calls_differ(seat: &Seat) {
-    let parent = seat.connect();
+fn calls_differ(setup: &Setup) {
+    let parent = setup.connect();
     let small = Call::new(Collective::AllReduce, 1024, DataType::Bf16);
     let (large, rooted) = (Call { count: 1 << 20, ..small }, Call { collective: Collective::Broadcast, ..small });
     let pairs = [
@@ -176,7 +176,7 @@ fn calls_differ(seat: &Seat) {
         (Call { root: 1, ..rooted }, rooted),
     ];
     for (odd_rank, (common, odd)) in [1, 2].into_iter().flat_map(|rank| pairs.map(|pair| (rank, pair))) {
-        let rank = failures::child(&parent, seat);
+        let rank = failures::child(&parent, setup);
         let call = if rank.rank == odd_rank { odd } else { common };
         let case = Case { call, data_seed: 1, placement_seed: 1 }.place(&rank);
         failures::parent_barrier(&parent);
@@ -192,21 +192,21 @@ fn calls_differ(seat: &Seat) {
 }
 
 /// Each half calls the two communicators in another order, so only progress on both together ends the group.
-fn a_group_spans_both_kinds(seat: &Seat) {
-    let world = seat.connect();
-    let host = world.split(Some(seat.job.hosts[seat.rank] as u32), 0, seat.config()).unwrap().unwrap();
+fn a_group_spans_both_kinds(setup: &Setup) {
+    let world = setup.connect();
+    let host = world.split(Some(setup.job.hosts[setup.rank] as u32), 0, setup.config()).unwrap().unwrap();
     let call = Call::new(Collective::AllReduce, 1 << 18, DataType::U32);
     assert!(raw::selector_of(&host).single_host().is_some());
     let mut ranks = [world, host].map(|comm| Rank::without_window(comm, 8 << 20));
-    ranks.rotate_left(seat.rank % 2);
+    ranks.rotate_left(setup.rank % 2);
     let cases = [0, 1].map(|index| Case { call, data_seed: 1, placement_seed: 1 }.place(&ranks[index]));
     // SAFETY: the buffers are in the ranks' arenas.
     unsafe { Batch::with_spare(|batch| (0..2).try_for_each(|index| cases[index].push(&ranks[index], batch))) }.unwrap();
     (0..2).for_each(|index| cases[index].verify(&ranks[index]));
 }
 
-fn settings_differ(seat: &Seat) {
-    let mut config = seat.config();
-    raw::settings_of(&mut config).algorithms = (seat.rank == 1).then(|| "tree".into());
-    assert_fails(Communicator::new(&seat.id, seat.rank, 2, config), InvalidUsage, &["differ in NCCL_ALGO"]);
+fn settings_differ(setup: &Setup) {
+    let mut config = setup.config();
+    raw::settings_of(&mut config).algorithms = (setup.rank == 1).then(|| "tree".into());
+    assert_fails(Communicator::new(&setup.id, setup.rank, 2, config), InvalidUsage, &["differ in NCCL_ALGO"]);
 }

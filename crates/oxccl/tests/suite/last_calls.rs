@@ -4,7 +4,7 @@ use oxccl::ErrorKind::{InvalidUsage, Remote};
 use oxccl_core::raw::{Call, Collective, DataType};
 
 use crate::harness::{EVERYWHERE, Ending, Job, Target};
-use crate::rank::{Rank, Seat, assert_fails};
+use crate::rank::{Rank, Setup, assert_fails};
 
 pub fn jobs() -> Vec<Job> {
     let across = |target| Job::on_hosts("last_calls::two_roots", target, &[0, 1, 2], two_roots);
@@ -30,10 +30,10 @@ fn broadcast_twice(rank: &Rank, last_root: usize) -> oxccl::Result<()> {
     rank.run(Call { root: last_root, ..call }, data, data)
 }
 
-fn two_roots(seat: &Seat) {
-    let parent = seat.connect();
+fn two_roots(setup: &Setup) {
+    let parent = setup.connect();
     for (last_root, finalizes) in [(2, true), (2, false), (0, true), (0, false)] {
-        let rank = Rank::without_window(parent.split(Some(0), 0, seat.config()).unwrap().unwrap(), 1 << 10);
+        let rank = Rank::without_window(parent.split(Some(0), 0, setup.config()).unwrap().unwrap(), 1 << 10);
         let end = || if finalizes { rank.comm.synchronize() } else { rank.comm.destroy() };
         match broadcast_twice(&rank, last_root).and_then(|()| end()) {
             outcome if last_root == 0 => outcome.unwrap(),
@@ -58,17 +58,17 @@ fn broadcast_all(rank: &Rank, calls: &[(usize, usize)]) -> oxccl::Result<()> {
 }
 
 /// Across hosts, a root that all have agreed on finishes its next broadcasts before the others start them.
-fn ahead(seat: &Seat) {
-    let parent = seat.connect();
+fn ahead(setup: &Setup) {
+    let parent = setup.connect();
     let child = || {
-        let rank = Rank::without_window(parent.split(Some(0), 0, seat.config()).unwrap().unwrap(), 4 << 20);
+        let rank = Rank::without_window(parent.split(Some(0), 0, setup.config()).unwrap().unwrap(), 4 << 20);
         broadcast_all(&rank, &[(0, 3)]).unwrap();
         rank
     };
     let after_the_root = |name, rank: &Rank, calls: &[_]| {
-        (seat.rank != 0).then(|| seat.await_post(name));
+        (setup.rank != 0).then(|| setup.await_post(name));
         let outcome = broadcast_all(rank, calls);
-        seat.post(name, &[]);
+        setup.post(name, &[]);
         outcome
     };
     let first = child();
@@ -78,34 +78,34 @@ fn ahead(seat: &Seat) {
 
     // The calls after the one that differs are the same again.
     let (second, mut calls) = (child(), [(0, 5); 6]);
-    calls[1].1 += usize::from(seat.rank == 3);
+    calls[1].1 += usize::from(setup.rank == 3);
     let outcome = after_the_root("wrong", &second, &calls);
-    assert!(seat.rank != 0 || outcome.is_ok());
-    assert!(seat.rank != 3 || outcome.is_err());
+    assert!(setup.rank != 0 || outcome.is_ok());
+    assert!(setup.rank != 3 || outcome.is_err());
     assert_fails(outcome.and_then(|()| second.comm.synchronize()), InvalidUsage, &["call 3 on", "5 x u32", "6 x u32"]);
 
-    (seat.rank != 0).then(|| first.comm.destroy().unwrap());
-    seat.meet("left");
-    if seat.rank == 0 {
+    (setup.rank != 0).then(|| first.comm.destroy().unwrap());
+    setup.meet("left");
+    if setup.rank == 0 {
         assert_fails(broadcast_all(&first, &[(0, 5)]).and_then(|()| first.comm.synchronize()), Remote, &["left"]);
     }
 }
 
-fn the_root_exits(seat: &Seat) {
-    let rank = Rank::without_window(seat.connect(), 1 << 20);
+fn the_root_exits(setup: &Setup) {
+    let rank = Rank::without_window(setup.connect(), 1 << 20);
     broadcast_all(&rank, &[(0, 3)]).unwrap();
-    (seat.rank != 0).then(|| seat.await_post("exiting"));
+    (setup.rank != 0).then(|| setup.await_post("exiting"));
     broadcast_all(&rank, &[(0, 4000); 8]).unwrap();
-    if seat.rank == 0 {
-        seat.post("exiting", &[]);
+    if setup.rank == 0 {
+        setup.post("exiting", &[]);
         std::process::exit(0);
     }
     rank.comm.destroy().unwrap();
 }
 
-fn a_drop_logs(seat: &Seat) {
-    let outcome = broadcast_twice(&Rank::without_window(seat.connect(), 1 << 10), 1);
-    assert_eq!(outcome.is_ok(), seat.rank == 0);
+fn a_drop_logs(setup: &Setup) {
+    let outcome = broadcast_twice(&Rank::without_window(setup.connect(), 1 << 10), 1);
+    assert_eq!(outcome.is_ok(), setup.rank == 0);
 }
 
 fn logged_once(ending: &Ending) {

@@ -10,7 +10,7 @@ use oxccl_core::raw::{self, Batch, Call, Collective, DataType, Memory, OneSided,
 
 use crate::harness::{EVERYWHERE, GPUS, Job, Target};
 use crate::one_sided::{issue, put};
-use crate::rank::{Rank, Seat, assert_fails};
+use crate::rank::{Rank, Setup, assert_fails};
 
 pub fn jobs() -> Vec<Job> {
     let job = |name: &str, target, ranks, scenario| {
@@ -34,10 +34,10 @@ const COUNT: usize = 4 << 20;
 struct Processes(Vec<i32>);
 
 impl Processes {
-    fn of(seat: &Seat) -> Self {
-        seat.post(&format!("pid-{}", seat.rank), &std::process::id().to_le_bytes());
-        let pid = |rank| i32::from_le_bytes(seat.await_post(&format!("pid-{rank}")).try_into().unwrap());
-        Self((0..seat.job.ranks).map(pid).collect())
+    fn of(setup: &Setup) -> Self {
+        setup.post(&format!("pid-{}", setup.rank), &std::process::id().to_le_bytes());
+        let pid = |rank| i32::from_le_bytes(setup.await_post(&format!("pid-{rank}")).try_into().unwrap());
+        Self((0..setup.job.ranks).map(pid).collect())
     }
 
     fn signal(&self, rank: usize, signal: libc::c_int) {
@@ -47,10 +47,10 @@ impl Processes {
 }
 
 /// Rank 1 is stopped in some part of a call, and goes on once rank 0 has new data in its output.
-fn after_an_abort(seat: &Seat) {
-    let (parent, processes, mut random) = (seat.connect(), Processes::of(seat), seat.random());
+fn after_an_abort(setup: &Setup) {
+    let (parent, processes, mut random) = (setup.connect(), Processes::of(setup), setup.random());
     for round in 0..4 {
-        let rank = Rank::new(parent.split(Some(0), 0, seat.config()).unwrap().unwrap(), 4 * COUNT);
+        let rank = Rank::new(parent.split(Some(0), 0, setup.config()).unwrap().unwrap(), 4 * COUNT);
         let (data, call) =
             (rank.buffer(&vec![0u32; COUNT], true), Call::new(Collective::AllReduce, COUNT, DataType::U32));
         let submit = || match round % 2 {
@@ -62,7 +62,7 @@ fn after_an_abort(seat: &Seat) {
         };
         let (comm, is_refilled, delay) = (&rank.comm, &AtomicBool::new(false), random.u64(10..30));
         rank.finish(submit()).unwrap();
-        seat.meet(&format!("ready-{round}"));
+        setup.meet(&format!("ready-{round}"));
         std::thread::scope(|scope| {
             if rank.rank == 0 {
                 let processes = &processes;
@@ -71,7 +71,7 @@ fn after_an_abort(seat: &Seat) {
                     processes.signal(1, libc::SIGSTOP);
                     scope.spawn(|| comm.abort());
                     // Only the test driver's kernels stop with their process, and a real GPU's are never so late.
-                    let patience = Duration::from_millis(if seat.driver.is_some() { 150 } else { 20_000 });
+                    let patience = Duration::from_millis(if setup.driver.is_some() { 150 } else { 20_000 });
                     let stopped = Instant::now();
                     while !is_refilled.load(Relaxed) && stopped.elapsed() < patience {
                         std::thread::sleep(Duration::from_millis(1));
@@ -85,19 +85,19 @@ fn after_an_abort(seat: &Seat) {
                 is_refilled.store(true, Relaxed);
             }
         });
-        seat.meet(&format!("failed-{round}"));
+        setup.meet(&format!("failed-{round}"));
         assert!(rank.rank != 0 || rank.read::<u32>(data, COUNT).iter().all(|&element| element == 7));
     }
 }
 
 /// The same through the safe API, where a failed call's return already gives the memory back.
-fn after_a_death(seat: &Seat) {
-    let (comm, processes) = (seat.connect(), Processes::of(seat));
+fn after_a_death(setup: &Setup) {
+    let (comm, processes) = (setup.connect(), Processes::of(setup));
     let mut window = comm.window::<u32>(4 * COUNT).unwrap();
     comm.all_reduce_in_place(&mut window, Op::Sum).unwrap();
-    seat.meet("ready");
+    setup.meet("ready");
     std::thread::scope(|scope| {
-        if seat.rank == 0 {
+        if setup.rank == 0 {
             scope.spawn(|| {
                 std::thread::sleep(Duration::from_millis(30));
                 processes.signal(2, libc::SIGSTOP);
@@ -107,20 +107,20 @@ fn after_a_death(seat: &Seat) {
         let error = std::iter::repeat_with(|| comm.all_reduce_in_place(&mut window, Op::Sum)).find(Result::is_err);
         assert_eq!(assert_fails(error.unwrap(), Remote, &[]).ranks(), [1]);
     });
-    if seat.rank == 2 {
-        return seat.post("failed", &[]);
+    if setup.rank == 2 {
+        return setup.post("failed", &[]);
     }
     window.fill(7);
     processes.signal(2, libc::SIGCONT);
-    seat.await_post("failed");
+    setup.await_post("failed");
     assert!(window.iter().all(|&element| element == 7));
 }
 
 /// Rank 1 puts without end, and is stopped while rank 0 deregisters the window or leaves.
-fn of_puts(seat: &Seat) {
-    let (parent, processes) = (seat.connect(), Processes::of(seat));
+fn of_puts(setup: &Setup) {
+    let (parent, processes) = (setup.connect(), Processes::of(setup));
     for leaves in [false, true] {
-        let rank = Rank::without_window(parent.split(Some(0), 0, seat.config()).unwrap().unwrap(), 1 << 10);
+        let rank = Rank::without_window(parent.split(Some(0), 0, setup.config()).unwrap().unwrap(), 1 << 10);
         let (memory, ones) = (Memory::new(None, 4 * COUNT).unwrap(), vec![1u32; COUNT]);
         let window = rank.register_window(memory.address(), 4 * COUNT).unwrap();
         let payload =
@@ -129,7 +129,7 @@ fn of_puts(seat: &Seat) {
             |batch: &mut Batch| batch.push_one_sided(&rank.comm, OneSided::Put { payload, peer: 0, signal: 0 }, None);
         // SAFETY: the input outlives the call.
         let put = || unsafe { Batch::with_spare(push) };
-        seat.meet(&format!("ready-{leaves}"));
+        setup.meet(&format!("ready-{leaves}"));
         if rank.rank == 0 {
             rank.comm.wait_signal(1, 0, 2).unwrap();
             processes.signal(1, libc::SIGSTOP);
@@ -139,10 +139,10 @@ fn of_puts(seat: &Seat) {
                 raw::close_window(&rank.comm, window).unwrap()
             }
             rank.write(memory.address(), &vec![7u32; COUNT]);
-            seat.post(&format!("refilled-{leaves}"), &[]);
+            setup.post(&format!("refilled-{leaves}"), &[]);
             processes.signal(1, libc::SIGCONT);
         } else if leaves {
-            while !seat.folder.join("refilled-true").exists() {
+            while !setup.folder.join("refilled-true").exists() {
                 put().unwrap();
             }
             put().unwrap();
@@ -153,17 +153,17 @@ fn of_puts(seat: &Seat) {
                 &["has deregistered"],
             );
         }
-        seat.meet(&format!("ended-{leaves}"));
+        setup.meet(&format!("ended-{leaves}"));
         assert!(rank.rank != 0 || rank.read::<u32>(memory.address(), COUNT).iter().all(|&element| element == 7));
     }
 }
 
 /// A graph's put is past all checks on the host, as one in a stream is.
-fn of_puts_in_graphs(seat: &Seat) {
+fn of_puts_in_graphs(setup: &Setup) {
     const BYTES: usize = 256 << 10;
-    let parent = seat.connect();
+    let parent = setup.connect();
     for leaves in [false, true] {
-        let mut rank = Rank::new(parent.split(Some(0), 0, seat.config()).unwrap().unwrap(), BYTES);
+        let mut rank = Rank::new(parent.split(Some(0), 0, setup.config()).unwrap().unwrap(), BYTES);
         let (ones, target) = (rank.buffer(&[1u8; BYTES], false), rank.reserve(BYTES, true));
         let wait = |rank: &Rank, count| issue(rank, [OneSided::Wait { count, peer: 1, signal: 0 }]);
         // The slot's first window is refused, and its second must not be.
@@ -180,13 +180,13 @@ fn of_puts_in_graphs(seat: &Seat) {
                 raw::close_window(&rank.comm, rank.window.unwrap()).unwrap()
             }
             rank.write(target, &[7u8; BYTES]);
-            seat.post(&refilled, &[]);
+            setup.post(&refilled, &[]);
         } else {
             let push =
                 |batch: &mut Batch| batch.push_one_sided(&rank.comm, put(&rank, ones, BYTES, 0, 0, 0), rank.stream);
             // SAFETY: the input is in the rank's arena.
             let graph = rank.capture(|| unsafe { Batch::with_spare(push) }.unwrap());
-            while !seat.folder.join(&refilled).exists() {
+            while !setup.folder.join(&refilled).exists() {
                 rank.replay(graph);
                 rank.drain_stream();
             }
@@ -196,7 +196,7 @@ fn of_puts_in_graphs(seat: &Seat) {
                 outcome => drop(assert_fails(outcome, InvalidUsage, &["rank 1 puts into a window that rank 0 (host"])),
             }
         }
-        seat.meet(&format!("ended-{leaves}"));
+        setup.meet(&format!("ended-{leaves}"));
         assert!(rank.rank != 0 || rank.read::<u8>(target, BYTES) == [7; BYTES]);
     }
 }

@@ -6,7 +6,7 @@ use oxccl::{Communicator, ErrorKind, UniqueId};
 use oxccl_core::raw::{Call, Collective, DataType};
 
 use crate::harness::{EVERYWHERE, Ending, HOST, Job, Target, UNDER_MPS};
-use crate::rank::{Rank, Seat, assert_fails};
+use crate::rank::{Rank, Setup, assert_fails};
 
 pub fn jobs() -> Vec<Job> {
     let for_target = |target| {
@@ -26,9 +26,11 @@ pub fn jobs() -> Vec<Job> {
     EVERYWHERE.into_iter().flat_map(for_target).chain(signals).chain([no_mps]).collect()
 }
 
-fn share_gpu_0(seat: &Seat) {
+fn share_gpu_0(setup: &Setup) {
     for _ in 0..2 {
-        Rank::new(Communicator::new(&seat.id, seat.rank, 2, seat.config_of(0)).unwrap(), 1 << 20).sum_ranks().unwrap();
+        Rank::new(Communicator::new(&setup.id, setup.rank, 2, setup.config_of(0)).unwrap(), 1 << 20)
+            .sum_ranks()
+            .unwrap();
     }
 }
 
@@ -37,38 +39,38 @@ fn warned_unless_under_mps(ending: &Ending) {
     assert_eq!(ending.output.matches("take turns on one GPU").count(), usize::from(*UNDER_MPS == Some(false)));
 }
 
-fn split(seat: &Seat) {
-    let color = [Some(7), Some(3), None, Some(7), Some(7)][seat.rank];
-    let child = seat.connect().split(color, [5, 0, 0, -1, 5][seat.rank], seat.config()).unwrap();
+fn split(setup: &Setup) {
+    let color = [Some(7), Some(3), None, Some(7), Some(7)][setup.rank];
+    let child = setup.connect().split(color, [5, 0, 0, -1, 5][setup.rank], setup.config()).unwrap();
     let place = child.as_ref().map(|child| (child.rank(), child.size()));
-    assert_eq!(place, [Some((1, 3)), Some((0, 1)), None, Some((0, 3)), Some((2, 3))][seat.rank]);
+    assert_eq!(place, [Some((1, 3)), Some((0, 1)), None, Some((0, 3)), Some((2, 3))][setup.rank]);
     child.into_iter().for_each(|child| Rank::new(child, 1 << 20).sum_ranks().unwrap());
 }
 
 /// Rank 3 is left out, and comes back as the last.
-fn shrink_and_grow(seat: &Seat) {
-    let first = seat.connect();
-    seat.meet("joined");
-    let grown = if seat.rank == 3 {
-        let id = UniqueId::from_bytes(&seat.await_post("growth").try_into().unwrap()).unwrap();
-        Communicator::new(&id, 7, 8, seat.config()).unwrap()
+fn shrink_and_grow(setup: &Setup) {
+    let first = setup.connect();
+    setup.meet("joined");
+    let grown = if setup.rank == 3 {
+        let id = UniqueId::from_bytes(&setup.await_post("growth").try_into().unwrap()).unwrap();
+        Communicator::new(&id, 7, 8, setup.config()).unwrap()
     } else {
         first.abort();
         let started = Instant::now();
-        let shrunk = first.shrink(&[3], seat.config()).unwrap();
-        if seat.rank == 0 {
-            println!("measured: shrinking 8 ranks on {:?} took {:.1?}", seat.job.target, started.elapsed());
-            seat.post("growth", &shrunk.growth_id().to_bytes());
+        let shrunk = first.shrink(&[3], setup.config()).unwrap();
+        if setup.rank == 0 {
+            println!("measured: shrinking 8 ranks on {:?} took {:.1?}", setup.job.target, started.elapsed());
+            setup.post("growth", &shrunk.growth_id().to_bytes());
         }
-        assert_eq!((shrunk.rank(), shrunk.size()), (seat.rank - usize::from(seat.rank > 3), 7));
+        assert_eq!((shrunk.rank(), shrunk.size()), (setup.rank - usize::from(setup.rank > 3), 7));
         Rank::new(shrunk.clone(), 1 << 20).sum_ranks().unwrap();
-        shrunk.grow(8, seat.config()).unwrap()
+        shrunk.grow(8, setup.config()).unwrap()
     };
     Rank::new(grown, 1 << 20).sum_ranks().unwrap();
 }
 
-fn dropping_completes_calls(seat: &Seat) {
-    let rank = seat.join();
+fn dropping_completes_calls(setup: &Setup) {
+    let rank = setup.join();
     let memory = rank.comm.memory_use().unwrap();
     assert!(memory.suspendable + memory.persistent <= 32 << 20);
     let data = rank.buffer(&vec![1u32; 1 << 18], true);
@@ -79,8 +81,8 @@ fn dropping_completes_calls(seat: &Seat) {
 }
 
 /// The device memory in use: on a real GPU by all processes, and otherwise as mapped into this one.
-fn device_bytes_in_use(seat: &Seat, rank: &Rank) -> usize {
-    if seat.job.target != Target::Cuda {
+fn device_bytes_in_use(setup: &Setup, rank: &Rank) -> usize {
+    if setup.job.target != Target::Cuda {
         let size = |line: &str| {
             let (start, end) = line.split(' ').next()?.split_once('-')?;
             Some(usize::from_str_radix(end, 16).ok()? - usize::from_str_radix(start, 16).ok()?)
@@ -98,8 +100,8 @@ fn device_bytes_in_use(seat: &Seat, rank: &Rank) -> usize {
 }
 
 /// A message and a graph from before are still good afterwards.
-fn suspension(seat: &Seat) {
-    let rank = seat.join();
+fn suspension(setup: &Setup) {
+    let rank = setup.join();
     let (message, data) = (rank.buffer(&[rank.rank as u8], false), rank.buffer(&vec![1u32; 1 << 18], false));
     let (transfer, sum) = (
         |collective, root| Call { root, ..Call::new(collective, 1, DataType::U8) },
@@ -108,17 +110,17 @@ fn suspension(seat: &Seat) {
     rank.run(transfer(Collective::Send, (rank.rank + 1) % 3), message, message).unwrap();
     let graph = rank.gpu.is_some().then(|| rank.capture(|| rank.submit(sum, data, data).unwrap()));
     assert_fails(rank.comm.resume(), ErrorKind::InvalidUsage, &["not suspended"]);
-    seat.meet("ready");
+    setup.meet("ready");
 
     // HIP's memory is freed in the background, and only CUDA's is measured on a real GPU.
-    let is_hip = seat.driver.as_ref().is_some_and(|driver| driver.name() == "hip");
-    let before = (!is_hip).then(|| device_bytes_in_use(seat, &rank));
+    let is_hip = setup.driver.as_ref().is_some_and(|driver| driver.name() == "hip");
+    let before = (!is_hip).then(|| device_bytes_in_use(setup, &rank));
     rank.comm.suspend().unwrap();
     let memory = rank.comm.memory_use().unwrap();
     assert!(memory.is_suspended && (memory.suspendable > 0) == rank.gpu.is_some());
-    assert!(before.is_none_or(|before| before - device_bytes_in_use(seat, &rank) >= memory.suspendable));
+    assert!(before.is_none_or(|before| before - device_bytes_in_use(setup, &rank) >= memory.suspendable));
     assert_fails(rank.submit(sum, data, data), ErrorKind::InvalidUsage, &["suspended"]);
-    seat.meet("measured");
+    setup.meet("measured");
     rank.comm.resume().unwrap();
 
     graph.map_or_else(|| rank.submit(sum, data, data).unwrap(), |graph| rank.replay(graph));
@@ -135,9 +137,9 @@ fn usage() -> [usize; 4] {
     [entries("/proc/self/fd"), entries("/proc/self/task"), text("/proc/self/maps").lines().count(), pages >> 8]
 }
 
-fn nothing_leaks(seat: &Seat) {
+fn nothing_leaks(setup: &Setup) {
     let cycle = |number: usize| {
-        let rank = Rank::new(seat.connect(), 1 << 16);
+        let rank = Rank::new(setup.connect(), 1 << 16);
         rank.sum_ranks().unwrap();
         if number % 2 == 1 {
             rank.comm.abort();
@@ -145,7 +147,7 @@ fn nothing_leaks(seat: &Seat) {
     };
     (0..20).for_each(cycle);
     let before = usage();
-    (0..if seat.job.target == Target::Cuda { 100 } else { 1000 }).for_each(cycle);
+    (0..if setup.job.target == Target::Cuda { 100 } else { 1000 }).for_each(cycle);
     let (slack, started) = ([2, 8, 48, 16], Instant::now());
     // HIP's memory is freed in the background.
     while usage().into_iter().enumerate().any(|(kind, after)| after > before[kind] + slack[kind]) {
@@ -154,7 +156,7 @@ fn nothing_leaks(seat: &Seat) {
     }
 }
 
-fn signals_change_nothing(seat: &Seat) {
+fn signals_change_nothing(setup: &Setup) {
     extern "C" fn ignore(_: libc::c_int) {}
     // SAFETY: the handler does nothing, and is installed without SA_RESTART so that system calls are interrupted.
     let own = unsafe {
@@ -172,7 +174,7 @@ fn signals_change_nothing(seat: &Seat) {
                 std::thread::sleep(std::time::Duration::from_micros(200));
             }
         });
-        let rank = seat.join();
+        let rank = setup.join();
         for round in 0..30 {
             std::thread::sleep(std::time::Duration::from_millis(if round % 3 == rank.rank { 10 } else { 0 }));
             rank.sum_ranks().unwrap();

@@ -9,7 +9,7 @@ use oxccl_core::raw::{self, Batch, Call, Collective, DataType, Op, Path};
 
 use crate::case::Case;
 use crate::harness::{Ending, GPUS, HOST, Job, Target};
-use crate::rank::{Rank, Seat, assert_fails};
+use crate::rank::{Rank, Setup, assert_fails};
 use crate::results::{random_collectives, random_transfers};
 
 const COLLECTIVES: [Collective; 8] = {
@@ -56,12 +56,12 @@ pub fn jobs() -> Vec<Job> {
             .with("NCCL_ALGO", "NVLS")
             .with("NCCL_DEBUG", "INFO")
             .judged_by(|ending| said(ending, "using multicast", 4)),
-        job("multicast_can_be_turned_off", 3, |seat| seat.join().sum_ranks().unwrap())
+        job("multicast_can_be_turned_off", 3, |setup| setup.join().sum_ranks().unwrap())
             .with_multicast()
             .with("NCCL_NVLS_ENABLE", "0")
             .with("NCCL_DEBUG", "INFO")
             .judged_by(|ending| said(ending, "using multicast", 0)),
-        job("lost_multicast_is_not_used", 3, |seat| seat.join().sum_ranks().unwrap())
+        job("lost_multicast_is_not_used", 3, |setup| setup.join().sum_ranks().unwrap())
             .with_multicast()
             .dropping_peer_writes()
             .with("NCCL_NVLS_ENABLE", "1")
@@ -116,14 +116,14 @@ fn run(rank: &Rank, call: Call, seed: u64) {
 }
 
 /// A real GPU has more channels, over which a schedule repays its hops only with more data.
-fn scale(seat: &Seat) -> usize {
-    if seat.job.target == Target::Cuda { 15 } else { 1 }
+fn scale(setup: &Setup) -> usize {
+    if setup.job.target == Target::Cuda { 15 } else { 1 }
 }
 
 /// Every collective gives the bits of one fold in rank order.
-fn schedules(seat: &Seat) {
+fn schedules(setup: &Setup) {
     use DataType::*;
-    let (rank, mut random) = (seat.join(), seat.random());
+    let (rank, mut random) = (setup.join(), setup.random());
     let sums =
         [(Bf16, Op::Sum), (F16, Op::Avg), (F8E4M3, Op::Sum), (F32, Op::ScaledSum), (I64, Op::Avg), (F16, Op::Max)];
     let reductions = [Collective::AllReduce, Collective::ReduceScatter, Collective::Reduce].into_iter().cycle();
@@ -131,12 +131,12 @@ fn schedules(seat: &Seat) {
     for (collective, (data_type, op)) in kinds {
         let call = Call {
             op,
-            ..call_of(collective, data_type, scale(seat) * (384 << 10) + random.usize(..64 << 10), rank.ranks)
+            ..call_of(collective, data_type, scale(setup) * (384 << 10) + random.usize(..64 << 10), rank.ranks)
         };
         run(&rank, call, random.u64(..));
         let is_scheduled = raw::selector_of(&rank.comm).scheduled(&call).is_some();
         // With a real GPU's blocks, forwarding wide sums does not always repay.
-        let may_go_direct = collective == Collective::AllToAll || seat.job.target == Target::Cuda && data_type != F32;
+        let may_go_direct = collective == Collective::AllToAll || setup.job.target == Target::Cuda && data_type != F32;
         assert!(is_scheduled || may_go_direct, "{call} has no schedule");
     }
 
@@ -153,9 +153,9 @@ fn schedules(seat: &Seat) {
 }
 
 /// A socket's sum crosses to the other in f32. That is less than three inputs of 16 bits, or six of 8.
-fn wide_running_sums(seat: &Seat) {
+fn wide_running_sums(setup: &Setup) {
     use DataType::*;
-    let rank = seat.join();
+    let rank = setup.join();
     let sums: &[_] = match rank.ranks {
         6 => &[(Bf16, Op::Sum), (F16, Op::Avg), (Bf16, Op::Prod), (F32, Op::Avg)],
         _ => &[(F8E4M3, Op::Sum)],
@@ -164,7 +164,7 @@ fn wide_running_sums(seat: &Seat) {
         let call = Call {
             op,
             root: rank.ranks - 1,
-            ..Call::new(Collective::Reduce, scale(seat) * 300_003 / data_type.size(), data_type)
+            ..Call::new(Collective::Reduce, scale(setup) * 300_003 / data_type.size(), data_type)
         };
         let schedule = raw::selector_of(&rank.comm).scheduled(&call).unwrap().schedule;
         let mut moves = schedule.programs.iter().flat_map(|it| &it.phases).flat_map(|phase| &phase.moves);
@@ -173,8 +173,8 @@ fn wide_running_sums(seat: &Seat) {
     }
 }
 
-fn a_schedule_meets_another_call(seat: &Seat) {
-    let rank = seat.join();
+fn a_schedule_meets_another_call(setup: &Setup) {
+    let rank = setup.join();
     let call = Call::new(Collective::AllReduce, if rank.rank == 2 { 10 } else { 1 << 17 }, DataType::F32);
     assert_eq!(raw::selector_of(&rank.comm).usual_path(&call) == Path::Program, rank.rank != 2);
     let case = Case { call, data_seed: 1, placement_seed: 1 }.place(&rank);
@@ -182,8 +182,8 @@ fn a_schedule_meets_another_call(seat: &Seat) {
     case.verify_failed(&rank);
 }
 
-fn graphs_outlive_suspension(seat: &Seat) {
-    let rank = seat.join();
+fn graphs_outlive_suspension(setup: &Setup) {
+    let rank = setup.join();
     let counts = [100, 1 << 19];
     let buffers = counts.map(|count| rank.buffer(&vec![1f32; count], false));
     let calls = counts.map(|count| Call::new(Collective::AllReduce, count, DataType::F32));
@@ -201,24 +201,24 @@ fn graphs_outlive_suspension(seat: &Seat) {
 }
 
 /// What all ranks' `calls` send over each link, and read from their peers. Only rank 0 gets it.
-fn metered(seat: &Seat, name: &str, calls: impl FnOnce()) -> Option<(BTreeMap<Hop, u64>, u64)> {
-    let take = || (seat.rank == 0).then(|| seat.traffic.as_ref().unwrap().take());
-    seat.meet(&format!("{name}-idle"));
+fn metered(setup: &Setup, name: &str, calls: impl FnOnce()) -> Option<(BTreeMap<Hop, u64>, u64)> {
+    let take = || (setup.rank == 0).then(|| setup.traffic.as_ref().unwrap().take());
+    setup.meet(&format!("{name}-idle"));
     take();
-    seat.meet(&format!("{name}-started"));
+    setup.meet(&format!("{name}-started"));
     calls();
-    seat.meet(&format!("{name}-ended"));
+    setup.meet(&format!("{name}-ended"));
     take()
 }
 
 /// The bytes that kernels really send over each link are those that the plan says, and its time has room for them.
-fn traffic(seat: &Seat) {
-    let (rank, machine) = (seat.join(), seat.machine.as_ref().unwrap());
+fn traffic(setup: &Setup) {
+    let (rank, machine) = (setup.join(), setup.machine.as_ref().unwrap());
     let selector = raw::selector_of(&rank.comm);
     let (input, output) = (rank.reserve(2 << 20, false), rank.reserve(2 << 20, false));
     for collective in COLLECTIVES {
         let call = call_of(collective, DataType::F32, rank.ranks << if rank.ranks == 8 { 16 } else { 18 }, rank.ranks);
-        let Some((counted, read)) = metered(seat, collective.name(), || rank.run(call, input, output).unwrap()) else {
+        let Some((counted, read)) = metered(setup, collective.name(), || rank.run(call, input, output).unwrap()) else {
             continue;
         };
         let (scheduled, direct) = (selector.scheduled(&call), selector.single_host().unwrap().plan(&call));
@@ -259,11 +259,11 @@ fn traffic(seat: &Seat) {
 }
 
 /// The links that a large message from rank 0 crosses, by name.
-fn links_of_send(seat: &Seat, rank: &Rank, machine: &Arc<Machine>, to: usize) -> Option<Vec<String>> {
+fn links_of_send(setup: &Setup, rank: &Rank, machine: &Arc<Machine>, to: usize) -> Option<Vec<String>> {
     let (bytes, data) = (1 << 18, rank.reserve(1 << 18, true));
     let transfer =
         |collective, root| rank.run(Call { root, ..Call::new(collective, bytes, DataType::U8) }, data, data).unwrap();
-    let (counted, read) = metered(seat, &format!("send-to-{to}"), || match rank.rank {
+    let (counted, read) = metered(setup, &format!("send-to-{to}"), || match rank.rank {
         0 => transfer(Collective::Send, to),
         own if own == to => transfer(Collective::Recv, 0),
         _ => {}
@@ -272,21 +272,21 @@ fn links_of_send(seat: &Seat, rank: &Rank, machine: &Arc<Machine>, to: usize) ->
     Some(counted.keys().map(|hop| machine.link_name(hop.link)).collect())
 }
 
-fn a_send_keeps_its_link(seat: &Seat) {
-    let rank = seat.join();
-    let [near, far] = [1, 2].map(|to| links_of_send(seat, &rank, seat.machine.as_ref().unwrap(), to));
+fn a_send_keeps_its_link(setup: &Setup) {
+    let rank = setup.join();
+    let [near, far] = [1, 2].map(|to| links_of_send(setup, &rank, setup.machine.as_ref().unwrap(), to));
     assert!(near.as_ref().is_none_or(|links| links == &["NVLink GPU0 - GPU1"]), "{near:?}");
     assert!(far.as_ref().is_none_or(|links| links.iter().any(|link| link.starts_with("CPU interconnect"))), "{far:?}");
 }
 
-fn a_level_turns_links_off(seat: &Seat) {
-    let links = links_of_send(seat, &seat.join(), seat.machine.as_ref().unwrap(), 1);
+fn a_level_turns_links_off(setup: &Setup) {
+    let links = links_of_send(setup, &setup.join(), setup.machine.as_ref().unwrap(), 1);
     assert!(links.as_ref().is_none_or(|links| links.iter().any(|link| link.ends_with("CPU0"))), "{links:?}");
 }
 
 /// As under WSL. Windows and registered buffers are then staged.
-fn without_virtual_memory(seat: &Seat) {
-    let rank = seat.join();
+fn without_virtual_memory(setup: &Setup) {
+    let rank = setup.join();
     for (seed, collective) in (1..).zip(COLLECTIVES) {
         run(&rank, Call { root: 0, ..call_of(collective, DataType::F32, 300_000, rank.ranks.max(2)) }, seed);
     }
@@ -295,8 +295,8 @@ fn without_virtual_memory(seat: &Seat) {
 }
 
 /// Small whole numbers have the same sum in any order. These floats do not, which shows who has added them.
-fn sums_in_the_switch(seat: &Seat) {
-    let rank = seat.join();
+fn sums_in_the_switch(setup: &Setup) {
+    let rank = setup.join();
     let (selector, count) = (raw::selector_of(&rank.comm), 3 * 100_001);
     for data_type in [DataType::F32, DataType::F16, DataType::Bf16] {
         for collective in [Collective::AllReduce, Collective::ReduceScatter] {

@@ -16,7 +16,7 @@ use crate::case::Case;
 use crate::device_api::{BLOCKS, Bench};
 use crate::harness::{Ending, HOST, Job, Target};
 use crate::hosts::run_cases;
-use crate::rank::{Rank, Seat, assert_fails};
+use crate::rank::{Rank, Setup, assert_fails};
 
 fn on_plugin<const VERSION: u32>(job: Job) -> Job {
     let file = compiled::plugin_path(VERSION).to_str().unwrap().to_owned().leak();
@@ -56,12 +56,12 @@ pub fn jobs(others: &[Job]) -> Vec<Job> {
             said(ending, 1, "WARN");
             said(ending, 1, "the plugin's init ended with a system error: no fabric on this host");
         }),
-        pair("demanded_but_needs_kernels", Target::Cpu, |seat| is_refused(seat, "need NCCL's kernels"))
+        pair("demanded_but_needs_kernels", Target::Cpu, |setup| is_refused(setup, "need NCCL's kernels"))
             .with("STRICT_FAILS", "2")
             .with("NCCL_NET", "Strict"),
-        pair("another_is_demanded", Target::Cpu, |seat| is_refused(seat, "its network is \"Strict\""))
+        pair("another_is_demanded", Target::Cpu, |setup| is_refused(setup, "its network is \"Strict\""))
             .with("NCCL_NET", "AWS Libfabric"),
-        pair("rdma_is_demanded", Target::Cpu, |seat| is_refused(seat, "NCCL_IB_DISABLE is set"))
+        pair("rdma_is_demanded", Target::Cpu, |setup| is_refused(setup, "NCCL_IB_DISABLE is set"))
             .with("NCCL_IB_DISABLE", "1")
             .with("NCCL_NET", "IB"),
         pair("cannot_encrypt", Target::Cpu, cannot_encrypt).with("NCCL_NET", "Strict"),
@@ -89,32 +89,32 @@ fn ends_in_silence(ending: &Ending) {
     said(ending, 0, "WARN");
 }
 
-fn some_calls(seat: &Seat) {
-    let mut random = seat.random();
-    run_cases(&seat.join(), (0..8).map(|_| Case::random(&mut random, seat.job.ranks, 256 << 10)));
+fn some_calls(setup: &Setup) {
+    let mut random = setup.random();
+    run_cases(&setup.join(), (0..8).map(|_| Case::random(&mut random, setup.job.ranks, 256 << 10)));
 }
 
-fn is_refused(seat: &Seat, cause: &str) {
-    let joined = Communicator::new(&seat.id, seat.rank, seat.job.ranks, seat.config());
+fn is_refused(setup: &Setup, cause: &str) {
+    let joined = Communicator::new(&setup.id, setup.rank, setup.job.ranks, setup.config());
     assert_fails(joined.map(drop), InvalidUsage, &["NCCL_NET demands the network", cause]);
 }
 
 /// The harness's own id would not do, since its process has no key.
-fn cannot_encrypt(seat: &Seat) {
+fn cannot_encrypt(setup: &Setup) {
     static ID: LazyLock<UniqueId> =
         LazyLock::new(|| oxccl::set_encryption(Some(b"a key")).and_then(|()| UniqueId::new()).unwrap());
-    assert_fails(Communicator::new(&ID, seat.rank, 2, seat.config()), InvalidUsage, &["only TCP can encrypt"]);
+    assert_fails(Communicator::new(&ID, setup.rank, 2, setup.config()), InvalidUsage, &["only TCP can encrypt"]);
 }
 
-fn a_broken_connection_is_named(seat: &Seat) {
-    let comm = Communicator::new(&seat.id, seat.rank, 2, seat.config()).unwrap();
+fn a_broken_connection_is_named(setup: &Setup) {
+    let comm = Communicator::new(&setup.id, setup.rank, 2, setup.config()).unwrap();
     let outcome = (0..100).try_for_each(|_| comm.all_reduce_in_place(&mut vec![1u8; 1 << 20], Op::Sum));
     assert_fails(outcome, Remote, &["broke: cannot reach the peer from strict", "the cable is out"]);
 }
 
 /// Repeats `work` until the stand-in for libibverbs has cut the devices so often.
 fn until_cut<T>(
-    seat: &Seat,
+    setup: &Setup,
     devices: &str,
     cuts: u32,
     start: impl FnOnce(Communicator) -> T,
@@ -124,7 +124,7 @@ fn until_cut<T>(
     let verbs = Arc::new(Verbs::new(Survey::take(&options).unwrap().ports, None));
     // SAFETY: the library is loaded for good, and has this count.
     let count = unsafe { *libloading::Library::new(&options.library).unwrap().get::<&AtomicU32>("fake_cuts").unwrap() };
-    let comm = Communicator::new(&seat.id, seat.rank, 2, raw::with_transport(seat.config(), verbs)).unwrap();
+    let comm = Communicator::new(&setup.id, setup.rank, 2, raw::with_transport(setup.config(), verbs)).unwrap();
     let (state, cuts) = (start(comm.clone()), std::env::var("OXCCL_TEST_CUTS").map_or(cuts, |it| it.parse().unwrap()));
     let mut so_far = [0];
     while so_far[0] < cuts {
@@ -134,10 +134,10 @@ fn until_cut<T>(
     }
 }
 
-fn calls_outlive_their_nics(seat: &Seat) {
-    let mut random = seat.random();
+fn calls_outlive_their_nics(setup: &Setup) {
+    let mut random = setup.random();
     until_cut(
-        seat,
+        setup,
         "flaky",
         2,
         |comm| Rank::without_window(comm, 16 << 20),
@@ -147,9 +147,9 @@ fn calls_outlive_their_nics(seat: &Seat) {
     );
 }
 
-fn gin_outlives_its_nic(seat: &Seat) {
+fn gin_outlives_its_nic(setup: &Setup) {
     until_cut(
-        seat,
+        setup,
         "flaky0",
         2,
         |comm| Bench::new(comm, true),

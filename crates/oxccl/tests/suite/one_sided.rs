@@ -5,7 +5,7 @@ use oxccl_core::raw::{Batch, DataType, OneSided, Payload};
 
 use crate::case::random_size;
 use crate::harness::{EVERYWHERE, HOST, Job, Target};
-use crate::rank::{Rank, Seat, assert_fails};
+use crate::rank::{Rank, Setup, assert_fails};
 
 pub fn jobs() -> Vec<Job> {
     let for_target = |target| {
@@ -44,8 +44,8 @@ pub fn put(rank: &Rank, input: *const u8, count: usize, offset: usize, peer: usi
 }
 
 /// Signal 0 announces data, and signal 31 says that it has been read.
-fn puts_to_all(seat: &Seat) {
-    let (rank, mut random) = (seat.join(), seat.random());
+fn puts_to_all(setup: &Setup) {
+    let (rank, mut random) = (setup.join(), setup.random());
     let (window, peers) = (rank.reserve(4 << 20, true), || 0..rank.ranks);
     let input = rank.reserve(1 << 20, false);
     for round in 0..20 {
@@ -66,8 +66,8 @@ fn puts_to_all(seat: &Seat) {
     }
 }
 
-fn puts_are_checked(seat: &Seat) {
-    let rank = Rank::new(seat.connect(), 4096);
+fn puts_are_checked(setup: &Setup) {
+    let rank = Rank::new(setup.connect(), 4096);
     let input = rank.reserve(100, false);
     assert_fails(
         issue(&rank, [put(&rank, input, 100, 4000, 1, 0)]),
@@ -77,7 +77,7 @@ fn puts_are_checked(seat: &Seat) {
     assert_fails(issue(&rank, [put(&rank, input, 1, usize::MAX, 1, 0)]), InvalidArgument, &["overrun"]);
     assert_fails(issue(&rank, [put(&rank, input, 1, 0, 2, 0)]), InvalidArgument, &["put: peer is 2"]);
     assert_fails(issue(&rank, [put(&rank, input, 1, 0, 1, 32)]), InvalidArgument, &["signal is 32"]);
-    seat.meet("refused");
+    setup.meet("refused");
     if rank.rank == 1 {
         issue(&rank, [OneSided::Put { payload: None, peer: 0, signal: 3 }]).unwrap();
         return rank.comm.close();
@@ -87,16 +87,16 @@ fn puts_are_checked(seat: &Seat) {
     assert_fails(issue(&rank, [wait]), Remote, &["rank 1 (host", "wait_signal(2, from 1)"]);
 }
 
-fn a_wait_for_a_signal_times_out(seat: &Seat) {
-    let rank = Rank::without_window(seat.connect(), 4096);
+fn a_wait_for_a_signal_times_out(setup: &Setup) {
+    let rank = Rank::without_window(setup.connect(), 4096);
     if rank.rank == 0 {
         assert_fails(issue(&rank, [OneSided::Wait { count: 1, peer: 1, signal: 0 }]), Timeout, &["rank 1 (host"]);
     }
-    seat.meet("timed out");
+    setup.meet("timed out");
 }
 
-fn puts_need_a_shared_window(seat: &Seat) {
-    let rank = seat.join();
+fn puts_need_a_shared_window(setup: &Setup) {
+    let rank = setup.join();
     assert_fails(
         issue(&rank, [put(&rank, rank.reserve(1, false), 1, 0, 0, 0)]),
         InvalidUsage,
@@ -104,11 +104,11 @@ fn puts_need_a_shared_window(seat: &Seat) {
     );
 }
 
-fn safe_puts(seat: &Seat) {
-    let (comm, peer) = (seat.connect(), 1 - seat.rank);
+fn safe_puts(setup: &Setup) {
+    let (comm, peer) = (setup.connect(), 1 - setup.rank);
     let window = comm.window::<u32>(3).unwrap();
     // SAFETY: neither rank borrows its window until the signal has come.
-    unsafe { comm.put(&[7 + seat.rank as u32; 2], &window, 1, peer, 5) }.unwrap();
+    unsafe { comm.put(&[7 + setup.rank as u32; 2], &window, 1, peer, 5) }.unwrap();
     comm.signal(peer, 5).unwrap();
     comm.wait_signal(peer, 5, 2).unwrap();
     assert_eq!(window[..], [0, 7 + peer as u32, 7 + peer as u32]);

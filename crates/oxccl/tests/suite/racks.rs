@@ -10,7 +10,7 @@ use crate::case::Case;
 use crate::harness::{HOST, Job, Target};
 use crate::hosts::run_cases;
 use crate::links::said;
-use crate::rank::{Rank, Seat, assert_fails};
+use crate::rank::{Rank, Setup, assert_fails};
 use crate::{failures, results};
 
 const TRIO: &[usize] = &[0, 1, 0];
@@ -95,9 +95,9 @@ pub fn jobs(others: &[Job]) -> Vec<Job> {
 }
 
 /// Small and large calls have the bits of hosts that are as large as the racks, and a mismatch names its rank.
-fn every_collective(seat: &Seat) {
+fn every_collective(setup: &Setup) {
     use Collective::*;
-    let (rank, racks) = (Rank::new(seat.connect(), 8 << 20), seat.job.racks);
+    let (rank, racks) = (Rank::new(setup.connect(), 8 << 20), setup.job.racks);
     let layout = raw::selector_of(&rank.comm).cluster().layout().clone();
     assert_eq!(Vec::from_iter((0..rank.ranks).map(|peer| layout.host_of(peer))), racks);
     assert_eq!(raw::reach_of(&rank.comm).lsa_size, if layout.hosts() == 1 { rank.ranks } else { 1 });
@@ -118,41 +118,41 @@ fn every_collective(seat: &Seat) {
     assert_eq!(numbers, [rank.ranks as u32; 3]);
 
     let (odd, data) = (rank.ranks - 2, rank.buffer(&[0u32; 2], false));
-    seat.meet("before the mismatch");
+    setup.meet("before the mismatch");
     let outcome = rank.run(Call::new(AllReduce, 1 + usize::from(rank.rank == odd), DataType::U32), data, data);
     assert_eq!(assert_fails(outcome, InvalidUsage, &["differs between ranks"]).ranks(), [odd]);
 }
 
-fn stays_on_the_network(seat: &Seat) {
-    let rank = seat.join();
+fn stays_on_the_network(setup: &Setup) {
+    let rank = setup.join();
     assert_eq!(raw::selector_of(&rank.comm).cluster().layout().hosts(), 2);
     let call = Call::new(Collective::AllReduce, 1000, DataType::Bf16);
     run_cases(&rank, [Case { call, data_seed: 1, placement_seed: 1 }].into_iter());
 }
 
 /// A real GPU has fabric handles only where its process has an IMEX channel.
-fn a_rack_or_a_reason(seat: &Seat) {
-    seat.join().sum_ranks().unwrap();
+fn a_rack_or_a_reason(setup: &Setup) {
+    setup.join().sum_ranks().unwrap();
 }
 
 /// A peer's part stays mapped while that peer has the window, and no longer, though it is on another host.
-fn a_window_is_unmapped_everywhere(seat: &Seat) {
-    let rank = Rank::without_window(seat.connect(), 1 << 16);
+fn a_window_is_unmapped_everywhere(setup: &Setup) {
+    let rank = Rank::without_window(setup.connect(), 1 << 16);
     let (gpu, memory) = (rank.gpu.as_ref().unwrap(), Memory::new(rank.gpu.as_ref(), 1 << 16).unwrap());
     let window = rank.register_window(memory.address(), 1 << 16).unwrap();
     let (part, _) = raw::window_addresses(&rank.comm, window).unwrap().parts[(rank.rank + 1) % 3].unwrap();
     let nap = |milliseconds| std::thread::sleep(std::time::Duration::from_millis(milliseconds));
     if rank.rank == 1 {
-        seat.await_post("looked");
+        setup.await_post("looked");
     }
     raw::close_window(&rank.comm, window).unwrap();
     if rank.rank == 0 {
         nap(200);
         assert!(gpu.can_access(part as u64));
-        seat.post("looked", &[]);
+        setup.post("looked", &[]);
     }
     while gpu.can_access(part as u64) {
         nap(2);
     }
-    seat.meet("unmapped");
+    setup.meet("unmapped");
 }

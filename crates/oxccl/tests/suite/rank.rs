@@ -12,7 +12,7 @@ use oxccl_core::raw::{self, Call, Collective, DataType, Memory, Request, Stream}
 use crate::harness::{Job, Target};
 
 /// A rank before it joins.
-pub struct Seat<'a> {
+pub struct Setup<'a> {
     pub job: &'a Job,
     pub rank: usize,
     pub id: UniqueId,
@@ -22,7 +22,7 @@ pub struct Seat<'a> {
     pub folder: &'a Path,
 }
 
-impl Seat<'_> {
+impl Setup<'_> {
     pub fn config(&self) -> Config {
         self.config_of(self.rank)
     }

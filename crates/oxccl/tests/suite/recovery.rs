@@ -13,7 +13,7 @@ use crate::case::Case;
 use crate::chaos::{pause, raise, soak_runs};
 use crate::groups::{run_group, transfer};
 use crate::harness::{Ending, HOST, Job, Target};
-use crate::rank::{Rank, Seat, assert_fails};
+use crate::rank::{Rank, Setup, assert_fails};
 
 const LAYOUTS: [&[usize]; 4] = [&[0, 0, 0, 0], &[0, 0, 1, 1], &[0, 1, 2, 1, 0], &[0, 0, 0, 0, 0]];
 const ARENA_BYTES: usize = 4 << 20;
@@ -51,14 +51,14 @@ pub fn jobs() -> Vec<Job> {
 }
 
 /// Each communicator finds the death at a time of its own, so rank 1 leaves some before they have.
-fn leave_for_a_death(seat: &Seat) {
-    let world = seat.connect();
-    let others = [(); 8].map(|()| world.split(Some(0), 0, seat.config()).unwrap().unwrap());
-    seat.meet("ready");
-    if seat.rank == 0 {
+fn leave_for_a_death(setup: &Setup) {
+    let world = setup.connect();
+    let others = [(); 8].map(|()| world.split(Some(0), 0, setup.config()).unwrap().unwrap());
+    setup.meet("ready");
+    if setup.rank == 0 {
         raise(libc::SIGKILL);
     }
-    if seat.rank == 1 {
+    if setup.rank == 1 {
         while others.iter().all(|comm| comm.check().is_ok()) {
             std::thread::yield_now();
         }
@@ -83,10 +83,10 @@ fn among(members: &[usize]) -> impl Fn(Error) -> Blame {
     }
 }
 
-fn recover(seat: &Seat) {
-    let is_named = |phase: &Phase| seat.job.name.contains(&format!("in_{phase:?}").to_lowercase());
-    let (phase, mut random) = (PHASES.into_iter().find(is_named).unwrap(), seat.random());
-    let all = Vec::from_iter(0..seat.job.ranks);
+fn recover(setup: &Setup) {
+    let is_named = |phase: &Phase| setup.job.name.contains(&format!("in_{phase:?}").to_lowercase());
+    let (phase, mut random) = (PHASES.into_iter().find(is_named).unwrap(), setup.random());
+    let all = Vec::from_iter(0..setup.job.ranks);
     let victims = random.choose_multiple(all.iter().copied(), 2);
     let killed = BTreeSet::from_iter(victims[..[1, 2, 2, 1, 0][random.usize(..5)]].iter().copied());
     let is_joining = matches!(phase, Phase::SetUp | Phase::Growth);
@@ -94,35 +94,35 @@ fn recover(seat: &Seat) {
     let first = random.u64(3000..longest);
     let delays = [first, first + if random.bool() { 0 } else { random.u64(..longest) }].map(Duration::from_micros);
 
-    let first = seat.connect();
+    let first = setup.connect();
     // What a process needs in order to listen stays from its first use on.
     first.growth_id();
-    let before = held(seat);
+    let before = held(setup);
     let parent =
-        first.split((phase != Phase::Growth || seat.rank + 1 < all.len()).then_some(0), 0, seat.config()).unwrap();
-    if seat.rank == 0 {
-        let id = parent.as_ref().filter(|_| phase == Phase::Growth).map_or(seat.id, Communicator::growth_id);
-        seat.post("next-id", &id.to_bytes());
+        first.split((phase != Phase::Growth || setup.rank + 1 < all.len()).then_some(0), 0, setup.config()).unwrap();
+    if setup.rank == 0 {
+        let id = parent.as_ref().filter(|_| phase == Phase::Growth).map_or(setup.id, Communicator::growth_id);
+        setup.post("next-id", &id.to_bytes());
     }
-    let id = await_id(seat, "next-id");
-    seat.meet("ready");
+    let id = await_id(setup, "next-id");
+    setup.meet("ready");
     std::thread::scope(|scope| {
-        if let Some(index) = victims.iter().position(|&victim| victim == seat.rank) {
+        if let Some(index) = victims.iter().position(|&victim| victim == setup.rank) {
             let killed = &killed;
             scope.spawn(move || {
                 std::thread::sleep(delays[index]);
-                if killed.contains(&seat.rank) { raise(libc::SIGKILL) } else { pause() }
+                if killed.contains(&setup.rank) { raise(libc::SIGKILL) } else { pause() }
             });
         }
-        let mut brief = seat.config();
+        let mut brief = setup.config();
         raw::settings_of(&mut brief).setup_timeout = Duration::from_secs(if killed.is_empty() { 60 } else { 3 });
         let joined = match (phase, parent) {
             (Phase::Growth, Some(parent)) => (parent.grow(all.len(), brief), Some(parent)),
-            (Phase::Growth | Phase::SetUp, parent) => (Communicator::new(&id, seat.rank, all.len(), brief), parent),
+            (Phase::Growth | Phase::SetUp, parent) => (Communicator::new(&id, setup.rank, all.len(), brief), parent),
             (_, parent) => (Ok(parent.unwrap()), None),
         };
         let rounds = if killed.is_empty() { 4 } else { usize::MAX };
-        let mut outcome = joined.0.map_err(among(&all)).and_then(|comm| work(seat, phase, comm, &all, rounds));
+        let mut outcome = joined.0.map_err(among(&all)).and_then(|comm| work(setup, phase, comm, &all, rounds));
         let mut dead = BTreeSet::new();
         // A set-up without a parent cannot tell a rank that died before this one came from one that is late.
         if is_joining && outcome.as_ref().is_err_and(|(error, _)| error.kind() == ErrorKind::Timeout) {
@@ -135,46 +135,46 @@ fn recover(seat: &Seat) {
             dead.extend(ranks);
             let members = Vec::from_iter(all.iter().copied().filter(|rank| !dead.contains(rank)));
             let rounds = if dead == killed { 2 } else { usize::MAX };
-            let survivors = first.shrink(&Vec::from_iter(dead.iter().copied()), seat.config());
-            outcome = survivors.map_err(among(&all)).and_then(|comm| work(seat, Phase::Calls, comm, &members, rounds));
+            let survivors = first.shrink(&Vec::from_iter(dead.iter().copied()), setup.config());
+            outcome = survivors.map_err(among(&all)).and_then(|comm| work(setup, Phase::Calls, comm, &members, rounds));
         }
     });
     // A rank that destroyed the parent would be missed by one that has yet to finish its shrink.
-    seat.post(&format!("done-{}", seat.rank), &[]);
-    all.iter().filter(|rank| !killed.contains(rank)).for_each(|rank| drop(seat.await_post(&format!("done-{rank}"))));
+    setup.post(&format!("done-{}", setup.rank), &[]);
+    all.iter().filter(|rank| !killed.contains(rank)).for_each(|rank| drop(setup.await_post(&format!("done-{rank}"))));
     drop(first);
     let started = Instant::now();
-    while held(seat).into_iter().zip([0, before[1], before[2]]).any(|(now, most)| now > most) {
-        assert!(started.elapsed().as_secs() < 10, "{before:?} grew to {:?}", held(seat));
+    while held(setup).into_iter().zip([0, before[1], before[2]]).any(|(now, most)| now > most) {
+        assert!(started.elapsed().as_secs() < 10, "{before:?} grew to {:?}", held(setup));
         std::thread::sleep(Duration::from_millis(5));
     }
 }
 
-fn await_id(seat: &Seat, name: &str) -> UniqueId {
-    UniqueId::from_bytes(&seat.await_post(name).try_into().unwrap()).unwrap()
+fn await_id(setup: &Setup, name: &str) -> UniqueId {
+    UniqueId::from_bytes(&setup.await_post(name).try_into().unwrap()).unwrap()
 }
 
 /// Mappings of shared memory, descriptors and threads. The test driver keeps pools of the last two.
-fn held(seat: &Seat) -> [usize; 3] {
+fn held(setup: &Setup) -> [usize; 3] {
     let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
-    let count = |folder| if seat.driver.is_some() { 0 } else { std::fs::read_dir(folder).unwrap().count() };
+    let count = |folder| if setup.driver.is_some() { 0 } else { std::fs::read_dir(folder).unwrap().count() };
     let mappings = maps.matches("oxccl-memory").count() + maps.matches("oxccl-control-block").count();
     [mappings, count("/proc/self/fd"), count("/proc/self/task")]
 }
 
-fn work(seat: &Seat, phase: Phase, comm: Communicator, members: &[usize], rounds: usize) -> Result<(), Blame> {
-    let (mut random, mut rank) = (seat.random().fork(), Rank::without_window(comm, ARENA_BYTES));
-    let is_whole = members.len() == seat.job.ranks;
+fn work(setup: &Setup, phase: Phase, comm: Communicator, members: &[usize], rounds: usize) -> Result<(), Blame> {
+    let (mut random, mut rank) = (setup.random().fork(), Rank::without_window(comm, ARENA_BYTES));
+    let is_whole = members.len() == setup.job.ranks;
     rank.open_window().map_err(among(members))?;
     (0..rounds).try_for_each(|_| {
         let (child, members) = match phase {
             Phase::Splits => {
                 let colors = Vec::from_iter(members.iter().map(|_| random.u32(..2)));
                 let alike = (0..members.len()).rev().filter(|&other| colors[other] == colors[rank.rank]);
-                let child = rank.comm.split(Some(colors[rank.rank]), -(rank.rank as i64), seat.config());
+                let child = rank.comm.split(Some(colors[rank.rank]), -(rank.rank as i64), setup.config());
                 (child.map_err(among(members))?.unwrap(), Vec::from_iter(alike.map(|other| members[other])))
             }
-            Phase::Shrinks => (rank.comm.shrink(&[], seat.config()).map_err(among(members))?, members.to_vec()),
+            Phase::Shrinks => (rank.comm.shrink(&[], setup.config()).map_err(among(members))?, members.to_vec()),
             _ => {
                 return calls(&rank, &mut random, if phase == Phase::Groups { 3 } else { 1 }, is_whole)
                     .map_err(among(members));

@@ -8,7 +8,7 @@ use oxccl_core::raw::{self, Batch, BufferId, Call, Collective, DataType, Request
 
 use crate::case::Case;
 use crate::harness::{EVERYWHERE, Ending, GPUS, HOST, Job, Target};
-use crate::rank::{Rank, Seat, assert_fails};
+use crate::rank::{Rank, Setup, assert_fails};
 use crate::results::most_bytes;
 
 pub fn jobs() -> Vec<Job> {
@@ -116,14 +116,14 @@ impl Telltale {
     }
 
     /// On the test driver: waits until this process maps that many telltales.
-    pub fn await_mappings(seat: &Seat, count: usize) {
+    pub fn await_mappings(setup: &Setup, count: usize) {
         let is_one = |line: &&str| {
             let mut ends = line.split([' ', '-']).map(|end| usize::from_str_radix(end, 16).unwrap());
             line.contains("oxccl-host-device") && ends.next().unwrap() + Self::BYTES == ends.next().unwrap()
         };
         let (mapped, started) =
             (|| std::fs::read_to_string("/proc/self/maps").unwrap().lines().filter(is_one).count(), Instant::now());
-        while seat.job.target != Target::Cuda && mapped() != count {
+        while setup.job.target != Target::Cuda && mapped() != count {
             assert!(started.elapsed() < Duration::from_secs(20), "{} are mapped, not {count}", mapped());
             std::thread::sleep(Duration::from_millis(5));
         }
@@ -146,8 +146,8 @@ fn receive(rank: &Rank, peer: usize, expected: u32) {
 }
 
 /// The program frees a buffer, and then a window, without deregistering it.
-fn a_reused_address_is_staged(seat: &Seat) {
-    let rank = seat.join();
+fn a_reused_address_is_staged(setup: &Setup) {
+    let rank = setup.join();
     for is_window in [false, true] {
         let telltale = Telltale::new(&rank);
         match is_window {
@@ -157,11 +157,11 @@ fn a_reused_address_is_staged(seat: &Seat) {
         let (call, output) = (Call::new(Collective::AllReduce, COUNT, DataType::U32), rank.reserve(4 * COUNT, true));
         rank.run(call, telltale.start, output).unwrap();
         assert_holds(&rank, output, 2 * MAPPED);
-        seat.meet(&format!("used-{is_window}"));
+        setup.meet(&format!("used-{is_window}"));
         if rank.rank == 0 {
             telltale.replace(&rank);
         }
-        seat.meet(&format!("replaced-{is_window}"));
+        setup.meet(&format!("replaced-{is_window}"));
         rank.run(call, telltale.start, output).unwrap();
         assert_holds(&rank, output, OWN + MAPPED);
         match rank.rank {
@@ -172,46 +172,46 @@ fn a_reused_address_is_staged(seat: &Seat) {
 }
 
 /// Random calls on windows and registered buffers, before and after a suspension, which end with the communicator.
-fn results(seat: &Seat) {
+fn results(setup: &Setup) {
     const ARENA: usize = 64 << 20;
-    let (rank, mut random) = (Rank::new(seat.connect(), ARENA), seat.random());
-    let obstacle = match seat.job.target {
+    let (rank, mut random) = (Rank::new(setup.connect(), ARENA), setup.random());
+    let obstacle = match setup.job.target {
         Target::Cpu => Some("host memory is shared only as a window"),
-        _ if seat.job.hosts.iter().filter(|&&host| host == seat.job.hosts[seat.rank]).count() == 1 => {
+        _ if setup.job.hosts.iter().filter(|&&host| host == setup.job.hosts[setup.rank]).count() == 1 => {
             Some("the communicator has one rank on this host")
         }
-        _ => seat.job.name.contains("through_host").then_some("the GPUs do not map one another's memory"),
+        _ => setup.job.name.contains("through_host").then_some("the GPUs do not map one another's memory"),
     };
     for _ in 0..2 {
         rank.release_all();
         let id = register_buffer(&rank.comm, rank.reserve(0, false), ARENA).unwrap();
         assert_eq!(id.err().as_deref(), obstacle);
-        seat.meet("registered");
+        setup.meet("registered");
         rank.comm.suspend().unwrap();
         rank.comm.resume().unwrap();
         for _ in 0..15 {
             rank.release_all();
-            let case = Case::random(&mut random, rank.ranks, 2 * most_bytes(seat)).place(&rank);
+            let case = Case::random(&mut random, rank.ranks, 2 * most_bytes(setup)).place(&rank);
             rank.finish(case.submit(&rank)).unwrap();
             case.verify(&rank);
         }
     }
 }
 
-fn calls_are_zero_copy(seat: &Seat) {
-    let rank = seat.join();
+fn calls_are_zero_copy(setup: &Setup) {
+    let rank = setup.join();
     let (telltale, output, ranks) = (Telltale::new(&rank), rank.reserve(4 * COUNT, false), rank.ranks);
     // Ranks differ in when, where and how often they register, and wait for one another outside the library.
     let (offset, bytes) = (4096 * rank.rank + 16, 4 * COUNT * ranks);
     if let Some(earlier) = rank.rank.checked_sub(1) {
-        seat.await_post(&format!("registered-{earlier}"));
+        setup.await_post(&format!("registered-{earlier}"));
     }
     let ids: Vec<_> =
         (0..rank.rank + 2).map(|more| telltale.register(&rank, offset - 4 * more, bytes + 4 * more)).collect();
     let [twice, _too_short] = [bytes, bytes - 4].map(|bytes| telltale.register(&rank, offset, bytes));
-    seat.meet("registered");
+    setup.meet("registered");
     telltale.diverge(&rank);
-    seat.meet("diverged");
+    setup.meet("diverged");
 
     let input = telltale.start.wrapping_add(offset);
     let sum_is = |expected| {
@@ -245,38 +245,38 @@ fn calls_are_zero_copy(seat: &Seat) {
 }
 
 /// Rank 1 maps one buffer and unmaps another while its kernel waits, and registers one itself.
-fn while_a_kernel_waits(seat: &Seat) {
-    let rank = seat.join();
+fn while_a_kernel_waits(setup: &Setup) {
+    let rank = setup.join();
     if rank.rank == 1 {
         let output = rank.reserve(4 * COUNT, false);
         rank.submit(transfer(Collective::Recv, 0), output, output).unwrap();
         register_buffer(&rank.comm, output, 4 * COUNT).unwrap().unwrap();
-        seat.post("waiting", &[]);
-        seat.await_post("sent");
+        setup.post("waiting", &[]);
+        setup.await_post("sent");
         return assert_holds(&rank, output, MAPPED);
     }
     let telltale = Telltale::new(&rank);
-    seat.await_post("waiting");
+    setup.await_post("waiting");
     raw::deregister_buffer(&rank.comm, telltale.register(&rank, 0, 4)).unwrap();
     std::thread::sleep(Duration::from_millis(100));
     telltale.register(&rank, 0, 4 * COUNT);
     telltale.diverge(&rank);
     rank.run(transfer(Collective::Send, 1), telltale.start, telltale.start).unwrap();
-    seat.post("sent", &[]);
+    setup.post("sent", &[]);
 }
 
 /// Rank 0 deregisters with a send enqueued, and then with one in a graph. Rank 1 unmaps after each, and not before.
-fn calls_outlast_it(seat: &Seat) {
-    let rank = seat.join();
+fn calls_outlast_it(setup: &Setup) {
+    let rank = setup.join();
     for round in ["eager", "captured"] {
         let [deregistered, unmapped] = ["deregistered", "unmapped"].map(|event| format!("{round}-{event}"));
         if rank.rank == 1 {
-            seat.await_post(&deregistered);
+            setup.await_post(&deregistered);
             std::thread::sleep(Duration::from_millis(200));
-            Telltale::await_mappings(seat, 1);
+            Telltale::await_mappings(setup, 1);
             receive(&rank, 0, MAPPED);
-            Telltale::await_mappings(seat, 0);
-            seat.post(&unmapped, &[]);
+            Telltale::await_mappings(setup, 0);
+            setup.post(&unmapped, &[]);
             continue;
         }
         let telltale = Telltale::new(&rank);
@@ -286,51 +286,51 @@ fn calls_outlast_it(seat: &Seat) {
         let graph = (round == "captured").then(|| rank.capture(send));
         graph.is_none().then(send);
         [unused, used].into_iter().for_each(|id| raw::deregister_buffer(&rank.comm, id).unwrap());
-        seat.post(&deregistered, &[]);
+        setup.post(&deregistered, &[]);
         if let Some(graph) = graph {
             rank.replay(graph);
             // SAFETY: the graph is this rank's, and is not used again.
             unsafe { rank.gpu.as_ref().unwrap().destroy_graph(graph) }.unwrap();
         }
         rank.finish(Ok(())).unwrap();
-        seat.await_post(&unmapped);
+        setup.await_post(&unmapped);
     }
 }
 
 /// Rank 1 unmaps its peer's buffer while one of its own, deregistered, still waits for a call.
-fn beside_a_waiting_call(seat: &Seat) {
-    let rank = seat.join();
+fn beside_a_waiting_call(setup: &Setup) {
+    let rank = setup.join();
     if rank.rank == 0 {
-        seat.await_post("waiting");
+        setup.await_post("waiting");
         raw::deregister_buffer(&rank.comm, Telltale::new(&rank).register(&rank, 0, 4)).unwrap();
-        seat.post("deregistered", &[]);
-        seat.await_post("unmapped");
+        setup.post("deregistered", &[]);
+        setup.await_post("unmapped");
         return receive(&rank, 1, OWN);
     }
     let input = rank.buffer(&vec![OWN; COUNT], false);
     let id = register_buffer(&rank.comm, input, 4 * COUNT).unwrap().unwrap();
     rank.submit(transfer(Collective::Send, 0), input, input).unwrap();
     raw::deregister_buffer(&rank.comm, id).unwrap();
-    seat.post("waiting", &[]);
-    seat.await_post("deregistered");
-    Telltale::await_mappings(seat, 0);
-    seat.post("unmapped", &[]);
+    setup.post("waiting", &[]);
+    setup.await_post("deregistered");
+    Telltale::await_mappings(setup, 0);
+    setup.post("unmapped", &[]);
     rank.finish(Ok(())).unwrap();
 }
 
 /// Rank 0 has offered its part of a window when it exits. Rank 1 has deregistered its own, and reads the offer later.
-fn a_window_outlasts_an_exit(seat: &Seat) {
-    let rank = seat.join();
+fn a_window_outlasts_an_exit(setup: &Setup) {
+    let rank = setup.join();
     let telltale = Telltale::new(&rank);
     let window = rank.register_window(telltale.start, telltale.bytes).unwrap();
     if rank.rank == 0 {
         rank.submit(transfer(Collective::Send, 1), telltale.start, telltale.start).unwrap();
         std::thread::sleep(Duration::from_millis(500));
-        seat.post("exiting", &[]);
+        setup.post("exiting", &[]);
         std::process::exit(0);
     }
     raw::close_window(&rank.comm, window).unwrap();
-    seat.await_post("exiting");
+    setup.await_post("exiting");
     std::thread::sleep(Duration::from_millis(300));
     let output = rank.reserve(4 * COUNT, false);
     // On a busy machine, the offer may not have been made.
@@ -341,8 +341,8 @@ fn a_window_outlasts_an_exit(seat: &Seat) {
 }
 
 /// Rank 0 has offered its buffer when it aborts, so rank 1's kernel may still read it.
-fn at_an_abort(seat: &Seat) {
-    let rank = seat.join();
+fn at_an_abort(setup: &Setup) {
+    let rank = setup.join();
     if rank.rank == 0 {
         let telltale = Telltale::new(&rank);
         let id = telltale.register(&rank, 0, 4 * COUNT);
@@ -350,20 +350,20 @@ fn at_an_abort(seat: &Seat) {
         rank.comm.abort();
         raw::deregister_buffer(&rank.comm, id).unwrap();
         assert!(register_buffer(&rank.comm, telltale.start, 4).is_err());
-        return seat.post("aborted", &[]);
+        return setup.post("aborted", &[]);
     }
-    seat.await_post("aborted");
+    setup.await_post("aborted");
     std::thread::sleep(Duration::from_millis(200));
-    Telltale::await_mappings(seat, 1);
+    Telltale::await_mappings(setup, 1);
     let reason = register_buffer(&rank.comm, rank.reserve(4, false), 4).unwrap().unwrap_err();
     assert!(reason.contains("aborted"), "{reason}");
     rank.comm.abort();
-    Telltale::await_mappings(seat, 0);
+    Telltale::await_mappings(setup, 0);
 }
 
 /// The copy engines would fetch from the same offset on every rank.
-fn is_no_window(seat: &Seat) {
-    let rank = seat.join();
+fn is_no_window(setup: &Setup) {
+    let rank = setup.join();
     rank.reserve(4096 * rank.rank, false);
     let (input, output) = (rank.buffer(&vec![rank.rank as u32; COUNT], false), rank.reserve(8 * COUNT, false));
     register_buffer(&rank.comm, output, 8 * COUNT).unwrap().unwrap();
@@ -371,15 +371,15 @@ fn is_no_window(seat: &Seat) {
     (0..2).for_each(|peer| assert_holds(&rank, output.wrapping_add(4 * COUNT * peer), peer as u32));
 }
 
-fn falls_back(seat: &Seat) {
-    let rank = seat.join();
+fn falls_back(setup: &Setup) {
+    let rank = setup.join();
     if rank.rank == 1 {
-        seat.post("pid", &std::process::id().to_le_bytes());
+        setup.post("pid", &std::process::id().to_le_bytes());
         receive(&rank, 0, OWN);
-        seat.await_post("gave-up");
-        Telltale::await_mappings(seat, 0);
+        setup.await_post("gave-up");
+        Telltale::await_mappings(setup, 0);
         rank.comm.close();
-        return seat.post("left", &[]);
+        return setup.post("left", &[]);
     }
     let (telltale, comm) = (Telltale::new(&rank), &rank.comm);
     let refusal = |comm: &Communicator, address, bytes| register_buffer(comm, address, bytes).unwrap().unwrap_err();
@@ -392,7 +392,7 @@ fn falls_back(seat: &Seat) {
     assert!(refusal(comm, small, 4).contains("already map 1024"));
     ids.into_iter().for_each(|id| raw::deregister_buffer(comm, id).unwrap());
 
-    let peer = i32::from_le_bytes(seat.await_post("pid").try_into().unwrap());
+    let peer = i32::from_le_bytes(setup.await_post("pid").try_into().unwrap());
     // SAFETY: the process is this job's other rank, which waits for this one.
     let signal = |signal| assert_eq!(unsafe { libc::kill(peer, signal) }, 0);
     signal(libc::SIGSTOP);
@@ -403,9 +403,9 @@ fn falls_back(seat: &Seat) {
     telltale.diverge(&rank);
     rank.run(transfer(Collective::Send, 1), telltale.start, telltale.start).unwrap();
     raw::deregister_buffer(comm, telltale.register(&rank, 0, 4)).unwrap();
-    seat.post("gave-up", &[]);
+    setup.post("gave-up", &[]);
 
-    seat.await_post("left");
+    setup.await_post("left");
     assert!(refusal(comm, small, 4).contains("left"));
     comm.check().unwrap();
 }

@@ -7,7 +7,7 @@ use oxccl_core::raw::{self, Batch, Call, Collective, DataType, Op, Request};
 
 use crate::case::{Case, random_size};
 use crate::harness::{EVERYWHERE, GPUS, HOST, Job, Target};
-use crate::rank::{Rank, Seat};
+use crate::rank::{Rank, Setup};
 use crate::reference;
 
 pub fn jobs() -> Vec<Job> {
@@ -42,7 +42,7 @@ pub fn jobs() -> Vec<Job> {
     for target in [Target::Cpu, HOST] {
         jobs.push(Job::new("random_collectives", target, 64, random_collectives).in_processes_of(32));
     }
-    let unmapped = Job::new("windows_may_be_staged", HOST, 2, |seat| seat.join().sum_ranks().unwrap());
+    let unmapped = Job::new("windows_may_be_staged", HOST, 2, |setup| setup.join().sum_ranks().unwrap());
     jobs.push(unmapped.with("NCCL_WIN_ENABLE", "0").with("NCCL_DEBUG", "INFO").judged_by(|ending| {
         assert!(ending.statuses.iter().all(|status| status.success()));
         assert_eq!(ending.output.matches("are staged: NCCL_WIN_ENABLE is 0").count(), 2);
@@ -54,18 +54,18 @@ pub fn jobs() -> Vec<Job> {
 }
 
 /// Large enough for every protocol on the target, and small enough for the reference to keep up.
-pub fn most_bytes(seat: &Seat) -> usize {
-    match seat.job.target {
-        _ if seat.job.ranks > 8 => 32 << 10,
+pub fn most_bytes(setup: &Setup) -> usize {
+    match setup.job.target {
+        _ if setup.job.ranks > 8 => 32 << 10,
         Target::Cuda => 4 << 20,
-        _ => (2 << 20) / seat.job.ranks.next_power_of_two().max(2),
+        _ => (2 << 20) / setup.job.ranks.next_power_of_two().max(2),
     }
 }
 
 /// A third of the rounds, where a job is only repeated with wider waves, on other links or across hosts.
-fn rounds(seat: &Seat, all: usize) -> usize {
-    let is_repeated = !seat.job.hosts.is_empty() || seat.machine.is_some();
-    if is_repeated || matches!(seat.job.target, Target::Host { wave: 64, .. }) && seat.job.ranks < 8 {
+fn rounds(setup: &Setup, all: usize) -> usize {
+    let is_repeated = !setup.job.hosts.is_empty() || setup.machine.is_some();
+    if is_repeated || matches!(setup.job.target, Target::Host { wave: 64, .. }) && setup.job.ranks < 8 {
         all / 3
     } else {
         all
@@ -73,13 +73,13 @@ fn rounds(seat: &Seat, all: usize) -> usize {
 }
 
 /// Calls follow one another without a pause, singly or as a group, so that a stale slot would show.
-pub fn random_collectives(seat: &Seat) {
-    let (rank, mut random) = (seat.join(), seat.random());
+pub fn random_collectives(setup: &Setup) {
+    let (rank, mut random) = (setup.join(), setup.random());
     let mut paths = BTreeSet::new();
-    for _ in 0..if rank.ranks > 8 { 5 } else { rounds(seat, 40) } {
+    for _ in 0..if rank.ranks > 8 { 5 } else { rounds(setup, 40) } {
         rank.release_all();
         let cases: Vec<_> =
-            (0..5).map(|_| Case::random(&mut random, rank.ranks, most_bytes(seat)).place(&rank)).collect();
+            (0..5).map(|_| Case::random(&mut random, rank.ranks, most_bytes(setup)).place(&rank)).collect();
         let submitted = if random.bool() {
             cases.iter().try_for_each(|case| case.submit(&rank))
         } else {
@@ -89,23 +89,23 @@ pub fn random_collectives(seat: &Seat) {
         rank.finish(submitted).unwrap();
         for case in cases {
             case.verify(&rank);
-            if !seat.job.hosts.is_empty() {
+            if !setup.job.hosts.is_empty() {
                 continue;
             }
             let plan = raw::selector_of(&rank.comm).predict(&case.case.call);
             paths.insert(format!("{} {}", plan.algorithm, plan.protocol));
         }
     }
-    if rank.ranks == 8 && seat.job.hosts.is_empty() {
+    if rank.ranks == 8 && setup.job.hosts.is_empty() {
         assert_eq!(paths.len(), if rank.gpu.is_some() { 4 } else { 2 }, "not every path was taken: {paths:?}");
     }
 }
 
 /// Large and small calls with their buffers at every offset in a pack, which the ranks have in common or not.
-fn every_alignment(seat: &Seat) {
+fn every_alignment(setup: &Setup) {
     use Collective::*;
     use DataType::*;
-    let (rank, mut random) = (seat.join(), seat.random());
+    let (rank, mut random) = (setup.join(), setup.random());
     let kinds =
         [(AllGather, U8, Op::Sum), (AllReduce, Bf16, Op::Sum), (ReduceScatter, F32, Op::Sum), (AllReduce, I8, Op::Max)];
     for (collective, data_type, op) in kinds {
@@ -127,8 +127,8 @@ fn every_alignment(seat: &Seat) {
     }
 }
 
-fn one_block(seat: &Seat) {
-    let rank = seat.join();
+fn one_block(setup: &Setup) {
+    let rank = setup.join();
     let large = Call::new(Collective::AllReduce, 1 << 20, DataType::F32);
     assert_eq!(raw::selector_of(&rank.comm).predict(&large).channels, 1);
     let case = Case { call: large, data_seed: 1, placement_seed: 1 }.place(&rank);
@@ -137,12 +137,12 @@ fn one_block(seat: &Seat) {
 }
 
 /// Groups of messages between random pairs, some too many for the kernel that does nothing else.
-pub fn random_transfers(seat: &Seat) {
-    let (rank, mut random) = (seat.join(), seat.random());
-    for round in 0..rounds(seat, 30) {
+pub fn random_transfers(setup: &Setup) {
+    let (rank, mut random) = (setup.join(), setup.random());
+    for round in 0..rounds(setup, 30) {
         rank.release_all();
         let (messages, most) =
-            if round % 10 == 9 { (120 * rank.ranks, 20_000) } else { (random.usize(1..12), most_bytes(seat)) };
+            if round % 10 == 9 { (120 * rank.ranks, 20_000) } else { (random.usize(1..12), most_bytes(setup)) };
         let (mut batch, mut expected) = (Batch::default(), Vec::new());
         for _ in 0..messages {
             let (from, to, len) =
@@ -173,8 +173,8 @@ pub fn random_transfers(seat: &Seat) {
 }
 
 /// Every pair of fp8 values, and every 16-bit value against several others.
-pub fn every_small_float(seat: &Seat) {
-    let rank = seat.join();
+pub fn every_small_float(setup: &Setup) {
+    let rank = setup.join();
     for data_type in [DataType::F8E4M3, DataType::F8E5M2, DataType::F16, DataType::Bf16] {
         let size = data_type.size();
         let element = |rank: usize, index: u64| match (size, rank) {
@@ -203,8 +203,8 @@ pub fn every_small_float(seat: &Seat) {
 }
 
 /// Rounding after each addition would give 256.
-pub fn one_rounding(seat: &Seat) {
-    let rank = seat.join();
+pub fn one_rounding(setup: &Setup) {
+    let rank = setup.join();
     for count in [1, 5, 1000, 100_000, 1 << 20] {
         for in_window in [false, true] {
             let own: Vec<_> =
@@ -216,12 +216,12 @@ pub fn one_rounding(seat: &Seat) {
     }
 }
 
-fn one_thread_drives_four_ranks(seat: &Seat) {
+fn one_thread_drives_four_ranks(setup: &Setup) {
     let comms = std::thread::scope(|scope| {
-        let join = |rank| scope.spawn(move || Communicator::new(&seat.id, rank, 4, seat.config_of(rank)).unwrap());
+        let join = |rank| scope.spawn(move || Communicator::new(&setup.id, rank, 4, setup.config_of(rank)).unwrap());
         [0, 1, 2, 3].map(join).map(|thread| thread.join().unwrap())
     });
-    let (ranks, mut random) = (comms.map(|comm| Rank::without_window(comm, 16 << 20)), seat.random());
+    let (ranks, mut random) = (comms.map(|comm| Rank::without_window(comm, 16 << 20)), setup.random());
     for _ in 0..20 {
         let cases = [(); 2].map(|()| Case::random(&mut random, 4, 512 << 10));
         ranks.iter().for_each(Rank::release_all);
@@ -233,9 +233,9 @@ fn one_thread_drives_four_ranks(seat: &Seat) {
     }
 }
 
-fn past_2_to_the_32(seat: &Seat) {
+fn past_2_to_the_32(setup: &Setup) {
     const COUNT: usize = (1 << 32) + 4099;
-    let rank = Rank::new(seat.connect(), COUNT.next_multiple_of(4096));
+    let rank = Rank::new(setup.connect(), COUNT.next_multiple_of(4096));
     let marks = [0, (1 << 31) - 1, 1 << 31, (1 << 32) - 1, 1 << 32, COUNT - 1];
     // On the host, one arena is all that is asked of the machine.
     for &in_window in if rank.gpu.is_some() { &[false, true][..] } else { &[false] } {

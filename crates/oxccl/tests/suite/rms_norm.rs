@@ -4,7 +4,7 @@ use oxccl::{Collectives, ErrorKind, F8E4M3, bf16};
 use oxccl_core::raw::{self, Batch, Call, Collective, DataType, Fp8Output, Op, Request, RmsNorm};
 
 use crate::harness::{EVERYWHERE, GPUS, HOST, Job, Target};
-use crate::rank::{Rank, Seat, assert_fails};
+use crate::rank::{Rank, Setup, assert_fails};
 use crate::reference::{self, narrow, widen};
 
 const EPSILON: f32 = 1e-5;
@@ -131,10 +131,10 @@ fn submit(rank: &Rank, request: &RmsNorm) -> oxccl::Result<()> {
     unsafe { raw::Batch::with_spare(|batch| batch.push_rms_norm(&rank.comm, request, rank.stream)) }
 }
 
-fn results(seat: &Seat) {
-    let rank = seat.join();
+fn results(setup: &Setup) {
+    let rank = setup.join();
     let small = [(0, 8), (1, 1), (3, 7), (1, 8), (5, 72), (37, 136), (3, 4099), (1, 8192), (2, 8200), (1, 32768)];
-    let large: &[_] = match seat.job.target {
+    let large: &[_] = match setup.job.target {
         Target::Cuda => &[(16, 8192), (50, 8192), (7, 16384), (300, 2048)],
         _ if rank.ranks == 2 => &[(70, 1024)],
         _ => &[],
@@ -158,8 +158,8 @@ fn results(seat: &Seat) {
     rank.sum_ranks().unwrap();
 }
 
-fn to_fp8(seat: &Seat) {
-    let rank = seat.join();
+fn to_fp8(setup: &Setup) {
+    let rank = setup.join();
     for (turn, (tokens, hidden, column_len)) in
         [(0, 128, 0), (3, 384, 4), (2, 4224, 0), (5, 128, 5)].into_iter().enumerate()
     {
@@ -189,8 +189,8 @@ fn to_fp8(seat: &Seat) {
 }
 
 /// Rank 1 has no bias, and rank 0 one that is aligned or not.
-fn with_bias(seat: &Seat) {
-    let (rank, mut random) = (seat.join(), seat.random());
+fn with_bias(setup: &Setup) {
+    let (rank, mut random) = (setup.join(), setup.random());
     let kinds = DataType::ALL.iter().zip([Op::Max, Op::Prod, Op::Avg, Op::Min].into_iter().cycle());
     for (turn, (&data_type, op)) in kinds.chain(TYPES.iter().zip([Op::Sum; 3])).enumerate() {
         let (count, size) = (1103, data_type.size());
@@ -218,8 +218,8 @@ fn with_bias(seat: &Seat) {
     }
 }
 
-fn in_graphs(seat: &Seat) {
-    let rank = seat.join();
+fn in_graphs(setup: &Setup) {
+    let rank = setup.join();
     let cases = [(2, 1024), (20, 512), (2, 13)].map(|(tokens, hidden)| Case::new(&rank, TYPES[0], tokens, hidden));
     let requests = cases.each_ref().map(|case| case.place(&rank, 0, false));
     let graph = rank.capture(|| {
@@ -238,8 +238,8 @@ fn in_graphs(seat: &Seat) {
     }
 }
 
-fn arguments(seat: &Seat) {
-    let rank = seat.join();
+fn arguments(setup: &Setup) {
+    let rank = setup.join();
     let case = Case::new(&rank, DataType::F16, 2, 16);
     let valid = case.place(&rank, 0, false);
     let shifted = valid.input.cast_mut().wrapping_add(2);
@@ -270,8 +270,8 @@ fn assert_lost(rank: &Rank, request: &RmsNorm, phrases: &[&str]) {
     }
 }
 
-fn other_hidden_size(seat: &Seat) {
-    let rank = seat.join();
+fn other_hidden_size(setup: &Setup) {
+    let rank = setup.join();
     // The odd rank's rows are not whole packs, so it does not even run the same kernel.
     let (tokens, hidden) = if rank.rank == 2 { (16, 4) } else { (2, 32) };
     let case = Case::new(&rank, DataType::Bf16, tokens, hidden);
@@ -279,11 +279,11 @@ fn other_hidden_size(seat: &Seat) {
     for _ in 0..2 {
         assert_lost(&rank, &case.place(&rank, 0, false), &phrases);
     }
-    seat.meet("done");
+    setup.meet("done");
 }
 
-fn beside_all_reduce(seat: &Seat) {
-    let rank = seat.join();
+fn beside_all_reduce(setup: &Setup) {
+    let rank = setup.join();
     let request = Case::new(&rank, DataType::Bf16, 4, 64).place(&rank, 0, false);
     let phrases = ["all_reduce_rms_norm(4 x 64 x bf16)", "all_reduce(sum, 256 x bf16)"];
     if rank.rank == 0 {
@@ -292,11 +292,11 @@ fn beside_all_reduce(seat: &Seat) {
         let plain = Call::new(Collective::AllReduce, 256, DataType::Bf16);
         assert_fails(rank.run(plain, request.input, request.output), ErrorKind::InvalidUsage, &phrases);
     }
-    seat.meet("done");
+    setup.meet("done");
 }
 
-fn of_slices(seat: &Seat) {
-    let comm = seat.connect();
+fn of_slices(setup: &Setup) {
+    let comm = setup.connect();
     let (mut data, mut residual, weight) = ([1f32, -1.0, 3.0, 3.0], [2f32, -2.0, 2.0, 2.0], [0.5f32, 3.0]);
     let (mut output, mut new_residual) = ([0.0; 4], [0.0; 4]);
     comm.all_reduce_rms_norm(&data, &residual, &weight, &mut output, &mut new_residual, 0.0).unwrap();

@@ -5,7 +5,7 @@ use oxccl_core::raw::{self, Call, Collective, DataType, Op, Request, Scale};
 
 use crate::case::Case;
 use crate::harness::{GPUS, Job};
-use crate::rank::{Rank, Seat, assert_fails};
+use crate::rank::{Rank, Setup, assert_fails};
 use crate::results::most_bytes;
 
 pub fn jobs() -> Vec<Job> {
@@ -28,16 +28,16 @@ pub fn jobs() -> Vec<Job> {
 }
 
 /// The communicator's very first call is under capture.
-pub fn graphs_among_eager_calls(seat: &Seat) {
-    let (rank, mut random) = (seat.join(), seat.random());
+pub fn graphs_among_eager_calls(setup: &Setup) {
+    let (rank, mut random) = (setup.join(), setup.random());
     let mut cases: Vec<_> =
-        (0..11).map(|_| Case::random(&mut random, rank.ranks, most_bytes(seat)).place(&rank)).collect();
+        (0..11).map(|_| Case::random(&mut random, rank.ranks, most_bytes(setup)).place(&rank)).collect();
     // A scalar given by value is part of the graph, and cannot change with the inputs.
     cases.retain(|case| case.case.call.op != Op::ScaledSum);
     let graph = rank.capture(|| cases.iter().for_each(|case| case.submit(&rank).unwrap()));
     for _ in 0..4 {
         cases.iter_mut().for_each(|case| case.refill(&rank, random.u64(..)));
-        let eager = Case::random(&mut random, rank.ranks, most_bytes(seat)).place(&rank);
+        let eager = Case::random(&mut random, rank.ranks, most_bytes(setup)).place(&rank);
         rank.replay(graph);
         rank.finish(eager.submit(&rank)).unwrap();
         cases.iter().chain([&eager]).for_each(|case| case.verify(&rank));
@@ -46,64 +46,64 @@ pub fn graphs_among_eager_calls(seat: &Seat) {
 
 /// Closing does not wait for the graph, which keeps all that it uses. Rank 0's last replay has no partner, and gives
 /// up.
-pub fn a_graph_outlives_its_communicator(seat: &Seat) {
+pub fn a_graph_outlives_its_communicator(setup: &Setup) {
     const COUNT: usize = 1 << 20;
-    let rank = seat.join();
+    let rank = setup.join();
     let data = rank.buffer(&vec![1.0f32; COUNT], true);
     let graph =
         rank.capture(|| rank.submit(Call::new(Collective::AllReduce, COUNT, DataType::F32), data, data).unwrap());
     if rank.rank == 1 {
         rank.replay(graph);
-        seat.post("replaying", &[]);
+        setup.post("replaying", &[]);
         assert!(rank.read::<f32>(data, COUNT).iter().all(|&sum| sum == 2.0 || sum.is_nan()));
-        seat.await_post("gave-up");
+        setup.await_post("gave-up");
         rank.replay(graph);
         assert_eq!(assert_fails(rank.finish(Ok(())), ErrorKind::Remote, &["rank 0 (host", "has left"]).ranks(), [0]);
         return;
     }
-    seat.await_post("replaying");
+    setup.await_post("replaying");
     rank.comm.close();
     rank.replay(graph);
     rank.replay(graph);
     assert!(rank.read::<f32>(data, COUNT).iter().all(|sum| sum.is_nan()));
-    seat.post("gave-up", &[]);
+    setup.post("gave-up", &[]);
 }
 
 /// Rank 1 does nothing until rank 0 has enqueued a receive, and every kind of call behind it.
-pub fn enqueue_never_waits(seat: &Seat) {
-    let (rank, mut random) = (seat.join(), seat.random());
-    let cases: Vec<_> = (0..20).map(|_| Case::random(&mut random, 2, most_bytes(seat) / 2).place(&rank)).collect();
+pub fn enqueue_never_waits(setup: &Setup) {
+    let (rank, mut random) = (setup.join(), setup.random());
+    let cases: Vec<_> = (0..20).map(|_| Case::random(&mut random, 2, most_bytes(setup) / 2).place(&rank)).collect();
     let message = rank.buffer(&[rank.rank as u8], false);
-    seat.meet("ready");
+    setup.meet("ready");
     if rank.rank == 1 {
-        seat.await_post("enqueued");
+        setup.await_post("enqueued");
     }
     let collective = [Collective::Recv, Collective::Send][rank.rank];
     rank.submit(Call { root: 1 - rank.rank, ..Call::new(collective, 1, DataType::U8) }, message, message).unwrap();
     cases.iter().for_each(|case| case.submit(&rank).unwrap());
-    seat.post("enqueued", &[]);
+    setup.post("enqueued", &[]);
     rank.comm.synchronize().unwrap();
     assert_eq!(rank.read::<u8>(message, 1), [1]);
     cases.iter().for_each(|case| case.verify(&rank));
 }
 
-pub fn changing_streams(seat: &Seat) {
-    let rank = seat.join();
+pub fn changing_streams(setup: &Setup) {
+    let rank = setup.join();
     let streams: Vec<_> = (0..6).map(|_| rank.gpu.as_ref().unwrap().create_stream().unwrap()).collect();
-    sum_in_turn(seat, &rank, streams);
+    sum_in_turn(setup, &rank, streams);
 }
 
 /// Each is made once the last is destroyed, and so may get its handle.
-fn short_lived_streams(seat: &Seat) {
-    let rank = seat.join();
-    sum_in_turn(seat, &rank, (0..6).map(|_| rank.gpu.as_ref().unwrap().create_stream().unwrap()));
+fn short_lived_streams(setup: &Setup) {
+    let rank = setup.join();
+    sum_in_turn(setup, &rank, (0..6).map(|_| rank.gpu.as_ref().unwrap().create_stream().unwrap()));
 }
 
 /// Each of six calls depends on the one before, which was in a stream that has since been destroyed.
-fn sum_in_turn(seat: &Seat, rank: &Rank, streams: impl IntoIterator<Item = raw::Stream>) {
+fn sum_in_turn(setup: &Setup, rank: &Rank, streams: impl IntoIterator<Item = raw::Stream>) {
     const COUNT: usize = 200_000;
     let (gpu, data) = (rank.gpu.as_ref().unwrap(), rank.buffer(&vec![1u32; COUNT], false));
-    seat.meet("ready");
+    setup.meet("ready");
     for (round, stream) in streams.into_iter().enumerate() {
         let count = if round % 2 == 0 { COUNT } else { 10 };
         rank.submit_request(&Request::new(
@@ -122,23 +122,23 @@ fn sum_in_turn(seat: &Seat, rank: &Rank, streams: impl IntoIterator<Item = raw::
 }
 
 /// Ranks launch the two in opposite orders, so both must be resident together.
-fn two_communicators_at_once(seat: &Seat) {
-    let first = seat.join();
-    let second = Rank::new(first.comm.split(Some(0), 0, seat.config()).unwrap().unwrap(), 32 << 20);
-    let mut random = seat.random();
+fn two_communicators_at_once(setup: &Setup) {
+    let first = setup.join();
+    let second = Rank::new(first.comm.split(Some(0), 0, setup.config()).unwrap().unwrap(), 32 << 20);
+    let mut random = setup.random();
     for _ in 0..10 {
         let mut cases = [&first, &second].map(|rank| {
             rank.release_all();
-            (rank, Case::random(&mut random, rank.ranks, most_bytes(seat)).place(rank))
+            (rank, Case::random(&mut random, rank.ranks, most_bytes(setup)).place(rank))
         });
-        cases.rotate_left(seat.rank % 2);
+        cases.rotate_left(setup.rank % 2);
         cases.iter().for_each(|(rank, case)| case.submit(rank).unwrap());
         cases.iter().for_each(|(rank, case)| case.verify(rank));
     }
 }
 
-pub fn scalar_is_read_in_stream_order(seat: &Seat) {
-    let rank = seat.join();
+pub fn scalar_is_read_in_stream_order(setup: &Setup) {
+    let rank = setup.join();
     let (scalar, data) = (rank.buffer(&[1.5f32], false), rank.buffer(&[2.0f32; 3], false));
     let call = |count| Call::new(Collective::AllReduce, count, DataType::F32);
     rank.submit(call(1), scalar, scalar).unwrap();
@@ -148,14 +148,14 @@ pub fn scalar_is_read_in_stream_order(seat: &Seat) {
 }
 
 /// Rank 1 comes late, so that all of rank 0's calls are pending together. The first precedes any capture.
-fn graphs_and_eager_calls_in_other_streams(seat: &Seat) {
+fn graphs_and_eager_calls_in_other_streams(setup: &Setup) {
     const COUNT: usize = 100_000;
-    let rank = seat.join();
+    let rank = setup.join();
     let (data, other) = (rank.buffer(&vec![1u32; COUNT], false), rank.gpu.as_ref().unwrap().create_stream().unwrap());
     let call = |op| Call { op, ..Call::new(Collective::AllReduce, COUNT, DataType::U32) };
     let square = || rank.submit_request(&Request::new(call(Op::Prod), data, data, Some(other))).unwrap();
     if rank.rank == 1 {
-        seat.await_post("enqueued");
+        setup.await_post("enqueued");
     }
     square();
     let double_twice = rank.capture(|| (0..2).for_each(|_| rank.submit(call(Op::Sum), data, data).unwrap()));
@@ -163,21 +163,21 @@ fn graphs_and_eager_calls_in_other_streams(seat: &Seat) {
         rank.replay(double_twice);
         square();
     }
-    seat.post("enqueued", &[]);
+    setup.post("enqueued", &[]);
     rank.comm.synchronize().unwrap();
     assert!(rank.read::<u32>(data, COUNT) == vec![(16 * 4) * (16 * 4); COUNT]);
 }
 
 /// Long packets, then short ones where the wiping is due, then long ones whose flags equal those of the first.
-fn sequences_wrap(seat: &Seat) {
-    let rank = seat.join();
+fn sequences_wrap(setup: &Setup) {
+    let rank = setup.join();
     let (short, long) = ([1; 4].as_slice(), [1000].as_slice());
     for (round, (sequence, counts)) in
         [(0, long), ((1 << 30) - 3, short), (1 << 31, long), ((1 << 32) - 2, short)].into_iter().enumerate()
     {
-        seat.meet(&format!("idle-{round}"));
+        setup.meet(&format!("idle-{round}"));
         raw::skip_sequences_to(&rank.comm, sequence);
-        seat.meet(&format!("skipped-{round}"));
+        setup.meet(&format!("skipped-{round}"));
         for &count in counts {
             let (own, data) = (vec![round as u32 + 1; count], rank.reserve(4 * count, false));
             rank.write(data, &own);

@@ -11,7 +11,7 @@ use oxccl_os::{lock, sleep_on};
 use serde::{Deserialize, Serialize};
 
 use super::Parent;
-use crate::join::patrol::Patrol;
+use crate::join::poller::Poller;
 use crate::net::handshake::{Name, name_of};
 use crate::{Failure, PATIENCE, encode, name_ranks};
 
@@ -66,35 +66,35 @@ impl<'a> Intents<'a> {
     }
 
     /// Answers the ranks of other hosts.
-    pub fn answer(&self, patrol: &Patrol) {
-        while self.shown().is_none() && patrol.pause() {}
+    pub fn answer(&self, poller: &Poller) {
+        while self.shown().is_none() && poller.pause() {}
         let (Some(own), Some(control_plane)) = (self.shown(), self.parent.control_plane) else { return };
         // Without it, the others take this rank for a slow one.
         let Ok(inbox) = control_plane.open_intent_inbox() else { return };
-        while patrol.goes_on() {
+        while poller.goes_on() {
             sleep_on([inbox.alarm()], Some(PATIENCE));
             inbox.callers().into_iter().for_each(|caller| drop(caller.answer(own)));
         }
     }
 
     /// Asks a rank of another host.
-    pub fn ask(&self, rank: usize, patrol: &Patrol) {
+    pub fn ask(&self, rank: usize, poller: &Poller) {
         let asked = Instant::now();
         if let Some(control_plane) = self.shown().and(self.parent.control_plane)
-            && let Some(intent) = control_plane.intent_of(rank, &|| patrol.goes_on())
+            && let Some(intent) = control_plane.intent_of(rank, &|| poller.goes_on())
         {
             self.note(rank, intent, asked);
         }
     }
 
     /// A circle can pass through ranks that this one leaves out. They may be stopped or cut off, so none gets long.
-    pub fn ask_the_excluded(&self, patrol: &Patrol) {
+    pub fn ask_the_excluded(&self, poller: &Poller) {
         let (Some(own), Some(control_plane)) = (&self.own, self.parent.control_plane) else { return };
-        while patrol.pause() {
+        while poller.pause() {
             let is_needed = |rank: usize| lock(&self.others).values().any(|(intent, _)| intent.needs(rank));
             for rank in (0..self.parent.members.len()).filter(|&rank| !own.needs(rank) && is_needed(rank)) {
                 let asked = Instant::now();
-                let goes_on = || patrol.goes_on() && asked.elapsed() < FRESH_FOR / 2;
+                let goes_on = || poller.goes_on() && asked.elapsed() < FRESH_FOR / 2;
                 control_plane.intent_of(rank, &goes_on).into_iter().for_each(|intent| self.note(rank, intent, asked));
             }
         }

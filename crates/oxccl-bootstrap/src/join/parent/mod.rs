@@ -14,7 +14,7 @@ use std::time::{Duration, Instant};
 use oxccl_os::lock;
 
 use self::intents::Intents;
-use super::patrol::{Patrol, spawn};
+use super::poller::{Poller, spawn};
 use crate::failure::{crashed, describe_all};
 use crate::set_up::SetUp;
 use crate::{ControlBlock, ControlPlane, Failure, FailureKind, Member, UniqueId};
@@ -31,7 +31,7 @@ const INQUIRY: Duration = Duration::from_millis(500);
 /// One rank's view of the parent job, which may have failed or been left.
 #[derive(Clone, Copy)]
 pub struct Parent<'a> {
-    /// That of its team.
+    /// That of its local communicator.
     pub control_block: &'a ControlBlock,
     /// If it has other hosts.
     pub control_plane: Option<&'a ControlPlane>,
@@ -47,13 +47,13 @@ pub struct Parent<'a> {
 
 /// A newcomer knows only the parent's rank 0, which has been listening since before it gave out `id`. So if all its
 /// ports refuse, it is not late but gone.
-pub(super) fn watch_root(id: &UniqueId, set_up: &SetUp<'_>, patrol: &Patrol) {
+pub(super) fn watch_root(id: &UniqueId, set_up: &SetUp<'_>, poller: &Poller) {
     let refuses = |address| {
         let outcome = TcpStream::connect_timeout(&address, Duration::from_millis(100));
         outcome.is_err_and(|error| error.kind() == ErrorKind::ConnectionRefused)
     };
     // Seldom, since a stopped process lets the connections pile up.
-    while (0..4).all(|_| patrol.pause()) {
+    while (0..4).all(|_| poller.pause()) {
         if id.root.addresses().all(refuses) {
             let message = "rank 0 died or destroyed the communicator that was to grow";
             set_up.obstacle.get_or_init(|| Failure::new(FailureKind::Remote, vec![0], message));
@@ -63,7 +63,7 @@ pub(super) fn watch_root(id: &UniqueId, set_up: &SetUp<'_>, patrol: &Patrol) {
 
 impl Parent<'_> {
     /// Ends `set_up` once some of its ranks are gone, or can never come.
-    pub(super) fn watch(&self, set_up: &SetUp<'_>, patrol: &Patrol) {
+    pub(super) fn watch(&self, set_up: &SetUp<'_>, poller: &Poller) {
         let (block, own, count) = (self.control_block, set_up.claim.rank, self.ranks.len());
         let local_rank = |rank: usize| (0..block.layout().size()).find(|&at| block.world_rank(at) == self.ranks[rank]);
         // Each rank starts after itself, so that in a large job every one is being asked by some other.
@@ -76,14 +76,14 @@ impl Parent<'_> {
         let (far_gone, intents) = (&Mutex::new(BTreeSet::new()), &Intents::new(self, self.ranks[own]));
         std::thread::scope(|scope| {
             for share in shares.into_iter().filter(|share| !share.is_empty()) {
-                spawn(scope, move || self.probe(&share, patrol, far_gone, intents));
+                spawn(scope, move || self.probe(&share, poller, far_gone, intents));
             }
             if self.control_plane.is_some() && self.intent.is_some() {
-                spawn(scope, || intents.answer(patrol));
-                spawn(scope, || intents.ask_the_excluded(patrol));
+                spawn(scope, || intents.answer(poller));
+                spawn(scope, || intents.ask_the_excluded(poller));
             }
             let (may_yet_hear, mut unexplained) = (|| !block.has_failed() && !block.has_left(block.rank()), 0);
-            while patrol.pause() {
+            while poller.pause() {
                 let among_local = |test: fn(&ControlBlock, usize) -> bool| {
                     Vec::from_iter(here.iter().filter(|&&(_, at)| test(block, at)).map(|&(rank, _)| rank))
                 };
@@ -135,18 +135,18 @@ impl Parent<'_> {
         if gone.is_empty() { failure } else { self.loss(false, gone) }
     }
 
-    fn probe(&self, share: &[usize], patrol: &Patrol, gone: &Mutex<BTreeSet<usize>>, intents: &Intents<'_>) {
+    fn probe(&self, share: &[usize], poller: &Poller, gone: &Mutex<BTreeSet<usize>>, intents: &Intents<'_>) {
         let Some(control_plane) = self.control_plane else { return };
         // In a small job, each round asks all.
         for ranks in share.chunks(4).cycle() {
             for &rank in ranks {
                 // A crowded listener can seem absent once.
-                if (0..2).all(|_| control_plane.is_gone(self.ranks[rank], &|| patrol.goes_on())) {
+                if (0..2).all(|_| control_plane.is_gone(self.ranks[rank], &|| poller.goes_on())) {
                     lock(gone).insert(rank);
                 }
-                intents.ask(self.ranks[rank], patrol);
+                intents.ask(self.ranks[rank], poller);
             }
-            if !patrol.pause() {
+            if !poller.pause() {
                 return;
             }
         }

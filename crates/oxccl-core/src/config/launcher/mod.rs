@@ -147,7 +147,7 @@ enum Hosts {
 }
 
 /// A process's place in its job.
-pub struct Place {
+pub struct Launched {
     pub rank: usize,
     pub size: usize,
     pub local_rank: usize,
@@ -202,7 +202,7 @@ pub fn global_rank() -> Option<u32> {
 }
 
 /// This process's place, unless no launcher started it.
-pub fn place(lookup: impl Fn(&str) -> Option<OsString>) -> Result<Option<Place>> {
+pub fn place(lookup: impl Fn(&str) -> Option<OsString>) -> Result<Option<Launched>> {
     let variables = Variables(&lookup);
     let Some(launcher) = innermost(&variables)? else { return Ok(None) };
     let unset = |variable: &str| Error::argument(format!("{} is set, so {variable} must be too", launcher.size));
@@ -216,10 +216,10 @@ pub fn place(lookup: impl Fn(&str) -> Option<OsString>) -> Result<Option<Place>>
         job = format!("{:?}", pmi::proxy().map(|(_, pid)| pid).or_else(rustix::process::getppid));
     }
     let local_rank = variables.number(launcher.local_rank)?.unwrap_or(rank);
-    Ok(Some(Place { rank, size, local_rank, job, hosts, channel: launcher.channel, store: None }))
+    Ok(Some(Launched { rank, size, local_rank, job, hosts, channel: launcher.channel, store: None }))
 }
 
-impl Place {
+impl Launched {
     /// The id of the job's `number`-th communicator.
     pub fn id(&mut self, number: usize, settings: &Settings) -> Result<UniqueId> {
         if settings.root.is_none() {
@@ -338,7 +338,7 @@ mod tests {
     const TORCHRUN: &str = "TORCHELASTIC_RUN_ID=none RANK=3 WORLD_SIZE=4 MASTER_ADDR=node1 MASTER_PORT=29500";
 
     /// The first value of a variable counts.
-    fn place_in(variables: &str) -> Result<Option<Place>> {
+    fn place_in(variables: &str) -> Result<Option<Launched>> {
         let pairs = || variables.split(' ').filter_map(|pair| pair.split_once('='));
         place(|name| pairs().find(|(key, _)| *key == name).map(|(_, value)| value.into()))
     }
@@ -388,7 +388,7 @@ mod tests {
                 Settings { root: Some("127.0.0.1:9".into()), secret: Some(secret.into()), ..Settings::default() };
             place.id(0, &settings).unwrap().0
         };
-        assert!(id("one") == id("one") && !id("one").is_for_same_team(&id("other")));
+        assert!(id("one") == id("one") && !id("one").is_for_same_comm(&id("other")));
     }
 
     #[test]

@@ -96,7 +96,7 @@ pub fn open_registry(state: &mut CommState, settings: &Settings) -> Settled<bool
     if state.access.registry.is_some() {
         return Ok(Ok(true));
     }
-    let found = find_nic(settings, engine_of(state).device(), state.team.rank());
+    let found = find_nic(settings, engine_of(state).device(), state.local.rank());
     let complaint = |of_make: bool| {
         found.as_ref().err().filter(|why| matches!(why, NoGda::OtherMake(_)) == of_make).map(ToString::to_string)
     };

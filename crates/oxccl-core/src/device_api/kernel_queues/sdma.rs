@@ -7,7 +7,7 @@ use crate::communicator::state::{CommState, engine_of, settle_complaints};
 /// With all ranks. There are none if any rank's GPU is of another kind.
 pub fn connect(state: &CommState, channels: usize, depth: usize) -> Settled<Option<Vec<Driven>>> {
     let (reach, device) = (state.access.reach, engine_of(state).device());
-    let gpus = state.team.of_gpus().all_gather("locate GPUs for SDMA", &device.info().uuid)?;
+    let gpus = state.local.of_gpus().all_gather("locate GPUs for SDMA", &device.info().uuid)?;
     let make = |lsa_rank: usize| {
         let leaves_gpu = gpus[reach.first_local_rank + lsa_rank] != device.info().uuid;
         let peer = reach.rank - reach.lsa_rank + lsa_rank;

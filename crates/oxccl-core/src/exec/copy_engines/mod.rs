@@ -10,13 +10,13 @@ use std::sync::Arc;
 use std::sync::mpsc::{self, Sender};
 
 use barriers::StreamBarriers;
-use oxccl_bootstrap::{ControlPlane, Failure, Team, name_ranks};
+use oxccl_bootstrap::{ControlPlane, Failure, LocalComm, name_ranks};
 use oxccl_gpu::driver::{self, Address, Stream};
 use oxccl_gpu::{Chunk, Copier, Engine, MAX_COPY_HOSTS, Schedule, Segment};
 use oxccl_plan::{Collective, Fingerprint, Op};
 use oxccl_proxy::{Handle, KernelsExpected, Proxy};
 use rail::Rail;
-use scoreboard::{Place, Scoreboard};
+use scoreboard::{Scoreboard, WindowOffset};
 
 use crate::config::log::logged;
 use crate::exec::check::{Planned, Span, Transfer};
@@ -39,7 +39,7 @@ pub struct CopyEngines {
 /// A call that is in a stream.
 struct Pending {
     call: Fingerprint,
-    place: Place,
+    place: WindowOffset,
     /// In an all-to-all-v, the send to each rank and then the receive from each.
     transfers: Vec<Fingerprint>,
     outputs: Vec<Span>,
@@ -58,14 +58,14 @@ pub struct Accepted(Schedule, Pending);
 impl CopyEngines {
     /// With all ranks. There are none unless every rank asks for them and can have them.
     pub fn connect<'p>(
-        team: &Team,
+        local: &LocalComm,
         health: &Arc<Health>,
         engine: &mut Engine,
         is_wanted: bool,
         start_proxy: impl FnOnce() -> Result<&'p Proxy, Failure>,
     ) -> Result<Option<Self>, Failure> {
         let control_plane = health.control_plane.as_deref();
-        let wishes = all_gather(team, control_plane, "agree on copy engines", &is_wanted)?;
+        let wishes = all_gather(local, control_plane, "agree on copy engines", &is_wanted)?;
         let unwilling: Vec<_> = (0..wishes.len()).filter(|&rank| !wishes[rank]).collect();
         let hosts = control_plane.map(ranks_by_host).unwrap_or_default();
         let own_host = control_plane.map_or(0, |control_plane| control_plane.hosts()[control_plane.rank()] as usize);
@@ -77,8 +77,8 @@ impl CopyEngines {
             Some("the hosts have different numbers of ranks".into())
         } else {
             // Their barriers are in host memory.
-            let own = team.is_rack().then(|| "the GPUs of several hosts are one rack".into());
-            all_gather(team, control_plane, "try the copy engines", &own.or(engine.obstacle_to_copies()))?
+            let own = local.is_rack().then(|| "the GPUs of several hosts are one rack".into());
+            all_gather(local, control_plane, "try the copy engines", &own.or(engine.obstacle_to_copies()))?
                 .into_iter()
                 .flatten()
                 .next()
@@ -96,14 +96,14 @@ impl CopyEngines {
                 let buffer = NetBuffer::pinned(proxy, control_plane, engine, OwnKey::CopyEngines, bytes)?;
                 engine.keep_for_graphs(Box::new(buffer.clone()));
                 let rail =
-                    Rail::new(control_plane.clone(), buffer.clone(), hosts.iter().map(|ranks| ranks[team.rank()]));
-                (Copier::across(team, hosts, own_host, buffer.address()), Some(rail))
+                    Rail::new(control_plane.clone(), buffer.clone(), hosts.iter().map(|ranks| ranks[local.rank()]));
+                (Copier::across(local, hosts, own_host, buffer.address()), Some(rail))
             }
-            None => (engine.open_copier(team)?, None),
+            None => (engine.open_copier(local)?, None),
         };
         let (calls, intake) = mpsc::channel();
-        proxy.set_task(Box::new(StreamBarriers::new(Scoreboard::new(team)?, rail, health.clone(), engine, intake)));
-        Ok(Some(Self { copier, ranks: team.size(), calls, proxy: proxy.handle().clone(), declined: HashSet::new() }))
+        proxy.set_task(Box::new(StreamBarriers::new(Scoreboard::new(local)?, rail, health.clone(), engine, intake)));
+        Ok(Some(Self { copier, ranks: local.size(), calls, proxy: proxy.handle().clone(), declined: HashSet::new() }))
     }
 
     /// Frees the staging memory.
@@ -112,8 +112,8 @@ impl CopyEngines {
     }
 
     /// With all ranks: undoes [`Self::suspend`].
-    pub fn resume(&self, engine: &Engine, team: &Team) -> Result<(), Failure> {
-        self.copier.resume(engine, team)
+    pub fn resume(&self, engine: &Engine, local: &LocalComm) -> Result<(), Failure> {
+        self.copier.resume(engine, local)
     }
 
     /// Works out a call's copies, unless it is one for the kernels. Its result must be the next to be enqueued.
@@ -178,7 +178,7 @@ impl CopyEngines {
         work: &Planned,
         transfers: &[Transfer],
         windows: &Windows,
-    ) -> Result<(Schedule, Place), &'static str> {
+    ) -> Result<(Schedule, WindowOffset), &'static str> {
         use Collective::*;
         let Planned { call, input, output, .. } = *work;
         let (plain, empty) = (|| oxccl_plan::Plan::of(&call, self.ranks), self.copier.schedule(call));

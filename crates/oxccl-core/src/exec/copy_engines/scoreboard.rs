@@ -3,12 +3,12 @@
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 
-use oxccl_bootstrap::{Failure, Team};
+use oxccl_bootstrap::{Failure, LocalComm};
 use oxccl_os::SharedMemory;
 use oxccl_plan::{Fingerprint, MAX_RANKS, RankSet};
 
 /// The window's slot and the offset of the buffer that peers read, if they read one.
-pub type Place = Option<(usize, usize)>;
+pub type WindowOffset = Option<(usize, usize)>;
 
 /// The words of a rank's row.
 const PROGRESS: usize = 0;
@@ -44,13 +44,13 @@ pub struct Scoreboard {
 
 impl Scoreboard {
     /// With all ranks.
-    pub fn new(team: &Team) -> Result<Self, Failure> {
-        let memory = team.share_memory("share the scoreboard of copy engines", 8 * ROW_WORDS * team.size())?;
-        Ok(Self { memory, rank: team.rank(), ranks: team.size() })
+    pub fn new(local: &LocalComm) -> Result<Self, Failure> {
+        let memory = local.share_memory("share the scoreboard of copy engines", 8 * ROW_WORDS * local.size())?;
+        Ok(Self { memory, rank: local.rank(), ranks: local.size() })
     }
 
     /// Peers see this once they see the call's first barrier reached.
-    pub fn show_call(&self, call: Fingerprint, place: Place, sends: &[Fingerprint]) {
+    pub fn show_call(&self, call: Fingerprint, place: WindowOffset, sends: &[Fingerprint]) {
         let (window, offset) = place.map_or((0, 0), |(slot, offset)| (slot as u64 + 1, offset as u64));
         let sends = (SENDS..).zip(sends.iter().map(|send| send.0));
         for (index, value) in [(CALL, call.0), (WINDOW, window), (OFFSET, offset)].into_iter().chain(sends) {
@@ -62,7 +62,7 @@ impl Scoreboard {
         Fingerprint(self.word(rank, CALL).load(Relaxed))
     }
 
-    pub fn place(&self, rank: usize) -> Place {
+    pub fn place(&self, rank: usize) -> WindowOffset {
         let [window, offset] = [WINDOW, OFFSET].map(|index| self.word(rank, index).load(Relaxed) as usize);
         Some((window.checked_sub(1)?, offset))
     }

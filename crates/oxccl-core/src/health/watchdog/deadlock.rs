@@ -139,7 +139,7 @@ fn started(health: &Health, (from, waiter, need): (usize, Waiter, Need), own: Op
     match need.pairwise() {
         _ if waiter == Waiter::Joiner => None,
         Some(Collective::WaitSignal) => health.waits.raised.lock().get(&(from, need.detail)).copied(),
-        Some(kind) if health.team(on_gpu).contains(&from) => {
+        Some(kind) if health.local_ranks(on_gpu).contains(&from) => {
             let counterpart = if kind == Collective::Send { Collective::Recv } else { Collective::Send };
             let matches = |own: &Need| own.peer == from && own.pairwise() == Some(counterpart);
             own?.needs.iter().any(matches).then_some(u64::MAX)

@@ -1,4 +1,5 @@
-//! What a rank's watcher thread does on each tick: it relays news between the team and the kernels, and times waits.
+//! What a rank's watcher thread does on each tick: it relays news between the local communicator and the kernels, and
+//! times waits.
 
 mod deadlock;
 mod hops;
@@ -11,7 +12,7 @@ use std::time::{Duration, Instant};
 
 pub use hops::Hops;
 use kernel_needs::KernelNeeds;
-use oxccl_bootstrap::{Mismatch, Team, Wait, Waiting};
+use oxccl_bootstrap::{LocalComm, Mismatch, Wait, Waiting};
 use oxccl_gpu::{DeviceStatus, KernelWait};
 use oxccl_plan::{Fingerprint, RankSet};
 use stalls::Timer;
@@ -36,7 +37,7 @@ const SILENCE_OF_A_WAITING_KERNEL: Duration = Duration::from_millis(200);
 const WAIT_FOR_KERNELS: Duration = Duration::from_secs(5);
 const WAIT_FOR_DEAD_KERNELS: Duration = Duration::from_millis(100);
 /// How long the ranks on all hosts have to say that they have reached a call.
-const WAIT_FOR_ATTENDANCE: Duration = Duration::from_millis(300);
+const WAIT_FOR_ARRIVALS: Duration = Duration::from_millis(300);
 
 pub struct Watchdog {
     health: Arc<Health>,
@@ -56,8 +57,8 @@ pub struct Watchdog {
 }
 
 impl Watchdog {
-    /// Watches the team from now on, in place of any earlier watchdog.
-    pub fn start(team: &Team, health: Arc<Health>, windows: Option<&Windows>, settings: Settings) {
+    /// Watches the local communicator from now on, in place of any earlier watchdog.
+    pub fn start(local: &LocalComm, health: Arc<Health>, windows: Option<&Windows>, settings: Settings) {
         if windows.is_some() {
             deadlock::register(&health);
         }
@@ -74,7 +75,7 @@ impl Watchdog {
             warned_of: None,
             stalls: Timer::default(),
         };
-        team.on_tick(Box::new(move |_| watchdog.tick()));
+        local.on_tick(Box::new(move |_| watchdog.tick()));
     }
 
     fn tick(&mut self) {
@@ -107,7 +108,7 @@ impl Watchdog {
     }
 
     fn relay(&mut self, device_status: &DeviceStatus) {
-        let (health, team) = (&self.health, self.health.team(true));
+        let (health, local) = (&self.health, self.health.local_ranks(true));
         let on_host = |rank: usize| health.rank_table.local.binary_search(&rank).ok();
         health.publish_kernel_fault();
         if health.control_block.has_failed() {
@@ -120,14 +121,14 @@ impl Watchdog {
                 (None, plane) => plane.iter().any(|plane| plane.has_left(rank) && !plane.has_said_goodbye(rank)),
             };
             let patience = |rank| if is_dead(rank) { WAIT_FOR_DEAD_KERNELS } else { WAIT_FOR_KERNELS };
-            device_status.excuse((0..team.len()).filter(|&peer| since_failure >= patience(team[peer])).collect());
+            device_status.excuse((0..local.len()).filter(|&peer| since_failure >= patience(local[peer])).collect());
         }
-        device_status.set_left((0..team.len()).filter(|&peer| health.knows_to_have_left(team[peer])).collect());
+        device_status.set_left((0..local.len()).filter(|&peer| health.knows_to_have_left(local[peer])).collect());
         let started = health.note_started_kernel();
         let mut waits = device_status.take_waits();
         for wait in &mut waits {
             if !wait.is_remote {
-                (wait.call, wait.peer) = (in_job(team, wait.call), team[wait.peer]);
+                (wait.call, wait.peer) = (in_job(local, wait.call), local[wait.peer]);
             } else if health.port.get().is_some_and(|port| port.has_ended(wait.peer)) {
                 device_status.set_ended(wait.peer);
             }
@@ -219,14 +220,14 @@ impl Watchdog {
             is_speaker = (0..rank_table.rank).all(|rank| self.latecomers.contains(&rank));
             (waiting.awaited, are_late) = (self.latecomers.clone(), true);
         } else if let Some(control_plane) = control_plane.as_ref().filter(|_| involves_all_hosts(wait))
-            && let Some(attendance) = control_plane.attendance(wait.number, wait.call, WAIT_FOR_ATTENDANCE)
+            && let Some(arrivals) = control_plane.arrivals(wait.number, wait.call, WAIT_FOR_ARRIVALS)
         {
             if !waits_here(*local_rank) || control_block.has_failed() {
                 return;
             }
-            is_speaker = attendance.is_speaker;
-            if !attendance.missing.is_empty() {
-                (waiting.awaited, are_late) = (attendance.missing, true);
+            is_speaker = arrivals.is_speaker;
+            if !arrivals.missing.is_empty() {
+                (waiting.awaited, are_late) = (arrivals.missing, true);
             }
         }
         if is_over {
@@ -237,7 +238,7 @@ impl Watchdog {
     }
 }
 
-/// Not so a message, a signal, or a step of this host's team.
+/// Not so a message, a signal, or a step of this host's local communicator.
 fn involves_all_hosts(wait: Wait) -> bool {
     if wait.call == 0 { wait.missing == 0 } else { is_collective(Fingerprint(wait.call)) }
 }

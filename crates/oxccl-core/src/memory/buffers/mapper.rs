@@ -5,7 +5,7 @@ use std::sync::{Arc, Weak};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-use oxccl_bootstrap::{DescriptorExports, Failure, Team};
+use oxccl_bootstrap::{DescriptorExports, Failure, LocalComm};
 use oxccl_gpu::driver::{Address, Device, Extent};
 use oxccl_gpu::{Export, PeerBuffer};
 use parking_lot::Mutex;
@@ -33,11 +33,15 @@ pub struct Mapper {
 
 impl Mapper {
     /// With all ranks on this host.
-    pub(super) fn new(team: &Team, device: Arc<dyn Device>, retirements: Arc<Retirements>) -> Result<Self, Failure> {
+    pub(super) fn new(
+        local: &LocalComm,
+        device: Arc<dyn Device>,
+        retirements: Arc<Retirements>,
+    ) -> Result<Self, Failure> {
         let (buffers, thread) = Default::default();
         Ok(Self {
-            exports: DescriptorExports::new(team)?,
-            local_rank: team.rank(),
+            exports: DescriptorExports::new(local)?,
+            local_rank: local.rank(),
             device,
             retirements,
             buffers,

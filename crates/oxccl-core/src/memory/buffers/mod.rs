@@ -15,7 +15,7 @@ use captured::CapturedBuffers;
 use lease::{Lease, Lessor, Slots};
 pub use mapper::Mapper;
 use mapper::PATIENCE;
-use oxccl_bootstrap::{Failure, Team};
+use oxccl_bootstrap::{Failure, LocalComm};
 use oxccl_gpu::driver::{Address, Device, Stream};
 use oxccl_gpu::{CAPTURED_SLOTS, Engine, MAX_BUFFERS, MAX_WINDOWS, extents_of};
 
@@ -66,20 +66,20 @@ pub struct Buffers {
 impl Buffers {
     /// With all ranks on this host.
     pub fn new(
-        team: &Team,
+        local: &LocalComm,
         engine: Option<&Engine>,
         retirements: &Arc<Retirements>,
         maps_captured: bool,
     ) -> Result<Self, Failure> {
-        let (local_rank, mut captured) = (team.rank(), None);
+        let (local_rank, mut captured) = (local.rank(), None);
         let sharing = match engine {
             None => Err(ONLY_ON_GPUS),
-            Some(_) if team.of_gpus().is_rack() => Err("in a rack, only windows are shared"),
-            Some(_) if team.size() == 1 => Err("the communicator has one rank on this host"),
+            Some(_) if local.of_gpus().is_rack() => Err("in a rack, only windows are shared"),
+            Some(_) if local.size() == 1 => Err("the communicator has one rank on this host"),
             Some(engine) if engine.is_through_host() => Err("the GPUs do not map one another's memory"),
             Some(engine) => {
                 let (device, device_status) = (engine.device(), engine.device_status().clone());
-                let mapper = Arc::new(Mapper::new(team, device.clone(), retirements.clone())?);
+                let mapper = Arc::new(Mapper::new(local, device.clone(), retirements.clone())?);
                 let lessor = Lessor { local_rank, retirements: retirements.clone(), device_status };
                 // A back end that has yet to meet hardware shares only what it is asked to.
                 if maps_captured && !device.needs_self_check() {

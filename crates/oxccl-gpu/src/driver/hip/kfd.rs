@@ -208,7 +208,7 @@ impl Engines {
             let wanted = kfd_ioctl_create_queue_args {
                 ring_base_address: ring.start,
                 write_pointer_address: pointers.start,
-                read_pointer_address: pointers.start + Queue::READ_POINTER,
+                read_pointer_address: pointers.start + KfdQueue::READ_POINTER,
                 ring_size: ring.bytes as u32,
                 gpu_id: node.gpu_id,
                 queue_type,
@@ -222,7 +222,7 @@ impl Engines {
         // Either kind of engine reaches all memory, and a partition of a GPU has only the second.
         let kinds = [KFD_IOC_QUEUE_TYPE_SDMA_XGMI, KFD_IOC_QUEUE_TYPE_SDMA];
         let made = create(kinds[usize::from(!leaves_gpu)]).or_else(|_| create(kinds[usize::from(leaves_gpu)]))?;
-        let mut queue = Queue { id: made.queue_id, ring, pointers, doorbell: 0 };
+        let mut queue = KfdQueue { id: made.queue_id, ring, pointers, doorbell: 0 };
 
         let mut doorbells = self.doorbells.lock();
         let map = || Buffer::new(node, DOORBELLS_BYTES, KFD_IOC_ALLOC_MEM_FLAGS_DOORBELL);
@@ -232,14 +232,14 @@ impl Engines {
     }
 }
 
-struct Queue {
+struct KfdQueue {
     id: u32,
     ring: Buffer,
     pointers: Buffer,
     doorbell: Address,
 }
 
-impl Queue {
+impl KfdQueue {
     /// In another cache line than the write pointer.
     const READ_POINTER: u64 = 128;
 
@@ -249,7 +249,7 @@ impl Queue {
     }
 }
 
-impl SdmaQueue for Queue {
+impl SdmaQueue for KfdQueue {
     fn ring(&self) -> SdmaRing {
         let (start, slots) = (self.ring.start, self.ring.bytes / SLOT_BYTES);
         SdmaRing { start, slots, write_pointer: self.pointers.start, doorbell: self.doorbell }
@@ -264,7 +264,7 @@ impl SdmaQueue for Queue {
     }
 }
 
-impl Drop for Queue {
+impl Drop for KfdQueue {
     fn drop(&mut self) {
         let argument = kfd_ioctl_destroy_queue_args { queue_id: self.id, pad: 0 };
         // SAFETY: the queue is this one's own.

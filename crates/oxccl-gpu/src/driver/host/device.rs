@@ -12,7 +12,7 @@ use rustix::mm::MapFlags;
 use super::addresses::Mapping;
 use super::compile::Compiler;
 use super::connection::{Connection, Entrance};
-use super::kernel::{self, Grid, MAX_THREADS, Surroundings};
+use super::kernel::{self, Grid, KernelContext, MAX_THREADS};
 use super::op::{Op, Task};
 use super::physical::Allocation;
 use super::streams::Streams;
@@ -222,7 +222,7 @@ impl KernelApi for HostDevice {
             Grid::new(
                 launch,
                 self.info.ordinal,
-                Surroundings { addresses, traffic, link_faults: self.machine.options.link_faults.clone() },
+                KernelContext { addresses, traffic, link_faults: self.machine.options.link_faults.clone() },
             )
         }?;
         self.enqueue(Entrance::Connection, launch.stream, Op::Kernel(Arc::new(grid)))

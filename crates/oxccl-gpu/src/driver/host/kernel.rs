@@ -59,12 +59,12 @@ pub(super) struct Grid {
     threads: usize,
     kernel: &'static Loaded,
     argument: Vec<u128>,
-    surroundings: Surroundings,
+    context: KernelContext,
 }
 
 /// What a running kernel asks about.
 #[derive(Clone)]
-pub(super) struct Surroundings {
+pub(super) struct KernelContext {
     pub addresses: Arc<RwLock<Addresses>>,
     pub traffic: Option<Arc<Traffic>>,
     pub link_faults: Arc<LinkFaults>,
@@ -72,7 +72,7 @@ pub(super) struct Surroundings {
 
 unsafe extern "C" fn find_copies(grid: *const c_void, address: Address, copies: *mut Address) -> c_uint {
     // SAFETY: `run_block` passed its grid.
-    let found = unsafe { &*grid.cast::<Grid>() }.surroundings.addresses.read().copies_of(address);
+    let found = unsafe { &*grid.cast::<Grid>() }.context.addresses.read().copies_of(address);
     // SAFETY: the kernel has room for as many copies as a multicast object can have.
     unsafe { copies.copy_from_nonoverlapping(found.as_ptr(), found.len()) };
     found.len() as c_uint
@@ -81,7 +81,7 @@ unsafe extern "C" fn find_copies(grid: *const c_void, address: Address, copies: 
 /// Says whether the access arrives.
 unsafe extern "C" fn meter(grid: *const c_void, address: Address, bytes: c_uint, is_write: bool) -> bool {
     // SAFETY: `run_block` passed its grid.
-    let Grid { kernel, surroundings: Surroundings { addresses, traffic, link_faults }, .. } =
+    let Grid { kernel, context: KernelContext { addresses, traffic, link_faults }, .. } =
         unsafe { &*grid.cast::<Grid>() };
     let home = addresses.read().home_of(address);
     if let Some((traffic, home)) = traffic.as_ref().zip(home) {
@@ -95,7 +95,7 @@ impl Grid {
     /// # Safety
     ///
     /// The kernel comes from [`load`], and is safe to run with the argument.
-    pub unsafe fn new(launch: &Launch<'_>, device: usize, surroundings: Surroundings) -> Result<Self> {
+    pub unsafe fn new(launch: &Launch<'_>, device: usize, context: KernelContext) -> Result<Self> {
         let &Launch { blocks, threads, argument: bytes, .. } = launch;
         // SAFETY: `load` leaked it.
         let kernel = unsafe { &*(launch.kernel.0 as *const Loaded) };
@@ -111,7 +111,7 @@ impl Grid {
         }
         let mut argument = vec![0; bytes.len().div_ceil(size_of::<u128>())];
         bytemuck::cast_slice_mut(&mut argument)[..bytes.len()].copy_from_slice(bytes);
-        Ok(Self { blocks, threads, kernel, argument, surroundings })
+        Ok(Self { blocks, threads, kernel, argument, context })
     }
 
     /// Runs one block to its end on this thread.
@@ -125,7 +125,7 @@ impl Grid {
             seed,
             grid: ptr::from_ref(self).cast(),
             find_copies,
-            meter: (self.surroundings.traffic.is_some() || !self.surroundings.link_faults.is_empty()).then_some(meter),
+            meter: (self.context.traffic.is_some() || !self.context.link_faults.is_empty()).then_some(meter),
             index: index as c_uint,
             blocks: self.blocks as c_uint,
             threads: self.threads as c_uint,

@@ -47,7 +47,7 @@ pub struct HostOptions {
     pub multiprocessors: usize,
     /// The threads in a wave: 32 or 64.
     pub wave: usize,
-    /// The threads in a block of the built-in kernels. A team has at most half as many ranks.
+    /// The threads in a block of the built-in kernels. A communicator has at most half as many ranks.
     pub block_threads: usize,
     /// Decides the order in which a block's threads run.
     pub seed: u64,

@@ -5,20 +5,20 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use parking_lot::{Condvar, Mutex};
 
-type Job = Box<dyn FnOnce() + Send>;
+type Closure = Box<dyn FnOnce() + Send>;
 
 struct Pool {
-    jobs: VecDeque<Job>,
+    closures: VecDeque<Closure>,
     idle: usize,
 }
 
-static POOL: Mutex<Pool> = Mutex::new(Pool { jobs: VecDeque::new(), idle: 0 });
+static POOL: Mutex<Pool> = Mutex::new(Pool { closures: VecDeque::new(), idle: 0 });
 static POSTED: Condvar = Condvar::new();
 
-pub(super) fn spawn(job: impl FnOnce() + Send + 'static) {
+pub(super) fn spawn(closure: impl FnOnce() + Send + 'static) {
     let mut pool = POOL.lock();
-    pool.jobs.push_back(Box::new(job));
-    let has_worker = pool.jobs.len() <= pool.idle;
+    pool.closures.push_back(Box::new(closure));
+    let has_worker = pool.closures.len() <= pool.idle;
     pool.idle += usize::from(!has_worker);
     drop(pool);
     if has_worker {
@@ -31,14 +31,14 @@ pub(super) fn spawn(job: impl FnOnce() + Send + 'static) {
 fn work() {
     let mut pool = POOL.lock();
     loop {
-        let Some(job) = pool.jobs.pop_front() else {
+        let Some(closure) = pool.closures.pop_front() else {
             POSTED.wait(&mut pool);
             continue;
         };
         pool.idle -= 1;
         drop(pool);
         // Whoever waits for this job would otherwise hang.
-        if catch_unwind(AssertUnwindSafe(job)).is_err() {
+        if catch_unwind(AssertUnwindSafe(closure)).is_err() {
             std::process::abort();
         }
         pool = POOL.lock();

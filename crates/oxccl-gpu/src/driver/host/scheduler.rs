@@ -17,14 +17,14 @@ pub(super) struct Scheduler {
 
 struct State {
     /// A queue exists from its first operation until it is closed and empty.
-    queues: BTreeMap<usize, Queue>,
+    queues: BTreeMap<usize, StreamQueue>,
     /// The queues whose first operation waits for another queue.
     stalled: Vec<usize>,
     devices: Vec<Slots>,
 }
 
 #[derive(Default)]
-struct Queue {
+struct StreamQueue {
     device: usize,
     /// The first one has started.
     ops: VecDeque<Op>,
@@ -51,7 +51,7 @@ struct Blocks {
     next: usize,
 }
 
-enum Job {
+enum Runnable {
     Block(Blocks),
     Task(usize, Task),
 }
@@ -71,7 +71,7 @@ impl Scheduler {
     /// Adds operations to a queue. Their addresses must stay live until they are done.
     pub fn push(self: &Arc<Self>, id: usize, device: usize, ops: impl IntoIterator<Item = Op>) {
         let mut state = self.state.lock();
-        let queue = state.queues.entry(id).or_insert_with(|| Queue { device, ..Queue::default() });
+        let queue = state.queues.entry(id).or_insert_with(|| StreamQueue { device, ..StreamQueue::default() });
         let was_idle = queue.ops.is_empty();
         queue.ops.extend(ops);
         let jobs = if was_idle { state.advance(id) } else { Vec::new() };
@@ -102,7 +102,7 @@ impl Scheduler {
 
     /// Waits for the kernels that have been launched on a device so far.
     pub fn wait_for_kernels(&self, device: usize) {
-        let last_kernel = |(&id, queue): (&usize, &Queue)| {
+        let last_kernel = |(&id, queue): (&usize, &StreamQueue)| {
             let index = queue.ops.iter().rposition(|op| matches!(op, Op::Kernel(_)))?;
             (queue.device == device).then_some(Mark { queue: id, position: queue.done + index + 1 })
         };
@@ -111,7 +111,7 @@ impl Scheduler {
     }
 
     /// A worker takes one of the jobs that its last one let start, which saves waking another.
-    fn spawn(self: &Arc<Self>, job: Job) {
+    fn spawn(self: &Arc<Self>, job: Runnable) {
         let scheduler = Arc::clone(self);
         pool::spawn(move || {
             let mut next = Some(job);
@@ -123,15 +123,15 @@ impl Scheduler {
         });
     }
 
-    fn run(&self, job: Job) -> Vec<Job> {
+    fn run(&self, job: Runnable) -> Vec<Runnable> {
         match job {
-            Job::Block(Blocks { grid, launched_at: Mark { queue, position }, next }) => {
+            Runnable::Block(Blocks { grid, launched_at: Mark { queue, position }, next }) => {
                 let mix =
                     |seed: u64, part: usize| (seed ^ part as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15).rotate_left(29);
                 grid.run_block(next, [position, next].into_iter().fold(mix(self.seed, 0), mix));
                 self.state.lock().finish(queue, 1)
             }
-            Job::Task(queue, task) => {
+            Runnable::Task(queue, task) => {
                 // SAFETY: whoever enqueued the task vouched for its addresses.
                 unsafe { task.run() };
                 self.state.lock().finish(queue, 0)
@@ -145,12 +145,12 @@ impl State {
         self.queues.get(&mark.queue).is_none_or(|queue| queue.done >= mark.position)
     }
 
-    fn queue(&mut self, id: usize) -> &mut Queue {
+    fn queue(&mut self, id: usize) -> &mut StreamQueue {
         self.queues.get_mut(&id).expect("a queue with work in it exists")
     }
 
     /// Notes the end of one job, and gives the jobs that can now run.
-    fn finish(&mut self, id: usize, freed_slots: usize) -> Vec<Job> {
+    fn finish(&mut self, id: usize, freed_slots: usize) -> Vec<Runnable> {
         let queue = self.queue(id);
         let device = queue.device;
         queue.unfinished -= 1;
@@ -165,7 +165,7 @@ impl State {
     }
 
     /// Starts a queue's first operation, and then those of the queues that waited for it.
-    fn advance(&mut self, id: usize) -> Vec<Job> {
+    fn advance(&mut self, id: usize) -> Vec<Runnable> {
         let mut jobs = Vec::new();
         self.start_first(id, &mut jobs);
         while let Some(index) = self.stalled.iter().position(|id| self.can_resume(&self.queues[id])) {
@@ -175,18 +175,18 @@ impl State {
         jobs
     }
 
-    fn can_resume(&self, queue: &Queue) -> bool {
+    fn can_resume(&self, queue: &StreamQueue) -> bool {
         matches!(queue.ops.front(), Some(&Op::Await(mark)) if self.is_reached(mark))
     }
 
-    fn start_first(&mut self, id: usize, jobs: &mut Vec<Job>) {
+    fn start_first(&mut self, id: usize, jobs: &mut Vec<Runnable>) {
         while let Some(op) = self.queue(id).ops.front().cloned() {
             match op {
                 Op::Await(mark) if !self.is_reached(mark) => return self.stalled.push(id),
                 Op::Await(_) | Op::Hold(_) => self.queue(id).complete_first(),
                 Op::Task(task) => {
                     self.queue(id).unfinished = 1;
-                    return jobs.push(Job::Task(id, task));
+                    return jobs.push(Runnable::Task(id, task));
                 }
                 Op::Kernel(grid) => {
                     let queue = self.queue(id);
@@ -203,7 +203,7 @@ impl State {
     }
 }
 
-impl Queue {
+impl StreamQueue {
     fn complete_first(&mut self) {
         self.ops.pop_front();
         self.done += 1;
@@ -214,10 +214,10 @@ impl Queue {
 }
 
 impl Slots {
-    fn dispatch(&mut self, jobs: &mut Vec<Job>) {
+    fn dispatch(&mut self, jobs: &mut Vec<Runnable>) {
         while let Some(blocks) = self.waiting.front_mut().filter(|_| self.free > 0) {
             self.free -= 1;
-            jobs.push(Job::Block(blocks.clone()));
+            jobs.push(Runnable::Block(blocks.clone()));
             blocks.next += 1;
             if blocks.next == blocks.grid.blocks {
                 self.waiting.pop_front();

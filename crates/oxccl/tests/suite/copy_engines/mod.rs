@@ -10,7 +10,7 @@ use oxccl_core::raw::{Batch, Call, Collective, DataType, Op, Request};
 use placed::Placed;
 
 use crate::harness::{Ending, GPUS, HOST, Job, Target};
-use crate::rank::{Rank, Seat};
+use crate::rank::{Rank, Setup};
 
 const KINDS: [Collective; 7] = {
     use Collective::*;
@@ -86,8 +86,8 @@ fn call_of(collective: Collective, count: usize, data_type: DataType, root: usiz
     Call { root: if collective.is_rooted() { root } else { 0 }, ..Call::new(collective, count, data_type) }
 }
 
-fn results(seat: &Seat) {
-    let (rank, mut random) = (seat.join(), seat.random());
+fn results(setup: &Setup) {
+    let (rank, mut random) = (setup.join(), setup.random());
     for (count, in_place) in [(1, false), (1000, true), (4099, false)] {
         let mut place = |collective| {
             let data_type = *random.choice(DataType::ALL).unwrap();
@@ -105,8 +105,8 @@ fn results(seat: &Seat) {
 }
 
 /// Three ranks have slots of 5.3 MiB, so each set is used again.
-fn many_rounds(seat: &Seat) {
-    let rank = Rank::new(seat.connect(), 80 << 20);
+fn many_rounds(setup: &Setup) {
+    let rank = Rank::new(setup.connect(), 80 << 20);
     let count = (11 << 20) / 4 + 3;
     for (collective, count) in [
         (Collective::AllToAll, count),
@@ -122,9 +122,9 @@ fn many_rounds(seat: &Seat) {
 }
 
 /// The last two calls take at least three rounds, and those between the copies are left to kernels.
-fn across_hosts(seat: &Seat) {
+fn across_hosts(setup: &Setup) {
     use Collective::*;
-    let rank = Rank::new(seat.connect(), 64 << 20);
+    let rank = Rank::new(setup.connect(), 64 << 20);
     let place =
         |(collective, count, in_place)| Placed::new(&rank, Call::new(collective, count, DataType::U8), in_place);
     let small = [(AllGather, 1, false), (Broadcast, 99, false), (AllToAll, 1001, false), (AllToAll, 64, true)];
@@ -134,7 +134,7 @@ fn across_hosts(seat: &Seat) {
     rank.finish(unsafe { Batch::with_spare(group) }).unwrap();
     cases.iter().for_each(|case| case.verify(&rank));
 
-    let hosts = seat.job.hosts.iter().max().unwrap() + 1;
+    let hosts = setup.job.hosts.iter().max().unwrap() + 1;
     let long = (8 << 20) / (hosts - 1) + 77;
     for call in [(AllGather, long, true), (AllToAll, long / (rank.ranks / hosts), false)] {
         if !rank.ranks.is_multiple_of(hosts) {
@@ -148,24 +148,24 @@ fn across_hosts(seat: &Seat) {
 }
 
 /// The second host makes another call on the copy engines, and then the same call as a kernel.
-fn differ_across_hosts(seat: &Seat) {
-    let parent = seat.connect();
+fn differ_across_hosts(setup: &Setup) {
+    let parent = setup.connect();
     let usual = Call::new(Collective::AllToAll, 100, DataType::I32);
     for (odd, in_place) in [(Call { count: 101, ..usual }, false), (usual, true)] {
-        let rank = Rank::new(parent.split(Some(0), 0, seat.config()).unwrap().unwrap(), 1 << 20);
-        let is_odd = seat.job.hosts[seat.rank] == 1;
+        let rank = Rank::new(parent.split(Some(0), 0, setup.config()).unwrap().unwrap(), 1 << 20);
+        let is_odd = setup.job.hosts[setup.rank] == 1;
         let case = Placed::new(&rank, if is_odd { odd } else { usual }, is_odd && in_place);
         let submitted = case.submit(&rank);
         let phrases = ["all_to_all(100 x i32) on the copy engines", "ranks 1", &odd.to_string()];
         case.verify_lost(&rank, submitted, InvalidUsage, &phrases);
-        seat.meet(&format!("failed-{in_place}"));
+        setup.meet(&format!("failed-{in_place}"));
     }
 }
 
 /// Each call doubles what the one before has left, whatever its engine and stream. Rank 1 starts when rank 0 has
 /// enqueued all of them.
-fn among_kernels(seat: &Seat) {
-    let rank = seat.join();
+fn among_kernels(setup: &Setup) {
+    let rank = setup.join();
     let (gpu, data) = (rank.gpu.as_ref().unwrap(), rank.buffer(&[1u32; 999], true));
     let (sum, plain) = (Call::new(Collective::AllReduce, 999, DataType::U32), rank.buffer(&[0u32; 999], false));
     let other_stream = gpu.create_stream().unwrap();
@@ -178,16 +178,16 @@ fn among_kernels(seat: &Seat) {
         submit(Collective::AllReduce, plain, data, rank.stream);
         submit(Collective::Reduce, data, plain, Some(other_stream));
     };
-    seat.meet("ready");
+    setup.meet("ready");
     if rank.rank == 1 {
-        seat.await_post("enqueued");
+        setup.await_post("enqueued");
     }
     eager_calls();
-    seat.post("enqueued", &[]);
+    setup.post("enqueued", &[]);
     rank.comm.suspend().unwrap();
     rank.comm.resume().unwrap();
     let graph = rank.capture(|| submit(Collective::AllReduce, data, data, rank.stream));
-    seat.meet("captured");
+    setup.meet("captured");
     rank.replay(graph);
     eager_calls();
     rank.replay(graph);
@@ -195,11 +195,11 @@ fn among_kernels(seat: &Seat) {
     assert_eq!(rank.read::<u32>(data, 999), [1 << 8; 999]);
 }
 
-fn calls_differ(seat: &Seat) {
+fn calls_differ(setup: &Setup) {
     use Collective::*;
-    let parent = seat.connect();
-    let child = || Rank::new(parent.split(Some(0), 0, seat.config()).unwrap().unwrap(), 1 << 20);
-    let is_odd = seat.rank == 2;
+    let parent = setup.connect();
+    let child = || Rank::new(parent.split(Some(0), 0, setup.config()).unwrap().unwrap(), 1 << 20);
+    let is_odd = setup.rank == 2;
     for (collective, odd, phrase) in [
         (AllGather, (AllGather, 5000), "all_gather(5000 x i32)"),
         (AllReduce, (AllToAll, 100), "all_to_all(100 x i32)"),
@@ -211,7 +211,7 @@ fn calls_differ(seat: &Seat) {
         let case = Placed::new(&rank, Call::new(collective, count, DataType::I32), false);
         let submitted = case.submit(&rank);
         case.verify_lost(&rank, submitted, InvalidUsage, &["copy", phrase]);
-        seat.meet(&phrase.replace(' ', "-"));
+        setup.meet(&phrase.replace(' ', "-"));
     }
 
     let rank = child();
@@ -219,45 +219,45 @@ fn calls_differ(seat: &Seat) {
     let case = Placed::new(&rank, Call::new(AllGather, 4, DataType::I32), true);
     let submitted = case.submit(&rank);
     case.verify_lost(&rank, submitted, InvalidUsage, &["offset 16 of window 0 on rank 0", "offset 272"]);
-    seat.meet("done");
+    setup.meet("done");
 }
 
 /// Rank 0 enqueues two calls that rank 1 never makes, and then rank 1 does `instead`.
-fn stand_up(seat: &Seat, kind: ErrorKind, phrases: &[&str], instead: impl FnOnce(&Rank)) {
-    let rank = seat.join();
+fn stand_up(setup: &Setup, kind: ErrorKind, phrases: &[&str], instead: impl FnOnce(&Rank)) {
+    let rank = setup.join();
     let cases = [Collective::AllGather, Collective::AllToAll]
         .map(|collective| Placed::new(&rank, Call::new(collective, 300, DataType::F32), false));
-    seat.meet("ready");
+    setup.meet("ready");
     if rank.rank == 1 {
-        seat.await_post("enqueued");
+        setup.await_post("enqueued");
         instead(&rank);
-        return drop(seat.await_post("failed"));
+        return drop(setup.await_post("failed"));
     }
     let submitted = cases.each_ref().map(|case| case.submit(&rank));
-    seat.post("enqueued", &[]);
+    setup.post("enqueued", &[]);
     cases.into_iter().zip(submitted).for_each(|(case, submitted)| case.verify_lost(&rank, submitted, kind, phrases));
-    seat.post("failed", &[]);
+    setup.post("failed", &[]);
 }
 
-fn a_rank_has_left(seat: &Seat) {
-    stand_up(seat, Remote, &["rank 1", "has left", "all_gather"], |rank| rank.comm.close());
+fn a_rank_has_left(setup: &Setup) {
+    stand_up(setup, Remote, &["rank 1", "has left", "all_gather"], |rank| rank.comm.close());
 }
 
-fn timeout(seat: &Seat) {
-    stand_up(seat, Timeout, &["all_gather(300 x f32)", "rank 1"], |_| ());
+fn timeout(setup: &Setup) {
+    stand_up(setup, Timeout, &["all_gather(300 x f32)", "rank 1"], |_| ());
 }
 
-fn a_rank_dies(seat: &Seat) {
+fn a_rank_dies(setup: &Setup) {
     // SAFETY: it ends this process alone.
-    stand_up(seat, Remote, &["rank 1"], |_| _ = unsafe { libc::raise(libc::SIGKILL) });
+    stand_up(setup, Remote, &["rank 1"], |_| _ = unsafe { libc::raise(libc::SIGKILL) });
 }
 
-fn abort(seat: &Seat) {
-    let rank = seat.join();
+fn abort(setup: &Setup) {
+    let rank = setup.join();
     let case = Placed::new(&rank, Call::new(Collective::AllToAll, 300, DataType::U8), false);
-    seat.meet("ready");
+    setup.meet("ready");
     if rank.rank == 1 {
-        seat.await_post("aborted");
+        setup.await_post("aborted");
         let submitted = case.submit(&rank);
         return case.verify_lost(&rank, submitted, Remote, &["rank 0", "aborted"]);
     }
@@ -265,14 +265,14 @@ fn abort(seat: &Seat) {
     std::thread::sleep(Duration::from_millis(50));
     rank.comm.abort();
     case.verify_lost(&rank, Ok(()), ErrorKind::Aborted, &["aborted"]);
-    seat.post("aborted", &[]);
+    setup.post("aborted", &[]);
 }
 
 /// The kernels take over, and they need no common offset.
-fn one_rank_is_unwilling(seat: &Seat) {
-    let config = seat.config().copy_engines(seat.rank == 0);
-    let rank = Rank::new(Communicator::new(&seat.id, seat.rank, 2, config).unwrap(), 1 << 20);
-    rank.reserve(seat.rank, true);
+fn one_rank_is_unwilling(setup: &Setup) {
+    let config = setup.config().copy_engines(setup.rank == 0);
+    let rank = Rank::new(Communicator::new(&setup.id, setup.rank, 2, config).unwrap(), 1 << 20);
+    rank.reserve(setup.rank, true);
     let case = Placed::new(&rank, Call::new(Collective::AllGather, 300, DataType::U8), false);
     rank.finish(case.submit(&rank)).unwrap();
     case.verify(&rank);

@@ -10,7 +10,7 @@ use oxccl_core::raw::experts::{Combine, Dispatch};
 use oxccl_core::raw::{self, DataType, ExpertBuffer, ExpertWork, TokenFormat};
 
 use crate::harness::{EVERYWHERE, GPUS, HOST, Job, Target};
-use crate::rank::{Rank, Seat, assert_fails};
+use crate::rank::{Rank, Setup, assert_fails};
 
 pub fn jobs() -> Vec<Job> {
     let mut jobs = Vec::new();
@@ -48,11 +48,11 @@ fn try_buffer(rank: &Rank, shape: ExpertShape, data_type: DataType) -> oxccl::Re
 }
 
 /// A rank of a fresh communicator, with a small buffer and a case in which every rank has four tokens.
-fn fresh(parent: &oxccl::Communicator, seat: &Seat, layout: ExpertLayout) -> (Rank, ExpertBuffer, Case) {
-    let rank = Rank::without_window(parent.split(Some(0), 0, seat.config()).unwrap().unwrap(), 1 << 20);
+fn fresh(parent: &oxccl::Communicator, setup: &Setup, layout: ExpertLayout) -> (Rank, ExpertBuffer, Case) {
+    let rank = Rank::without_window(parent.split(Some(0), 0, setup.config()).unwrap().unwrap(), 1 << 20);
     let buffer = try_buffer(&rank, small(rank.ranks), DataType::Bf16).unwrap();
     let id = |random: &mut fastrand::Rng| random.i64(0..2 * rank.ranks as i64);
-    let case = Case::new(buffer.plan(), (layout, TokenFormat::Plain), &vec![4; rank.ranks], &mut seat.random(), id);
+    let case = Case::new(buffer.plan(), (layout, TokenFormat::Plain), &vec![4; rank.ranks], &mut setup.random(), id);
     (rank, buffer, case)
 }
 
@@ -85,11 +85,11 @@ fn step(rank: &Rank, buffer: &mut ExpertBuffer, case: &Case, turn: usize) -> Com
     back
 }
 
-fn results(seat: &Seat) {
-    let (rank, mut random) = (Rank::without_window(seat.connect(), 256 << 20), seat.random());
+fn results(setup: &Setup) {
+    let (rank, mut random) = (Rank::without_window(setup.connect(), 256 << 20), setup.random());
     // The first has several steps in a block and more rows than an outbox, and the second several tiles in a row.
     let mut shapes = vec![(DataType::Bf16, 5, 7, 128, 150), (DataType::F16, 1, 3, 4224, 3)];
-    shapes.extend((seat.job.target == Target::Cuda).then_some((DataType::Bf16, 32, 8, 7168, 128)));
+    shapes.extend((setup.job.target == Target::Cuda).then_some((DataType::Bf16, 32, 8, 7168, 128)));
     for (data_type, rank_experts, top_k, hidden, max_tokens) in shapes {
         let shape = ExpertShape { experts: rank_experts * rank.ranks, top_k, hidden, max_tokens };
         let (mut buffer, experts) = (try_buffer(&rank, shape, data_type).unwrap(), shape.experts as i64);
@@ -122,8 +122,8 @@ fn results(seat: &Seat) {
 }
 
 /// A graph follows the ids that it finds at each replay, and outlives its buffer.
-fn in_graphs(seat: &Seat) {
-    let (rank, mut buffer, first) = fresh(&seat.connect(), seat, ExpertMajor);
+fn in_graphs(setup: &Setup) {
+    let (rank, mut buffer, first) = fresh(&setup.connect(), setup, ExpertMajor);
     let there = first.dispatch(&rank, 4 * rank.ranks);
     let back = first.combine(&rank, &there);
     let graph = rank.capture(|| {
@@ -164,8 +164,8 @@ fn in_graphs(seat: &Seat) {
     }
 }
 
-fn arguments(seat: &Seat) {
-    let (rank, mut buffer, case) = fresh(&seat.connect(), seat, ExpertMajor);
+fn arguments(setup: &Setup) {
+    let (rank, mut buffer, case) = fresh(&setup.connect(), setup, ExpertMajor);
     let shape = small(2);
     for (shape, data_type, phrase) in [
         (ExpertShape { experts: 5, ..shape }, DataType::Bf16, "experts is 5, but must be a multiple of 2"),
@@ -199,9 +199,9 @@ fn arguments(seat: &Seat) {
     unsafe {
         assert_fails(buffer.receive(rank.stream), InvalidUsage, &["has sent nothing"]);
         // A send waits for nobody, and other calls may come before its receive.
-        (rank.rank == 1).then(|| seat.await_post("sent"));
+        (rank.rank == 1).then(|| setup.await_post("sent"));
         rank.finish(buffer.send(&ExpertWork::Dispatch(valid), rank.stream)).unwrap();
-        seat.post("sent", &[]);
+        setup.post("sent", &[]);
         assert_fails(combine(&rank, &mut buffer, back), InvalidUsage, &["sent but not received"]);
         rank.sum_ranks().unwrap();
         rank.finish(buffer.receive(rank.stream)).unwrap();
@@ -209,15 +209,15 @@ fn arguments(seat: &Seat) {
     case.check_dispatch(&rank, &valid);
 }
 
-fn without_peer_access(seat: &Seat) {
-    let rank = seat.join();
+fn without_peer_access(setup: &Setup) {
+    let rank = setup.join();
     assert_fails(try_buffer(&rank, small(2), DataType::F16), InvalidUsage, &["do not map one another's memory"]);
     rank.sum_ranks().unwrap();
 }
 
 /// Rank 1 has the flaw. The CPU refuses what it can see before it sends, and a GPU can only fail the communicator.
-fn bad_data(seat: &Seat) {
-    let parent = seat.connect();
+fn bad_data(setup: &Setup) {
+    let parent = setup.connect();
     let judge = |rank: &Rank, is_refusable: bool, phrase: &str, call: &mut dyn FnMut() -> oxccl::Result<()>| {
         if is_refusable && rank.gpu.is_none() {
             (rank.rank == 1).then(|| assert_fails(call(), InvalidArgument, &[phrase]));
@@ -226,14 +226,14 @@ fn bad_data(seat: &Seat) {
         assert_fails(call().and_then(|()| rank.sum_ranks()), InvalidUsage, &[phrase]);
     };
     for id in [4, -2, i64::MIN, 1 << 32] {
-        let (rank, mut buffer, mut case) = fresh(&parent, seat, ExpertMajor);
+        let (rank, mut buffer, mut case) = fresh(&parent, setup, ExpertMajor);
         case.tokens[1][3].ids[1] = id;
         let call = case.dispatch(&rank, 8);
         judge(&rank, true, &format!("token 3 has id {id},"), &mut || dispatch(&rank, &mut buffer, call));
         assert!(rank.gpu.is_none() || rank.read::<i32>(call.counts as *const u8, 2) == [0, 0]);
     }
     for layout in [ExpertMajor, RankMajor] {
-        let (rank, mut buffer, mut case) = fresh(&parent, seat, layout);
+        let (rank, mut buffer, mut case) = fresh(&parent, setup, layout);
         case.tokens.iter_mut().flatten().for_each(|token| token.ids = vec![3, 2]);
         let call = case.dispatch(&rank, 3);
         judge(&rank, false, "that has room for 3, on rank 1", &mut || dispatch(&rank, &mut buffer, call));
@@ -241,31 +241,31 @@ fn bad_data(seat: &Seat) {
     }
     // The tag, a run, the ids' slots and the lists of rows.
     for part in 0..4 {
-        let (rank, mut buffer, case) = fresh(&parent, seat, Flat);
+        let (rank, mut buffer, case) = fresh(&parent, setup, Flat);
         let (there, route) = (case.dispatch(&rank, 8), buffer.plan().route(Flat));
         dispatch(&rank, &mut buffer, there).unwrap();
-        seat.meet(&format!("dispatched {part}"));
+        setup.meet(&format!("dispatched {part}"));
         let words = [1..2, 4..5, route.slots..route.lists, route.lists..route.len][part].clone();
         (rank.rank == 1).then(|| rank.write((there.route + 4 * words.start) as *mut u8, &vec![1 << 30; words.len()]));
         let back = case.combine(&rank, &there);
         judge(&rank, part != 2, "the route is not that of a dispatch", &mut || combine(&rank, &mut buffer, back));
     }
-    let (rank, mut buffer, case) = fresh(&parent, seat, Flat);
+    let (rank, mut buffer, case) = fresh(&parent, setup, Flat);
     let calls = [(); 2].map(|()| case.dispatch(&rank, 8));
     calls.iter().for_each(|&call| dispatch(&rank, &mut buffer, call).unwrap());
-    seat.meet("dispatched twice");
+    setup.meet("dispatched twice");
     let back = case.combine(&rank, &calls[rank.rank]);
     judge(&rank, false, "has given the route of another dispatch", &mut || combine(&rank, &mut buffer, back));
     assert!(rank.gpu.is_none() || rank.read::<bf16>(back.output as *const u8, 4 * 128).iter().all(|it| it.is_nan()));
 }
 
-fn calls_differ(seat: &Seat) {
-    let parent = seat.connect();
+fn calls_differ(setup: &Setup) {
+    let parent = setup.connect();
     for odd in ["dispatch(flat, fp8, buffer 1)", "combine(flat, buffer 1)", "all_reduce(sum, 5 x u32)"] {
-        let (rank, mut buffer, mut case) = fresh(&parent, seat, Flat);
+        let (rank, mut buffer, mut case) = fresh(&parent, setup, Flat);
         let there = case.dispatch(&rank, 12);
         dispatch(&rank, &mut buffer, there).unwrap();
-        seat.meet(odd);
+        setup.meet(odd);
         let outcome = match &odd[..1] {
             _ if rank.rank != 2 => dispatch(&rank, &mut buffer, there),
             "d" => {
@@ -276,16 +276,16 @@ fn calls_differ(seat: &Seat) {
             _ => rank.sum_ranks(),
         };
         assert_fails(outcome, InvalidUsage, &["call 2 on", "dispatch(flat, buffer 1)", odd]);
-        seat.meet(&format!("after {odd}"));
+        setup.meet(&format!("after {odd}"));
     }
 }
 
 /// The last rank goes in this way between a dispatch and its combine, or before a second dispatch.
-fn lose_a_rank(seat: &Seat, combines: bool, go: fn()) {
-    let (rank, mut buffer, case) = fresh(&seat.connect(), seat, ExpertMajor);
+fn lose_a_rank(setup: &Setup, combines: bool, go: fn()) {
+    let (rank, mut buffer, case) = fresh(&setup.connect(), setup, ExpertMajor);
     let there = case.dispatch(&rank, 12);
     dispatch(&rank, &mut buffer, there).unwrap();
-    seat.meet("dispatched");
+    setup.meet("dispatched");
     if rank.rank == rank.ranks - 1 {
         return go();
     }
@@ -296,18 +296,18 @@ fn lose_a_rank(seat: &Seat, combines: bool, go: fn()) {
     assert_eq!(assert_fails(outcome, Remote, &[]).ranks(), [rank.ranks - 1]);
 }
 
-fn dead_rank(seat: &Seat) {
+fn dead_rank(setup: &Setup) {
     // SAFETY: the process ends itself.
-    lose_a_rank(seat, true, || _ = unsafe { libc::raise(libc::SIGKILL) });
+    lose_a_rank(setup, true, || _ = unsafe { libc::raise(libc::SIGKILL) });
 }
 
-fn departed_rank(seat: &Seat) {
-    lose_a_rank(seat, false, || {});
+fn departed_rank(setup: &Setup) {
+    lose_a_rank(setup, false, || {});
 }
 
-fn of_slices(seat: &Seat) {
+fn of_slices(setup: &Setup) {
     use oxccl::{Collectives, Combine, Dispatch};
-    let comm = seat.connect();
+    let comm = setup.connect();
     let mut buffer = comm.expert_buffer::<f16>(small(2), Device::Cpu).unwrap();
     let (tokens, ids, weights) = ([f16::from_f32(7.0 + 7.0 * comm.rank() as f32); 128], [3i64, 0], [0.5f32, 0.25]);
     let (mut rows, mut scales) = ([F8E4M3::ZERO; 2 * 128], [0f32; 2]);

@@ -6,14 +6,14 @@ use std::sync::Arc;
 use oxccl::{Communicator, bf16};
 use oxccl_core::raw::{self, Call, Collective, DataType, Settings};
 use oxccl_transport::tcp::Tcp;
-use oxccl_transport::{Connection, Memory, Registration, Route, Stream, Transport};
+use oxccl_transport::{Connection, Memory, NicRoute, Registration, Stream, Transport};
 
-use super::gda::{requests, set_temper};
+use super::gda::{requests, set_fault};
 use crate::case::Case;
 use crate::gin_collectives::simulate;
 use crate::harness::{Ending, HOST, Job, Target};
 use crate::hosts::run_cases;
-use crate::rank::{Rank, Seat};
+use crate::rank::{Rank, Setup};
 
 const COLLECTIVES: [Collective; 2] = [Collective::AllReduce, Collective::AllToAll];
 const LARGE: usize = 200_003;
@@ -38,7 +38,7 @@ pub fn jobs() -> Vec<Job> {
 struct Slow;
 
 impl Transport for Slow {
-    fn open(&self, stream: Stream, route: Route) -> io::Result<Box<dyn Connection>> {
+    fn open(&self, stream: Stream, route: NicRoute) -> io::Result<Box<dyn Connection>> {
         Tcp::new(0).open(stream, route)
     }
 
@@ -55,12 +55,12 @@ impl Transport for Slow {
     }
 }
 
-fn config(seat: &Seat) -> oxccl::Config {
-    raw::with_transport(seat.config(), Arc::new(Slow))
+fn config(setup: &Setup) -> oxccl::Config {
+    raw::with_transport(setup.config(), Arc::new(Slow))
 }
 
-fn join(seat: &Seat) -> Rank {
-    Rank::new(Communicator::new(&seat.id, seat.rank, seat.job.ranks, config(seat)).unwrap(), 16 << 20)
+fn join(setup: &Setup) -> Rank {
+    Rank::new(Communicator::new(&setup.id, setup.rank, setup.job.ranks, config(setup)).unwrap(), 16 << 20)
 }
 
 /// Runs and verifies a call in several placements. Says whether it met the NIC, which the predictions must agree with.
@@ -73,8 +73,8 @@ fn goes_over_gin(rank: &Rank, collective: Collective, count: usize) -> bool {
     algorithm == "gin"
 }
 
-fn is_chosen_by_cost(seat: &Seat) {
-    let rank = join(seat);
+fn is_chosen_by_cost(setup: &Setup) {
+    let rank = join(setup);
     for collective in COLLECTIVES {
         assert_eq!([4, LARGE].map(|count| goes_over_gin(&rank, collective, count)), [false, true]);
     }
@@ -87,7 +87,7 @@ fn is_chosen_by_cost(seat: &Seat) {
 }
 
 /// A queue that was made would have proved itself on the NIC.
-fn is_not_set_up_in_vain(seat: &Seat) {
+fn is_not_set_up_in_vain(setup: &Setup) {
     let changes: [fn(&mut Settings, usize); 4] = [
         |it, _| it.algorithms = Some("^GIN".into()),
         |it, _| it.algorithms = Some("ring,direct".into()),
@@ -95,20 +95,20 @@ fn is_not_set_up_in_vain(seat: &Seat) {
         |it, rank| it.gin_type = Some(if rank == 2 { 2 } else { 6 }),
     ];
     for (number, change) in changes.into_iter().enumerate() {
-        let (mut config, name) = (config(seat), format!("id-{number}"));
-        change(raw::settings_of(&mut config), seat.rank);
-        if seat.rank == 0 {
-            seat.post(&name, &oxccl::UniqueId::new().unwrap().to_bytes());
+        let (mut config, name) = (config(setup), format!("id-{number}"));
+        change(raw::settings_of(&mut config), setup.rank);
+        if setup.rank == 0 {
+            setup.post(&name, &oxccl::UniqueId::new().unwrap().to_bytes());
         }
-        let id = oxccl::UniqueId::from_bytes(&seat.await_post(&name).try_into().unwrap()).unwrap();
-        let rank = Rank::new(Communicator::new(&id, seat.rank, seat.job.ranks, config).unwrap(), 16 << 20);
+        let id = oxccl::UniqueId::from_bytes(&setup.await_post(&name).try_into().unwrap()).unwrap();
+        let rank = Rank::new(Communicator::new(&id, setup.rank, setup.job.ranks, config).unwrap(), 16 << 20);
         assert!(!goes_over_gin(&rank, Collective::AllToAll, LARGE / 4));
         assert_eq!(requests(), 0);
     }
 }
 
-fn a_faulty_nic_is_not_chosen(seat: &Seat) {
-    set_temper(if seat.rank == 1 { c"lossy" } else { c"" });
-    let rank = join(seat);
+fn a_faulty_nic_is_not_chosen(setup: &Setup) {
+    set_fault(if setup.rank == 1 { c"lossy" } else { c"" });
+    let rank = join(setup);
     assert!(COLLECTIVES.iter().all(|&collective| !goes_over_gin(&rank, collective, LARGE)));
 }

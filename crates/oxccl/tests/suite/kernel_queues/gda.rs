@@ -12,12 +12,12 @@ use oxccl::ErrorKind::{InvalidArgument, Remote, System};
 use oxccl::GinType;
 use oxccl_core::raw::{self, Call, Collective, DataType};
 
-use super::{SHARED_SCENARIOS, Volleys, with_signal};
+use super::{Bursts, SHARED_SCENARIOS, with_signal};
 use crate::case::Case;
 use crate::device_api;
 use crate::harness::{Ending, HOST, Job, Target};
 use crate::hosts::run_cases;
-use crate::rank::{Seat, assert_fails};
+use crate::rank::{Setup, assert_fails};
 
 macro_rules! sources {
     ($($name:literal),*) => { [$(($name, include_str!(concat!("soft_nic/", $name)))),*] };
@@ -46,9 +46,9 @@ static NIC: LazyLock<Library> = LazyLock::new(|| {
     unsafe { Library::new(library) }.unwrap()
 });
 
-pub fn set_temper(temper: &'static CStr) {
+pub fn set_fault(fault: &'static CStr) {
     // SAFETY: that is the function's type, and the text lasts.
-    unsafe { NIC.get::<unsafe extern "C" fn(*const c_char)>("soft_nic_set_temper").unwrap()(temper.as_ptr()) }
+    unsafe { NIC.get::<unsafe extern "C" fn(*const c_char)>("soft_nic_set_fault").unwrap()(fault.as_ptr()) }
 }
 
 pub fn requests() -> u64 {
@@ -65,13 +65,13 @@ pub fn jobs() -> Vec<Job> {
         assert_eq!(ending.output.matches(warning).count(), 1);
     };
     let mut jobs = vec![
-        job("gin", HOST, 3, |seat| gin(seat, c"")),
-        job("gin", Target::Cuda, 2, |seat| gin(seat, c"")).needing_cuda(),
-        job("gin_without_dma_buf", Target::Host { devices: 2, wave: 64 }, 2, |seat| gin(seat, c"without-dma-buf")),
-        Job::on_hosts("gda::gin", HOST, &[0, 1, 0], |seat| gin(seat, c"roomy")).with("NCCL_GIN_TYPE", "3"),
-        job("a_slow_nic", HOST, 2, |seat| (set_temper(c"slow"), super::all_is_ordered(seat)).1),
+        job("gin", HOST, 3, |setup| gin(setup, c"")),
+        job("gin", Target::Cuda, 2, |setup| gin(setup, c"")).needing_cuda(),
+        job("gin_without_dma_buf", Target::Host { devices: 2, wave: 64 }, 2, |setup| gin(setup, c"without-dma-buf")),
+        Job::on_hosts("gda::gin", HOST, &[0, 1, 0], |setup| gin(setup, c"roomy")).with("NCCL_GIN_TYPE", "3"),
+        job("a_slow_nic", HOST, 2, |setup| (set_fault(c"slow"), super::all_is_ordered(setup)).1),
         job("a_large_put_goes_in_pieces", HOST, 1, super::a_large_put_goes_in_pieces),
-        job("other_kernels_are_refused", HOST, 1, |seat| super::other_kernels_are_refused(seat, "GDA")),
+        job("other_kernels_are_refused", HOST, 1, |setup| super::other_kernels_are_refused(setup, "GDA")),
         Job::on_hosts("gda::collectives", HOST, &[0, 1, 0], collectives)
             .with("NCCL_GIN_TYPE", "6")
             .with("NCCL_ALGO", "gin"),
@@ -79,9 +79,9 @@ pub fn jobs() -> Vec<Job> {
         job("counts_wrap", HOST, 1, counts_wrap),
         job("many_queue_pairs", HOST, 3, many_queue_pairs),
         job("a_death_ends_all_waits", HOST, 2, device_api::a_death_ends_all_waits).killing(),
-        job("a_halted_nic_is_timed", HOST, 1, |seat| super::a_halted_engine_is_timed(seat, || set_temper(c"mute"))),
-        job("a_halted_nic_is_warned_of", HOST, 1, |seat| {
-            super::a_halted_engine_is_warned_of(seat, || set_temper(c"mute"));
+        job("a_halted_nic_is_timed", HOST, 1, |setup| super::a_halted_engine_is_timed(setup, || set_fault(c"mute"))),
+        job("a_halted_nic_is_warned_of", HOST, 1, |setup| {
+            super::a_halted_engine_is_warned_of(setup, || set_fault(c"mute"));
         })
         .judged_by(super::warned_once_of_the_stall),
         job("a_faulty_nic_is_refused", HOST, 2, a_faulty_nic_is_refused),
@@ -96,27 +96,27 @@ pub fn jobs() -> Vec<Job> {
     let path: &str = format!("{}{others}", FOLDER.display()).leak();
     let finish = |job: Job| {
         let job = if job.name.starts_with("hosts") { job } else { job.with("NCCL_GIN_TYPE", "6") };
-        job.with("LD_LIBRARY_PATH", path).after(|| set_temper(c"")).ignored_unless(has_header)
+        job.with("LD_LIBRARY_PATH", path).after(|| set_fault(c"")).ignored_unless(has_header)
     };
     jobs.into_iter().map(finish).collect()
 }
 
-fn gin(seat: &Seat, temper: &'static CStr) {
-    set_temper(temper);
-    device_api::gin(seat);
+fn gin(setup: &Setup, fault: &'static CStr) {
+    set_fault(fault);
+    device_api::gin(setup);
     // In each of three rounds, 256 threads send a value and a signal to each rank.
-    assert!(requests() > 3 * 256 * 2 * seat.job.ranks as u64);
+    assert!(requests() > 3 * 256 * 2 * setup.job.ranks as u64);
 }
 
-fn collectives(seat: &Seat) {
-    crate::gin_collectives::random_calls(seat);
+fn collectives(setup: &Setup) {
+    crate::gin_collectives::random_calls(setup);
     assert!(requests() > 500);
 }
 
 /// Each hop has a signal, and a write only above the threshold. A word and its signal go before the hops.
-fn small_pieces_are_stored(seat: &Seat) {
+fn small_pieces_are_stored(setup: &Setup) {
     use Collective::{AllReduce, AllToAll};
-    let rank = seat.join();
+    let rank = setup.join();
     for (collective, bytes, expected) in
         [(AllToAll, 1024, 3), (AllToAll, 1025, 4), (AllReduce, 2048, 4), (AllReduce, 4096, 6)]
     {
@@ -126,65 +126,65 @@ fn small_pieces_are_stored(seat: &Seat) {
     }
 }
 
-fn counts_wrap(seat: &Seat) {
-    let mut volleys = Volleys::new(seat.connect(), &with_signal(1, 4096), 16);
-    volleys.threads = 1;
-    volleys.run(33_000).unwrap();
+fn counts_wrap(setup: &Setup) {
+    let mut bursts = Bursts::new(setup.connect(), &with_signal(1, 4096), 16);
+    bursts.threads = 1;
+    bursts.run(33_000).unwrap();
     assert_eq!(requests(), 2 + 66_000);
 }
 
 /// Their addresses take more than one exchange.
-fn many_queue_pairs(seat: &Seat) {
-    let comm = seat.connect();
+fn many_queue_pairs(setup: &Setup) {
+    let comm = setup.connect();
     assert_eq!(raw::reach_of(&comm).gin_type(), Some(GinType::Gda));
-    Volleys::new(comm, &with_signal(37, 1), 100).run(2).unwrap();
+    Bursts::new(comm, &with_signal(37, 1), 100).run(2).unwrap();
 }
 
-fn a_faulty_nic_is_refused(seat: &Seat) {
-    let comm = seat.connect();
-    for (temper, cause) in [
+fn a_faulty_nic_is_refused(setup: &Setup) {
+    let comm = setup.connect();
+    for (fault, cause) in [
         (c"unregistering", "on rank 1: as a dma-buf, cannot register GPU memory with the NIC"),
         (c"lossy", "on rank 1: a put from rank 0 left 0x0, and not 0x123456789abcdef"),
         (c"big-endian", "on rank 1: a signal from rank 0 left 0x100000000000000, and not 0x1"),
         (c"cut", "mlx5_soft ended a request with too many retries, so the peer's NIC does not answer (syndrome 0x15"),
     ] {
-        set_temper(if seat.rank == 1 { temper } else { c"" });
+        set_fault(if setup.rank == 1 { fault } else { c"" });
         assert_fails(comm.device_comm(&with_signal(2, 8)), System, &["GIN's GDA back end does not work", cause]);
     }
-    set_temper(c"");
-    Volleys::new(comm, &with_signal(2, 8), 100).run(3).unwrap();
+    set_fault(c"");
+    Bursts::new(comm, &with_signal(2, 8), 100).run(3).unwrap();
 }
 
-fn errors_have_their_cause(seat: &Seat) {
-    let parent = seat.connect();
-    let cases: [(fn(&Volleys), _, _); 3] = [
-        (|_| set_temper(c"cut"), Remote, "failed: mlx5_soft ended a request with too many retries"),
+fn errors_have_their_cause(setup: &Setup) {
+    let parent = setup.connect();
+    let cases: [(fn(&Bursts), _, _); 3] = [
+        (|_| set_fault(c"cut"), Remote, "failed: mlx5_soft ended a request with too many retries"),
         (|it| raw::close_window(&it.rank.comm, it.window).unwrap(), Remote, "a remote access error"),
         (|_| {}, InvalidArgument, "names a window that GDA cannot use: on rank 1: as a dma-buf"),
     ];
     for (number, (spoil, kind, cause)) in cases.into_iter().enumerate() {
-        set_temper(c"");
-        let mut volleys =
-            Volleys::new(parent.split(Some(0), 0, parent.config()).unwrap().unwrap(), &with_signal(1, 8), 100);
+        set_fault(c"");
+        let mut bursts =
+            Bursts::new(parent.split(Some(0), 0, parent.config()).unwrap().unwrap(), &with_signal(1, 8), 100);
         if kind == InvalidArgument {
-            set_temper(if seat.rank == 1 { c"unregistering" } else { c"" });
-            let window = volleys.rank.register_window(volleys.memory.address(), 300).unwrap();
-            volleys.args.window = raw::window_addresses(&volleys.rank.comm, window).unwrap().handle;
+            set_fault(if setup.rank == 1 { c"unregistering" } else { c"" });
+            let window = bursts.rank.register_window(bursts.memory.address(), 300).unwrap();
+            bursts.args.window = raw::window_addresses(&bursts.rank.comm, window).unwrap().handle;
         }
-        if seat.rank == 1 {
-            spoil(&volleys);
+        if setup.rank == 1 {
+            spoil(&bursts);
         }
-        seat.meet(&format!("ready-{number}"));
+        setup.meet(&format!("ready-{number}"));
         // A rank that has given up its window runs no kernel on it.
-        if (number, seat.rank) != (1, 1) {
-            assert_fails(volleys.run(20), kind, &[cause]);
+        if (number, setup.rank) != (1, 1) {
+            assert_fails(bursts.run(20), kind, &[cause]);
         }
-        seat.meet(&format!("done-{number}"));
+        setup.meet(&format!("done-{number}"));
     }
 }
 
-fn other_nics_use_the_proxy(seat: &Seat) {
-    set_temper(if seat.rank == 1 { c"broadcom" } else { c"" });
-    Volleys::new(seat.connect(), &with_signal(1, 8), 100).run(3).unwrap();
+fn other_nics_use_the_proxy(setup: &Setup) {
+    set_fault(if setup.rank == 1 { c"broadcom" } else { c"" });
+    Bursts::new(setup.connect(), &with_signal(1, 8), 100).run(3).unwrap();
     assert_eq!(requests(), 0);
 }

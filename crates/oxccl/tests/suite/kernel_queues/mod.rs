@@ -14,7 +14,7 @@ use oxccl_core::raw::{self, DevComm, Memory, WindowId, device_abi};
 
 use crate::device_api::{self, Bench};
 use crate::harness::{Ending, Job};
-use crate::rank::{Rank, Seat, assert_fails};
+use crate::rank::{Rank, Setup, assert_fails};
 
 pub fn jobs() -> Vec<Job> {
     let jobs = [gda::jobs(), sdma::jobs()].concat();
@@ -36,8 +36,8 @@ struct Args {
     rounds: u64,
 }
 
-/// A rank that is ready for the kernel in `volleys.cu`. Its window is registered after the queues are made.
-struct Volleys {
+/// A rank that is ready for the kernel in `bursts.cu`. Its window is registered after the queues are made.
+struct Bursts {
     rank: Rank,
     args: Args,
     threads: usize,
@@ -45,7 +45,7 @@ struct Volleys {
     memory: Memory,
 }
 
-impl Volleys {
+impl Bursts {
     fn new(comm: Communicator, wanted: &DeviceRequirements, bytes: usize) -> Self {
         let rank = Rank::without_window(comm, 4096);
         let (comm, _) = raw::create_device_comm(&rank.comm, wanted, &[]).unwrap();
@@ -71,8 +71,8 @@ impl Volleys {
 
     fn run_compiled(&self, with_queues: bool, rounds: u64) -> oxccl::Result<()> {
         let (gpu, args) = (self.rank.gpu.as_ref().unwrap(), Args { rounds, ..self.args });
-        let program = device_abi::user_program_with_queues(include_str!("volleys.cu"), with_queues);
-        let kernel = gpu.load(&program, &["volleys"]).unwrap()[0];
+        let program = device_abi::user_program_with_queues(include_str!("bursts.cu"), with_queues);
+        let kernel = gpu.load(&program, &["bursts"]).unwrap()[0];
         let (argument, stream) = (bytemuck::bytes_of(&args), self.rank.stream.unwrap());
         // SAFETY: the argument is the kernel's, and the stream is drained here.
         unsafe {
@@ -97,13 +97,13 @@ impl Volleys {
     }
 }
 
-impl Drop for Volleys {
+impl Drop for Bursts {
     fn drop(&mut self) {
         raw::destroy_device_comm(&self.rank.comm, &self.args.comm).unwrap();
     }
 }
 
-type Scenario = fn(&Seat);
+type Scenario = fn(&Setup);
 
 /// The jobs of the other back ends that need no engine to misbehave.
 const SHARED_SCENARIOS: [(&str, Scenario); 4] = [
@@ -114,30 +114,30 @@ const SHARED_SCENARIOS: [(&str, Scenario); 4] = [
 ];
 
 /// Strong signals, counters, fences and flushes must all wait for an engine that lags.
-fn all_is_ordered(seat: &Seat) {
-    let bench = Bench::new(seat.connect(), true);
+fn all_is_ordered(setup: &Setup) {
+    let bench = Bench::new(setup.connect(), true);
     bench.run("gin_puts", 2, 1027).and(bench.run("gin_signals", 2, 0)).unwrap();
 }
 
-fn a_large_put_goes_in_pieces(seat: &Seat) {
-    Volleys::new(seat.connect(), &with_signal(1, 1), (128 << 20) + 4099).run(1).unwrap();
+fn a_large_put_goes_in_pieces(setup: &Setup) {
+    Bursts::new(setup.connect(), &with_signal(1, 1), (128 << 20) + 4099).run(1).unwrap();
 }
 
-fn other_kernels_are_refused(seat: &Seat, back_end: &str) {
-    let outcome = Volleys::new(seat.connect(), &with_signal(1, 8), 100).run_compiled(false, 1);
+fn other_kernels_are_refused(setup: &Setup, back_end: &str) {
+    let outcome = Bursts::new(setup.connect(), &with_signal(1, 8), 100).run_compiled(false, 1);
     assert_fails(outcome, InvalidUsage, &[&format!("uses {back_end}, but lacks -DOXCCL_GIN_KERNEL_QUEUES=1")]);
 }
 
 const STALL: &str = "for its NIC or copy engine to end its puts or gets to rank 0";
 
 /// With no timeout. The rank aborts some ticks after its warning, and must not have failed by then.
-fn a_halted_engine_is_warned_of(seat: &Seat, halt: fn()) {
-    let mut config = seat.config();
+fn a_halted_engine_is_warned_of(setup: &Setup, halt: fn()) {
+    let mut config = setup.config();
     raw::settings_of(&mut config).warn_after = Duration::from_millis(100);
-    let comm = Communicator::new(&seat.id, 0, 1, config).unwrap();
-    let volleys = Volleys::new(comm.clone(), &with_signal(2, 8), 2048);
+    let comm = Communicator::new(&setup.id, 0, 1, config).unwrap();
+    let bursts = Bursts::new(comm.clone(), &with_signal(2, 8), 2048);
     halt();
-    let log = seat.folder.join("log");
+    let log = setup.folder.join("log");
     std::thread::scope(|scope| {
         scope.spawn(|| {
             let mut naps = std::iter::repeat_n(Duration::from_millis(10), 6000).map(std::thread::sleep);
@@ -146,7 +146,7 @@ fn a_halted_engine_is_warned_of(seat: &Seat, halt: fn()) {
             comm.check().unwrap();
             comm.abort();
         });
-        volleys.run(1).unwrap_err();
+        bursts.run(1).unwrap_err();
     });
 }
 
@@ -156,15 +156,15 @@ fn warned_once_of_the_stall(ending: &Ending) {
 }
 
 /// For one rank, whose set-up waits for nothing else. `halt` stops the engine.
-fn a_halted_engine_is_timed(seat: &Seat, halt: fn()) {
+fn a_halted_engine_is_timed(setup: &Setup, halt: fn()) {
     let with = |change: fn(&mut raw::Settings)| {
-        let mut config = seat.config();
+        let mut config = setup.config();
         change(raw::settings_of(&mut config));
         Communicator::new(&oxccl::UniqueId::new().unwrap(), 0, 1, config).unwrap()
     };
-    let volleys = Volleys::new(with(|it| it.timeout = Some(Duration::from_millis(200))), &with_signal(1, 8), 2048);
+    let bursts = Bursts::new(with(|it| it.timeout = Some(Duration::from_millis(200))), &with_signal(1, 8), 2048);
     halt();
-    assert_fails(volleys.run(1), Timeout, &[STALL]);
+    assert_fails(bursts.run(1), Timeout, &[STALL]);
 
     let impatient = with(|it| it.setup_timeout = Duration::from_secs(2));
     assert_fails(impatient.device_comm(&with_signal(1, 8)), System, &["a put and its signal took over 2s"]);

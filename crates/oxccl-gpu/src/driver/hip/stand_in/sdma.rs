@@ -18,19 +18,19 @@ use crate::driver::Address;
 /// How the engines differ from healthy ones, from their next packet on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[allow(missing_docs)]
-pub enum Temper {
+pub enum EngineFault {
     Healthy,
     Slow,
     Halted,
     LosesCopies,
 }
 
-static TEMPER: Mutex<Temper> = Mutex::new(Temper::Healthy);
+static FAULT: Mutex<EngineFault> = Mutex::new(EngineFault::Healthy);
 static COPIED_BYTES: AtomicU64 = AtomicU64::new(0);
 
 /// For all engines of this process.
-pub fn set_temper(temper: Temper) {
-    *TEMPER.lock() = temper;
+pub fn set_fault(fault: EngineFault) {
+    *FAULT.lock() = fault;
 }
 
 /// What all engines of this process have copied.
@@ -47,7 +47,7 @@ struct Buffer {
     is_mapped: bool,
 }
 
-struct Queue {
+struct EngineQueue {
     wanted: kfd_ioctl_create_queue_args,
     /// Known once the doorbells are mapped.
     doorbell: Option<Address>,
@@ -59,7 +59,7 @@ struct Queue {
 /// By their handles, which are their addresses.
 static BUFFERS: Mutex<BTreeMap<Address, Buffer>> = Mutex::new(BTreeMap::new());
 /// By their ids, which also number their doorbells.
-static RUNNING: Mutex<BTreeMap<u32, Queue>> = Mutex::new(BTreeMap::new());
+static RUNNING: Mutex<BTreeMap<u32, EngineQueue>> = Mutex::new(BTreeMap::new());
 
 pub(in super::super) const KFD: Kfd = Kfd {
     gpu_id: |bus_id| {
@@ -92,8 +92,9 @@ unsafe fn ioctl(request: u32, argument: *mut c_void) -> io::Result<()> {
         AMDKFD_IOC_MAP_MEMORY_TO_GPU | AMDKFD_IOC_UNMAP_MEMORY_FROM_GPU => {
             let (wanted, maps) =
                 (*argument.cast::<kfd_ioctl_map_memory_to_gpu_args>(), request == AMDKFD_IOC_MAP_MEMORY_TO_GPU);
-            let uses_it =
-                |it: &Queue| [it.wanted.ring_base_address, it.wanted.write_pointer_address].contains(&wanted.handle);
+            let uses_it = |it: &EngineQueue| {
+                [it.wanted.ring_base_address, it.wanted.write_pointer_address].contains(&wanted.handle)
+            };
             assert!(!RUNNING.lock().values().any(uses_it), "a queue has the buffer");
             let mut buffers = BUFFERS.lock();
             let buffer = buffers.get_mut(&wanted.handle).unwrap();
@@ -131,7 +132,7 @@ fn create_queue(wanted: &mut kfd_ioctl_create_queue_args) -> io::Result<()> {
     wanted.queue_id = (0..).find(|id| !running.contains_key(id)).unwrap();
     // The high bits are an offset for mmap.
     wanted.doorbell_offset = 3 << 62 | u64::from(gpu_id) << 46 | u64::from(8 * wanted.queue_id);
-    running.insert(wanted.queue_id, Queue { wanted: *wanted, doorbell: None, rung: 0, read: 0 });
+    running.insert(wanted.queue_id, EngineQueue { wanted: *wanted, doorbell: None, rung: 0, read: 0 });
     static ENGINES: Once = Once::new();
     ENGINES.call_once(|| {
         drop(std::thread::spawn(|| std::panic::catch_unwind(serve).unwrap_or_else(|_| std::process::abort())))
@@ -149,16 +150,16 @@ fn word(address: Address) -> &'static AtomicU64 {
 fn serve() {
     let mut idle_rounds = 0;
     loop {
-        let temper = *TEMPER.lock();
-        let busy_queues = RUNNING.lock().values_mut().filter_map(|queue| queue.step(temper)).count();
+        let fault = *FAULT.lock();
+        let busy_queues = RUNNING.lock().values_mut().filter_map(|queue| queue.step(fault)).count();
         idle_rounds = if busy_queues > 0 { 0 } else { (idle_rounds + 1).min(100) };
         std::thread::sleep(Duration::from_micros(20 * idle_rounds));
     }
 }
 
-impl Queue {
+impl EngineQueue {
     /// Gives nothing if it has no packet to run.
-    fn step(&mut self, temper: Temper) -> Option<()> {
+    fn step(&mut self, fault: EngineFault) -> Option<()> {
         let is_doorbells = |it: &kfd_ioctl_alloc_memory_of_gpu_args| it.flags & KFD_IOC_ALLOC_MEM_FLAGS_DOORBELL != 0;
         let find = || Some(mapped(self.wanted.gpu_id, is_doorbells)? + u64::from(8 * self.wanted.queue_id));
         self.doorbell = self.doorbell.or_else(find);
@@ -168,8 +169,8 @@ impl Queue {
             assert!(end - self.read < self.wanted.ring_size.into(), "the ring is overrun");
             self.rung = end;
         }
-        (self.read < self.rung && temper != Temper::Halted).then(|| {
-            self.run_packet(temper);
+        (self.read < self.rung && fault != EngineFault::Halted).then(|| {
+            self.run_packet(fault);
             word(self.wanted.read_pointer_address).store(self.read, Release);
         })
     }
@@ -193,9 +194,9 @@ impl Queue {
         start
     }
 
-    fn run_packet(&mut self, temper: Temper) {
+    fn run_packet(&mut self, fault: EngineFault) {
         let [header] = self.take();
-        if temper == Temper::Slow && header != 0 {
+        if fault == EngineFault::Slow && header != 0 {
             std::thread::sleep(Duration::from_micros(300));
         }
         // The operation is in the lowest byte, and the kind of an atomic in the highest 7 bits.
@@ -206,7 +207,7 @@ impl Queue {
                 let bytes = count as usize + 1;
                 assert!(bytes <= 128 << 20 && swaps == 0, "a copy has {bytes} bytes and parameters {swaps:#x}");
                 let (from, to) = (self.address(from_low, from_high, bytes), self.address(to_low, to_high, bytes));
-                if temper != Temper::LosesCopies {
+                if fault != EngineFault::LosesCopies {
                     // SAFETY: both ranges are mapped.
                     unsafe { (to as *mut u8).copy_from(from as *const u8, bytes) };
                     COPIED_BYTES.fetch_add(bytes as u64, Relaxed);

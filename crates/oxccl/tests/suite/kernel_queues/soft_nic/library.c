@@ -15,11 +15,11 @@ struct context {
 
 enum { PAGE = 4096, DOORBELL_STRIDE = 512, RECORD_OFFSET = 192 };
 static struct ibv_device device = {.transport_type = IBV_TRANSPORT_IB};
-static const char* _Atomic temper = "";
+static const char* _Atomic fault = "";
 
 // The text must last.
-void soft_nic_set_temper(const char* text) { temper = text; }
-bool is(const char* text) { return !strcmp(temper, text); }
+void soft_nic_set_fault(const char* text) { fault = text; }
+bool is(const char* text) { return !strcmp(fault, text); }
 
 struct ibv_device** ibv_get_device_list(int* count) {
   struct ibv_device** list = calloc(2, sizeof *list);

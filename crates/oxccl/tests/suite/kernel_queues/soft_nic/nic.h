@@ -49,8 +49,8 @@ static inline void unlock(pthread_mutex_t** mutex) { pthread_mutex_unlock(*mutex
 #define HOLD(mutex) \
   __attribute__((cleanup(unlock))) pthread_mutex_t* holding_##mutex = (pthread_mutex_lock(&mutex), &mutex)
 
-// Whether `soft_nic_set_temper` has made it differ from a healthy one in this way.
-bool is(const char* temper);
+// Whether `soft_nic_set_fault` has made it differ from a healthy one in this way.
+bool is(const char* fault);
 
 // memory.c: all of these need `state`.
 struct region* find_region(struct ibv_pd* pd, uint32_t key, uint64_t address, size_t bytes, unsigned access);

@@ -41,7 +41,7 @@ impl Arrivals {
     }
 }
 
-pub struct Leg {
+pub struct Subflow {
     pub connection: Box<dyn Connection>,
     pub path: Path,
     /// Names this end.
@@ -88,7 +88,7 @@ unsafe impl Target for Filter<'_> {
     }
 }
 
-impl Leg {
+impl Subflow {
     pub fn new(connection: Box<dyn Connection>, path: Path, port: String) -> Self {
         Self { connection, path, port, opened_at: Instant::now(), heard: Vec::new(), queued: VecDeque::new(), sent: 0 }
     }

@@ -31,7 +31,7 @@ pub struct Nic {
     pub rated_gb_s: Option<f64>,
 }
 
-pub struct Team<'a> {
+pub struct Members<'a> {
     pub world: &'a Communicator,
     pub ranks: Vec<Rank>,
     /// What `NCCL_NET` calls the transport between hosts.
@@ -53,7 +53,7 @@ pub fn gather<T: Serialize + DeserializeOwned>(comm: &Communicator, value: &T) -
     Ok(all.chunks(text.len()).map(serde_json::from_slice).collect::<Result<_, _>>()?)
 }
 
-impl<'a> Team<'a> {
+impl<'a> Members<'a> {
     pub fn new(world: &'a Communicator) -> Result<Self> {
         let (settings, gpu) = (Settings::get()?, raw::gpu_of(world).map(|gpu| gpu.info()));
         let (network, interfaces) = raw::network_of(world).unzip();

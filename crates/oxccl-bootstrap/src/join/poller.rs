@@ -10,12 +10,12 @@ use oxccl_os::{lock, with_signals_blocked};
 const PAUSE: Duration = Duration::from_millis(100);
 
 #[derive(Default)]
-pub(super) struct Patrol {
+pub(super) struct Poller {
     is_over: Mutex<bool>,
     ended: Condvar,
 }
 
-impl Patrol {
+impl Poller {
     pub fn goes_on(&self) -> bool {
         !*lock(&self.is_over)
     }
@@ -29,20 +29,20 @@ impl Patrol {
 }
 
 /// Runs `set_up`, and beside it `look` if it takes long.
-pub(super) fn patrolled<T>(look: impl FnOnce(&Patrol) + Send, set_up: impl FnOnce() -> T) -> T {
-    struct Ending<'a>(&'a Patrol);
+pub(super) fn with_poller<T>(look: impl FnOnce(&Poller) + Send, set_up: impl FnOnce() -> T) -> T {
+    struct Ending<'a>(&'a Poller);
     impl Drop for Ending<'_> {
         fn drop(&mut self) {
             *lock(&self.0.is_over) = true;
             self.0.ended.notify_all();
         }
     }
-    let patrol = &Patrol::default();
+    let poller = &Poller::default();
     thread::scope(|scope| {
-        let _ending = Ending(patrol);
+        let _ending = Ending(poller);
         spawn(scope, || {
-            if patrol.pause() {
-                look(patrol);
+            if poller.pause() {
+                look(poller);
             }
         });
         set_up()
@@ -51,5 +51,5 @@ pub(super) fn patrolled<T>(look: impl FnOnce(&Patrol) + Send, set_up: impl FnOnc
 
 /// Without the thread, the timeout ends a set-up that cannot finish.
 pub(super) fn spawn<'s>(scope: &'s Scope<'s, '_>, body: impl FnOnce() + Send + 's) {
-    let _ = with_signals_blocked(|| thread::Builder::new().name("oxccl-patrol".into()).spawn_scoped(scope, body));
+    let _ = with_signals_blocked(|| thread::Builder::new().name("oxccl-poller".into()).spawn_scoped(scope, body));
 }

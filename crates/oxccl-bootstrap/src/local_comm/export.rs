@@ -17,9 +17,9 @@ use serde::de::DeserializeOwned;
 
 use crate::local_socket::{Answer, LocalServer, ask};
 use crate::secret::Secret;
-use crate::{ControlBlock, Failure, Team, encode, name_ranks};
+use crate::{ControlBlock, Failure, LocalComm, encode, name_ranks};
 
-/// A rank's means to make exports, and to take those of its peers. No error here fails the team.
+/// A rank's means to make exports, and to take those of its peers. No error here fails the communicator.
 pub struct DescriptorExports {
     block: Arc<ControlBlock>,
     key: Secret,
@@ -33,12 +33,12 @@ pub struct DescriptorExports {
 
 impl DescriptorExports {
     /// With all ranks.
-    pub fn new(team: &Team) -> Result<Self, Failure> {
-        // Several teams can have one id, so the sockets' names must not follow from it.
-        let key = team.all_gather("agree on a key for exports", &Secret::generate()?)?[0];
-        let opened = team.share_memory("share the count of exports", 8 * team.size())?;
-        let taken = (0..team.size()).map(|_| AtomicU64::new(0)).collect();
-        Ok(Self { block: team.control_block().clone(), key, opened, taken, giving: Mutex::default() })
+    pub fn new(local: &LocalComm) -> Result<Self, Failure> {
+        // Several local communicators can have one id, so the sockets' names must not follow from it.
+        let key = local.all_gather("agree on a key for exports", &Secret::generate()?)?[0];
+        let opened = local.share_memory("share the count of exports", 8 * local.size())?;
+        let taken = (0..local.size()).map(|_| AtomicU64::new(0)).collect();
+        Ok(Self { block: local.control_block().clone(), key, opened, taken, giving: Mutex::default() })
     }
 
     /// Gives `note` and any `descriptor` to every peer, and returns each rank's answer, which is the default for this one.
@@ -141,11 +141,11 @@ mod tests {
     fn an_export_ends_with_an_answer_a_refusal_silence_or_a_departure() {
         let id = UniqueId::generate().unwrap();
         let join = move |rank| {
-            let team = Team::join(&id, rank, 2, JoinOptions::default()).unwrap();
-            (DescriptorExports::new(&team).unwrap(), team)
+            let local = LocalComm::join(&id, rank, 2, JoinOptions::default()).unwrap();
+            (DescriptorExports::new(&local).unwrap(), local)
         };
         let other = thread::spawn(move || join(1));
-        let ((giver, team), (taker, other_team)) = (join(0), other.join().unwrap());
+        let ((giver, local), (taker, other_local)) = (join(0), other.join().unwrap());
         let memory = SharedMemory::create(8).unwrap();
         memory.words()[0].store(40, Relaxed);
         let give = |note: u64, seconds| {
@@ -174,7 +174,7 @@ mod tests {
         taker.take(Duration::ZERO, |_, (), _| -> Result<(), _> { panic!("nothing was given") });
         assert!(!taker.has_news());
 
-        drop(other_team);
-        assert!(give(3, 60).unwrap_err().contains("left") && !team.control_block().has_failed());
+        drop(other_local);
+        assert!(give(3, 60).unwrap_err().contains("left") && !local.control_block().has_failed());
     }
 }

@@ -1,4 +1,4 @@
-// Small collectives, one-shot or two-shot, in packets. A block's whole share fits in its slots, and one thread takes a
+// Small collectives, one-shot or two-shot, in LL. A block's whole share fits in its slots, and one thread takes a
 // unit through every hop, so calls in place need no barrier.
 //
 // These calls last a few round trips to memory, and a few hundred instructions cost as much as one. Hence 32-bit
@@ -18,16 +18,16 @@ enum Buffers { kWholeUnits, kAnyUnits, kJoinedCalls };
 
 // A thread deals with `kBatch` ranks at once.
 template <Shape kShape, u32 kBatch, Buffers kBuffers>
-class PacketCollective {
+class LlCollective {
   static constexpr bool kIsJoined = kBuffers == kJoinedCalls;
   static constexpr bool kIsGeneral = kShape == kAnyShape;
   // A batch of one peer would leave a thread waiting for each unit in turn, so a pair's threads take several at once.
   static constexpr bool kIsPair = kBatch == 2;
   static constexpr u32 kPairUnits = kIsJoined ? 4 : 2;
 
-  const PacketArgs& route_;
+  const LlArgs& route_;
   const CollectiveArgs& args_;
-  const Team& team_;
+  const KernelComm& comm_;
   Channel channel_;
   // The block's share.
   u32 begin_, bytes_;
@@ -36,18 +36,18 @@ class PacketCollective {
   mutable u32 call_ = 0;
 
  public:
-  explicit OXCCL_INLINE PacketCollective(const PacketArgs& args)
+  explicit OXCCL_INLINE LlCollective(const LlArgs& args)
       : route_(args),
         args_(args.call),
-        team_(args.call.team),
-        channel_(team_, args_.fingerprint),
+        comm_(args.call.comm),
+        channel_(comm_, args_.fingerprint),
         begin_((blockIdx.x - (kIsJoined ? u32(args_.first_block) : 0)) * u32(args_.share_bytes)),
         bytes_(least(u32(args_.share_bytes), u32(args_.segment_bytes) - begin_)) {}
 
   // Data is taken before the headers are checked, to save a round trip. A mismatch still poisons the output.
   OXCCL_INLINE void run(bool may_admit) {
     constexpr u32 kFields = 1 + (kIsGeneral ? kScale : kFingerprint);
-    bool has_headers = index_from_last() < team_.ranks * kFields;
+    bool has_headers = index_from_last() < comm_.ranks * kFields;
     if (has_headers) {
       ok_ = channel_.open();
       channel_.send_headers<kFields>(kIsGeneral ? introduce(args_) : Introduction{args_.fingerprint}, ok_);
@@ -64,7 +64,7 @@ class PacketCollective {
       ok_ = ok_ && channel_.receive_headers<1 + kFingerprint>();
     }
     // Across PCIe only the threads with headers wait for a peer. Its packets follow its header closely.
-    if (team_.is_in_host_memory) ok_ = !__syncthreads_or(!ok_);
+    if (comm_.is_in_host_memory) ok_ = !__syncthreads_or(!ok_);
     // The last wave has heard from every counterpart, so a kernel that starts early cannot keep one out. That
     // saves half a microsecond in a graph, but costs more between eager launches, which count their blocks.
     if (!kIsGeneral && may_admit && index_from_last() < kWave) {
@@ -87,7 +87,7 @@ class PacketCollective {
   OXCCL_INLINE bool multicasts(u32 hop) const {
     return kHasMulticast && !kIsJoined && (hop || kShape != kTwoShot) && route_.multicast[hop];
   }
-  OXCCL_INLINE u32 batched_ranks() const { return kIsGeneral ? team_.ranks : 1; }
+  OXCCL_INLINE u32 batched_ranks() const { return kIsGeneral ? comm_.ranks : 1; }
   OXCCL_INLINE u32 piece_bytes() const { return is_two_shot() ? least(bytes_, args_.slot_bytes) : bytes_; }
 
   // The bytes from `at` to the end of the share. In two-shot, `at` is within the slice that `rank` owns.
@@ -121,10 +121,10 @@ class PacketCollective {
   }
 
   OXCCL_INLINE u64 read_own(u32 at) const {
-    return read(team_.rank, at, args_.input + (begin_ + at + route_.own_input), left(team_.rank, at));
+    return read(comm_.rank, at, args_.input + (begin_ + at + route_.own_input), left(comm_.rank, at));
   }
   OXCCL_INLINE void write_own(u32 at, u64 unit) const {
-    write(team_.rank, at, args_.output + (begin_ + at + route_.own_output), left(team_.rank, at), unit);
+    write(comm_.rank, at, args_.output + (begin_ + at + route_.own_output), left(comm_.rank, at), unit);
   }
 
   template <bool kIsOutput>
@@ -138,13 +138,13 @@ class PacketCollective {
     return (kIsOutput ? call.output : call.input) + (offset + (is_split ? rank * call.bytes : 0));
   }
 
-  // The packet for unit `at` from `sender`, in a rank's packet area.
+  // The packet for unit `at` from `sender`, in a rank's LL area.
   OXCCL_INLINE u32 place(u32 hop, u32 sender, u32 at) const {
-    return team_.headers_bytes + 2 * ((hop * team_.ranks + sender) * args_.slot_bytes + at);
+    return comm_.headers_bytes + 2 * ((hop * comm_.ranks + sender) * args_.slot_bytes + at);
   }
 
   OXCCL_INLINE void send() {
-    u32 rank = team_.rank, at = 8 * threadIdx.x;
+    u32 rank = comm_.rank, at = 8 * threadIdx.x;
     OXCCL_ROLLED do {
       u64 from = args_.input + (begin_ + at), own = 0;
       bool keeps_own = !reduces_or_relays() && route_.keeps_own;
@@ -172,12 +172,12 @@ class PacketCollective {
         if (!kIsJoined || at == 8 * threadIdx.x) ok_ &= channel_.open();
         if (!ok_) return;
         if (multicasts(0)) {
-          multicast_packet(channel_.packet_area(rank) + route_.multicast[0] + place(0, rank, at), units[0],
+          multicast_packet(channel_.ll_area(rank) + route_.multicast[0] + place(0, rank, at), units[0],
                            channel_.flag());
           break;
         }
-        u64 to = channel_.packet_area(first) + place(0, rank, at);
-        OXCCL_UNROLL for (u32 i = 0; i < kBatch; to += heap_gap_after(team_, first + i), i++) {
+        u64 to = channel_.ll_area(first) + place(0, rank, at);
+        OXCCL_UNROLL for (u32 i = 0; i < kBatch; to += heap_gap_after(comm_, first + i), i++) {
           if (batch >> i & 1) send_packet(to, units[i], channel_.flag());
         }
       }
@@ -187,7 +187,7 @@ class PacketCollective {
   }
 
   OXCCL_INLINE void send_to_peer() {
-    u32 rank = team_.rank, peer = rank ^ 1, row = 8 * blockDim.x, first = 8 * threadIdx.x;
+    u32 rank = comm_.rank, peer = rank ^ 1, row = 8 * blockDim.x, first = 8 * threadIdx.x;
     bool keeps_own = kShape == kConcatenation && route_.keeps_own, sends = route_.first_targets != 0;
     OXCCL_ROLLED do {
       u64 units[kPairUnits] = {}, own[kPairUnits] = {};
@@ -198,7 +198,7 @@ class PacketCollective {
       if (first < row) ok_ &= channel_.open();
       if (!ok_) return;
       OXCCL_UNROLL for (u32 i = 0, at = first; i < kPairUnits && at < bytes_; i++, at += row) {
-        if (sends) send_packet(channel_.packet_area(peer) + place(0, rank, at), units[i], channel_.flag());
+        if (sends) send_packet(channel_.ll_area(peer) + place(0, rank, at), units[i], channel_.flag());
         if (keeps_own) write_own(at, route_.input_step ? own[i] : sends ? units[i] : read_own(at));
       }
     }
@@ -206,17 +206,17 @@ class PacketCollective {
   }
 
   OXCCL_INLINE bool receive_from_peer() const {
-    u32 peer = team_.rank ^ 1, row = 8 * blockDim.x;
+    u32 peer = comm_.rank ^ 1, row = 8 * blockDim.x;
     if (!(kShape == kReduction ? route_.keeps_own : route_.delivered)) return true;
     OXCCL_ROLLED for (u32 first = 8 * threadIdx.x; first < bytes_; first += kPairUnits * row) {
-      u64 from = channel_.packet_area(team_.rank) + place(0, peer, 0), own[kPairUnits] = {};
+      u64 from = channel_.ll_area(comm_.rank) + place(0, peer, 0), own[kPairUnits] = {};
       Pack packets[kPairUnits] = {};
       OXCCL_UNROLL for (u32 i = 0, at = first; i < kPairUnits && at < bytes_; i++, at += row) {
         if (kShape == kReduction) own[i] = read_own(at);
         packets[i] = load_halves_relaxed(from + 2 * at);
       }
       OXCCL_UNROLL for (u32 i = 0, at = first; i < kPairUnits && at < bytes_; i++, at += row) {
-        if (!await_packet(team_, args_.fingerprint, peer, kData, from + 2 * at, channel_.flag(), packets[i]))
+        if (!await_packet(comm_, args_.fingerprint, peer, kData, from + 2 * at, channel_.flag(), packets[i]))
           return false;
         // The sum of two does not depend on their order.
         if (kShape == kReduction) write_own(at, plain_sum<2>(args_, {{own[i], unit_of(packets[i])}}));
@@ -232,7 +232,7 @@ class PacketCollective {
     u32 flag = channel_.flag();
     Pack packets[kBatch] = {};
     for (Spin spin = {};;) {
-      u64 from = channel_.packet_area(team_.rank) + place(hop, first, at);
+      u64 from = channel_.ll_area(comm_.rank) + place(hop, first, at);
       OXCCL_UNROLL for (u32 i = 0; i < kBatch; i++, from += 2 * args_.slot_bytes) {
         if (batch >> i & 1) packets[i] = load_halves_relaxed(from);
       }
@@ -240,7 +240,7 @@ class PacketCollective {
         if (has_arrived(packets[i], flag)) batch &= ~(1u << i);
       }
       if (batch == 0) break;
-      if (!spin.again(team_, args_.fingerprint, first + lowest_bit(batch), kData)) return false;
+      if (!spin.again(comm_, args_.fingerprint, first + lowest_bit(batch), kData)) return false;
     }
     OXCCL_UNROLL for (u32 i = 0; i < kBatch; i++) units.of[i] = unit_of(packets[i]);
     return true;
@@ -248,7 +248,7 @@ class PacketCollective {
 
   // Reduces this rank's piece, and passes the result on if it is a slice.
   OXCCL_INLINE bool combine() const {
-    u32 rank = team_.rank;
+    u32 rank = comm_.rank;
     if (!is_two_shot() && !route_.keeps_own) return true;
     OXCCL_ROLLED for (u32 at = 8 * threadIdx.x; at < piece_bytes() && left(rank, at) > 0; at += 8 * blockDim.x) {
       u64 own = sends(args_, rank) ? read_own(at) : 0;
@@ -277,12 +277,12 @@ class PacketCollective {
 
   OXCCL_INLINE void pass_on(u32 at, u64 unit) const {
     if (multicasts(1)) {
-      u64 to = channel_.packet_area(team_.rank) + route_.multicast[1] + place(1, team_.rank, at);
+      u64 to = channel_.ll_area(comm_.rank) + route_.multicast[1] + place(1, comm_.rank, at);
       return multicast_packet(to, unit, channel_.flag());
     }
     OXCCL_ROLLED for (u32 first = 0; first < batched_ranks(); first += kBatch) {
-      u64 to = channel_.packet_area(first) + place(1, team_.rank, at);
-      OXCCL_UNROLL for (u32 i = 0; i < kBatch; to += heap_gap_after(team_, first + i), i++) {
+      u64 to = channel_.ll_area(first) + place(1, comm_.rank, at);
+      OXCCL_UNROLL for (u32 i = 0; i < kBatch; to += heap_gap_after(comm_, first + i), i++) {
         if (batch_in(route_.second_targets, 2, first) >> i & 1) send_packet(to, unit, channel_.flag());
       }
     }
@@ -323,10 +323,10 @@ class PacketCollective {
 
 // A whole kernel.
 template <Shape kShape, u32 kBatch, Buffers kBuffers>
-OXCCL_INLINE void run_packet_call(const PacketArgs& args) {
-  start_block(args.call.team);
-  PacketCollective<kShape, kBatch, kBuffers>(args).run(!args.call.team.is_eager);
-  count_finished_block(args.call.team);
+OXCCL_INLINE void run_ll_call(const LlArgs& args) {
+  start_block(args.call.comm);
+  LlCollective<kShape, kBatch, kBuffers>(args).run(!args.call.comm.is_eager);
+  count_finished_block(args.call.comm);
 }
 
 }  // namespace oxccl

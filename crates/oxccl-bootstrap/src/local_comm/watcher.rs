@@ -16,7 +16,7 @@ const TICK: Duration = Duration::from_millis(20);
 
 pub(crate) type Callback = Box<dyn FnMut(&ControlBlock) + Send>;
 
-/// A rank's place in its team: taken on start, and left on drop.
+/// A rank's place in its local communicator: taken on start, and left on drop.
 pub(crate) struct Watcher {
     block: Arc<ControlBlock>,
     process: &'static Process,
@@ -25,7 +25,7 @@ pub(crate) struct Watcher {
 }
 
 impl Watcher {
-    /// Returns once the rank has joined. An error also fails the team.
+    /// Returns once the rank has joined. An error also fails the communicator.
     pub fn start(block: ControlBlock, process: &'static Process, member: &Member) -> Result<Self, Failure> {
         let mut watcher = Self { block: Arc::new(block), process, running: None };
         process.leave_at_exit(&watcher.block);
@@ -84,7 +84,7 @@ impl Drop for Watcher {
         self.process.forget(&self.block);
         if let Some((callbacks, thread)) = running {
             drop(callbacks);
-            // The callback may be the team's last owner.
+            // The callback may be the local communicator's last owner.
             if thread.thread().id() != thread::current().id() {
                 let _ = thread.join();
             }

@@ -7,7 +7,7 @@ use oxccl::Communicator;
 use oxccl_core::raw::driver::{Device, Graph};
 use oxccl_core::raw::{self, Stream};
 
-pub struct Place {
+pub struct Processor {
     gpu: Option<(Arc<dyn Device>, Stream)>,
 }
 
@@ -18,7 +18,7 @@ pub struct Recording<'a> {
     graph: Graph,
 }
 
-impl Place {
+impl Processor {
     pub fn of(comm: &Communicator) -> Result<Self> {
         let gpu = raw::gpu_of(comm).map(|gpu| gpu.create_stream().map(|stream| (gpu.clone(), stream)));
         Ok(Self { gpu: gpu.transpose()? })
@@ -83,7 +83,7 @@ impl Place {
     }
 }
 
-impl Drop for Place {
+impl Drop for Processor {
     fn drop(&mut self) {
         if let Some((gpu, stream)) = &self.gpu {
             // SAFETY: the stream is this value's own, and recordings borrow it.

@@ -1,4 +1,4 @@
-//! A team's small collectives for agreeing and for sharing memory.
+//! A local communicator's small collectives for agreeing and for sharing memory.
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::{io, iter};
@@ -12,13 +12,14 @@ use crate::control_block::layout::OUTBOX_BYTES;
 use crate::local_socket::{Answer, LocalServer, ask, keep_trying};
 use crate::secret::Secret;
 use crate::step::{MAX_VALUE, check_label, decode_value, encode_value, title_of};
-use crate::{ControlBlock, Failure, FailureKind, Team, encode};
+use crate::{ControlBlock, Failure, FailureKind, LocalComm, encode};
 
 const _: () = assert!(MAX_VALUE + 384 <= OUTBOX_BYTES, "a label and a description of the operation must fit too");
 
 /// Every rank makes these calls in the same order, with the same `step` label of at most 256 bytes. They sleep while
-/// they wait, and show a long wait on the control block. Any error fails the team, so that no rank is left waiting.
-impl Team {
+/// they wait, and show a long wait on the control block. Any error fails the communicator, so that no rank is left
+/// waiting.
+impl LocalComm {
     /// Every rank's `value`, in rank order. A value takes up to 2 KiB in `postcard`'s encoding.
     pub fn all_gather<T: Serialize + DeserializeOwned>(&self, step: &str, value: &T) -> Result<Vec<T>, Failure> {
         self.collective(step, "all-gather", |step| step.gather(value))
@@ -46,7 +47,7 @@ impl Team {
     }
 
     /// Calls `each` with the descriptor of every other rank that gives one, in rank order. It succeeds only if `each`
-    /// did on all ranks. `each` must not call the team's collectives.
+    /// did on all ranks. `each` must not call the local communicator's collectives.
     pub fn share_descriptors(
         &self,
         step: &str,
@@ -80,7 +81,7 @@ impl Team {
         if let Some(failure) = block.failure() {
             return Err(failure);
         }
-        let mut step = Step { team: self, block, title: title_of(label, operation), round: &mut round };
+        let mut step = Step { local: self, block, title: title_of(label, operation), round: &mut round };
         let outcome = check_label("step label", label).and_then(|()| body(&mut step));
         outcome.map_err(|failure| block.fail_during(&step.title, failure))
     }
@@ -88,7 +89,7 @@ impl Team {
 
 /// A collective in progress.
 struct Step<'a> {
-    team: &'a Team,
+    local: &'a LocalComm,
     block: &'a ControlBlock,
     title: String,
     round: &'a mut u64,
@@ -96,15 +97,15 @@ struct Step<'a> {
 
 impl Step<'_> {
     fn describe(&self, rank: usize) -> String {
-        self.team.members()[rank].describe(self.team.world_rank(rank))
+        self.local.members()[rank].describe(self.local.world_rank(rank))
     }
 
     fn gather<T: Serialize + DeserializeOwned>(&mut self, value: &T) -> Result<Vec<T>, Failure> {
         let value = encode_value(value)?;
         *self.round = self.round.wrapping_add(1);
         let mine = [encode(&self.title), value].concat();
-        let posts = match self.team.control_plane() {
-            Some(plane) => plane.exchange_among(&self.team.world_ranks, &self.title, *self.round, &mine)?,
+        let posts = match self.local.control_plane() {
+            Some(plane) => plane.exchange_among(&self.local.world_ranks, &self.title, *self.round, &mine)?,
             None => self.block.exchange(&self.title, *self.round, &mine)?,
         };
         let posts: Vec<(&str, &[u8])> =
@@ -113,10 +114,10 @@ impl Step<'_> {
         if let Some(rank) = posts.iter().position(|(title, _)| *title != posts[0].0) {
             let [first, other] = [0, rank].map(|rank| format!("{} is in {}", self.describe(rank), posts[rank].0));
             let message = format!("ranks are in different steps: {first}, but {other}");
-            return Err(Failure::new(FailureKind::InvalidUsage, vec![self.team.world_rank(rank)], message));
+            return Err(Failure::new(FailureKind::InvalidUsage, vec![self.local.world_rank(rank)], message));
         }
         let decode = |(rank, (_, value)): (usize, &(&str, &[u8]))| {
-            decode_value(value, &self.title, self.team.world_rank(rank), || self.describe(rank))
+            decode_value(value, &self.title, self.local.world_rank(rank), || self.describe(rank))
         };
         posts.iter().enumerate().map(decode).collect()
     }
@@ -128,7 +129,7 @@ impl Step<'_> {
         mine: Option<BorrowedFd<'_>>,
         mut each: impl FnMut(usize, OwnedFd) -> Result<(), Failure>,
     ) -> Result<(), Failure> {
-        assert!(!self.team.is_rack(), "no descriptor leaves its host");
+        assert!(!self.local.is_rack(), "no descriptor leaves its host");
         let secret = mine.map(|_| Secret::generate()).transpose()?;
         let open = |secret| LocalServer::open(secret)?.ok_or_else(|| io::Error::from(io::ErrorKind::AddrInUse));
         let mut server = secret.map(open).transpose()?;

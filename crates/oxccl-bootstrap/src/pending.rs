@@ -14,11 +14,11 @@ use crate::control_block::layout::{age_of, monotonic_nanos};
 use crate::secret::Secret;
 use crate::{Label, MAX_RANKS, Member, encode};
 
-/// The name by which notices are found under /proc. Raise the version with any change to [`Pending`].
+/// The name by which these files are found under /proc. Raise the version with any change to [`Pending`].
 pub(crate) const FILE_NAME: &str = "oxccl-set-up-1";
 /// Most set-ups are over by then, and so make no file.
 const SHOWN_AFTER: Duration = Duration::from_millis(200);
-/// A notice must never take a descriptor that set-up needs.
+/// Such a file must never take a descriptor that set-up needs.
 const SPARE_DESCRIPTORS: u64 = 32;
 
 /// What one party to a set-up waits for.
@@ -44,20 +44,20 @@ impl Pending {
 }
 
 /// It is shown until it is dropped. Set-up goes on without it if it cannot be made.
-pub struct Notice {
+pub struct PendingFile {
     pending: RefCell<Pending>,
     file: OnceCell<Option<File>>,
 }
 
-impl Notice {
+impl PendingFile {
     /// Shows at once that `waiter` waits for `missing` in something that comes before a set-up, on behalf of the
     /// communicator `name` with `size` ranks.
     pub fn of_wait(name: String, size: usize, label: Label, [waiter, missing]: [(usize, Member); 2]) -> Self {
         let since = monotonic_nanos() - SHOWN_AFTER.as_nanos() as u64;
         let (key, waiter, missing) = (format!("{} {since}", waiter.1.process), Some(waiter), vec![missing]);
-        let notice = Self::new(Pending { key, name, size, waiter, label: Some(label), missing, since });
-        notice.keep_up();
-        notice
+        let pending_file = Self::new(Pending { key, name, size, waiter, label: Some(label), missing, since });
+        pending_file.keep_up();
+        pending_file
     }
 
     pub(crate) fn new(pending: Pending) -> Self {
@@ -90,7 +90,7 @@ impl Notice {
     }
 }
 
-impl Drop for Notice {
+impl Drop for PendingFile {
     /// A child that was forked meanwhile still has the file open.
     fn drop(&mut self) {
         self.file.get().into_iter().flatten().for_each(|file| drop(file.set_len(0)));

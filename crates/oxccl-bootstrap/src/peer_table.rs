@@ -34,12 +34,12 @@ impl Endpoint {
 
 /// Every rank, in order.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Roster {
+pub(crate) struct PeerTable {
     pub members: Vec<Member>,
     pub endpoints: Vec<Endpoint>,
 }
 
-impl Roster {
+impl PeerTable {
     /// The most that one rank adds to the encoding.
     pub const BYTES_FOR_A_RANK: usize = 256;
 

@@ -1,4 +1,4 @@
-//! Drops values in a lull: a moment when none of this process's calls is unfinished on a GPU.
+//! Drops values when the process is idle: when none of this process's calls is unfinished on a GPU.
 //!
 //! Closing another process's allocation waits for all running kernels, and holds up every launch meanwhile. A kernel
 //! that waited for one of those launches would never end.
@@ -18,12 +18,12 @@ const PAUSE: Duration = Duration::from_millis(5);
 
 /// Every engine that may still have calls, which its graphs outlive.
 static ENGINES: Mutex<Vec<(Weak<Resources>, Weak<Enqueued>)>> = Mutex::new(Vec::new());
-/// What awaits a lull, while there is a thread for that.
+/// What awaits an idle moment, while there is a thread for that.
 static WAITING: Mutex<Option<Vec<Box<dyn Send>>>> = Mutex::new(None);
 
 impl Engine {
-    /// From now on, there is no lull while it has unfinished calls.
-    pub(crate) fn count_for_lulls(&self) {
+    /// From now on, the process is not idle while it has unfinished calls.
+    pub(crate) fn count_for_idleness(&self) {
         self.keep_for_graphs(Box::new(self.order.enqueued.clone()));
         let mut engines = ENGINES.lock();
         engines.retain(|(resources, _)| resources.strong_count() > 0);
@@ -32,7 +32,7 @@ impl Engine {
 }
 
 /// It waits for nothing. Without a thread, the value leaks.
-pub fn drop_in_lull(value: Box<dyn Send>) {
+pub fn drop_when_idle(value: Box<dyn Send>) {
     let mut waiting = WAITING.lock();
     watch_for_exit();
     if waiting.is_some() || oxccl_os::spawn("oxccl-closer", run).is_ok() {
@@ -52,15 +52,15 @@ fn run() {
     while let Some(value) = next() {
         let mut value = Some(value);
         // While one GPU cannot answer, another may have kernels that wait.
-        while unless_exiting(|| in_lull(|| value = None)) != Ok(true) {
+        while unless_exiting(|| if_idle(|| value = None)) != Ok(true) {
             std::thread::sleep(PAUSE);
         }
     }
 }
 
-/// Does `work` if there is a lull, and says whether there was. Eager calls are held off meanwhile. Replays cannot be,
+/// Does `work` if the process is idle, and says whether it was. Eager calls are held off meanwhile. Replays cannot be,
 /// so they are looked for last.
-fn in_lull(work: impl FnOnce()) -> Result<bool> {
+fn if_idle(work: impl FnOnce()) -> Result<bool> {
     let upgrade = |(resources, enqueued): &(Weak<_>, Weak<_>)| resources.upgrade().zip(enqueued.upgrade());
     let engines: Vec<(Arc<Resources>, Arc<Enqueued>)> = ENGINES.lock().iter().filter_map(upgrade).collect();
     let mut finished = Vec::new();

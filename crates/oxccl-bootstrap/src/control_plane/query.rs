@@ -13,7 +13,7 @@ pub(crate) const UNKNOWN: u64 = 0;
 
 /// What the ranks that answered were doing in one collective.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Attendance {
+pub struct Arrivals {
     /// The ranks that have not reached it, or are stopped.
     pub missing: Vec<usize>,
     /// Ranks and their calls, where those are known.
@@ -23,7 +23,7 @@ pub struct Attendance {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Census {
+pub(crate) struct Query {
     pub sequence: Sequence,
     pub number: u64,
     /// The lowest of the ranks that asked before they had heard of it.
@@ -32,7 +32,7 @@ pub(crate) struct Census {
     sides: BTreeMap<u64, Vec<u8>>,
 }
 
-impl Census {
+impl Query {
     pub fn new(sequence: Sequence, number: u64, speaker: usize) -> Self {
         Self { sequence, number, speaker, sides: BTreeMap::new() }
     }
@@ -73,11 +73,11 @@ impl Census {
         }
     }
 
-    pub fn attendance(&self, rank: usize, size: usize) -> Attendance {
+    pub fn arrivals(&self, rank: usize, size: usize) -> Arrivals {
         let known = self.sides.iter().filter(|&(&call, _)| call != UNKNOWN);
         let calls = known
             .flat_map(|(&call, bits)| (0..size).filter(|&rank| Self::has(bits, rank)).map(move |rank| (rank, call)));
         let missing = (0..size).filter(|&rank| !self.counts(rank)).collect();
-        Attendance { missing, calls: calls.collect(), is_speaker: self.speaker == rank }
+        Arrivals { missing, calls: calls.collect(), is_speaker: self.speaker == rank }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use oxccl_bootstrap::{ControlPlane, Failure, FailureKind, Team};
+use oxccl_bootstrap::{ControlPlane, Failure, FailureKind, LocalComm};
 use oxccl_gpu::Engine;
 use oxccl_gpu::driver::Device;
 use oxccl_plan::{Collective, HostLayout};
@@ -18,38 +18,38 @@ type Described = (Machine, Vec<GpuId>);
 
 /// With all ranks. Gives the layout that calls on the GPU are planned over too, in which a rack counts as one host.
 pub fn connect_gpu(
-    team: &mut Team,
+    local: &mut LocalComm,
     health: &Health,
     device: &Arc<dyn Device>,
     hosts: &HostLayout,
     config: &Config,
 ) -> Result<(Engine, HostLayout), Failure> {
     let (settings, rank) = (&config.settings, health.rank_table.rank);
-    let bus_ids = team.all_gather("locate GPUs", &device.info().bus_id)?;
+    let bus_ids = local.all_gather("locate GPUs", &device.info().bus_id)?;
     let bus_ids = Vec::from_iter(bus_ids.iter().map(String::as_str));
     let describe = || match config.machine.as_deref() {
         Some(machine) => Ok((machine.clone(), machine.gpu_ids().into_iter().cycle().take(bus_ids.len()).collect())),
         None => machine(&bus_ids, settings, rank),
     };
-    let machine = (team.rank() == 0).then(describe).transpose()?;
+    let machine = (local.rank() == 0).then(describe).transpose()?;
 
     if let Some(control_plane) = &health.control_plane
         && let Some(racks) = find_racks(control_plane, &**device, hosts, machine.as_ref(), settings)?
     {
         let members = racks.members(racks.host_of(rank));
-        let rack = (members.len() > team.size()).then(|| team.across_hosts(control_plane, members));
+        let rack = (members.len() > local.size()).then(|| local.across_hosts(control_plane, members));
         let model = match (&rack, &machine) {
             (Some(_), Some((machine, gpus))) => Some(machine.rack(gpus, members.len())),
             _ => machine.clone(),
         };
-        let attempt = Engine::connect(device, rack.as_ref().unwrap_or(team), &options(settings, &racks, model))?;
+        let attempt = Engine::connect(device, rack.as_ref().unwrap_or(local), &options(settings, &racks, model))?;
         // One rack without its fabric would hold up all, so the others gain little by keeping theirs.
         let complaints = control_plane.all_gather("try the fabric", &attempt.as_ref().err().cloned())?;
         match complaints.into_iter().flatten().next().map_or(attempt, Err) {
             Ok(engine) => {
                 if let Some(rack) = rack {
                     health.rack.get_or_init(|| members.to_vec());
-                    team.set_rack(rack);
+                    local.set_rack(rack);
                 }
                 return Ok((engine, racks));
             }
@@ -60,7 +60,7 @@ pub fn connect_gpu(
             Err(_) => {}
         }
     }
-    let engine = Engine::connect(device, team, &options(settings, hosts, machine))?;
+    let engine = Engine::connect(device, local, &options(settings, hosts, machine))?;
     Ok((engine.expect("a host's ranks fall back on its memory"), hosts.clone()))
 }
 

@@ -1,4 +1,4 @@
-// The kernel of `Volleys` in mod.rs.
+// The kernel of `Bursts` in mod.rs.
 #define OXCCL_THREADS 64
 #include <nccl_device.h>
 
@@ -10,7 +10,7 @@ struct Args {
 
 // The window has the source, and then a place for each context and sender. In each round, every context puts to every
 // rank with a signal.
-OXCCL_KERNEL(volleys, Args) {
+OXCCL_KERNEL(bursts, Args) {
   const ncclDevComm& comm = args.comm;
   const ncclTeam world = ncclTeamWorld(comm);
   const ncclCoopCta block;

@@ -11,14 +11,14 @@ use rustix::event::PollFlags;
 use crate::secret::Secret;
 use crate::{Failure, PATIENCE, encode};
 
-pub(super) struct Beacon(String);
+pub(super) struct Marker(String);
 
-/// A beacon that ranks can see.
+/// A marker that ranks can see.
 pub(super) struct Bound(Listener);
 
-impl Beacon {
+impl Marker {
     pub fn of(secret: &Secret) -> Self {
-        Self(format!("oxccl-{}", secret.derive("beacon", &[]).public_name()))
+        Self(format!("oxccl-{}", secret.derive("marker", &[]).public_name()))
     }
 
     /// `None` if it is bound already.
@@ -27,7 +27,7 @@ impl Beacon {
     }
 
     fn look(&self) -> Option<Connection> {
-        Connection::connect(&self.0).ok().flatten().filter(|beacon| beacon.is_same_user().unwrap_or(false))
+        Connection::connect(&self.0).ok().flatten().filter(|marker| marker.is_same_user().unwrap_or(false))
     }
 
     pub fn is_bound(&self) -> bool {
@@ -36,10 +36,10 @@ impl Beacon {
 
     /// The root's addresses, if it is bound.
     pub fn read(&self, go_on: &impl Fn() -> Result<(), Failure>) -> Result<Option<Vec<SocketAddr>>, Failure> {
-        let Some(beacon) = self.look() else { return Ok(None) };
+        let Some(marker) = self.look() else { return Ok(None) };
         loop {
-            sleep_on([(beacon.as_fd(), PollFlags::IN)], Some(PATIENCE));
-            match beacon.receive()? {
+            sleep_on([(marker.as_fd(), PollFlags::IN)], Some(PATIENCE));
+            match marker.receive()? {
                 Received::Packet(packet, _) => return Ok(postcard::from_bytes(&packet).ok()),
                 Received::Closed => return Ok(None),
                 Received::NothingYet => go_on()?,

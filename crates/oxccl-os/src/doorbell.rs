@@ -9,10 +9,10 @@ use crate::{Alarm, while_trying};
 
 /// An eventfd: readable from when it is rung until it is cleared.
 #[derive(Debug)]
-pub struct Bell(OwnedFd);
+pub struct Doorbell(OwnedFd);
 
-impl Bell {
-    /// A bell that has not rung.
+impl Doorbell {
+    /// A doorbell that has not rung.
     pub fn new() -> io::Result<Self> {
         eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK).map(Self).map_err(while_trying("make an eventfd"))
     }
@@ -34,7 +34,7 @@ impl Bell {
     }
 }
 
-impl AsFd for Bell {
+impl AsFd for Doorbell {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.0.as_fd()
     }

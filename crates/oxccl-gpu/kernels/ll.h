@@ -27,10 +27,10 @@ OXCCL_INLINE bool has_arrived(Pack packet, u32 flag) { return packet.low >> 32 =
 OXCCL_INLINE u64 unit_of(Pack packet) { return packet.high << 32 | u32(packet.low); }
 
 // Polls until `packet`, a first reading of `address`, holds the flag. False if the wait failed.
-OXCCL_INLINE bool await_packet(const Team& team, u64 call, u32 peer, Awaited awaited, u64 address, u32 flag,
+OXCCL_INLINE bool await_packet(const KernelComm& comm, u64 call, u32 peer, Awaited awaited, u64 address, u32 flag,
                                Pack& packet) {
   for (Spin spin = {}; !has_arrived(packet, flag); packet = load_halves_relaxed(address)) {
-    if (!spin.again(team, call, peer, awaited)) return false;
+    if (!spin.again(comm, call, peer, awaited)) return false;
   }
   return true;
 }
