@@ -17,21 +17,17 @@ OXCCL_INLINE bool has_backlog() { return kMayTransfer && backlog; }
 // By the whole block: one step of all transfers. False if the block has failed. `is_new_wait` says that the block has
 // got further with a collective since the last step.
 OXCCL_COLD bool serve_transfers(bool is_new_wait) {
-  __shared__ Queue queues[2 * kMaxRanks];
   const TransferList& local = group().local;
-  u32 before = backlog, own = queue_of_thread();
+  u32 before = backlog;
   bool ok = true, has_local = false, has_remote = false;
   if (before & kLocal) {
-    Queue queue = {};
     if (before & kUnopened) {
-      queue.open(group_comm, group_at<u32>(local.starts), local.queues, group_at<Transfer>(local.transfers));
-    } else if (own < local.queues) {
-      queue = queues[own];
-      if (is_new_wait) queue.restart_wait();
+      open_queues(group_comm, group_at<u32>(local.starts), local.queues, group_at<Transfer>(local.transfers));
+    } else if (is_new_wait) {
+      restart_waits(local.queues);
     }
-    if (!step_transfers(group_comm, queue, local.queues, ok) || __syncthreads_or(!ok)) return false;
-    if (own < local.queues) queues[own] = queue;
-    has_local = __syncthreads_or(!queue.is_done());
+    if (!step_transfers(group_comm, local.queues, ok) || __syncthreads_or(!ok)) return false;
+    has_local = __syncthreads_or(has_work(local.queues));
   }
   if constexpr (kMaySpanHosts) {
     if (before & kRemote && !step_remote_transfers(before & kUnopened, has_remote)) return false;

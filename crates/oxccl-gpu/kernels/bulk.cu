@@ -4,7 +4,6 @@
 using namespace oxccl;
 
 OXCCL_KERNEL(oxccl_bulk, CollectiveArgs) {
-  start_block(args.comm);
   run_bulk_collective<true>(args, true);
   count_finished_block(args.comm);
 }

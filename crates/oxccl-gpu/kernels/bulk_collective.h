@@ -7,21 +7,24 @@
 namespace oxccl {
 
 // Without `may_admit`, the block has more to wait for, so the next kernel must not start early. `kIsAlone` is
-// false for a part of a group.
+// false for a part of a group; otherwise this starts the block.
 template <bool kIsAlone>
 OXCCL_INLINE void run_bulk_collective(const CollectiveArgs& args, bool may_admit) {
   __shared__ Step step;
   const KernelComm& comm = args.comm;
   u32 distance = index_from_last();
   bool describes = distance < comm.ranks;
-  Channel channel(comm, args.fingerprint);
-  bool ok = channel.open();
-  Introduction own = introduce(args);
+  Offer own = {args.can_share != 0, args.input_views, args.input_offset, args.output_views, args.output_offset};
   if (args.can_share == kSharesOnceMapped) {
     u64 views = threadIdx.x == 0 ? own.input_views : threadIdx.x == 1 ? own.output_views : 0;
     own.can_share = !__syncthreads_or(views && !own_view(comm, views));
   }
-  channel.send_headers<kHeaderFields>(own, ok);
+  offer_buffers(comm, own);
+  // Those trips to memory have overlapped the end of the previous kernel.
+  if (kIsAlone) start_block(comm);
+  Channel channel(comm, args.fingerprint);
+  bool ok = channel.open();
+  channel.send_headers<kHeaderFields>(ok, scale_of(args));
 
   // A rank that needs staging knows the outcome already, and sends its first chunk before it reads the headers.
   bool zero_copy = own.can_share;
@@ -54,12 +57,7 @@ OXCCL_INLINE void run_bulk_collective(const CollectiveArgs& args, bool may_admit
   }
 
   if (may_admit) admit_next_kernel();
-  if (zero_copy && comm.ranks > 1) {
-    channel.signal();
-    if (__syncthreads_or(!channel.await_signals())) return give_up(true);
-    // A peer that gave up after its signal may have poisoned a buffer while it was being read.
-    if (__syncthreads_or(threadIdx.x == 0 && has_failed(comm))) return give_up(true);
-  }
+  if (zero_copy && __syncthreads_or(!(channel.signal_unless_failed() && channel.await_signals()))) return give_up(true);
   channel.close();
 }
 

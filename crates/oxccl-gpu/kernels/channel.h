@@ -40,10 +40,8 @@ OXCCL_INLINE void announce_start(const KernelComm& comm, u64 call, u64 number) {
   send_packet(comm.device_status + kStatusStarted, call, flag_of(number));
 }
 
-// What a rank says of itself.
-struct Introduction {
-  u64 fingerprint;
-  u64 scale;
+// The buffers that a rank offers for zero-copy.
+struct Offer {
   bool can_share;
   // For each buffer: a table of where every rank sees this rank's window, or zero; and the offset in that window.
   u64 input_views, input_offset, output_views, output_offset;
@@ -56,6 +54,20 @@ OXCCL_INLINE u64 own_view(const KernelComm& comm, u64 views) {
   if (load_acquire(comm.device_status + kStatusReplay) != kReplayChecked) return 0;
   // The check may have emptied the row.
   return load_acquire(views + 8 * comm.rank) & ~u64(kViewNeedsCheck);
+}
+
+// By the whole block, ahead of headers with all their fields. It reads only what the host writes.
+OXCCL_INLINE void offer_buffers(const KernelComm& comm, const Offer& own) {
+  OXCCL_ROLLED for (u32 i = index_from_last(); i < comm.ranks * kHeaderFields; i += blockDim.x) {
+    const u32 peer = i / kHeaderFields, field = i % kHeaderFields;
+    if (field < kInputAddress) continue;
+    const u64 views = field == kInputAddress ? own.input_views : own.output_views;
+    const u64 offset = field == kInputAddress ? own.input_offset : own.output_offset;
+    // The thread that sends this field takes it from here, and later puts the peer's in its place.
+    headers[peer][field] = !own.can_share               ? kNeedsStaging
+                           : views && peer != comm.rank ? load<u64>(views + 8 * peer) + offset
+                                                        : kNotShared;
+  }
 }
 
 // Each thread holds a copy. Where a method returns false its thread has failed, and the block must agree on that.
@@ -96,15 +108,10 @@ class Channel {
 
   // The kernels before this one are complete, so their writes need no fence ahead of the addresses.
   template <u32 kFields>
-  OXCCL_INLINE void send_headers(const Introduction& own, bool is_healthy) const {
+  OXCCL_INLINE void send_headers(bool is_healthy, u64 scale = 0) const {
     OXCCL_ROLLED for (u32 i = index_from_last(); i < comm_.ranks * kFields; i += blockDim.x) {
       u32 peer = i / kFields, field = i % kFields;
-      u64 value = field == kFingerprint ? own.fingerprint : field == kScale ? own.scale : kNeedsStaging;
-      if (field >= kInputAddress && own.can_share) {
-        u64 views = field == kInputAddress ? own.input_views : own.output_views;
-        u64 offset = field == kInputAddress ? own.input_offset : own.output_offset;
-        value = views && peer != comm_.rank ? load<u64>(views + 8 * peer) + offset : kNotShared;
-      }
+      u64 value = field == kFingerprint ? call_ : field == kScale ? scale : headers[peer][field];
       if (peer == comm_.rank) {
         headers[peer][field] = value;
         if (blockIdx.x == 0 && field == kFingerprint) store_relaxed(comm_.state + kStateCurrentCall, number_);
@@ -153,6 +160,17 @@ class Channel {
   OXCCL_INLINE void signal() {
     step_++;
     if (is_signaller()) store_release(channel_area(comm_, threadIdx.x) + kSignalBytes * comm_.rank, step_);
+  }
+
+  // As `signal`, for a block that has read its peers' buffers. A peer that gave up may have poisoned one meanwhile, and
+  // then nothing is sent. Every value that was read has been stored by now, so the look at the flag follows the reads.
+  OXCCL_INLINE bool signal_unless_failed() {
+    step_++;
+    if (!is_signaller()) return true;
+    const bool is_healthy = !has_failed(comm_);
+    fence_release();
+    if (is_healthy) store_relaxed(channel_area(comm_, threadIdx.x) + kSignalBytes * comm_.rank, step_);
+    return is_healthy;
   }
 
   // Waits for every peer's matching signal. A barrier of the block follows it.

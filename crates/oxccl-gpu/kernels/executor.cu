@@ -40,7 +40,11 @@ class TaskRun {
  private:
   OXCCL_INLINE bool open(bool is_first) {
     bool ok = channel_.open();
-    if (index_from_last() < group_comm.ranks * kHeaderFields) channel_.send_headers<kHeaderFields>(introduce(), ok);
+    if (index_from_last() < group_comm.ranks * kHeaderFields) {
+      offer_buffers(group_comm, {bucket_.can_share != 0, bucket_.views[0], bucket_.offsets[0], bucket_.views[1],
+                                 bucket_.offsets[1]});
+      channel_.send_headers<kHeaderFields>(ok, scale_of(bucket_));
+    }
     if (is_first && spans_hosts() && blockIdx.x == 0 && threadIdx.x == 0)
       announce_start(group_comm, group().fingerprint, call_number(group_comm, channel_.number()));
     // This is the thread that has opened the port channel.
@@ -66,12 +70,6 @@ class TaskRun {
 
   OXCCL_INLINE u64 begin_of(u32 chunk_number) const {
     return task_.begin + u64(chunk_number) * bucket_.chunk_pieces * task_.piece_bytes[is_zero_copy_];
-  }
-
-  OXCCL_INLINE Introduction introduce() const {
-    u64 scale = bucket_.scale_bytes ? load_unit(bucket_.scale, bucket_.scale_bytes) : bucket_.scale;
-    return {group().fingerprint, scale, bucket_.can_share != 0, bucket_.views[0], bucket_.offsets[0], bucket_.views[1],
-            bucket_.offsets[1]};
   }
 
   OXCCL_INLINE bool receive_headers() {

@@ -42,7 +42,7 @@ class ExpertBlock {
     number_ = load<u32>(args_.numbers + 4 * blockIdx.x) + 1;
     bool is_healthy = channel_.open();
     if (!args_.receives) return is_healthy;
-    channel_.send_headers<1 + kFingerprint>(Introduction{args_.fingerprint}, is_healthy);
+    channel_.send_headers<1 + kFingerprint>(is_healthy);
     if (args_.ring && blockIdx.x == 0 && threadIdx.x == 0) {
       announce_start(comm_, args_.fingerprint, call_number(comm_, channel_.number()));
     }

@@ -1,7 +1,7 @@
 // Reductions of any type under any operator, at any alignment.
 //
 // The operator is a branch that a lane takes once for 16 wide words: a pack of 8-bit elements, two of 16-bit ones, or
-// else four.
+// else four. A tile has that many rows, and a wave loads four rows at once, from as many sources as that takes.
 #pragma once
 
 #include "accumulator.h"
@@ -11,90 +11,124 @@ namespace oxccl {
 
 constexpr u32 kFoldedRows = 4;
 
+// One lane's part of four rows, or of the wide words of a tile.
 struct FoldedRows {
-  Pack of[kFoldedRows];
+  u64 units[2 * kFoldedRows];
 };
 
-// By one wave.
-OXCCL_COLD FoldedRows load_ragged_rows(u64 from, u32 bytes) {
-  Straddle<4> straddles[kFoldedRows] = {};
+// By one wave: `bytes` at `offset` of each of `count` sources, which have `1 << row_shift` rows. It waits for its loads
+// only where an address is no multiple of 4.
+OXCCL_INLINE FoldedRows load_any_rows(const u64* sources, u32 count, u32 row_shift, u64 offset, u32 bytes) {
+  const u32 lane = lane_index();
+  auto start_of = [&](u32 row) { return row % (1 << row_shift) * kPackRowBytes; };
+  u32 words[kFoldedRows][4] = {}, skips = 0;
+  OXCCL_UNROLL for (u32 row = 0; row < kFoldedRows; row++) {
+    if (row >> row_shift >= count) break;
+    const u64 from = sources[row >> row_shift] + offset;
+    const u32 skip = from % 4, at = start_of(row) + 16 * lane;
+    skips |= skip << 2 * row;
+    if ((from | bytes) % 16 == 0) {
+      if (at >= bytes) continue;
+      const Pack pack = load<Pack>(from + at);
+      OXCCL_UNROLL for (u32 w = 0; w < 4; w++) words[row][w] = word_of(pack, w);
+    } else {
+      OXCCL_UNROLL for (u32 w = 0; w < 4; w++) {
+        if (at + 4 * w < bytes + skip) words[row][w] = load<u32>(from - skip + at + 4 * w);
+      }
+    }
+  }
+  if (skips) {
+    // A row's last lane needs one word more. A lane for each row loads those, so that they take one register.
+    const u32 end = start_of(lane) + kPackRowBytes, skip = lane < kFoldedRows ? skips >> 2 * lane & 3 : 0;
+    const u32 overhangs = skip && end < bytes + skip ? load<u32>(sources[lane >> row_shift] + offset - skip + end) : 0;
+    OXCCL_UNROLL for (u32 row = 0; row < kFoldedRows; row++) {
+      u32* own = words[row];
+      const u32 next = read_lane(kAllLanes, own[0], (lane + 1) % kWave), last = read_lane(kAllLanes, overhangs, row);
+      OXCCL_UNROLL for (u32 w = 0; w < 4; w++) {
+        own[w] = word_from(own[w], w < 3 ? own[w + 1] : lane == kWave - 1 ? last : next, skips >> 2 * row);
+      }
+    }
+  }
   FoldedRows rows;
-  const u32 at = 16 * lane_index();
-  OXCCL_UNROLL for (u32 i = 0; i < kFoldedRows; i++) straddles[i].load_at(from + at, bytes - at - i * kPackRowBytes,
-                                                                          i * kPackRowBytes);
-  OXCCL_UNROLL for (u32 i = 0; i < kFoldedRows; i++) rows.of[i] = straddles[i].pack(from);
+  OXCCL_UNROLL for (u32 i = 0; i < 2 * kFoldedRows; i++) {
+    rows.units[i] = u64(words[i / 2][i % 2 * 2 + 1]) << 32 | words[i / 2][i % 2 * 2];
+  }
   return rows;
 }
 
-OXCCL_INLINE FoldedRows load_any_rows(u64 from, u32 bytes) {
-  if ((from | bytes) % 16) return load_ragged_rows(from, bytes);
-  FoldedRows rows = {};
-  load_rows(from + 16 * lane_index(), bytes - 16 * lane_index(), rows.of);
-  return rows;
-}
-
-// One lane's part of a tile, from its first source to its result.
+// Folds the `count` sources from `first`, of `end` in all, into the wide words in `folded`. After the last, that holds
+// the rows of the result.
 template <class Format>
-class WideRows {
-  static constexpr u32 kUnits = 2 * kFoldedRows / Accumulator<Format>::kWords;
-  Accumulator<Format> units_[kUnits];
-
- public:
-  OXCCL_INLINE WideRows(Arithmetic args, const FoldedRows& rows, u32 source) {
-    OXCCL_UNROLL for (u32 i = 0; i < kUnits; i++) units_[i].start(i % 2 ? rows.of[i / 2].high : rows.of[i / 2].low);
-    if (args.op != kOpScaledSum) return;
+OXCCL_INLINE void fold_sources(Arithmetic args, FoldedRows rows, u32 first, u32 count, u32 end, FoldedRows& folded) {
+  constexpr u32 kWords = Accumulator<Format>::kWords, kUnits = 2 * kFoldedRows / kWords;
+  Accumulator<Format> totals[kUnits];
+  auto scale = [&](Accumulator<Format>* units, u32 source) {
     Accumulator<Format> factor;
     factor.start(headers[source][kScale]);
-    OXCCL_UNROLL for (u32 i = 0; i < kUnits; i++) units_[i].scale_by(factor);
-  }
-
-  OXCCL_INLINE void combine(Arithmetic args, const WideRows& next) {
+    OXCCL_UNROLL for (u32 i = 0; i < kUnits; i++) units[i].scale_by(factor);
+  };
+  OXCCL_UNROLL for (u32 i = 0; i < kUnits; i++) totals[i].restore(folded.units + i * kWords);
+  if (kWords == 1 && first == 1 && args.op == kOpScaledSum) scale(totals, 0);
+  OXCCL_ROLLED for (u32 source = first; source < first + (kWords == 1 ? count > 0 : count); source++) {
+    Accumulator<Format> next[kUnits];
+    OXCCL_UNROLL for (u32 i = 0; i < kUnits; i++) next[i].start(rows.units[i]);
+    if (args.op == kOpScaledSum) scale(next, source);
     auto under = [&](u8 op) {
-      OXCCL_UNROLL for (u32 i = 0; i < kUnits; i++) units_[i].combine({args.data_type, op}, next.units_[i]);
+      OXCCL_UNROLL for (u32 i = 0; i < kUnits; i++) totals[i].combine({args.data_type, op}, next[i]);
     };
-    if (args.op == kOpProd) return under(kOpProd);
-    if (args.op == kOpMin || args.op == kOpMax) return under(args.op == kOpMin ? kOpMin : kOpMax);
-    under(kOpSum);
-  }
-
-  OXCCL_INLINE FoldedRows finish(Arithmetic args) {
-    // Divisions are long, so the units take turns at one copy.
-    OXCCL_ROLLED for (u32 turn = 0; args.op == kOpAvg && turn < kUnits; turn++) {
-      Accumulator<Format> first = units_[0];
-      first.divide(args);
-      OXCCL_UNROLL for (u32 i = 1; i < kUnits; i++) units_[i - 1] = units_[i];
-      units_[kUnits - 1] = first;
+    if (kWords > 1 && source == 0) {
+      OXCCL_UNROLL for (u32 i = 0; i < kUnits; i++) totals[i] = next[i];
+    } else if (args.op == kOpProd) {
+      under(kOpProd);
+    } else if (args.op == kOpMin || args.op == kOpMax) {
+      under(args.op == kOpMin ? kOpMin : kOpMax);
+    } else {
+      under(kOpSum);
     }
-    FoldedRows rows = {};
-    OXCCL_UNROLL for (u32 i = 0; i < kUnits; i += 2) rows.of[i / 2] = {units_[i].narrow(), units_[i + 1].narrow()};
-    return rows;
+    OXCCL_UNROLL for (u32 i = kUnits; i < 2 * kFoldedRows; i++) rows.units[i - kUnits] = rows.units[i];
   }
-};
+  if (first + count < end) {
+    OXCCL_UNROLL for (u32 i = 0; i < kUnits; i++) totals[i].save(folded.units + i * kWords);
+    return;
+  }
+  // Divisions are long, so the units take turns at one copy.
+  OXCCL_ROLLED for (u32 turn = 0; args.op == kOpAvg && turn < kUnits; turn++) {
+    Accumulator<Format> divided = totals[0];
+    divided.divide(args);
+    OXCCL_UNROLL for (u32 i = 1; i < kUnits; i++) totals[i - 1] = totals[i];
+    totals[kUnits - 1] = divided;
+  }
+  folded = {};
+  OXCCL_UNROLL for (u32 i = 0; i < kUnits; i++) folded.units[i] = totals[i].narrow();
+}
 
 // By wave `wave` of `kWorkWaves`. `work` is a reduce-copy, most of whose sources are aligned after `head` bytes.
 template <u32 kWorkWaves, class Work>
 OXCCL_COLD void fold_rows(const Work& work, Arithmetic args, Passage passage, u32 head, u32 wave) {
-  const u32 size_shift = kTypeSizeShifts >> 2 * args.data_type & 3, tile_bytes = kPackRowBytes << least(size_shift, 2u);
+  const u32 size_shift = kTypeSizeShifts >> 2 * args.data_type & 3, row_shift = least(size_shift, 2u);
+  const u32 tile_bytes = kPackRowBytes << row_shift, batch = kFoldedRows >> row_shift;
   // The first tile is only the head, so that the others have the sources aligned.
   const u32 lead = head && head % (1 << size_shift) == 0 ? tile_bytes - head : 0;
   OXCCL_ROLLED for (u64 start = wave * tile_bytes; start < work.bytes + lead; start += kWorkWaves * tile_bytes) {
     const u64 tile = start ? start - lead : 0;
     const u32 length = u32(least(work.bytes, start + tile_bytes - lead) - tile), whole = length / 16 * 16;
-    auto rows_of = [&](u32 source) { return load_any_rows(work.sources[source] + tile, length); };
-    FoldedRows rows = rows_of(0), next = rows_of(work.source_count > 1);
-    with_format(args.data_type, [&](auto format) {
-      WideRows<decltype(format)> total(args, rows, 0);
-      OXCCL_ROLLED for (u32 source = 1; source < work.source_count; source++) {
-        total.combine(args, {args, next, source});
-        if (source + 1 < work.source_count) next = rows_of(source + 1);
-      }
-      rows = total.finish(args);
-    });
+    // Where elements are as wide as their sums, the first source is in flight beside the second.
+    u32 first = batch == 1;
+    FoldedRows folded = load_any_rows(work.sources, first, 2, tile, length);
+    OXCCL_ROLLED do {
+      const u32 end = work.source_count, count = least(end - first, batch);
+      const FoldedRows rows = load_any_rows(work.sources + first, count, row_shift, tile, length);
+      with_format(args.data_type,
+                  [&](auto format) { fold_sources<decltype(format)>(args, rows, first, count, end, folded); });
+    }
+    while ((first += batch) < work.source_count);
+    Pack rows[kFoldedRows];
+    OXCCL_UNROLL for (u32 i = 0; i < kFoldedRows; i++) rows[i] = {folded.units[2 * i], folded.units[2 * i + 1]};
     OXCCL_ROLLED for (u32 d = 0; d < work.destination_count; d++) {
       const u64 to = work.destinations[d] + tile;
-      if (whole) store_any_rows(to, rows.of, whole, is_passing(passage, d));
+      if (whole) store_any_rows(to, rows, whole, is_passing(passage, d));
       if (whole < length && lane_index() == whole / 16 % kWave)
-        store_pack(to + whole, length - whole, row_at(rows.of, whole));
+        store_pack(to + whole, length - whole, row_at(rows, whole));
     }
   }
 }

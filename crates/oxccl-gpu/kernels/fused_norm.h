@@ -61,7 +61,7 @@ class FusedNorm {
       // Opening the channel behind the loads lets the two overlap.
       if (first < kStride) {
         bool is_healthy = channel_.open();
-        channel_.send_headers<1 + kFingerprint>(Introduction{args_.fingerprint}, is_healthy);
+        channel_.send_headers<1 + kFingerprint>(is_healthy);
         if (!is_healthy) return false;
       }
       OXCCL_UNROLL for (u32 i = 0, at = first; i < kPacks; i++, at += kStride) {

@@ -10,10 +10,11 @@
 
 namespace oxccl {
 
-// All but kAnyShape promise at most one batch of ranks, and a copy or a plain sum.
+// All but kAnyShape promise at most one batch of ranks, and no scaled sum.
 enum Shape { kConcatenation, kReduction, kTwoShot, kAnyShape };
 
 // The buffers are one call's, in whole and aligned units or not, or else those of the running part's calls.
+// kWholeUnits also promises a copy or a plain sum.
 enum Buffers { kWholeUnits, kAnyUnits, kJoinedCalls };
 
 // A thread deals with `kBatch` ranks at once.
@@ -50,7 +51,7 @@ class LlCollective {
     bool has_headers = index_from_last() < comm_.ranks * kFields;
     if (has_headers) {
       ok_ = channel_.open();
-      channel_.send_headers<kFields>(kIsGeneral ? introduce(args_) : Introduction{args_.fingerprint}, ok_);
+      channel_.send_headers<kFields>(ok_, kIsGeneral ? scale_of(args_) : 0);
     }
     if (8 * threadIdx.x < piece_bytes()) {
       kIsPair ? send_to_peer() : send();
@@ -218,13 +219,19 @@ class LlCollective {
       OXCCL_UNROLL for (u32 i = 0, at = first; i < kPairUnits && at < bytes_; i++, at += row) {
         if (!await_packet(comm_, args_.fingerprint, peer, kData, from + 2 * at, channel_.flag(), packets[i]))
           return false;
-        // The sum of two does not depend on their order.
-        if (kShape == kReduction) write_own(at, plain_sum<2>(args_, {{own[i], unit_of(packets[i])}}));
+        // The reduction of two does not depend on their order.
+        if (kShape == kReduction) write_own(at, reduce({{own[i], unit_of(packets[i])}}));
         u64 to = args_.output + (begin_ + at + peer * route_.output_step);
         if (kShape != kReduction) write(peer, at, to, bytes_ - at, unit_of(packets[i]));
       }
     }
     return true;
+  }
+
+  // For ranks that are all in one batch.
+  OXCCL_INLINE u64 reduce(const Units& units) const {
+    if (kBuffers == kWholeUnits || args_.plain_sum_factor != 0) return plain_sum<kBatch>(args_, units);
+    return fold_batch(reduction_of(args_).arithmetic, units, 0, args_.senders, {}).result();
   }
 
   // Gives the units of the ranks in `batch`.
@@ -265,7 +272,7 @@ class LlCollective {
         } else if (kIsGeneral) {
           fold = fold_batch(reduction_of(args_).arithmetic, units, first, least(end - first, kBatch), fold);
         } else {
-          fold.words[0] = plain_sum<kBatch>(args_, units);
+          fold.words[0] = reduce(units);
         }
       }
       while (kIsGeneral && (first += kBatch) < end);

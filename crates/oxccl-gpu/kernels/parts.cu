@@ -10,7 +10,7 @@ using namespace oxccl;
 OXCCL_COLD void serve_until_all_have_come() {
   Channel channel(group_comm, group().fingerprint);
   bool ok = channel.open();
-  channel.send_headers<kFingerprint + 1>({group().fingerprint}, ok);
+  channel.send_headers<kFingerprint + 1>(ok);
   if (!__syncthreads_or(!ok)) serve_until_come(channel, kArrival);
 }
 

@@ -1,4 +1,4 @@
-// The kernels for small collectives with any count, at any address.
+// The kernels for small collectives with any count, at any address, and under any operator but a scaled sum.
 #include "ll_collective.h"
 
 using namespace oxccl;

@@ -205,6 +205,7 @@ OXCCL_INLINE bool step_remote_transfers(bool is_fresh, bool& is_busy) {
       RemoteQueue queue(first + own, is_fresh);
       moves[own].motion = kIdle, puts[own].peer = RemoteQueue::kNoPeer;
       ok = queue.prepare(moves[own], puts[own]);
+      count_tiles(own);
       has_more = !queue.is_done();
     }
     if (__syncthreads_or(!ok)) return false;

@@ -39,10 +39,10 @@ OXCCL_INLINE u32 rank_after(const KernelComm& comm, u32 distance) {
   return rank < comm.ranks ? rank : rank - comm.ranks;
 }
 
-OXCCL_INLINE Introduction introduce(const CollectiveArgs& args) {
-  u64 scale = args.scale_bytes ? load_unit(args.scale, args.scale_bytes) : args.scale;
-  return {args.fingerprint,  scale, args.can_share != 0, args.input_views, args.input_offset, args.output_views,
-          args.output_offset};
+// This rank's scalar in a scaled sum.
+template <class Args>
+OXCCL_INLINE u64 scale_of(const Args& args) {
+  return args.scale_bytes ? load_unit(args.scale, args.scale_bytes) : args.scale;
 }
 
 OXCCL_COLD void abandon(const CollectiveArgs& args) {

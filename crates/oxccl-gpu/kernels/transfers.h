@@ -58,54 +58,73 @@ OXCCL_INLINE u32 queue_of_thread() { return lane_index() * kWaves + wave_index()
 
 // What the block does next for each queue.
 __shared__ Move moves[2 * kMaxRanks];
+// How many tiles each of them has. Every wave goes through the whole list, so that is all it needs to skip a move.
+__shared__ u32 move_tiles[2 * kMaxRanks];
 
-// One thread's work: the transfers, in order, in one direction between this rank and one peer.
-class Queue {
-  const KernelComm* comm_;
+// A tile of packets has this many rows, each of a unit for each lane.
+constexpr u32 kPacketRows = 4, kUnitRowBytes = 8 * kWave;
+
+// By the thread of queue `own`, once it has prepared its move.
+OXCCL_INLINE void count_tiles(u32 own) {
+  const Move& move = moves[own];
+  const u64 last = move.copy.bytes - (move.copy.bytes > 0);
+  move_tiles[own] = move.motion == kIdle        ? 0
+                    : move.motion == kPlainCopy ? u32(last / kTileBytes) + 1
+                                                : u32(last) / (kPacketRows * kUnitRowBytes) + 1;
+}
+
+// Where a queue stands. It is kept in shared memory, since copies need the registers.
+struct QueueState {
   const Transfer* transfer_;
-  Piece left_;
+  // What is left of the block's share of the present transfer. Every acquire drops `transfer_` from the cache.
+  u64 call_, address_, bytes_;
   // Messages that have passed in this p2p channel, and whole transfers.
   u64 messages_, transfers_;
+  Spin spin_;
   // The present transfer and those after it.
   u32 unfinished_;
-  bool uses_ll_, awaits_pull_, is_pulling_;
-  Spin spin_;
+  // The low bits of the count of answered messages, as last read.
+  u16 credit_;
+  bool uses_ll_, awaits_pull_ : 1, is_pulling_ : 1;
+};
+
+__shared__ QueueState queue_states[2 * kMaxRanks];
+
+// One thread's work: the transfers, in order, in one direction between this rank and one peer.
+class Queue : QueueState {
+  const KernelComm* comm_;
 
  public:
-  // It is no constructor, since the executor keeps its queues in shared memory.
-  template <class Start>
-  OXCCL_INLINE void open(const KernelComm& comm, const Start* starts, u32 queues, const Transfer* transfers) {
-    u32 own = queue_of_thread();
-    comm_ = &comm, awaits_pull_ = is_pulling_ = false, spin_ = {};
-    transfer_ = transfers + (own < queues ? starts[own] : 0);
-    unfinished_ = own < queues ? starts[own + 1] - starts[own] : 0;
+  explicit OXCCL_INLINE Queue(const KernelComm& comm) : QueueState(queue_states[queue_of_thread()]), comm_(&comm) {}
+
+  OXCCL_INLINE Queue(const KernelComm& comm, const Transfer* transfers, u32 count)
+      : QueueState{transfers}, comm_(&comm) {
+    unfinished_ = count;
+    open_transfer();
     if (is_done()) return;
     Pack counters = load_halves_relaxed(counters_address());
+    // This trip to memory overlaps the last.
+    if (is_send(call_) && peer() != comm.rank) read_credit();
     messages_ = counters.low, transfers_ = counters.high;
-    open_transfer();
   }
 
-  OXCCL_INLINE bool is_done() const { return unfinished_ == 0; }
+  OXCCL_INLINE void save() const { queue_states[queue_of_thread()] = *this; }
 
   // Polls once, and fills in `move` if there is something to do. False if the queue has failed.
   OXCCL_INLINE bool prepare(Move& move) {
     if (is_done()) return true;
-    move.flag = flag_of(messages_), move.peer = peer(), move.call = transfer_->call;
+    move.flag = flag_of(messages_), move.peer = peer(), move.call = call_;
     if (peer() == comm_->rank) {
-      move.copy = {own_address(), transfer_->remote + left_.offset, left_.bytes};
+      move.copy = {address_, transfer_->remote + offset(), bytes_};
       move.motion = kPlainCopy, move.passage = kDirect;
       return true;
     }
-    return is_send(transfer_->call) ? prepare_send(move) : prepare_receive(move);
+    return is_send(call_) ? prepare_send(move) : prepare_receive(move);
   }
-
-  // A wait is told of only while the whole block gets nowhere. So the host hears of all its queues, or of none.
-  OXCCL_INLINE void restart_wait() { spin_ = {}; }
 
   // After the block has carried out `move`. False if the queue has failed.
   OXCCL_INLINE bool complete(const Move& move) {
-    if (move.motion == kIdle) return true;
-    if (peer() != comm_->rank && !is_send(transfer_->call)) {
+    if (peer() != comm_->rank && !is_send(call_)) {
       if (!return_credit()) return false;
     } else if (peer() != comm_->rank && !uses_ll_) {
       fence_release();
@@ -117,11 +136,10 @@ class Queue {
   }
 
  private:
-  OXCCL_INLINE u32 peer() const { return peer_of(transfer_->call); }
-  OXCCL_INLINE u64 own_address() const { return transfer_->address + left_.offset; }
-  OXCCL_INLINE u64 counters_address() const {
-    return p2p_counters(channel_state(*comm_), peer(), is_send(transfer_->call));
-  }
+  OXCCL_INLINE bool is_done() const { return unfinished_ == 0; }
+  OXCCL_INLINE u32 peer() const { return peer_of(call_); }
+  OXCCL_INLINE u64 offset() const { return address_ - transfer_->address; }
+  OXCCL_INLINE u64 counters_address() const { return p2p_counters(channel_state(*comm_), peer(), is_send(call_)); }
 
   // Holds what `from` sends to `at`, and the credits for what `at` sends to `from`.
   OXCCL_INLINE u64 p2p_area(u32 at, u32 from) const {
@@ -137,22 +155,22 @@ class Queue {
     if (uses_ll_) return ll_slot(p2p_area);
     return p2p_area + kP2pControlBytes + 4 * comm_->p2p_ll_bytes + parity() * comm_->p2p_chunk_bytes;
   }
-  OXCCL_INLINE u64 chunk_bytes() const {
-    return uses_ll_ ? left_.bytes : least<u64>(left_.bytes, comm_->p2p_chunk_bytes);
-  }
+  OXCCL_INLINE u64 chunk_bytes() const { return uses_ll_ ? bytes_ : least<u64>(bytes_, comm_->p2p_chunk_bytes); }
 
   // Skips transfers of which this block has no share. Block 0 has a share of each, even an empty one.
   OXCCL_INLINE void open_transfer() {
     for (; !is_done(); transfer_++, unfinished_--) {
-      left_ = share_of(*comm_, transfer_->call);
-      uses_ll_ = share_size(*comm_, bytes_of(transfer_->call)) <= comm_->p2p_ll_bytes;
-      if (left_.bytes > 0 || blockIdx.x == 0) return;
+      call_ = transfer_->call;
+      const Piece share = share_of(*comm_, call_);
+      address_ = transfer_->address + share.offset, bytes_ = share.bytes;
+      uses_ll_ = share_size(*comm_, bytes_of(call_)) <= comm_->p2p_ll_bytes;
+      if (bytes_ > 0 || blockIdx.x == 0) return;
     }
   }
 
   OXCCL_INLINE void advance(u64 bytes) {
-    left_ = {left_.offset + bytes, left_.bytes - bytes};
-    if (left_.bytes > 0) return;
+    address_ += bytes, bytes_ -= bytes;
+    if (bytes_ > 0) return;
     store_halves_relaxed(counters_address(), {messages_, ++transfers_});
     transfer_++, unfinished_--;
     open_transfer();
@@ -160,7 +178,7 @@ class Queue {
 
   OXCCL_INLINE void send_header(u64 address_to_pull) const {
     u64 at = header(p2p_area(peer(), comm_->rank));
-    send_packet(at, transfer_->call, flag_of(messages_));
+    send_packet(at, call_, flag_of(messages_));
     send_packet(at + 16, address_to_pull, flag_of(messages_));
   }
 
@@ -171,20 +189,23 @@ class Queue {
     return own ? load_relaxed(views + 8 * peer()) + transfer_->address - own : 0;
   }
 
+  OXCCL_INLINE void read_credit() { credit_ = u16(load_acquire(p2p_area(comm_->rank, peer()) + kP2pCredit)); }
+  OXCCL_INLINE bool lacks_credit() const { return u16(messages_ - credit_) >= (awaits_pull_ ? 1 : 2); }
+
   OXCCL_INLINE bool prepare_send(Move& move) {
-    u64 unanswered = messages_ - load_acquire(p2p_area(comm_->rank, peer()) + kP2pCredit);
-    if (unanswered >= (awaits_pull_ ? 1 : 2)) return spin_.again(*comm_, transfer_->call, peer(), kCredit);
+    if (lacks_credit()) read_credit();
+    if (lacks_credit()) return spin_.again(*comm_, call_, peer(), kCredit);
     if (awaits_pull_) {
       awaits_pull_ = false;
-      advance(left_.bytes);
+      advance(bytes_);
     } else if (u64 remote = uses_ll_ ? 0 : address_at_peer()) {
-      send_header(remote + left_.offset);
+      send_header(remote + offset());
       messages_++;
       awaits_pull_ = true;
     } else {
       // Packets vouch for themselves, so their header can go first.
       if (uses_ll_) send_header(0);
-      move.copy = {own_address(), slot(p2p_area(peer(), comm_->rank)), chunk_bytes()};
+      move.copy = {address_, slot(p2p_area(peer(), comm_->rank)), chunk_bytes()};
       move.motion = uses_ll_ ? kSendPackets : kPlainCopy, move.passage = kIntoStaging;
     }
     return true;
@@ -194,16 +215,15 @@ class Queue {
     u64 own_area = p2p_area(comm_->rank, peer());
     Pack sent = load_halves_relaxed(header(own_area)), address = load_halves_relaxed(header(own_area) + 16);
     if (!has_arrived(sent, move.flag) || !has_arrived(address, move.flag)) {
-      return spin_.again(*comm_, transfer_->call, peer(), kMessage);
+      return spin_.again(*comm_, call_, peer(), kMessage);
     }
-    if (!fits(unit_of(sent), transfer_->call)) {
-      report_transfer_mismatch(*comm_, kFaultTransferMismatch, transfer_->call, unit_of(sent), transfers_ + 1);
+    if (!fits(unit_of(sent), call_)) {
+      report_transfer_mismatch(*comm_, kFaultTransferMismatch, call_, unit_of(sent), transfers_ + 1);
       return false;
     }
     if (!uses_ll_) fence_acquire();
     is_pulling_ = unit_of(address) != 0;
-    move.copy = {is_pulling_ ? unit_of(address) : slot(own_area), own_address(),
-                 is_pulling_ ? left_.bytes : chunk_bytes()};
+    move.copy = {is_pulling_ ? unit_of(address) : slot(own_area), address_, is_pulling_ ? bytes_ : chunk_bytes()};
     move.motion = uses_ll_ ? kReceivePackets : kPlainCopy;
     move.passage = is_pulling_ ? kDirect : kOutOfStaging;
     return true;
@@ -224,36 +244,47 @@ class Queue {
   }
 };
 
-// By one wave: the row at `offset`, of one unit for each lane.
+// By one wave: the tile of packets at `offset`.
 OXCCL_INLINE bool move_packets(const KernelComm& comm, const Move& move, u32 offset) {
-  u32 at = offset + 8 * lane_index(), bytes = u32(move.copy.bytes);
-  if (at >= bytes) return true;
+  const u32 first = offset + 8 * lane_index();
+  const int left = u32(move.copy.bytes) - first;
   if (move.motion == kSendPackets) {
-    send_packet(move.copy.to + 2 * at, load_unit(move.copy.from + at, bytes - at), move.flag);
+    const u64 from = move.copy.from + first, to = move.copy.to + 2 * first;
+    Straddle<2> units[kPacketRows] = {};
+    OXCCL_UNROLL for (int i = 0, at = 0; i < kPacketRows; i++, at += kUnitRowBytes) units[i].load_at(from, left - at,
+                                                                                                     at);
+    OXCCL_UNROLL for (int i = 0, at = 0; i < kPacketRows; i++, at += kUnitRowBytes) {
+      if (at < left) send_packet(to + 2 * at, units[i].unit(from), move.flag);
+    }
     return true;
   }
-  Pack packet = load_halves_relaxed(move.copy.from + 2 * at);
-  if (!await_packet(comm, move.call, move.peer, kMessage, move.copy.from + 2 * at, move.flag, packet)) return false;
-  store_unit(move.copy.to + at, bytes - at, unit_of(packet));
+  const u64 from = move.copy.from + 2 * first;
+  Pack packets[kPacketRows] = {};
+  OXCCL_UNROLL for (int i = 0, at = 0; i < kPacketRows; i++, at += kUnitRowBytes) {
+    if (at < left) packets[i] = load_halves_relaxed(from + 2 * at);
+  }
+  OXCCL_ROLLED for (int at = 0; at < least<int>(left, kPacketRows * kUnitRowBytes); at += kUnitRowBytes) {
+    if (!await_packet(comm, move.call, move.peer, kMessage, from + 2 * at, move.flag, packets[0])) return false;
+    scatter_unit(move.copy.to + (first + at), left - at, unit_of(packets[0]));
+    OXCCL_UNROLL for (u32 i = 1; i < kPacketRows; i++) packets[i - 1] = packets[i];
+  }
   return true;
 }
 
 // By the whole block. Sends come first in the list, so no wave waits for packets while it still owes some.
 OXCCL_INLINE bool carry_out(const KernelComm& comm, u32 count, bool& has_moved) {
-  u64 index = wave_index();
+  u32 tile = wave_index();
   bool ok = true;
-  for (const Move* move = moves; move < moves + count; move++) {
-    if (move->motion == kIdle) continue;
-    has_moved = true;
-    bool is_plain = move->motion == kPlainCopy;
-    u64 bytes = move->copy.bytes;
-    u64 items = is_plain ? (bytes + kTileBytes - 1) / kTileBytes : (bytes + 8 * kWave - 1) / (8 * kWave);
-    for (; index < items; index += kWaves) {
-      if (is_plain) move->copy.move_tile(index * kTileBytes, move->passage);
+  OXCCL_ROLLED for (u32 index = 0; index < count; index++) {
+    const u32 tiles = move_tiles[index];
+    has_moved |= tiles > 0;
+    OXCCL_ROLLED for (; tile < tiles; tile += kWaves) {
+      const Move& move = moves[index];
+      if (move.motion == kPlainCopy) move.copy.move_tile(u64(tile) * kTileBytes, move.passage);
       // A lane whose wait has failed stays with its wave, whose copies need all lanes.
-      if (!is_plain) ok = ok && move_packets(comm, *move, u32(index) * 8 * kWave);
+      if (move.motion != kPlainCopy) ok = ok && move_packets(comm, move, tile * kPacketRows * kUnitRowBytes);
     }
-    index -= items;
+    tile -= tiles;
   }
   return ok;
 }
@@ -268,39 +299,62 @@ OXCCL_COLD void abandon(const KernelComm& comm, const Transfer* transfers, u32 c
   }
 }
 
+// By the whole block. `starts` has the index of each queue's first transfer, and then the number of transfers.
+template <class Start>
+OXCCL_INLINE void open_queues(const KernelComm& comm, const Start* starts, u32 count, const Transfer* transfers) {
+  const u32 own = queue_of_thread();
+  if (own < count) Queue(comm, transfers + starts[own], starts[own + 1] - starts[own]).save();
+}
+
+// Whether this thread has a queue that is not done.
+OXCCL_INLINE bool has_work(u32 count) {
+  return queue_of_thread() < count && queue_states[queue_of_thread()].unfinished_;
+}
+
+// A wait is told of only while the whole block gets nowhere. So the host hears of all its queues, or of none.
+OXCCL_INLINE void restart_waits(u32 count) {
+  if (queue_of_thread() < count) queue_states[queue_of_thread()].spin_ = {};
+}
+
 // By the whole block: one move of every queue that is ready. False if the block has failed. `ok` turns false for a
 // thread that fails last of all, and the caller must put a barrier before the next step.
-OXCCL_INLINE bool step_transfers(const KernelComm& comm, Queue& queue, u32 queues, bool& ok) {
-  u32 own = queue_of_thread();
-  if (own < queues) moves[own].motion = kIdle;
-  if (own < queues) ok = ok && queue.prepare(moves[own]);
+OXCCL_INLINE bool step_transfers(const KernelComm& comm, u32 count, bool& ok) {
+  const u32 own = queue_of_thread();
+  if (own < count) {
+    moves[own].motion = kIdle;
+    Queue queue(comm);
+    ok = ok && queue.prepare(moves[own]);
+    queue.save();
+    count_tiles(own);
+  }
   // A failed block leaves at once, even with packets promised: the peers' waits end on the failed flag.
   bool has_moved = false;
-  if (__syncthreads_or(!ok) || __syncthreads_or(!carry_out(comm, queues, has_moved))) return false;
-  if (has_moved) queue.restart_wait();
-  if (own < queues) ok = queue.complete(moves[own]);
+  if (__syncthreads_or(!ok) || __syncthreads_or(!carry_out(comm, count, has_moved))) return false;
+  if (has_moved) restart_waits(count);
+  if (own < count && moves[own].motion != kIdle) {
+    Queue queue(comm);
+    ok = queue.complete(moves[own]);
+    queue.save();
+  }
   return true;
 }
 
-// `starts` has the index of each queue's first transfer, and then the number of transfers.
 OXCCL_INLINE void run_transfers(const TransferGroup& group, const u8* starts, const Transfer* transfers) {
   const KernelComm& comm = group.comm;
   bool ok = may_start(comm);
-  Queue queue;
-  queue.open(comm, starts, group.queues, transfers);
+  // An all-to-all-v is a collective too, and is matched as one. Its headers travel beside its first messages.
+  const bool has_headers = group.fingerprint && blockIdx.x == 0;
+  Channel channel(comm, group.fingerprint);
+  if (has_headers) ok &= channel.open();
+  open_queues(comm, starts, group.queues, transfers);
+  if (has_headers) channel.send_headers<kFingerprint + 1>(ok);
 
-  // An all-to-all-v is a collective too, and is matched as one.
-  if (group.fingerprint && blockIdx.x == 0) {
-    Channel channel(comm, group.fingerprint);
-    ok &= channel.open();
-    channel.send_headers<kFingerprint + 1>({group.fingerprint}, ok);
-    ok = !__syncthreads_or(!(ok && channel.receive_headers<kFingerprint + 1>()));
-    if (ok) channel.close();
+  for (bool is_first = true;; is_first = false) {
+    if (!step_transfers(comm, group.queues, ok)) return abandon(comm, transfers, starts[group.queues]);
+    if (has_headers && is_first) ok = ok && channel.receive_headers<kFingerprint + 1>();
+    if (!__syncthreads_or(!ok || has_work(group.queues))) break;
   }
-
-  do {
-    if (!step_transfers(comm, queue, group.queues, ok)) return abandon(comm, transfers, starts[group.queues]);
-  } while (__syncthreads_or(!ok || !queue.is_done()));
+  if (has_headers) channel.close();
 }
 
 }  // namespace oxccl

@@ -176,7 +176,8 @@ impl Engine {
 
     #[inline]
     fn ll_kernel(&self, work: &Collective) -> Kernel {
-        let is_whole = (work.input.address | work.output.address | work.plan.segment_bytes as u64).is_multiple_of(8);
+        let is_whole = (work.input.address | work.output.address | work.plan.segment_bytes as u64).is_multiple_of(8)
+            && (!work.plan.shape.reduces || plain_sum_factor(&work.call, self.geometry.ranks()) != 0.0);
         let kernels = &self.kernels;
         let [ragged, whole] = match (self.ll_shape(&work.call, &work.plan), self.geometry.ranks()) {
             (LlShape::Any, _) => [kernels.any_ll; 2],
@@ -193,7 +194,7 @@ impl Engine {
     pub(crate) fn ll_shape(&self, call: &Call, plan: &Plan) -> LlShape {
         let (reduces, ranks) = (plan.shape.reduces, self.geometry.ranks());
         match plan.algorithm {
-            _ if ranks > 8 || (reduces && plain_sum_factor(call, ranks) == 0.0) => LlShape::Any,
+            _ if ranks > 8 || (reduces && call.op == Op::ScaledSum) => LlShape::Any,
             Algorithm::TwoShot => LlShape::TwoShot,
             Algorithm::OneShot if reduces => LlShape::Reduction,
             Algorithm::OneShot => LlShape::Concatenation,
