@@ -46,7 +46,7 @@ OXCCL_INLINE bool serve_until(Look look) {
     bool ok = true, must_wait = !look(spin, ok);
     if (__syncthreads_or(!ok)) return false;
     if (!__syncthreads_or(must_wait)) break;
-    if (!serve_transfers(is_new_wait)) return false;
+    if (!uniform(serve_transfers(is_new_wait))) return false;
   }
   return true;
 }
@@ -101,7 +101,7 @@ OXCCL_INLINE bool has_collectives() { return blockIdx.x < group().collective_blo
 OXCCL_INLINE void finish_group(const GroupArgs& args, bool ok) {
   if constexpr (kMayTransfer) {
     if (!has_collectives()) ok = !__syncthreads_or(!ok || !may_start(group_comm));
-    while (ok && backlog) ok = serve_transfers(false);
+    while (ok && backlog) ok = uniform(serve_transfers(false));
     if (ok && uses_port()) ok = !__syncthreads_or(threadIdx.x == 0 && !port_channel.close());
     if (!ok) poison_transfers();
   }

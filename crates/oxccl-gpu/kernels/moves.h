@@ -13,7 +13,7 @@
 namespace oxccl {
 
 // A wave's row of units, and the longest tile.
-constexpr u32 kRowBytes = 8 * kWave, kLongestTileBytes = 4 * kTileBytes;
+constexpr u32 kRowBytes = kUnitRowBytes, kLongestTileBytes = 4 * kTileBytes;
 // A move with more sources or destinations goes unit by unit.
 constexpr u32 kMostInRun = 16;
 

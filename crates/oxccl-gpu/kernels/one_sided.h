@@ -32,7 +32,7 @@ OXCCL_INLINE bool may_write(const PutArgs& args) {
 OXCCL_INLINE void run_put(const PutArgs& args) {
   const KernelComm& comm = args.comm;
   if (__syncthreads_or(threadIdx.x == 0 && may_write(args))) {
-    const u64 first = u64(blockIdx.x * kWaves + wave_index()) * kTileBytes;
+    const u64 first = u64(blockIdx.x * kWaves + uniform(wave_index())) * kTileBytes;
     copy_tiles(args.from, &args.to, 1, first, gridDim.x * kWaves * kTileBytes, args.bytes, u32(args.from | args.to),
                kDirect);
   } else if (__syncthreads_or(has_failed(comm))) {

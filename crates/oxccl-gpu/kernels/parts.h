@@ -40,7 +40,7 @@ OXCCL_INLINE void read_part(const GroupArgs& args, u32 index) {
   __syncthreads();
 }
 
-OXCCL_INLINE bool is_own_part(u32 index) { return index < group_at<u32>(group().task_starts)[blockIdx.x + 1]; }
+OXCCL_INLINE bool is_own_part(u32 index) { return uniform(index < group_at<u32>(group().task_starts)[blockIdx.x + 1]); }
 
 // A whole kernel. `run_part` is told whether its part is the block's last.
 template <void run_part(bool)>
@@ -52,6 +52,7 @@ OXCCL_INLINE void run_parts(const GroupArgs& args) {
   start_group(args.comm);
   while (has_part) {
     has_part = is_own_part(++index);
+    reconverge();
     run_part(!has_part);
     count_calls(!has_part);
     if (!has_part) break;

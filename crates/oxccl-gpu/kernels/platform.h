@@ -448,6 +448,18 @@ OXCCL_INLINE u32 narrow_bf16_pair(float a, float b) {
 
 namespace oxccl {
 constexpr Lanes kAllLanes = Lanes(~0ull >> (64 - kWave));
+
+// Where NVIDIA's compiler can prove that a wave's lanes are together and agree, it keeps their values in the wave's own
+// registers and drops the code for lanes that have parted. That halves the loops that exchange words between lanes.
+// It needs to be shown: by these two, which are for a whole wave, and by the form of `__syncthreads_or` below.
+#ifdef __CUDA_ARCH__
+OXCCL_INLINE u32 uniform(u32 value) { return read_lane(kAllLanes, value, 0); }
+OXCCL_INLINE void reconverge() { sync_lanes(kAllLanes); }
+#define __syncthreads_or(predicate) __any_sync(::oxccl::kAllLanes, __syncthreads_or(predicate))
+#else
+OXCCL_INLINE u32 uniform(u32 value) { return value; }
+OXCCL_INLINE void reconverge() {}
+#endif
 }  // namespace oxccl
 
 #ifdef OXCCL_AMD

@@ -45,18 +45,18 @@ struct BasicReduceCopy {
       return fold_rows<kWorkWaves>(*this, args.arithmetic, passage, head, own_wave());
     }
     const u64 end = bytes - (bytes - head) % 16;
+    if constexpr (kSumsMisaligned) {
+      if (!are_alike) sum_misaligned(*this, args.arithmetic, factor, head, passage);
+    }
     with_plain_format(args.arithmetic, [&](auto format) {
       // The last wave has the fewest packs.
       if ((head || end < bytes) && own_wave() == kWorkWaves - 1) sum_edges<decltype(format)>(head, end, factor);
       if (are_alike) sum<decltype(format)>(head, end, factor, passage);
     });
-    if constexpr (kSumsMisaligned) {
-      if (!are_alike) sum_misaligned(*this, args.arithmetic, factor, head, passage);
-    }
   }
 
  private:
-  static OXCCL_INLINE u32 own_wave() { return kWorkWaves == 1 ? 0 : wave_index(); }
+  static OXCCL_INLINE u32 own_wave() { return kWorkWaves == 1 ? 0 : uniform(wave_index()); }
 
   // A lane for each element ahead of `head` or from `end` on.
   template <class Format>

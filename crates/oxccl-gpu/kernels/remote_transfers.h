@@ -210,7 +210,7 @@ OXCCL_INLINE bool step_remote_transfers(bool is_fresh, bool& is_busy) {
     }
     if (__syncthreads_or(!ok)) return false;
     bool has_moved = false;
-    carry_out(group_comm, count, has_moved);
+    carry_out<false>(group_comm, count, has_moved);
     is_busy |= __syncthreads_or(has_more);
     u32 before = 0, total = 0;
     if (own < count) {

@@ -23,7 +23,8 @@ struct Step {
   template <bool kIsAlone>
   OXCCL_INLINE void run(const CollectiveArgs& args) const {
     reduce_copy.run<kIsAlone>(reduction_of(args), reduce_copy_passage);
-    if (copy_count) run_copies<true>(kWaves - 1 - wave_index(), 0);
+    reconverge();
+    if (copy_count) run_copies<true>(kWaves - 1 - uniform(wave_index()), 0);
   }
 
  private:

@@ -17,9 +17,7 @@ struct Move {
   Copy copy;
   Motion motion;
   Passage passage;
-  u16 peer;
   u32 flag;
-  u64 call;
 };
 
 OXCCL_INLINE u32 kind_of(u64 call) { return u32(call >> kCountBits); }
@@ -62,7 +60,7 @@ __shared__ Move moves[2 * kMaxRanks];
 __shared__ u32 move_tiles[2 * kMaxRanks];
 
 // A tile of packets has this many rows, each of a unit for each lane.
-constexpr u32 kPacketRows = 4, kUnitRowBytes = 8 * kWave;
+constexpr int kPacketRows = 4, kUnitRowBytes = 8 * kWave;
 
 // By the thread of queue `own`, once it has prepared its move.
 OXCCL_INLINE void count_tiles(u32 own) {
@@ -113,7 +111,7 @@ class Queue : QueueState {
   // Polls once, and fills in `move` if there is something to do. False if the queue has failed.
   OXCCL_INLINE bool prepare(Move& move) {
     if (is_done()) return true;
-    move.flag = flag_of(messages_), move.peer = peer(), move.call = call_;
+    move.flag = flag_of(messages_);
     if (peer() == comm_->rank) {
       move.copy = {address_, transfer_->remote + offset(), bytes_};
       move.motion = kPlainCopy, move.passage = kDirect;
@@ -245,7 +243,7 @@ class Queue : QueueState {
 };
 
 // By one wave: the tile of packets at `offset`.
-OXCCL_INLINE bool move_packets(const KernelComm& comm, const Move& move, u32 offset) {
+OXCCL_INLINE bool move_packets(const KernelComm& comm, const Move& move, const u64& call, u32 offset) {
   const u32 first = offset + 8 * lane_index();
   const int left = u32(move.copy.bytes) - first;
   if (move.motion == kSendPackets) {
@@ -263,26 +261,29 @@ OXCCL_INLINE bool move_packets(const KernelComm& comm, const Move& move, u32 off
   OXCCL_UNROLL for (int i = 0, at = 0; i < kPacketRows; i++, at += kUnitRowBytes) {
     if (at < left) packets[i] = load_halves_relaxed(from + 2 * at);
   }
-  OXCCL_ROLLED for (int at = 0; at < least<int>(left, kPacketRows * kUnitRowBytes); at += kUnitRowBytes) {
-    if (!await_packet(comm, move.call, move.peer, kMessage, from + 2 * at, move.flag, packets[0])) return false;
+  OXCCL_ROLLED for (int at = 0; at < least(left, kPacketRows * kUnitRowBytes); at += kUnitRowBytes) {
+    if (!await_packet(comm, call, peer_of(call), kMessage, from + 2 * at, move.flag, packets[0])) return false;
     scatter_unit(move.copy.to + (first + at), left - at, unit_of(packets[0]));
-    OXCCL_UNROLL for (u32 i = 1; i < kPacketRows; i++) packets[i - 1] = packets[i];
+    OXCCL_UNROLL for (int i = 1; i < kPacketRows; i++) packets[i - 1] = packets[i];
   }
   return true;
 }
 
 // By the whole block. Sends come first in the list, so no wave waits for packets while it still owes some.
+template <bool kHasPackets>
 OXCCL_INLINE bool carry_out(const KernelComm& comm, u32 count, bool& has_moved) {
-  u32 tile = wave_index();
+  u32 tile = uniform(wave_index());
   bool ok = true;
   OXCCL_ROLLED for (u32 index = 0; index < count; index++) {
     const u32 tiles = move_tiles[index];
     has_moved |= tiles > 0;
     OXCCL_ROLLED for (; tile < tiles; tile += kWaves) {
       const Move& move = moves[index];
-      if (move.motion == kPlainCopy) move.copy.move_tile(u64(tile) * kTileBytes, move.passage);
+      const bool is_plain = !kHasPackets || move.motion == kPlainCopy;
+      if (is_plain) move.copy.move_tile(u64(tile) * kTileBytes, move.passage);
       // A lane whose wait has failed stays with its wave, whose copies need all lanes.
-      if (move.motion != kPlainCopy) ok = ok && move_packets(comm, move, tile * kPacketRows * kUnitRowBytes);
+      if (!is_plain) ok = ok && move_packets(comm, move, queue_states[index].call_, tile * kPacketRows * kUnitRowBytes);
+      reconverge();
     }
     tile -= tiles;
   }
@@ -329,7 +330,7 @@ OXCCL_INLINE bool step_transfers(const KernelComm& comm, u32 count, bool& ok) {
   }
   // A failed block leaves at once, even with packets promised: the peers' waits end on the failed flag.
   bool has_moved = false;
-  if (__syncthreads_or(!ok) || __syncthreads_or(!carry_out(comm, count, has_moved))) return false;
+  if (__syncthreads_or(!ok) || __syncthreads_or(!carry_out<true>(comm, count, has_moved))) return false;
   if (has_moved) restart_waits(count);
   if (own < count && moves[own].motion != kIdle) {
     Queue queue(comm);
