@@ -122,13 +122,14 @@ class Accumulator {
     bool wants_least = args.op == kOpMin;
     if constexpr (Format::kIsFloat) {
 #ifdef OXCCL_NATIVE_EXTREMES
-      if constexpr (sizeof(Wide) == 4) return wants_least ? least_or_nan(a, b) : greatest_or_nan(a, b);
-#endif
+      return wants_least ? least_or_nan(a, b) : greatest_or_nan(a, b);
+#else
       using Bits = typename Format::Bits;
       // Equal values differ at most in the sign of zero, and -0 counts as less than +0.
       Bits x = bit_cast<Bits>(a), y = bit_cast<Bits>(b);
       if (a == b) return bit_cast<Wide>(wants_least ? x | y : x & y);
       return a != a || (wants_least ? a < b : a > b) ? a : b;
+#endif
     } else {
       // With these bits flipped, the wanted value is the lesser as an unsigned one.
       Wide flips = (is_signed(args) ? Format::kSign : 0) ^ (wants_least ? 0 : Format::kMask);

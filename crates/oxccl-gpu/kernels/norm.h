@@ -66,17 +66,20 @@ OXCCL_INLINE void scale_rounded(const NormArgs& args, LanePacks& values, float f
 
 // By the whole block, after a barrier behind the lanes' stores.
 OXCCL_INLINE float inverse_rms(const NormArgs& args) {
-  if (threadIdx.x < kNormGroups) {
+  __shared__ float result;
+  if (threadIdx.x < kWave) {
     float squares = 0;
     OXCCL_UNROLL for (u32 first = 0; first < kNormLanes; first += kNormGroups) {
-      squares += lane_squares[first + threadIdx.x];
+      squares += lane_squares[first + threadIdx.x % kNormGroups];
     }
-    group_squares[threadIdx.x] = squares;
+    if (threadIdx.x < kNormGroups) group_squares[threadIdx.x] = squares;
+    sync_lanes(kAllLanes);
+    squares = 0;
+    OXCCL_UNROLL for (u32 group = 0; group < kNormGroups; group++) squares += group_squares[group];
+    if (threadIdx.x == 0) result = 1.0f / sqrtf(squares / args.hidden + args.epsilon);
   }
   __syncthreads();
-  float squares = 0;
-  OXCCL_UNROLL for (u32 group = 0; group < kNormGroups; group++) squares += group_squares[group];
-  return 1.0f / sqrtf(squares / args.hidden + args.epsilon);
+  return result;
 }
 
 // Up to `left` bytes at any even address, followed by zeros.

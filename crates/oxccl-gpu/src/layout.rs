@@ -671,10 +671,11 @@ shared_structs! {
         queues: u64,
     }
 
+    /// Enough for an all-to-all of 8 ranks.
     FewTransfers {
         group: TransferGroup,
-        starts: u8[8],
-        transfers: Transfer[4],
+        starts: u8[24],
+        transfers: Transfer[16],
     }
 
     /// As many as fit in the 4 KiB that every driver allows.
