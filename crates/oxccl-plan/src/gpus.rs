@@ -15,6 +15,8 @@ const SIGNAL_SECONDS: f64 = 2.8e-6;
 const BLOCK_BANDWIDTH: f64 = 30e9;
 /// What it sends to one rank in LL: 8 bytes for each thread and round trip to memory.
 const BLOCK_LL_BANDWIDTH: f64 = 4.5e9;
+/// The same between two ranks, whose threads have two units on their way at once.
+const PAIR_LL_BANDWIDTH: f64 = 6e9;
 /// A staged byte, and a byte read into a reduction, as multiples of one moved between windows.
 const STAGED_TRAFFIC: f64 = 1.4;
 const REDUCED_TRAFFIC: f64 = 0.2;
@@ -175,7 +177,8 @@ impl LocalGpus<'_> {
                 hop: hop as f32,
                 // Half of every packet is flags.
                 byte: (2.0 * byte) as f32,
-                serial_byte: (1.0 / BLOCK_LL_BANDWIDTH) as f32,
+                serial_byte: (1.0 / if self.placement.gpus.len() == 2 { PAIR_LL_BANDWIDTH } else { BLOCK_LL_BANDWIDTH })
+                    as f32,
                 cached_bytes,
                 slot_bytes,
                 round_bytes,

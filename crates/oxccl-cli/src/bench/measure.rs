@@ -17,6 +17,7 @@ use crate::output::note;
 /// How long a batch should take, unless the user gives its length.
 const BATCH_SECONDS: f64 = 5e-3;
 const BATCH_SECONDS_IN_SWEEP: f64 = 1.5e-3;
+const GRAPH_WARM_UP_SECONDS: f64 = 0.15;
 /// Enough to fill a batch on the CPU, and few enough for a GPU's launch queue.
 const MOST_CALLS_ON_CPU: usize = 10_000;
 const MOST_CALLS_ON_GPU: usize = 200;
@@ -73,6 +74,15 @@ impl<'a> Meter<'a> {
             }
         }
         runs.into_iter().map(|(batch, times, wrong)| self.conclude(&batch, times, wrong)).collect()
+    }
+
+    /// Replays `case` for long enough that a library which maps captured buffers in the background has done so.
+    pub fn warm_graphs(&self, library: &dyn Library, case: Case) -> Result<()> {
+        let (batch, started) = (self.batch(library, case, 1)?, Instant::now());
+        while self.largest(started.elapsed().as_secs_f64())? < GRAPH_WARM_UP_SECONDS {
+            self.run(&batch, 1)?;
+        }
+        Ok(())
     }
 
     fn conclude(&mut self, batch: &Batch<'_>, mut times: Vec<f64>, wrong: Wrong) -> Result<Measurement> {

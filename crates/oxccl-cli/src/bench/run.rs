@@ -45,6 +45,11 @@ pub fn run(args: &Args, comm: &Communicator, other: Option<&Interface>, ranks_ar
     };
     let maps_captured = args.replays > 0 && raw::Settings::get()?.maps_captured_buffers;
     let mut meter = Meter { args, control: comm, processor: &processor, salt: 0, has_shown_wrong: false };
+    if let Some(largest) = cases.iter().map(Case::bytes).max().filter(|_| args.replays > 0 && !is_experts) {
+        // An allreduce has the peers use both buffers.
+        let case = Case::new(Kind::AllReduce, comm.rank(), comm.size()).sized(largest);
+        libraries.iter().try_for_each(|&library| meter.warm_graphs(library, case))?;
+    }
     if args.is_comparison() {
         let comparison = compare::measure(&mut meter, &report, &cases, &libraries, [bytes, gpus])?;
         foreign.map_or(Ok(()), Foreign::leave)?;

@@ -11,6 +11,8 @@ use oxccl_bootstrap::{ControlBlock, ControlPlane, Failure, LocalComm};
 use oxccl_gpu::CAPTURED_SLOTS;
 use oxccl_os::SharedMemory;
 use parking_lot::Mutex;
+
+use crate::config::log::logged;
 use serde::{Deserialize, Serialize};
 
 /// One of the windows or buffers that hold a slot in turn. A later one has a higher serial number.
@@ -67,7 +69,10 @@ impl Retirements {
                     && self.across.iter().all(|&rank| self.has_retired_across(tenant, rank))
             }
         };
-        self.waiting.lock().retain(|&(tenant, owner, _)| !is_unused(tenant, owner) || control_block.has_failed());
+        let mut waiting = self.waiting.lock();
+        if !waiting.is_empty() {
+            logged(|| waiting.retain(|&(tenant, owner, _)| !is_unused(tenant, owner) || control_block.has_failed()));
+        }
     }
 
     pub fn has_retired(&self, tenant: Tenant, rank: usize) -> bool {

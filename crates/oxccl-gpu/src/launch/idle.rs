@@ -1,12 +1,15 @@
 //! Drops values when the process is idle: when none of this process's calls is unfinished on a GPU.
 //!
 //! Closing another process's allocation waits for all running kernels, and holds up every launch meanwhile. A kernel
-//! that waited for one of those launches would never end.
+//! that waited for one of those launches would never end. Other libraries' kernels cannot be looked for: every call of
+//! the driver that covers them all either holds up launches too, or breaks a capture that is under way.
 
+use std::sync::mpsc::{self, RecvTimeoutError};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use parking_lot::Mutex;
+use tracing::Dispatch;
 
 use crate::driver::owned::OwnStream;
 use crate::driver::{Result, unless_exiting, watch_for_exit};
@@ -15,6 +18,7 @@ use crate::launch::order::Enqueued;
 use crate::launch::{Engine, Resources};
 
 const PAUSE: Duration = Duration::from_millis(5);
+const PATIENCE: Duration = Duration::from_secs(5);
 
 /// Every engine that may still have calls, which its graphs outlive.
 static ENGINES: Mutex<Vec<(Weak<Resources>, Weak<Enqueued>)>> = Mutex::new(Vec::new());
@@ -35,14 +39,15 @@ impl Engine {
 pub fn drop_when_idle(value: Box<dyn Send>) {
     let mut waiting = WAITING.lock();
     watch_for_exit();
-    if waiting.is_some() || oxccl_os::spawn("oxccl-closer", run).is_ok() {
+    let log = tracing::dispatcher::get_default(Clone::clone);
+    if waiting.is_some() || oxccl_os::spawn("oxccl-closer", move || run(&log)).is_ok() {
         waiting.get_or_insert_default().push(value);
     } else {
         std::mem::forget(value);
     }
 }
 
-fn run() {
+fn run(log: &Dispatch) {
     let next = || {
         let mut waiting = WAITING.lock();
         let value = waiting.as_mut()?.pop();
@@ -52,10 +57,27 @@ fn run() {
     while let Some(value) = next() {
         let mut value = Some(value);
         // While one GPU cannot answer, another may have kernels that wait.
-        while unless_exiting(|| if_idle(|| value = None)) != Ok(true) {
+        while unless_exiting(|| if_idle(|| drop_watched(value.take(), log))) != Ok(true) {
             std::thread::sleep(PAUSE);
         }
     }
+}
+
+/// Another thread names the cause if that takes long, since the whole process stands still meanwhile.
+fn drop_watched<T>(value: T, log: &Dispatch) {
+    let ((_dropping, dropped), log) = (mpsc::channel::<()>(), log.clone());
+    let warn = || {
+        tracing::warn!(
+            "for {PATIENCE:?}, unmapping a buffer that a peer has freed has waited for a kernel that is not oxccl's, and \
+             the driver holds up all launches meanwhile; if that kernel needs a later launch, set NCCL_GRAPH_REGISTER=0"
+        );
+    };
+    let _ = oxccl_os::spawn("oxccl-timer", move || {
+        if dropped.recv_timeout(PATIENCE) == Err(RecvTimeoutError::Timeout) {
+            tracing::dispatcher::with_default(&log, warn);
+        }
+    });
+    drop(value);
 }
 
 /// Does `work` if the process is idle, and says whether it was. Eager calls are held off meanwhile. Replays cannot be,

@@ -165,7 +165,8 @@ fn closing_holds_up_no_launch(setup: &Setup) {
     }
 }
 
-/// Memory from the driver's allocator, replayed while the peers map it and afterwards, and freed under its graph.
+/// Memory from the driver's allocator, replayed while the peers map it and afterwards. Its mappings last until it
+/// is freed, whether the graph has gone by then or not.
 fn plain_memory(setup: &Setup) {
     const PART: usize = 1 << 18;
     let rank = setup.join();
@@ -196,9 +197,16 @@ fn plain_memory(setup: &Setup) {
         }
         await_regions(setup, &format!("round-{round}"), is_shared.into());
     }
+    let mut graph = Some(graph);
+    if setup.job.ranks_in_process == 1 {
+        destroy(&rank, graph.take().unwrap());
+        std::thread::sleep(Duration::from_millis(1300));
+        assert_eq!(BufferId::mapped_for_graphs(), 1);
+        setup.meet("kept");
+    }
     // SAFETY: no call is using it, and the graph is not replayed again.
     unsafe { gpu.free(start) }.unwrap();
     await_regions(setup, "freed", 0);
     Telltale::await_mappings(setup, 0);
-    destroy(&rank, graph);
+    graph.into_iter().for_each(|graph| destroy(&rank, graph));
 }

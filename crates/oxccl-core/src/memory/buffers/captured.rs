@@ -182,13 +182,14 @@ impl Registrar {
         Watched { is_mapped: shown.is_ok(), is_stale: false, region, last_in_graph: Instant::now() }
     }
 
-    /// Gives the region back unless it has been freed, or no graph has used it for a while.
+    /// Gives the region back unless it has been freed, or no graph has used it for a while. A plain allocation stays
+    /// mapped until it is freed: unmapping it stops the peers' GPUs, as only the free does to this one.
     fn look_at(&self, Watched { mut region, is_mapped, is_stale, last_in_graph }: Watched) -> Option<Watched> {
         let last_in_graph = if Arc::strong_count(&region) > 1 { Instant::now() } else { last_in_graph };
         let keep = |region, is_stale| Some(Watched { region, is_mapped, is_stale, last_in_graph });
         let lease = region.lease.clone();
         if !is_stale && unless_exiting(|| region.identity.holds()) {
-            if last_in_graph.elapsed() < GRACE {
+            if last_in_graph.elapsed() < GRACE || is_mapped && !region.may_be_remapped() {
                 return keep(region, false);
             }
             // A capture may have just taken it. If not, none can find it from now on.
