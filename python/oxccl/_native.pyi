@@ -108,6 +108,7 @@ class Group(Collectives):
 class ShownWait:
     """A wait that `oxccl status` shows, until it is closed."""
 
+    def warn_if_long(self) -> None: ...
     def close(self) -> None: ...
 
 @final

@@ -69,9 +69,10 @@ def test_a_hang_in_a_mesh_is_told_in_the_programs_own_terms(tmp_path: Path) -> N
                 ],
             )
             assert "is not waiting" not in text
-            await_text(
-                log.read_text, ["global rank 3 (group rank 1, host", cause, 'at train.py:10, on communicator "mesh_tp"']
+            first_recv = (
+                'in recv at train.py:12, to set up communicator "mesh_dp 1->0" with global rank 3 (group rank 1'
             )
+            await_text(log.read_text, [first_recv, cause, 'at train.py:10, on communicator "mesh_tp"'])
         finally:
             os.killpg(job.pid, signal.SIGKILL)
 

@@ -1,7 +1,7 @@
 //! What every stage of set-up needs: its options, this rank's claim, and the words for its failures.
 
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Once, OnceLock};
 use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
@@ -14,6 +14,8 @@ use crate::{Alias, Failure, FailureKind, InterfaceFilter, IpFamily, Label, Membe
 
 /// How long rank 0 stays after a failure, to tell the cause to ranks that are on their way.
 pub(crate) const LINGER: Duration = Duration::from_millis(500);
+
+type Warn = fn(&str);
 
 /// How to [join](crate::join).
 #[derive(Clone, Debug)]
@@ -36,6 +38,8 @@ pub struct JoinOptions {
     pub ip_family: Option<IpFamily>,
     /// How long to wait for the other ranks; ten minutes by default.
     pub timeout: Duration,
+    /// After so long a wait for them, the function is given one warning.
+    pub warning: Option<(Duration, Warn)>,
     /// Set it to end set-up with [`FailureKind::Aborted`](crate::FailureKind::Aborted), for all that have arrived.
     pub cancel: Arc<AtomicBool>,
 }
@@ -59,6 +63,7 @@ impl Default for JoinOptions {
             interfaces: None,
             ip_family: None,
             timeout: Duration::from_secs(600),
+            warning: None,
             cancel: Arc::default(),
         }
     }
@@ -108,6 +113,7 @@ pub(crate) struct SetUp<'a> {
     pub start: Instant,
     /// Set by a thread that has found why this set-up can never end.
     pub obstacle: OnceLock<Failure>,
+    warned: Once,
 }
 
 impl<'a> SetUp<'a> {
@@ -125,16 +131,30 @@ impl<'a> SetUp<'a> {
         let (version, host_id) = (options.version.clone(), options.host_id.clone());
         let member = Member { alias: options.alias, ..process.member() };
         let claim = Claim { rank, size, version, host_id, member, world_rank: rank };
-        Ok(Self { claim, options, process, start: Instant::now(), obstacle: OnceLock::new() })
+        Ok(Self { claim, options, process, start: Instant::now(), obstacle: OnceLock::new(), warned: Once::new() })
     }
 
-    /// Why set-up is to end before its time.
+    /// Why set-up is to end before its time. Every wait asks this, so it also gives the warning.
     pub fn cancelled(&self) -> Option<Failure> {
+        if let Some((after, warn)) = self.options.warning.filter(|(after, _)| self.start.elapsed() >= *after) {
+            self.warned.call_once(|| warn(&self.describe_wait(after)));
+        }
         let aborted = self.options.cancel.load(Ordering::Relaxed).then(|| {
             let message = format!("set-up was aborted on {}", self.claim.describe());
             Failure::new(FailureKind::Aborted, vec![self.claim.rank], message)
         });
         aborted.or_else(|| self.obstacle.get().cloned())
+    }
+
+    fn describe_wait(&self, waited: Duration) -> String {
+        let (JoinOptions { name, label, expected, .. }, claim) = (self.options, &self.claim);
+        let call = label.as_ref().map(|it| format!(" {}{it},", if it.name.is_empty() { "" } else { "in " }));
+        let (own, call) = (claim.member.alias.name(claim.world_rank), call.unwrap_or_default());
+        let whom = match expected.get(claim.world_rank ^ 1).filter(|_| claim.size == 2) {
+            Some(other) => other.describe(claim.world_rank ^ 1),
+            None => "the other ranks; `oxccl status` names those that have not come".into(),
+        };
+        format!("{own} has waited {waited:.1?}{call} to set up communicator {name:?} with {whom}")
     }
 
     /// For a wait for the `missing` ranks, or for unknown ones, at which this rank has no control block yet.

@@ -4,7 +4,6 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
-pub use oxccl_bootstrap::PendingFile;
 pub use oxccl_gpu::device_api as device_abi;
 pub use oxccl_gpu::driver;
 pub use oxccl_gpu::driver::Stream;
@@ -24,7 +23,7 @@ pub use crate::communicator::facts::{
     MAX_WORLD, hash_of, is_growth_id, is_in_call, is_through_host, network_of, place_on_host,
 };
 pub use crate::communicator::registered::{deregister_buffer, register_buffer};
-pub use crate::communicator::terms::{label_calls, name_of, name_rank, rename, show_wait};
+pub use crate::communicator::terms::{ShownWait, label_calls, name_of, name_rank, rename};
 pub use crate::communicator::window::{WindowRegistration, allocate, close_window, open_window};
 pub use crate::communicator::withdrawal::withdraw;
 pub use crate::config::device::driver as load_driver;

@@ -87,10 +87,14 @@ fn set_up<T: Send + 'static>(
 
 /// A wait that `oxccl status` shows.
 #[pyclass(frozen, module = "oxccl._native")]
-pub struct ShownWait(parking_lot::Mutex<Option<raw::PendingFile>>);
+pub struct ShownWait(parking_lot::Mutex<Option<raw::ShownWait>>);
 
 #[pymethods]
 impl ShownWait {
+    fn warn_if_long(&self) {
+        self.0.lock().iter_mut().for_each(raw::ShownWait::warn_if_long);
+    }
+
     fn close(&self) {
         self.0.lock().take();
     }
@@ -213,7 +217,7 @@ impl Communicator {
     }
 
     fn show_wait(this: &Bound<'_, Self>, name: &str, peer: usize) -> PyResult<ShownWait> {
-        raw::show_wait(Self::rank_of(this), name, peer).map(|notice| ShownWait(Some(notice).into())).map_err(raise)
+        raw::ShownWait::new(Self::rank_of(this), name, peer).map(|wait| ShownWait(Some(wait).into())).map_err(raise)
     }
 
     fn set_timeout(this: &Bound<'_, Self>, timeout: f64) -> PyResult<()> {

@@ -168,10 +168,10 @@ class Link:
 
     def _await_key(self, key: str, setter: int) -> None:
         show_wait = self._rendezvous.show_wait
-        with contextlib.closing(show_wait(setter)) if show_wait else contextlib.nullcontext():
-            self._poll_key(key, setter)
+        with contextlib.closing(show_wait(setter)) if show_wait else contextlib.nullcontext() as shown:
+            self._poll_key(key, setter, shown)
 
-    def _poll_key(self, key: str, setter: int) -> None:
+    def _poll_key(self, key: str, setter: int, shown: ShownWait | None) -> None:
         started = time.monotonic()
         while self._has_left or not self._rendezvous.store.check([key]):
             rendezvous = self._rendezvous
@@ -184,6 +184,8 @@ class Link:
                 raise RankTimeoutError(
                     f"rank {setter} did not join {rendezvous.name!r} in {rendezvous.timeout:g} s", [setter]
                 )
+            if shown is not None:
+                shown.warn_if_long()
             nap(waited)
 
     def _report(self, error: Error) -> Error:

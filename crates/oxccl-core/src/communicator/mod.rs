@@ -25,6 +25,7 @@ use crate::communicator::confirmation::confirm;
 use crate::communicator::state::CommState;
 use crate::config::device::Choice;
 use crate::config::launcher;
+use crate::config::log::logged;
 use crate::config::settings::Settings;
 use crate::exec::background::Background;
 use crate::exec::check::Checker;
@@ -85,6 +86,7 @@ impl Communicator {
             label,
             expected,
             cancel,
+            warning: Some((config.settings.warn_after, |text| logged(|| tracing::warn!("{text}")))),
             ..config.settings.join_options()
         };
         let (local, control_plane) = oxccl_bootstrap::join_from(parent, &id.0, rank, size, options)

@@ -1,7 +1,10 @@
 //! The names by which a user knows a communicator and its calls, for messages, `oxccl status` and traces.
 
+use std::time::{Duration, Instant};
+
 use oxccl_bootstrap::{Label, PendingFile};
 
+use crate::config::log::logged;
 use crate::{Communicator, Error, Result};
 
 /// What this rank calls the communicator.
@@ -27,17 +30,32 @@ pub fn name_rank(comm: &Communicator, rank: usize) -> String {
     comm.0.health.rank_table.name_ranks(&[rank])
 }
 
-/// Has `oxccl status` show that the user's call `name` waits for `peer` by other means, until the result is dropped.
-pub fn show_wait(comm: &Communicator, name: &str, peer: usize) -> Result<PendingFile> {
-    let members = &comm.0.health.rank_table.members;
-    if peer >= members.len() {
-        return Err(Error::argument(format!("the peer is {peer}, but the ranks are 0 to {}", members.len() - 1)));
+/// A wait by other means than the communicator's, which `oxccl status` shows until it is dropped.
+pub struct ShownWait {
+    _file: PendingFile,
+    since: Instant,
+    /// How long after that it is due, unless it has been given.
+    warning: Option<(Duration, String)>,
+}
+
+impl ShownWait {
+    /// The user's call `name` waits for `peer`.
+    pub fn new(comm: &Communicator, name: &str, peer: usize) -> Result<Self> {
+        let (members, after) = (&comm.0.health.rank_table.members, comm.0.config.settings.warn_after);
+        if peer >= members.len() {
+            return Err(Error::argument(format!("the peer is {peer}, but the ranks are 0 to {}", members.len() - 1)));
+        }
+        let (title, own, other) = (name_of(comm), name_rank(comm, comm.rank()), members[peer].describe(peer));
+        let warning = format!("{own} has waited {after:.1?} in {name} on communicator {title:?} for {other}");
+        let (label, ends) = (Label { name: name.into(), ..Label::default() }, [comm.rank(), peer]);
+        let file = PendingFile::of_wait(title, members.len(), label, ends.map(|rank| (rank, members[rank].clone())));
+        Ok(Self { _file: file, since: Instant::now(), warning: Some((after, warning)) })
     }
-    let label = Label { name: name.into(), ..Label::default() };
-    Ok(PendingFile::of_wait(
-        name_of(comm),
-        members.len(),
-        label,
-        [comm.rank(), peer].map(|rank| (rank, members[rank].clone())),
-    ))
+
+    /// To be called on each turn of the wait.
+    pub fn warn_if_long(&mut self) {
+        if let Some((_, warning)) = self.warning.take_if(|(after, _)| self.since.elapsed() >= *after) {
+            logged(|| tracing::warn!("{warning}"));
+        }
+    }
 }

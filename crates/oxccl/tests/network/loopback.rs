@@ -200,7 +200,8 @@ fn a_stopped_rank_costs_one_warning() {
     actors[3].signal(libc::SIGCONT);
     all_say(actors.iter_mut().map(Actor::answer), &["ok"]);
     let log: String = actors.iter_mut().map(Actor::log).collect();
-    assert!(log.matches("WARN").count() == 1 && log.matches("\n  rank").count() == 1, "{log}");
+    let count = |text| log.matches(text).count();
+    assert!(count("WARN") - count("to set up communicator") == 1 && count("\n  rank") == 1, "{log}");
     assert!(log.contains("for:\n  rank 3 (host"), "{log}");
 }
 

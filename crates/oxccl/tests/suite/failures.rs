@@ -217,7 +217,9 @@ pub fn slow_rank(setup: &Setup) {
 
 fn assert_warned_once(ending: &Ending, phrase: &str) {
     assert!(ending.statuses.iter().all(|status| status.success()));
-    assert_eq!((ending.output.matches("WARN").count(), ending.output.matches(phrase).count()), (1, 1));
+    let count = |text| ending.output.matches(text).count();
+    // On a busy machine, set-up may be slow too.
+    assert_eq!((count("WARN") - count("to set up communicator"), count(phrase)), (1, 1));
 }
 
 pub fn warned_once_of_slow_rank(ending: &Ending) {
