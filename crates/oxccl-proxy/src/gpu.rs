@@ -28,6 +28,10 @@ pub trait Gpu: Send + Sync {
     fn pin(&self, bytes: usize) -> Result<Pinned, Failure>;
     /// A new stream, for work that running kernels wait for.
     fn stream(&self) -> Result<Box<dyn CopyStream>, Failure>;
+    /// One that also goes on while the program waits in the driver, if that takes another. It costs much GPU memory.
+    fn stream_apart(&self) -> Result<Option<Box<dyn CopyStream>>, Failure> {
+        Ok(None)
+    }
 }
 
 /// Operations that a GPU carries out in order. Dropping it waits for them.
@@ -51,12 +55,19 @@ pub trait CopyStream: Send {
 ///
 /// # Safety
 /// `scratch` on the GPU, and `pinned` by its two addresses, must both have [`REHEARSAL_BYTES`] that nothing else uses.
-pub unsafe fn rehearse(stream: &mut dyn CopyStream, scratch: u64, pinned: [u64; 2]) -> Result<(), Failure> {
+pub unsafe fn rehearse(
+    stream: &mut dyn CopyStream,
+    scratch: u64,
+    pinned: [u64; 2],
+    only_stages: bool,
+) -> Result<(), Failure> {
     let half = REHEARSAL_BYTES / 2;
     // SAFETY: the caller vouches for the ranges.
     unsafe {
         for (skew, bytes) in [(0, half), (1, half - 3), (0, 8)] {
-            stream.copy(scratch + half as u64 + skew, scratch, bytes)?;
+            if !only_stages {
+                stream.copy(scratch + half as u64 + skew, scratch, bytes)?;
+            }
             stream.copy(pinned[0], scratch + skew, bytes)?;
             stream.upload(scratch + skew, pinned[0], bytes)?;
         }

@@ -136,9 +136,21 @@ impl Proxy {
         let channels = engines.iter_mut().flat_map(|engines| &mut engines.channels);
         // SAFETY: the room is that long, and the caller vouches for the rest.
         unsafe {
-            channels.into_iter().try_for_each(|stream| rehearse(&mut **stream, scratch, pinned))?;
-            rehearse(memory.staging().stream()?, scratch, pinned)
+            channels.into_iter().try_for_each(|stream| rehearse(&mut **stream, scratch, pinned, false))?;
+            rehearse(memory.staging().stream()?, scratch, pinned, true)
         }
+    }
+
+    /// From now on, kernels may wait for staged data and signals, so no driver call of the program's may hold those up.
+    ///
+    /// # Safety
+    /// As for [`Self::rehearse`].
+    pub unsafe fn stage_for_kernels(&self, scratch: u64) -> Result<(), Failure> {
+        let mut port = self.port();
+        let staging = port.worker.memory.staging();
+        let pinned = staging.rehearsal_room();
+        // SAFETY: as there.
+        if staging.move_apart()? { unsafe { rehearse(staging.stream()?, scratch, pinned, true) } } else { Ok(()) }
     }
 
     /// Carries out users' puts from addresses in host memory, and returns when they are done.

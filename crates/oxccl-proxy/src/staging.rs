@@ -25,6 +25,7 @@ const WORD_AT: u64 = COUNT_AT + 128;
 pub struct Staging {
     /// Made when it is first needed, since streams that share a connection to the GPU hold each other up.
     stream: Option<Box<dyn CopyStream>>,
+    is_apart: bool,
     pub gpu: Arc<dyn Gpu>,
     pages: Pinned,
     pub outgoing: Vec<u64>,
@@ -43,8 +44,18 @@ impl Staging {
         let pages = gpu.pin(WORD_AT as usize + 8)?;
         let slots = |first| (first..first + SLOTS).map(|slot| pages.on_host + (slot * CHUNK_BYTES) as u64).collect();
         let (outgoing, incoming, uploading) = (slots(0), slots(SLOTS), VecDeque::new());
-        let staging =
-            Self { stream: None, gpu, pages, outgoing, incoming, uploading, copies: 0, marked: 0, is_awaited: false };
+        let staging = Self {
+            stream: None,
+            is_apart: false,
+            gpu,
+            pages,
+            outgoing,
+            incoming,
+            uploading,
+            copies: 0,
+            marked: 0,
+            is_awaited: false,
+        };
         staging.word(COUNT_AT).store(0, Relaxed);
         Ok(staging)
     }
@@ -57,6 +68,15 @@ impl Staging {
     pub fn stream(&mut self) -> Result<&mut dyn CopyStream, Failure> {
         let stream = self.stream.take().map_or_else(|| self.gpu.stream(), Ok)?;
         Ok(&mut **self.stream.insert(stream))
+    }
+
+    /// Goes on in a [stream apart](Gpu::stream_apart), and says whether that is a change.
+    pub fn move_apart(&mut self) -> Result<bool, Failure> {
+        let is_first = !std::mem::replace(&mut self.is_apart, true);
+        let Some(stream) = is_first.then(|| self.gpu.stream_apart()).transpose()?.flatten() else { return Ok(false) };
+        self.drain()?;
+        self.stream = Some(stream);
+        Ok(true)
     }
 
     pub fn drain(&mut self) -> Result<(), Failure> {

@@ -78,8 +78,14 @@ pub fn connect(
             // SAFETY: the count is in the resources, which are that window.
             proxy.add_queue(unsafe { queue_in(&rings, number, plan.depth, window.key(), carrier, done) });
         }
+        let scratch = comm.resources + plan.scratch as u64;
         // SAFETY: the resources have that room.
-        unsafe { proxy.rehearse(comm.resources + plan.scratch as u64) }?;
+        unsafe {
+            if needs_connections || plan.nvidia.is_some() {
+                proxy.stage_for_kernels(scratch)?;
+            }
+            proxy.rehearse(scratch)?;
+        }
         expected = Some(proxy.handle().expect_kernels());
     }
 

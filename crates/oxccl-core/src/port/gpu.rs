@@ -10,6 +10,7 @@ use oxccl_gpu::device_api::PinnedPages;
 use oxccl_gpu::driver::{Device, Stream};
 use oxccl_proxy::{CopyStream, Gpu, Pinned};
 
+use crate::config::log::logged;
 use crate::health::Health;
 use crate::health::watchdog::{Cause, Stall, Watch, Watched, Watches};
 
@@ -34,6 +35,16 @@ impl Gpu for ProxyGpu {
 
     fn stream(&self) -> Result<Box<dyn CopyStream>, Failure> {
         Ok(Box::new(WatchedStream::new(&self.device, &self.health.watches)?))
+    }
+
+    fn stream_apart(&self) -> Result<Option<Box<dyn CopyStream>>, Failure> {
+        let device = self.device.apart().unwrap_or_else(|error| {
+            let risk =
+                "a kernel that waits for a put or signal will stall if the program loads a module or frees memory";
+            logged(|| tracing::warn!("the progress thread shares the program's context, so {risk}: {error}"));
+            None
+        });
+        device.map(|device| Ok(Box::new(WatchedStream::new(&device, &self.health.watches)?) as _)).transpose()
     }
 }
 

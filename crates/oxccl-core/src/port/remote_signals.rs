@@ -146,12 +146,21 @@ impl RemoteSignals {
     ) -> Result<(), Failure> {
         if let Some(((engine, stream), gpu)) = in_stream.zip(self.gpu.as_mut()) {
             let counts = gpu.memory.address() + 2 * self.table_bytes as u64;
-            gpu.expected.get_or_insert_with(|| {
-                let done = counts + QUEUE_DONE as u64;
-                // SAFETY: this outlives the proxy.
-                proxy.add_queue(unsafe { queue_in(&gpu.ring, 0, DEPTH, key(true), Carrier::OneSided, done) });
-                proxy.handle().expect_kernels()
-            });
+            if gpu.expected.is_none() {
+                // SAFETY: the room for rehearsals follows the counts, and this outlives the proxy.
+                unsafe {
+                    proxy.stage_for_kernels(counts + QUEUE_COUNTS_BYTES as u64)?;
+                    proxy.add_queue(queue_in(
+                        &gpu.ring,
+                        0,
+                        DEPTH,
+                        key(true),
+                        Carrier::OneSided,
+                        counts + QUEUE_DONE as u64,
+                    ));
+                }
+                gpu.expected = Some(proxy.handle().expect_kernels());
+            }
             let queue = [counts, gpu.ring.address(), DEPTH as u64];
             // SAFETY: the queue is kept with the engine's graphs, and the caller vouches for the rest.
             return Ok(unsafe { gpu.kernels.enqueue(engine, RemoteCall { queue, descriptors, stream }) }?);

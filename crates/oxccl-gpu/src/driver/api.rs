@@ -162,6 +162,11 @@ pub trait Device: KernelApi + PhysicalApi + MappingApi + StreamApi + CopyApi + G
     fn adopt_thread(&self) -> Result<()> {
         Ok(())
     }
+    /// The same device for copies and writes alone, if the program's driver calls can hold up its own streams. CUDA
+    /// does so for all of a context while it loads a kernel or frees memory, which waits for the kernels that run.
+    fn apart(&self) -> Result<Option<Arc<dyn Device>>> {
+        Ok(None)
+    }
     /// Its multicast, if it has any.
     fn multicast(&self) -> Result<Option<&dyn Multicast>> {
         Ok(None)

@@ -7,7 +7,7 @@ use oxccl_core::raw::driver::{Kernel, Launch};
 use oxccl_core::raw::{self, DevComm, Memory, Resource, WindowId, device_abi};
 
 use crate::harness::{GPUS, HOST, Job, Target};
-use crate::rank::{Rank, Setup, assert_fails};
+use crate::rank::{Rank, Setup, assert_fails, beside_a_free};
 
 const THREADS: usize = 128;
 pub const BLOCKS: usize = 2;
@@ -50,7 +50,8 @@ pub fn jobs() -> Vec<Job> {
         job("requirements_are_checked", HOST, 2, requirements_are_checked).with("NCCL_GIN_TYPE", "5"),
         job("needs_peer_access", HOST, 2, needs_peer_access).with("NCCL_P2P_DISABLE", "1"),
     ];
-    GPUS.into_iter().flat_map(for_target).chain(on_the_test_driver).collect()
+    let on_cuda = on_hosts("gin_beside_a_free", Target::Cuda, &[0, 1], gin_beside_a_free).with("OXCCL_TIMEOUT", "20");
+    GPUS.into_iter().flat_map(for_target).chain(on_the_test_driver).chain([on_cuda]).collect()
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -175,6 +176,14 @@ fn gin_back_to_back(setup: &Setup) {
     let (bench, sizes) = (Bench::new(setup.connect(), true), [0, 2, 5, 1027, (32 << 10) - 1, 32 << 10, 8]);
     sizes.into_iter().for_each(|bytes| bench.start("gin_puts", BLOCKS, bytes));
     bench.finish(sizes.len() * BLOCKS).unwrap();
+}
+
+fn gin_beside_a_free(setup: &Setup) {
+    let bench = Bench::new(setup.connect(), true);
+    for bytes in [5, 1 << 20] {
+        beside_a_free(setup, &bench.rank, &bytes.to_string(), || bench.start("gin_puts", BLOCKS, bytes));
+        bench.finish(BLOCKS).unwrap();
+    }
 }
 
 pub fn timeouts(setup: &Setup) {

@@ -5,7 +5,7 @@ use oxccl_core::raw::{Batch, DataType, OneSided, Payload};
 
 use crate::case::random_size;
 use crate::harness::{EVERYWHERE, HOST, Job, Target};
-use crate::rank::{Rank, Setup, assert_fails};
+use crate::rank::{Rank, Setup, assert_fails, beside_a_free};
 
 pub fn jobs() -> Vec<Job> {
     let for_target = |target| {
@@ -21,21 +21,27 @@ pub fn jobs() -> Vec<Job> {
     };
     let unshared =
         Job::new("puts_need_a_shared_window", HOST, 2, puts_need_a_shared_window).with("NCCL_P2P_DISABLE", "1");
+    let on_cuda = Job::on_hosts("signals_beside_a_free", Target::Cuda, &[0, 1], signals_beside_a_free)
+        .in_processes()
+        .with("OXCCL_TIMEOUT", "20");
     EVERYWHERE
         .into_iter()
         .flat_map(for_target)
-        .chain([unshared, Job::new("safe_puts", Target::Cpu, 2, safe_puts)])
+        .chain([unshared, on_cuda, Job::new("safe_puts", Target::Cpu, 2, safe_puts)])
         .collect()
 }
 
 pub fn issue(rank: &Rank, calls: impl IntoIterator<Item = OneSided>) -> oxccl::Result<()> {
+    rank.finish(start(rank, calls))
+}
+
+fn start(rank: &Rank, calls: impl IntoIterator<Item = OneSided>) -> oxccl::Result<()> {
     // SAFETY: the buffers are in the rank's arenas.
-    let issued = unsafe {
+    unsafe {
         Batch::with_spare(|batch| {
             calls.into_iter().try_for_each(|call| batch.push_one_sided(&rank.comm, call, rank.stream))
         })
-    };
-    rank.finish(issued)
+    }
 }
 
 pub fn put(rank: &Rank, input: *const u8, count: usize, offset: usize, peer: usize, signal: usize) -> OneSided {
@@ -93,6 +99,13 @@ fn a_wait_for_a_signal_times_out(setup: &Setup) {
         assert_fails(issue(&rank, [OneSided::Wait { count: 1, peer: 1, signal: 0 }]), Timeout, &["rank 1 (host"]);
     }
     setup.meet("timed out");
+}
+
+fn signals_beside_a_free(setup: &Setup) {
+    let (rank, peer) = (Rank::without_window(setup.connect(), 4096), 1 - setup.rank);
+    let calls = [OneSided::Put { payload: None, peer, signal: 0 }, OneSided::Wait { count: 1, peer, signal: 0 }];
+    beside_a_free(setup, &rank, "ready", || start(&rank, calls).unwrap());
+    rank.finish(Ok(())).unwrap();
 }
 
 fn puts_need_a_shared_window(setup: &Setup) {

@@ -224,3 +224,17 @@ pub fn assert_fails<T>(outcome: oxccl::Result<T>, kind: ErrorKind, phrases: &[&s
     phrases.iter().for_each(|phrase| assert!(error.to_string().contains(phrase), "{phrase:?} is not in: {error}"));
     error
 }
+
+/// Rank 0 frees memory while its kernel waits for the others'. Like the first launch of a kernel, which loads it, that
+/// waits in the driver for the kernel, and holds up every other thread's use of the context.
+pub fn beside_a_free(setup: &Setup, rank: &Rank, name: &str, launch: impl FnOnce()) {
+    let gpu = rank.gpu.as_ref().unwrap();
+    let memory = gpu.allocate(4 << 20).unwrap();
+    setup.meet(name);
+    if setup.rank != 0 {
+        std::thread::sleep(std::time::Duration::from_millis(500));
+    }
+    launch();
+    // SAFETY: nothing uses it.
+    unsafe { gpu.free(memory) }.unwrap();
+}

@@ -56,8 +56,9 @@ impl Stall {
             Cause::Copy => (
                 rank,
                 format!(
-                    "has waited {age:.1?} for its GPU to do a copy for a put, get or signal. Its stream may share a \
-                     queue with a kernel that waits for it: raise CUDA_DEVICE_MAX_CONNECTIONS, or GPU_MAX_HW_QUEUES on AMD"
+                    "has waited {age:.1?} for its GPU to do a copy for a put, get or signal. A kernel may wait for the \
+                     copy while the program frees memory or loads a kernel: set CUDA_MODULE_LOADING=EAGER. Or the two may \
+                     share a queue: raise CUDA_DEVICE_MAX_CONNECTIONS, or GPU_MAX_HW_QUEUES on AMD"
                 ),
             ),
             Cause::Queue { peer } => (

@@ -187,6 +187,7 @@ pub(super) struct Functions {
     pub wait_value: unsafe extern "C" fn(CUstream, u64, u32, c_uint) -> CUresult,
     pub write_value: unsafe extern "C" fn(CUstream, u64, u32, c_uint) -> CUresult,
     pub write_word: unsafe extern "C" fn(CUstream, u64, u64, c_uint) -> CUresult,
+    pub create_context: unsafe extern "C" fn(*mut sys::CUcontext, c_uint, CUdevice) -> CUresult,
     pub add_edges: ChangeEdges,
     pub remove_edges: ChangeEdges,
     /// From CUDA 12.4.
@@ -206,6 +207,7 @@ impl Functions {
                 wait_value: library.function("cuStreamWaitValue32_v2")?,
                 write_value: library.function("cuStreamWriteValue32_v2")?,
                 write_word: library.function("cuStreamWriteValue64_v2")?,
+                create_context: library.function("cuCtxCreate_v2")?,
                 add_edges: library.function("cuGraphAddDependencies")?,
                 remove_edges: library.function("cuGraphRemoveDependencies")?,
                 load_function: library.function("cuFuncLoad").ok(),

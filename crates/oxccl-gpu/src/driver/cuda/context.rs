@@ -2,20 +2,35 @@
 
 use std::ptr;
 
-use cudarc::driver::sys::{CUcontext, CUdevice, CUstreamCaptureMode};
+use cudarc::driver::sys::{CUcontext, CUdevice, CUlimit, CUstreamCaptureMode};
 
-use super::abi::{call, fetch, status};
+use super::abi::{Functions, call, check, fetch, status};
 use crate::driver::Result;
 
-/// A device's primary context, retained for the life of the process.
+/// A context that lasts for the life of the process.
 pub(super) struct Context(usize);
 
 impl Context {
+    /// The device's primary one.
     pub fn retain(device: CUdevice) -> Result<Self> {
         // The driver may refuse this while no context is current.
         let _relaxed = Relaxed::new().ok();
         // SAFETY: the driver checks the device.
         unsafe { fetch!(cuDevicePrimaryCtxRetain(device)) }.map(|context| Self(context as usize))
+    }
+
+    /// A new one that runs no kernels, and so gives back the memory that the driver sets aside for them.
+    pub fn for_copies(functions: &Functions, device: CUdevice) -> Result<Self> {
+        let (_relaxed, mut context) = (Relaxed::new().ok(), ptr::null_mut());
+        // SAFETY: the driver checks the device, and pushes the context.
+        unsafe {
+            check("cuCtxCreate", (functions.create_context)(&mut context, 0, device))?;
+            let _entered = Entered { pushed: true };
+            for limit in [CUlimit::CU_LIMIT_STACK_SIZE, CUlimit::CU_LIMIT_MALLOC_HEAP_SIZE] {
+                status!(cuCtxSetLimit(limit, 0));
+            }
+        }
+        Ok(Self(context as usize))
     }
 
     /// Makes the context current, which it usually is already.

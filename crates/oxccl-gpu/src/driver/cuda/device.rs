@@ -3,7 +3,7 @@
 use std::ffi::{c_int, c_uint, c_void};
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 use std::ptr;
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 
 use cudarc::driver::sys::{self, CUevent, CUfunction, CUgraphExec, CUmodule, CUresult, CUstream};
 
@@ -30,6 +30,7 @@ pub(super) struct CudaDevice {
     /// How many of the launch attributes the GPU and its driver have.
     launch_attributes: c_uint,
     multicast: OnceLock<Result<Option<CudaMulticast>>>,
+    apart: OnceLock<Result<Arc<dyn Device>>>,
     modules: OnceMap<Key, usize>,
     kernels: OnceMap<(usize, String), Kernel>,
 }
@@ -55,8 +56,11 @@ impl CudaDevice {
         let &device = devices.get(ordinal).ok_or_else(|| {
             DriverError(format!("there is no CUDA device {ordinal}: this process sees {}", devices.len()))
         })?;
+        Self::in_context(Context::retain(device)?, device, ordinal, installation)
+    }
+
+    fn in_context(context: Context, device: sys::CUdevice, ordinal: usize, installation: Installation) -> Result<Self> {
         let probe = Probe { functions: &installation.functions, device };
-        let context = Context::retain(device)?;
         let _entered = context.enter_relaxed()?;
         let memory = probe.memory(ordinal)?;
         let info = probe.info(ordinal, &memory)?;
@@ -66,8 +70,8 @@ impl CudaDevice {
             _ if (installation.major, installation.minor) < (12, 3) => 1,
             _ => 2,
         };
-        let (multicast, modules, kernels) = Default::default();
-        Ok(Self { installation, info, context, memory, launch_attributes, multicast, modules, kernels })
+        let (multicast, apart, modules, kernels) = Default::default();
+        Ok(Self { installation, info, context, memory, launch_attributes, multicast, apart, modules, kernels })
     }
 
     fn load_module(&self, program: &Program<'_>, key: Key) -> Result<usize> {
@@ -127,6 +131,15 @@ impl Device for CudaDevice {
 
     fn adopt_thread(&self) -> Result<()> {
         self.context.enter().map(std::mem::forget)
+    }
+
+    fn apart(&self) -> Result<Option<Arc<dyn Device>>> {
+        let open = || {
+            let (device, installation) = (self.memory.device, self.installation.clone());
+            let context = Context::for_copies(&installation.functions, device)?;
+            Ok(Arc::new(Self::in_context(context, device, self.info.ordinal, installation)?) as _)
+        };
+        self.apart.get_or_init(open).clone().map(Some)
     }
 
     fn multicast(&self) -> Result<Option<&dyn Multicast>> {
