@@ -169,37 +169,51 @@ OXCCL_INLINE void poison(u64 address, u64 bytes, u32 data_type) {
   fill_bytes(address, bytes, is_fnuz ? 0x80 : 0xff);
 }
 
-OXCCL_INLINE u64 start_time(const KernelComm& comm) {
-  return comm.is_eager ? comm.device_status + kStatusTimes + 16 * (comm.timing - 1) : comm.state + kStateReplay;
+// Of a timed replay: how many have ended before it, and when this block started. Its end then needs no load, which the
+// next kernel would wait for.
+__shared__ Pack earlier_replays;
+__shared__ u64 replay_start;
+
+OXCCL_INLINE u64 launch_times(const KernelComm& comm) {
+  return comm.device_status + kStatusTimes + 16 * (comm.timing - 1);
 }
 
 OXCCL_INLINE void note_end_time(const KernelComm& comm) {
-  u64 now = clock_nanoseconds(), at = start_time(comm);
-  if (comm.is_eager) return store_relaxed(at + 8, now);
-  Pack replay = load_halves_relaxed(at);
-  u64 length = least(now - replay.low, ~0ull >> (16 + kLapBits)),
-      lap = (replay.high / kTimedReplays + 1) % (1 << kLapBits);
-  store_relaxed(at + 8, replay.high + 1);
-  store_halves_relaxed(comm.device_status + kStatusReplays + 16 * (replay.high % kTimedReplays),
-                       {replay.low, (length << 16 | comm.timing) << kLapBits | lap});
+  u64 now = clock_nanoseconds();
+  if (comm.is_eager) return store_relaxed(launch_times(comm) + 8, now);
+  await_fetches();
+  u64 count = earlier_replays.low, length = least(now - replay_start, ~0ull >> (16 + kLapBits)),
+      lap = (count / kTimedReplays + 1) % (1 << kLapBits);
+  store_relaxed(comm.state + kStateReplay, count + 1);
+  store_halves_relaxed(comm.device_status + kStatusReplays + 16 * (count % kTimedReplays),
+                       {replay_start, (length << 16 | comm.timing) << kLapBits | lap});
 }
 
 // The first act of every block.
 OXCCL_INLINE void start_block(const KernelComm& comm) {
   await_previous_kernel();
-  if (__builtin_expect(comm.timing, false)) {
-    if (blockIdx.x == 0 && threadIdx.x == 0) store_relaxed(start_time(comm), clock_nanoseconds());
+  if (__builtin_expect(comm.timing, false) && threadIdx.x == 0) {
+    if (!comm.is_eager) {
+      fetch_to_shared(earlier_replays, comm.state + kStateReplay);
+      replay_start = clock_nanoseconds();
+    } else if (blockIdx.x == 0) {
+      store_relaxed(launch_times(comm), clock_nanoseconds());
+    }
   }
 }
 
 // The last act of every block, by all its threads. The host orders streams, and frees memory, by this count.
-OXCCL_INLINE void count_finished_block(const KernelComm& comm) {
+// A replay that `is_short` is timed by its first block, since finding the last takes a tenth as long again.
+OXCCL_INLINE void count_finished_block(const KernelComm& comm, bool is_short = false) {
   if (__builtin_expect(comm.timing, false)) {
     __syncthreads();
     u64 finished = comm.state + kStateTimedBlocks;
-    if (threadIdx.x == 0 && (gridDim.x == 1 || fetch_increment(finished) == gridDim.x - 1)) {
-      store_relaxed(finished, 0);
-      note_end_time(comm);
+    if (threadIdx.x == 0) {
+      bool by_first = gridDim.x == 1 || (is_short && !comm.is_eager);
+      if (by_first ? blockIdx.x == 0 : fetch_increment(finished) == gridDim.x - 1) {
+        if (!by_first) store_relaxed(finished, 0);
+        note_end_time(comm);
+      }
     }
   }
   if (!comm.is_eager) return;

@@ -333,7 +333,7 @@ template <Shape kShape, u32 kBatch, Buffers kBuffers>
 OXCCL_INLINE void run_ll_call(const LlArgs& args) {
   start_block(args.call.comm);
   LlCollective<kShape, kBatch, kBuffers>(args).run(!args.call.comm.is_eager);
-  count_finished_block(args.call.comm);
+  count_finished_block(args.call.comm, true);
 }
 
 }  // namespace oxccl

@@ -86,6 +86,8 @@ inline void fence_in_order() { __atomic_thread_fence(__ATOMIC_SEQ_CST); }
 inline u32 lowest_bit(u32 bits) { return __builtin_ctz(bits); }
 inline void relax() { oxccl_host_yield(); }
 inline u64 clock_nanoseconds() { return oxccl_host_clock(); }
+inline void fetch_to_shared(Pack& to, u64 address) { to = load_halves_relaxed(address); }
+inline void await_fetches() {}
 inline void await_previous_kernel() {}
 inline void admit_next_kernel() {}
 inline void await_own_accesses() {}
@@ -177,6 +179,8 @@ OXCCL_INLINE u64 clock_nanoseconds() {
   return 10 * __builtin_amdgcn_s_sendmsg_rtnl(kGetRealTime);
 #endif
 }
+OXCCL_INLINE void fetch_to_shared(Pack& to, u64 address) { to = load_halves_relaxed(address); }
+OXCCL_INLINE void await_fetches() {}
 OXCCL_INLINE void await_previous_kernel() {}
 OXCCL_INLINE void admit_next_kernel() {}
 // A barrier does not wait for a wave's stores, and a release waits only for those of its own wave. So this goes ahead
@@ -280,6 +284,21 @@ OXCCL_INLINE u64 clock_nanoseconds() {
   u64 now;
   asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
   return now;
+}
+
+// The thread goes on at once, and may read the copy after `await_fetches`.
+OXCCL_INLINE void fetch_to_shared(Pack& to, u64 address) {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(u32(__cvta_generic_to_shared(&to))), "l"(address)
+               : "memory");
+#else
+  to = load_halves_relaxed(address);
+#endif
+}
+OXCCL_INLINE void await_fetches() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.wait_all;" ::: "memory");
+#endif
 }
 
 // The two halves of programmatic dependent launch.

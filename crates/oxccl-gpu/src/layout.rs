@@ -81,7 +81,7 @@ shared_constants! {
     STATE_GROUP_BLOCKS = 24;
     /// Nonzero once one of this rank's blocks has given up.
     STATE_GAVE_UP = 32;
-    /// When the running timed replay has started, and how many have ended.
+    /// How many timed replays have ended. It is read with the next word.
     STATE_REPLAY = 96;
     /// How many blocks of the running timed launch have finished.
     STATE_TIMED_BLOCKS = 120;
