@@ -7,7 +7,7 @@ use oxccl_plan::{ExpertLayout, Fingerprint, TokenFormat};
 use crate::driver::{Address, Kernel, Result, Stream};
 use crate::kernels::experts_program;
 use crate::launch::Engine;
-use crate::layout::{ExpertArgs, ExpertPeer};
+use crate::layout::experts::{ExpertArgs, ExpertPeer};
 
 /// Where an expert buffer is.
 pub struct ExpertMemory<'a> {

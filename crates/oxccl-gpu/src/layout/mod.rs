@@ -4,9 +4,8 @@ use std::fmt::Write;
 
 use bytemuck::{Pod, Zeroable};
 use oxccl_plan::cluster::GIN_BLOCKS;
-use oxccl_plan::experts::{self, ExpertPlan, ExpertShape, RouteLayout};
 use oxccl_plan::program::SUM_RADIX;
-use oxccl_plan::{Collective, DataType, ExpertLayout, Fingerprint, MAX_RANKS, MAX_WORLD, Norm, Op, TokenFormat, net};
+use oxccl_plan::{Collective, DataType, Fingerprint, MAX_RANKS, MAX_WORLD, Norm, Op, net};
 
 /// The most windows that a communicator has at once.
 pub const MAX_WINDOWS: usize = 2048;
@@ -15,7 +14,7 @@ pub const MAX_WINDOWS: usize = 2048;
 macro_rules! shared_constants {
     ($($(#[$doc:meta])* $name:ident = $value:expr;)*) => {
         $($(#[$doc])* pub const $name: usize = $value;)*
-        const CONSTANTS: &[(&str, usize)] = &[$((stringify!($name), $name)),*];
+        pub(super) const CONSTANTS: &[(&str, usize)] = &[$((stringify!($name), $name)),*];
     };
 }
 
@@ -30,13 +29,15 @@ macro_rules! shared_structs {
             #[repr(C)]
             pub struct $name { $($(#[$field_doc])* pub $field: shared_structs!(@type $type $($length)?),)* }
         )*
-        const STRUCTS: &str = concat!($(
+        pub(super) const STRUCTS: &str = concat!($(
             "struct ", stringify!($name), " {\n",
             $("  ", stringify!($type), " ", stringify!($field), $("[", $length, "]",)? ";\n",)*
             "};\n",
         )*);
     };
 }
+
+pub mod experts;
 
 shared_constants! {
     /// A heap opens with a control block, followed by one area for each channel.
@@ -185,23 +186,6 @@ shared_constants! {
     FAULT_BAD_ROUTE = 8;
     FAULT_OTHER_ROUTE = 9;
     FAULT_LATE_PUT = 10;
-
-    SCALE_GROUP = experts::SCALE_GROUP;
-    LEAST_MAGNITUDE_BITS = experts::LEAST_MAGNITUDE.to_bits() as usize;
-    MAX_EXPERTS = ExpertShape::MAX_EXPERTS;
-    MAX_EXPERT_RANKS = ExpertShape::MAX_RANKS;
-    EXPERT_SIGNAL_BYTES = ExpertPlan::SIGNAL_BYTES;
-    EXPERT_HEADER_RUNS = ExpertPlan::HEADER_RUNS;
-    /// The descriptors in an expert buffer's queue.
-    EXPERT_QUEUE_DEPTH = 4096;
-    ROUTE_RUNS = RouteLayout::RUNS;
-    ROUTE_REPEATED = RouteLayout::REPEATED as usize;
-    ROUTE_NONE = RouteLayout::NONE as usize;
-    EXPERT_MAJOR = ExpertLayout::ExpertMajor as usize;
-    RANK_MAJOR = ExpertLayout::RankMajor as usize;
-    FORMAT_PLAIN = TokenFormat::Plain as usize;
-    FORMAT_POWERS_OF_TWO = TokenFormat::QuantizeToPowersOfTwo as usize;
-    FORMAT_FP8 = TokenFormat::Fp8 as usize;
 }
 
 shared_structs! {
@@ -353,76 +337,6 @@ shared_structs! {
         bytes: u64,
         data_type: u32,
         op: u32,
-    }
-
-    /// A dispatch or a combine. `oxccl_plan::experts` explains most fields.
-    ExpertArgs {
-        comm: KernelComm,
-        fingerprint: u64,
-        /// This rank's window, and the place by which puts name any rank's.
-        window: u64,
-        place: u64,
-        /// An `ExpertPeer` for each rank, and each block's count of calls.
-        peers: u64,
-        numbers: u64,
-        /// The port channel's queue. The ring is zero on one host.
-        ring: u64,
-        queue_counts: u64,
-        areas: u64,
-        area_bytes: u64,
-        message_bytes: u64,
-        outboxes: u64,
-        outbox_bytes: u64,
-        input: u64,
-        scales: u64,
-        ids: u64,
-        weights: u64,
-        output: u64,
-        output_scales: u64,
-        output_ids: u64,
-        output_weights: u64,
-        sources: u64,
-        counts: u64,
-        route: u64,
-        /// Among all ranks.
-        rank: u32,
-        ranks: u32,
-        rank_experts: u32,
-        bin_experts: u32,
-        rank_bins: u32,
-        top_k: u32,
-        hidden: u32,
-        max_tokens: u32,
-        block_tokens: u32,
-        header_bytes: u32,
-        row_bytes: u32,
-        slot_bytes: u32,
-        tokens: u32,
-        room: u32,
-        matrices: u32,
-        layout: u32,
-        format: u32,
-        data_type: u32,
-        scales_by_column: u32,
-        route_tag: u32,
-        route_slots: u32,
-        route_lists: u32,
-        list_len: u32,
-        /// Which halves of the call this launch has.
-        sends: u16,
-        receives: u16,
-    }
-
-    ExpertPeer {
-        /// Zero for a rank on another host.
-        window: u64,
-        /// The address of its messages for this rank.
-        inbox: u64,
-        landing: u64,
-        draft: u64,
-        carrier: u64,
-        /// The number on this host of the rank whose store this rank awaits for it: itself, or its gateway.
-        signaller: u64,
     }
 
     /// The reduction of one slot from each rank. The call's input stands in for this rank's.
@@ -714,7 +628,8 @@ pub fn header() -> String {
     ];
     let camel_case =
         |name: &str| name.split('_').map(|word| word[..1].to_owned() + &word[1..].to_lowercase()).collect();
-    let constants = CONSTANTS.iter().chain(&derived).map(|&(name, value)| (camel_case(name), value));
+    let constants =
+        CONSTANTS.iter().chain(experts::CONSTANTS).chain(&derived).map(|&(name, value)| (camel_case(name), value));
     let types = DataType::ALL.iter().map(|&kind| (format!("Type{kind:?}"), kind as usize));
     let ops = Op::ALL.iter().map(|&op| (format!("Op{op:?}"), op as usize));
 
@@ -722,5 +637,5 @@ pub fn header() -> String {
     for (name, value) in constants.chain(types).chain(ops) {
         writeln!(text, "constexpr u32 k{name} = {value};").expect("a string takes any text");
     }
-    format!("{text}constexpr u64 kRoundFactor = {}ull;\n{STRUCTS}}}\n", Fingerprint::ROUND_FACTOR)
+    format!("{text}constexpr u64 kRoundFactor = {}ull;\n{STRUCTS}{}}}\n", Fingerprint::ROUND_FACTOR, experts::STRUCTS)
 }
