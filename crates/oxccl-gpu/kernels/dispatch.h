@@ -43,7 +43,7 @@ class Dispatch : ExpertBlock {
   OXCCL_INLINE u64 message_from(u32 sender) const { return peer(sender).inbox + message_shift(); }
   OXCCL_INLINE u64 message_to(u32 rank) const {
     const ExpertPeer to = peer(rank);
-    return to.window ? to.window + to.landing + message_shift() : args_.window + outbox() + to.draft;
+    return to.window ? to.landing + message_shift() : args_.window + outbox() + to.draft;
   }
 
   OXCCL_INLINE void clear_tallies() const {
@@ -134,7 +134,7 @@ class Dispatch : ExpertBlock {
     }
     if (has_id) step_words[1][own] = key;
     __syncthreads();
-    u32 position = 0, slot = kRouteNone;
+    u32 position = 0, slot = kRouteNone, term = kRouteNone;
     if (id != kNoId) {
       u32 place = rank_words[1][carrier];
       position = tallies[key & kBinBits] / kAhead, slot = run_starts[rank] + rank_words[0][rank];
@@ -144,6 +144,9 @@ class Dispatch : ExpertBlock {
         slot += (theirs & kLeads) && !(difference & kRankBits);
         place += (theirs & kOpens) && !(difference & kCarrierBits);
       }
+      term = key & kLeads ? slot : slot | kRouteRepeated;
+      if (const u32 sums = args_.layout == kFlatLayout ? peer(rank).sums : 0)
+        term = key & kOpens ? sums + place : kRouteNone;
       step_to[own] = key & kOpens ? message_to(rank) + args_.header_bytes + u64(place) * args_.slot_bytes : 0;
     } else if (has_id) {
       step_to[own] = 0;
@@ -152,7 +155,7 @@ class Dispatch : ExpertBlock {
     if (!has_id) return;
     if (key & kLeads) add_in_block(tallies[key & kBinBits], kAhead), add_in_block(rank_words[0][rank], 1);
     if (key & kOpens) add_in_block(rank_words[1][carrier], 1);
-    store(route_slot(entry), key & kLeads ? slot : slot | kRouteRepeated);
+    store(route_slot(entry), term);
     const Pack record = {u64(weight) << 32 | (first + token) << 16 | id,
                          u64(slot) << 32 | (key & kLeads ? position : kRouteNone)};
     store_in_slots(token, record_in_slot(own - token_start), record);
@@ -185,9 +188,10 @@ class Dispatch : ExpertBlock {
         u64 from = step_from[token] + 2 * at;
         if (at < args_.hidden) packs[line][0] = load_lasting(from), packs[line][1] = load_lasting(from + sizeof(Pack));
       }
-      OXCCL_UNROLL for (u32 line = 0, at = start; line < kLines; line++, at += kLine) {
+      OXCCL_ROLLED for (u32 at = start; at < start + kLines * kLine; at += kLine) {
         float values[kCount];
-        widen_pack(args_.data_type, packs[line][0], values), widen_pack(args_.data_type, packs[line][1], values + 8);
+        widen_pack(args_.data_type, packs[0][0], values), widen_pack(args_.data_type, packs[0][1], values + 8);
+        packs[0][0] = packs[1][0], packs[0][1] = packs[1][1];
         float scale = scale_to_fp8(values, args_.format == kFormatPowersOfTwo, kAllLanes);
         if (at >= args_.hidden) continue;
         store_in_slots(token, at, Pack{Fp8::narrow(values), Fp8::narrow(values + 8)});
@@ -211,16 +215,18 @@ class Dispatch : ExpertBlock {
 
   // `rank_words` has for each sender its first return slot, and the rows that are used in its matrix.
   OXCCL_INLINE bool receive() const {
-    if (!await_senders(0, args_.ring != 0)) return false;
+    if (!await_headers() || !await_senders(0, args_.ring != 0)) return false;
     OXCCL_ROLLED for (u32 index = threadIdx.x; index < bins(); index += kThreads) {
       u32 bin = args_.rank * args_.rank_bins + index % args_.rank_bins;
       tallies[index] = load<u32>(message_from(index / args_.rank_bins) + total_in_header(bin));
     }
     OXCCL_ROLLED for (u32 turn = index_from_last(); turn < args_.ranks; turn += kThreads) {
       const u32 sender = rank_in_turn(turn);
+      const ExpertPeer from = peer(sender);
       const u64 run = load<u64>(message_from(sender) + run_in_header(args_.rank));
       const u32 slots = load<u32>(message_from(sender));
-      run_starts[turn + 1] = run >> 32 ? slots : 0, rank_words[0][sender] = u32(run);
+      run_starts[turn + 1] = run >> 32 || is_held(from) ? slots : 0, rank_words[0][sender] = u32(run);
+      if (is_held(from)) store(route_held(from.round), slots);
       store(route_run(sender), u32(run)), store(route_run(sender) + 4, u32(run >> 32));
     }
     add_up_runs();
@@ -262,9 +268,8 @@ class Dispatch : ExpertBlock {
     const u32 own = threadIdx.x, index = own / args_.top_k, k = own % args_.top_k;
     u32 expert = 0, weight = 0;
     if (index < slots) {
-      const u32 turn = run_of(first + index), sender = rank_in_turn(turn);
-      const u64 slot =
-          message_from(sender) + args_.header_bytes + u64(first + index - run_starts[turn]) * args_.slot_bytes;
+      const u32 turn = run_of(first + index), sender = rank_in_turn(turn), place = first + index - run_starts[turn];
+      const u64 slot = message_from(sender) + args_.header_bytes + u64(place) * args_.slot_bytes;
       const Pack record = load<Pack>(slot + record_in_slot(k));
       u32 row = kRouteNone;
       expert = u16(record.low) - args_.rank * args_.rank_experts, weight = record.low >> 32;
@@ -272,6 +277,11 @@ class Dispatch : ExpertBlock {
         row = tallies[sender * args_.rank_bins + expert / args_.bin_experts] + u32(record.high);
         store(route_row(sender, u32(record.high >> 32) - rank_words[0][sender]), row);
         if (args_.sources) store(args_.sources + 4 * u64(row), sender * args_.max_tokens + (u32(record.low) >> 16));
+      }
+      if (const ExpertPeer from = peer(sender); is_held(from)) {
+        const bool is_term = u32(record.high) != kRouteNone && peer(u16(record.low) / args_.rank_experts).window;
+        store(route_held(from.round) + 4 * (1 + place * args_.top_k + k),
+              is_term ? u32(record.high >> 32) : kRouteNone);
       }
       step_words[0][own] = row;
       step_to[own] = row == kRouteNone ? 0 : args_.output + u64(row) * args_.row_bytes;

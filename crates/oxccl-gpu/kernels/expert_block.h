@@ -18,6 +18,30 @@ __shared__ u32 step_words[2][kStep];
 __shared__ u32 run_starts[kMaxExpertRanks + 1];
 __shared__ u32 rank_words[2][kMaxExpertRanks];
 
+OXCCL_COLD void report_bad_data(const ExpertArgs& args, u32 fault, u32 first, u64 second) {
+  report_once(args.comm, true, [&] { report(args.comm, fault, args.fingerprint, first, second); });
+}
+
+OXCCL_INLINE device::Queue queue_of(const ExpertArgs& args) {
+  return {args.queue_counts, args.ring, kExpertQueueDepth};
+}
+
+// By one thread. The progress thread tells of a peer that takes nothing, so this wait has no report of its own.
+OXCCL_COLD bool await_puts(const ExpertArgs& args, u64 count) {
+  for (Spin spin = {}; !queue_of(args).has_done(count);) {
+    if (spin.is_due() && must_give_up(args.comm)) return false;
+  }
+  return true;
+}
+
+OXCCL_COLD bool post_put(const ExpertArgs& args, u32 rank, u64 to, u64 from, u64 bytes, u64 signal, u64 value) {
+  u64 ticket = queue_of(args).take_ticket(), place = args.place;
+  if (ticket >= kExpertQueueDepth && !await_puts(args, ticket + 1 - kExpertQueueDepth)) return false;
+  u32 flags = value ? device::kPut | device::kSetsSignal : device::kPut;
+  queue_of(args).write(ticket, {flags, rank, place + to, place + from, bytes, place + signal, value, 0});
+  return true;
+}
+
 // Each thread holds a copy. Unless it says otherwise, a method that gives a bool is for the whole block, and gives all
 // threads false if the call has failed.
 class ExpertBlock {
@@ -29,11 +53,12 @@ class ExpertBlock {
   u32 number_ = 0;
   // The block's tokens.
   u32 begin_, end_;
+  u32 first_rank_;
 
   explicit OXCCL_INLINE ExpertBlock(const ExpertArgs& args)
       : args_(args), comm_(args.comm), channel_(comm_, args.fingerprint) {
-    u32 share = (args.tokens + gridDim.x - 1) / gridDim.x;
-    begin_ = least(blockIdx.x * share, args.tokens), end_ = least(begin_ + share, args.tokens);
+    begin_ = least(blockIdx.x * args.share, args.tokens), end_ = least(begin_ + args.share, args.tokens);
+    first_rank_ = (blockIdx.x + args.first_rank) % args.ranks;
   }
 
   // The receiving half is what counts as the collective, so other calls can come between the halves. False for a thread
@@ -59,11 +84,16 @@ class ExpertBlock {
   OXCCL_INLINE ExpertPeer peer(u32 rank) const {
     u64 at = args_.peers + rank * sizeof(ExpertPeer);
     auto word = [&](u32 index) { return load_invariant(at + 8 * index); };
-    return {word(0), word(1), word(2), word(3), word(4), word(5)};
+    return {word(0), word(1), word(2), word(3), word(4), word(5), word(6), word(7), word(8)};
   }
 
-  // Ranks and blocks start with different peers, so that no link has them all at once.
-  OXCCL_INLINE u32 rank_in_turn(u32 turn) const { return (args_.rank + blockIdx.x + turn) % args_.ranks; }
+  // Whether this rank adds up its host's rows for that one.
+  OXCCL_INLINE bool is_held(const ExpertPeer& peer) const {
+    return args_.rounds && peer.round && peer.signaller == comm_.rank;
+  }
+
+  // Blocks start with different peers, so that no link has them all at once.
+  OXCCL_INLINE u32 rank_in_turn(u32 turn) const { return least(first_rank_ + turn, first_rank_ + turn - args_.ranks); }
 
   // Offsets in a window.
   OXCCL_INLINE u64 area_shift() const { return number_ % 2 * args_.area_bytes; }
@@ -80,6 +110,10 @@ class ExpertBlock {
   OXCCL_INLINE u64 route_row(u32 sender, u32 index) const {
     return args_.route + 4 * (args_.route_lists + u64(blockIdx.x * args_.ranks + sender) * args_.list_len + index);
   }
+  OXCCL_INLINE u64 route_held(u32 round) const {
+    const u64 table = blockIdx.x * args_.rounds + round - 1;
+    return args_.route + 4 * (args_.route_held + table * (1 + args_.block_tokens * args_.top_k));
+  }
 
   // A signal has the kind of call, the end of its number, and a stamp that must be the same on all ranks.
   static constexpr u32 kStampBits = 24;
@@ -89,38 +123,26 @@ class ExpertBlock {
 
   // For threads that have met bad data. Always false.
   OXCCL_INLINE bool refuse(u32 fault, u32 first, u64 second) const {
-    report_once(comm_, true, [&] { report(comm_, fault, args_.fingerprint, first, second); });
+    report_bad_data(args_, fault, first, second);
     return false;
-  }
-
-  OXCCL_INLINE device::Queue queue() const { return {args_.queue_counts, args_.ring, kExpertQueueDepth}; }
-
-  // By one thread. The progress thread tells of a peer that takes nothing, so this wait has no report of its own.
-  OXCCL_INLINE bool await_puts(u64 count) const {
-    for (Spin spin = {}; !queue().has_done(count);) {
-      if (spin.is_due() && must_give_up(comm_)) return false;
-    }
-    return true;
   }
 
   // By one thread, after a barrier behind the writes of the source. A signal of zero is none.
   OXCCL_INLINE bool put(u32 rank, u64 to, u64 from, u64 bytes, u64 signal) const {
-    u64 ticket = queue().take_ticket(), place = args_.place;
-    if (ticket >= kExpertQueueDepth && !await_puts(ticket + 1 - kExpertQueueDepth)) return false;
-    u32 flags = signal ? device::kPut | device::kSetsSignal : device::kPut;
-    queue().write(ticket, {flags, rank, place + to, place + from, bytes, place + signal_from(args_.rank), signal, 0});
-    return true;
+    return post_put(args_, rank, to, from, bytes, signal_from(args_.rank), signal);
   }
 
   // Until the outbox is free. It follows a barrier behind the block's puts.
   OXCCL_INLINE bool flush() const {
-    return !args_.ring || !__syncthreads_or(threadIdx.x == 0 && !await_puts(queue().tickets()));
+    return !args_.ring || !__syncthreads_or(threadIdx.x == 0 && !await_puts(args_, queue_of(args_).tickets()));
   }
+
+  // Compares the calls on this host. All its ranks have then finished the call before.
+  OXCCL_INLINE bool await_headers() const { return !__syncthreads_or(!channel_.receive_headers<1 + kFingerprint>()); }
 
   // Waits for every rank's counterpart. With `has_gateways`, a signal from another host comes to one rank of this host,
   // which passes it on.
   OXCCL_INLINE bool await_senders(u32 stamp, bool has_gateways) const {
-    if (__syncthreads_or(!channel_.receive_headers<1 + kFingerprint>())) return false;
     // Signals that are passed on are awaited last, since a gateway's lanes may be in lockstep.
     OXCCL_ROLLED for (u32 pass = 0; pass <= u32(has_gateways); pass++) {
       bool ok = true;
@@ -167,7 +189,10 @@ class ExpertBlock {
       while (first < (row + 1) * fan && !step_to[first]) first++;
       if (first == (row + 1) * fan || at >= bytes) continue;
       Pack packs[kLoadsInFlight] = {};
-      load_rows(step_from[row] + at, bytes - at, packs);
+      const u64 from = step_from[row] + at;
+      OXCCL_UNROLL for (u32 i = 0, ahead = 0; i < kLoadsInFlight; i++, ahead += kPackRowBytes) {
+        if (ahead < bytes - at) packs[i] = passes ? load_lasting(from + ahead) : load<Pack>(from + ahead);
+      }
       OXCCL_ROLLED for (u32 entry = first; entry < (row + 1) * fan; entry++) {
         if (u64 to = step_to[entry]) store_rows(to + at, packs, bytes - at, passes);
       }

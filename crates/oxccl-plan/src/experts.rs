@@ -2,14 +2,18 @@
 //!
 //! A rank's tokens are cut into one range for each block, and a block deals only with its counterparts.
 //!
-//! - **A dispatch is one message from each block to each rank of its host, and one to each other host.** A message is
-//!   a header and a slot for each token that it carries: the row, its scales, and a record for each of its ids. One
-//!   for another host lands at a *gateway* there, in whose window that host's ranks read it.
+//! - **A dispatch is one message from each block to each host.** A message is a header and a slot for each token that it
+//!   carries: the row, its scales, and a record for each of its ids. One for another host lands at a *gateway* there,
+//!   and the one for the sender's host stays with the sender. A host's ranks read it from that *holder's* window. Where
+//!   a host has so many ranks that each would skip most slots, its ranks write a message to each of the others instead.
 //! - **The sender numbers everything.** A *bin* is what a token gets one row in: an expert, or in the other layouts a
 //!   rank. A record says how many of the sender's tokens are ahead of this one in its bin, and the header how many each
 //!   bin gets in all. So a row's place follows from the ids alone, and never from timing.
 //! - **A combine writes each row to the return slot that its record named.** A block's return slots are sorted by rank,
 //!   so what one rank gives back to another is one run.
+//! - **A flat combine adds up a host's rows before they cross.** In each *round*, every gateway serves one of the senders
+//!   that it holds: the host's ranks write their rows to its *relay*, and it returns one sum for each slot of that
+//!   sender's message. All rounds use the same relay, so its size does not grow with the hosts.
 //! - **Calls take turns with two areas.** A rank that has finished a call has heard from all ranks in it, so all have
 //!   finished the call before.
 
@@ -79,6 +83,10 @@ pub struct ExpertPeer {
     pub holder: usize,
     #[allow(missing_docs)]
     pub inbox: usize,
+    /// The round in which this host's rows for it are added up, from 1; or zero if they go straight to it.
+    pub round: usize,
+    /// The first return slot of the sums that come from its host; or zero if its rows come straight.
+    pub sums: usize,
 }
 
 /// One rank's plan of an expert buffer. The window opens with the signals, and has the same offsets on all ranks.
@@ -102,19 +110,30 @@ pub struct ExpertPlan {
     /// Where the blocks' outboxes start, and the size of each, which is zero on one host.
     pub outboxes: usize,
     pub outbox_bytes: usize,
+    /// Where the blocks' relays start. Each has a row for each of its block's ids.
+    pub relays: usize,
     pub window_bytes: usize,
+    /// How many return slots a block has: one for each id, and then for each host one for each token.
+    pub return_slots: usize,
+    /// For each round, the sender that this rank serves.
+    pub held: Vec<Option<usize>>,
+    /// The first return slot of this host's sums.
+    pub sums: usize,
 }
 
 /// Where the parts of a route start, in words. A route is what a dispatch leaves for its combine.
 ///
 /// It opens with the dispatch's number, a tag and the number of tokens. Then come, for each block and sender, the first
 /// return slot and the number of rows; the return slot of each id; and for each block and sender a list of those rows.
+/// Last come, for each block and round, the held sender's number of slots, and for each of their ids a row of the relay.
 #[derive(Clone, Copy, Debug)]
 #[allow(missing_docs)]
 pub struct RouteLayout {
     pub slots: usize,
     pub lists: usize,
     pub list_len: usize,
+    pub held: usize,
+    pub held_len: usize,
     pub len: usize,
 }
 
@@ -148,25 +167,29 @@ impl ExpertPlan {
         let message_bytes = header_bytes + block_tokens * slot_bytes(&shape, TokenFormat::Plain);
         let areas = (2 * blocks * ranks * Self::SIGNAL_BYTES).next_multiple_of(LINE_BYTES);
 
-        // On each host, the rank that takes each sender's messages and the number of its inbox for them.
-        let landings_on = |host: usize| -> Vec<(Option<usize>, usize)> {
+        // On each host, the rank that holds each sender's messages, the number of its inbox for them, and their round.
+        let landings_on = |host: usize| -> Vec<(Option<usize>, usize, usize)> {
             let members = hosts.members(host);
-            let mut inboxes = vec![members.len(); members.len()];
+            let senders_hold = members.len() <= 2 * shape.top_k;
+            let (local_inboxes, mut held) = (if senders_hold { 1 } else { members.len() }, vec![0; members.len()]);
             let mut land = |sender: usize| {
                 if hosts.host_of(sender) == host {
-                    return (None, hosts.local_rank(sender));
+                    return if senders_hold { (Some(sender), 0, 0) } else { (None, hosts.local_rank(sender), 0) };
                 }
                 let gateway = hosts.position_of(sender) % members.len();
-                inboxes[gateway] += 1;
-                (Some(members[gateway]), inboxes[gateway] - 1)
+                held[gateway] += 1;
+                let round = if members.len() > 1 { held[gateway] } else { 0 };
+                (Some(members[gateway]), local_inboxes + held[gateway] - 1, round)
             };
             (0..ranks).map(&mut land).collect()
         };
         let landings: Vec<_> = (0..hosts.hosts()).map(landings_on).collect();
         let (own_host, offset) = (hosts.host_of(rank), |inbox: usize| areas + inbox * blocks * message_bytes);
+        let sums_of = |host: usize| (shape.top_k + host) * block_tokens;
         let peer = |peer: usize| {
             let host = hosts.host_of(peer);
-            let ((carrier, landing), (holder, inbox)) = (landings[host][rank], landings[own_host][peer]);
+            let ((carrier, landing, round_there), (holder, inbox, round)) =
+                (landings[host][rank], landings[own_host][peer]);
             ExpertPeer {
                 local_rank: (host == own_host).then(|| hosts.local_rank(peer)),
                 carrier: carrier.unwrap_or(peer),
@@ -174,22 +197,32 @@ impl ExpertPlan {
                 draft: (host - usize::from(host > own_host)) * message_bytes,
                 holder: holder.unwrap_or(rank),
                 inbox: offset(inbox),
+                round,
+                sums: if round_there > 0 { sums_of(host) } else { 0 },
             }
         };
+        let peers: Vec<_> = (0..ranks).map(peer).collect();
+        let rounds = peers.iter().map(|peer| peer.round).max().unwrap_or(0);
+        let held = (1..=rounds).map(|round| peers.iter().position(|it| (it.holder, it.round) == (rank, round)));
 
-        let inboxes = landings.iter().flatten().map(|&(_, inbox)| inbox + 1).max().unwrap_or(0);
-        let area_bytes = blocks * (inboxes * message_bytes).max(block_tokens * shape.top_k * row_bytes);
+        let inboxes = landings.iter().flatten().map(|&(_, inbox, _)| inbox + 1).max().unwrap_or(0);
+        let has_rounds = landings.iter().flatten().any(|&(.., round)| round > 0);
+        let return_slots = sums_of(if has_rounds { hosts.hosts() } else { 0 });
+        let area_bytes = blocks * (inboxes * message_bytes).max(return_slots * row_bytes);
+        let relay_bytes = if has_rounds { block_tokens * shape.top_k * row_bytes } else { 0 };
         let outbox_bytes = match hosts.hosts() - 1 {
             0 => 0,
             others => (others * message_bytes).max(OUTBOX_ROWS * row_bytes),
         };
         let outboxes = areas + 2 * area_bytes;
+        let relays = outboxes + blocks * outbox_bytes;
         Self {
             shape,
             data_type,
             buffer: 0,
             rank,
-            peers: (0..ranks).map(peer).collect(),
+            held: held.collect(),
+            peers,
             blocks,
             block_tokens,
             header_bytes,
@@ -198,7 +231,10 @@ impl ExpertPlan {
             area_bytes,
             outboxes,
             outbox_bytes,
-            window_bytes: outboxes + blocks * outbox_bytes,
+            relays,
+            window_bytes: relays + blocks * relay_bytes,
+            return_slots,
+            sums: sums_of(own_host),
         }
     }
 
@@ -220,6 +256,11 @@ impl ExpertPlan {
     /// Whether any rank is on another host.
     pub fn spans_hosts(&self) -> bool {
         self.outbox_bytes > 0
+    }
+
+    /// The rounds that a combine has on this host.
+    pub fn rounds(&self, layout: ExpertLayout) -> usize {
+        if layout == ExpertLayout::Flat { self.held.len() } else { 0 }
     }
 
     /// What a route must have been made with.
@@ -263,7 +304,8 @@ impl ExpertPlan {
         let slots = RouteLayout::RUNS + 2 * pairs;
         let lists = slots + self.shape.max_tokens * self.shape.top_k;
         let list_len = self.block_tokens * self.shape.top_k.min(self.rank_bins(layout));
-        RouteLayout { slots, lists, list_len, len: lists + pairs * list_len }
+        let (held, held_len) = (lists + pairs * list_len, 1 + self.block_tokens * self.shape.top_k);
+        RouteLayout { slots, lists, list_len, held, held_len, len: held + self.blocks * self.rounds(layout) * held_len }
     }
 }
 

@@ -5,16 +5,16 @@ use std::sync::Arc;
 use oxccl_cpu::{ExpertPut, ExpertWindows};
 use oxccl_gpu::ExpertLauncher;
 use oxccl_gpu::driver::{self, Stream};
-use oxccl_plan::experts::{ExpertPlan, Halves};
-use oxccl_plan::{Call, Collective, DataType, Fault};
+use oxccl_plan::experts::{Combine, ExpertPlan, Halves};
+use oxccl_plan::{Call, Collective, DataType, ExpertFault, Fault};
 use oxccl_proxy::{Descriptor, place};
 
 use super::check::ExpertWork;
-use crate::Result;
 use crate::communicator::Shared;
 use crate::communicator::state::CommState;
 use crate::exec::check::{Calls, Planned};
 use crate::exec::{Request, on_cpu};
+use crate::{Error, Result};
 
 pub enum ExpertEngine {
     Cpu(OnCpu),
@@ -87,11 +87,20 @@ impl OnCpu {
         let puts = unsafe {
             match work {
                 ExpertWork::Dispatch(call) => self.windows(plan).send_dispatch(call),
-                ExpertWork::Combine(call) => self.windows(plan).send_combine(call),
+                ExpertWork::Combine(call) => self.windows(plan).send_rows(call, 0),
             }
         };
-        let puts = puts.map_err(|flaw| crate::Error::argument(flaw.to_string()))?;
-        let Some(proxy) = state.access.proxy.as_ref().filter(|_| plan.spans_hosts()) else { return Ok(()) };
+        let puts = puts.map_err(|flaw| Error::argument(flaw.to_string()))?;
+        // SAFETY: the sources are in the call's buffers or in the outbox.
+        unsafe { self.put(shared, state, plan, &puts) }
+    }
+
+    /// The last put for each peer counts as this rank's arrival there.
+    ///
+    /// # Safety
+    /// The sources must be readable.
+    unsafe fn put(&self, shared: &Shared, state: &CommState, plan: &ExpertPlan, puts: &[ExpertPut]) -> Result<()> {
+        let Some(proxy) = state.access.proxy.as_ref().filter(|_| !puts.is_empty()) else { return Ok(()) };
         let describe = |(index, &ExpertPut { peer, from, to, bytes }): (usize, &ExpertPut)| {
             let is_last = puts.get(index + 1).is_none_or(|next| next.peer != peer);
             Descriptor {
@@ -106,8 +115,25 @@ impl OnCpu {
             }
         };
         let descriptors: Vec<_> = puts.iter().enumerate().map(describe).collect();
-        // SAFETY: the sources are in the call's buffers or in the outbox.
+        // SAFETY: the caller vouches for the sources.
         unsafe { proxy.put_one_sided(&descriptors) }.map_err(|failure| shared.health.fail_here(failure))
+    }
+
+    /// # Safety
+    /// As for [`Self::send`], and this host's ranks must have finished the call before.
+    unsafe fn run_rounds(&self, shared: &Shared, state: &CommState, plan: &ExpertPlan, call: &Combine) -> Result<()> {
+        let meet = || state.local.barrier("add up rows for other hosts").map_err(|it| shared.health.fail_here(it));
+        for round in 1..=plan.rounds(call.layout) {
+            (round > 1).then(meet).transpose()?;
+            // SAFETY: the barriers keep the relays' writers and readers apart, and the puts read the route and the outbox.
+            unsafe {
+                self.windows(plan).send_rows(call, round).map_err(|flaw| fail(shared, flaw))?;
+                meet()?;
+                let puts = self.windows(plan).relay_sums(call, round).map_err(|flaw| fail(shared, flaw))?;
+                self.put(shared, state, plan, &puts)?;
+            }
+        }
+        Ok(())
     }
 
     /// A barrier with the call's fingerprint compares the calls, and shows that this host's ranks have sent.
@@ -132,6 +158,10 @@ impl OnCpu {
             state.cpu.lay_out(&calls, &state.windows, health);
             on_cpu::run([state.for_cpu(health)].into_iter())?;
         }
+        if let ExpertWork::Combine(call) = work {
+            // SAFETY: the caller's promises are the same, and all ranks have come to the barrier.
+            unsafe { self.run_rounds(shared, state, plan, call) }?;
+        }
         if let Some(proxy) = state.access.proxy.as_ref().filter(|_| plan.spans_hosts()) {
             for (sender, peer) in plan.peers.iter().enumerate() {
                 if peer.local_rank.is_none() && (call.combines || peer.holder == plan.rank) {
@@ -152,9 +182,11 @@ impl OnCpu {
             }
         };
         self.calls = self.calls.wrapping_add(1);
-        received.map_err(|flaw| {
-            health.publish(&Fault::Experts(flaw));
-            health.error()
-        })
+        received.map_err(|flaw| fail(shared, flaw))
     }
+}
+
+fn fail(shared: &Shared, flaw: ExpertFault) -> Error {
+    shared.health.publish(&Fault::Experts(flaw));
+    shared.health.error()
 }

@@ -1,6 +1,6 @@
 //! The two halves of a dispatch.
 
-use oxccl_plan::experts::{Dispatch, ExpertPlan, ExpertShape, RouteLayout, SCALE_GROUP};
+use oxccl_plan::experts::{Dispatch, ExpertPeer, ExpertPlan, ExpertShape, RouteLayout, SCALE_GROUP};
 use oxccl_plan::{ExpertFault, ExpertLayout, TokenFormat};
 
 use super::windows::{ExpertPut, ExpertWindows, copy, elements, elements_mut};
@@ -21,7 +21,7 @@ fn leaders(ids: &[i64], bin_experts: usize) -> impl Iterator<Item = (usize, usiz
 impl ExpertWindows<'_> {
     fn message_to(&self, rank: usize) -> usize {
         let peer = &self.plan.peers[rank];
-        match self.starts[rank] {
+        match self.starts[peer.carrier] {
             0 => self.own() + self.plan.outboxes + peer.draft,
             window => window + peer.landing + self.area_shift(),
         }
@@ -61,22 +61,25 @@ impl ExpertWindows<'_> {
         let slot_bytes = plan.slot_bytes(call.format);
         let mut quantized = (vec![0; plan.shape.hidden], vec![0.0; plan.shape.hidden / SCALE_GROUP]);
         for (token, ids) in ids.chunks(top_k).enumerate() {
-            let slots = &mut route[parts.slots + token * top_k..][..top_k];
-            slots.fill(RouteLayout::NONE);
+            let terms = &mut route[parts.slots + token * top_k..][..top_k];
+            terms.fill(RouteLayout::NONE);
             records.fill([NO_ID, 0, RouteLayout::NONE, RouteLayout::NONE]);
             carriers.clear();
             for (k, id, leader) in leaders(ids, bin_experts) {
-                let (rank, mut position) = (id / plan.rank_experts(), RouteLayout::NONE);
+                let rank = id / plan.rank_experts();
+                let (mut position, mut slot) = (RouteLayout::NONE, records[leader][3]);
                 if k == leader {
-                    (position, slots[k]) = (totals[id / bin_experts], next_slots[rank]);
-                    (totals[id / bin_experts], next_slots[rank]) = (position + 1, slots[k] + 1);
-                } else {
-                    slots[k] = slots[leader] | RouteLayout::REPEATED;
+                    (position, slot) = (totals[id / bin_experts], next_slots[rank]);
+                    (totals[id / bin_experts], next_slots[rank]) = (position + 1, slot + 1);
                 }
+                terms[k] = if k == leader { slot } else { slot | RouteLayout::REPEATED };
                 let weight = weights.get(token * top_k + k).copied().unwrap_or(0);
-                records[k] = [(token << 16 | id) as u32, weight, position, slots[leader]];
-                if !carriers.contains(&plan.peers[rank].carrier) {
-                    carriers.push(plan.peers[rank].carrier);
+                records[k] = [(token << 16 | id) as u32, weight, position, slot];
+                let ExpertPeer { carrier, sums, .. } = plan.peers[rank];
+                let opens = !carriers.contains(&carrier);
+                carriers.extend(opens.then_some(carrier));
+                if call.layout == ExpertLayout::Flat && sums > 0 {
+                    terms[k] = if opens { (sums + carried[carrier]) as u32 } else { RouteLayout::NONE };
                 }
             }
             // SAFETY: the caller vouches for the input, and a message has a slot for each token.
@@ -181,9 +184,17 @@ impl ExpertWindows<'_> {
             let run = &header[ExpertPlan::HEADER_RUNS + 2 * plan.rank..][..2];
             route[RouteLayout::RUNS + 2 * sender..][..2].copy_from_slice(run);
             let first_slot = header.as_ptr().addr() + plan.header_bytes;
-            for slot in (0..header[0] as usize).map(|index| first_slot + index * plan.slot_bytes(call.format)) {
+            let round = plan.held[..plan.rounds(call.layout)].iter().position(|&held| held == Some(sender));
+            let table = round.map(|round| parts.held + round * parts.held_len);
+            table.into_iter().for_each(|table| route[table] = header[0]);
+            for index in 0..header[0] as usize {
+                let slot = first_slot + index * plan.slot_bytes(call.format);
                 // SAFETY: the message has that many slots.
                 let records = unsafe { elements::<Record>(slot + row_bytes, top_k) };
+                if let Some(table) = table {
+                    let words = route[table + 1 + index * top_k..].iter_mut();
+                    words.zip(records).for_each(|(word, record)| *word = self.relay_row(record));
+                }
                 for record @ &[token, _, position, return_slot] in records {
                     let Some(expert) = own_expert(record).filter(|_| position != RouteLayout::NONE) else { continue };
                     let row = firsts[sender * bins + expert / plan.bin_experts(call.layout)] + position as usize;
@@ -202,6 +213,12 @@ impl ExpertWindows<'_> {
             }
         }
         Ok(())
+    }
+
+    /// The row of the relay in which a rank of this host leaves a term for the record, if any does.
+    fn relay_row(&self, &[id, _, position, slot]: &Record) -> u32 {
+        let is_here = || self.starts[(id & NO_ID) as usize / self.plan.rank_experts()] != 0;
+        if position != RouteLayout::NONE && is_here() { slot } else { RouteLayout::NONE }
     }
 
     /// Copies a slot's row and scales to the output.

@@ -1,7 +1,7 @@
 //! Launches the kernels of `kernels/experts.cu`.
 
 use bytemuck::Zeroable;
-use oxccl_plan::experts::{Combine, Dispatch, ExpertPlan, Halves};
+use oxccl_plan::experts::{Combine, Dispatch, ExpertPlan, Halves, RouteLayout};
 use oxccl_plan::{ExpertLayout, Fingerprint, TokenFormat};
 
 use crate::driver::{Address, Kernel, Result, Stream};
@@ -29,9 +29,9 @@ pub struct ExpertLauncher {
 }
 
 impl ExpertLauncher {
-    /// The table of peers, and a count for each block.
+    /// The tables of peers and of held senders, and a count for each block.
     pub fn state_bytes(plan: &ExpertPlan) -> usize {
-        plan.peers.len() * size_of::<ExpertPeer>() + 4 * plan.blocks
+        plan.peers.len() * size_of::<ExpertPeer>() + 8 * plan.held.len() + 4 * plan.blocks
     }
 
     /// It may wait for running kernels.
@@ -44,20 +44,26 @@ impl ExpertLauncher {
         let peers = plan.peers.iter().zip(memory.windows).map(|(peer, &window)| ExpertPeer {
             window: window as u64,
             inbox: (memory.windows[peer.holder] + peer.inbox) as u64,
-            landing: peer.landing as u64,
+            landing: (memory.windows[peer.carrier] + peer.landing) as u64,
             draft: peer.draft as u64,
             carrier: peer.carrier as u64,
             signaller: peer.local_rank.or(plan.peers[peer.holder].local_rank).expect("a holder is on this host") as u64,
+            holder: memory.windows[peer.holder] as u64,
+            round: peer.round as u64,
+            sums: peer.sums as u64,
         });
         let peers: Vec<_> = peers.collect();
-        // SAFETY: the state opens with room for the table.
-        unsafe { engine.write(memory.state, &peers) }?;
+        let mut tables: Vec<u64> = bytemuck::cast_slice(&peers).into();
+        tables.extend(plan.held.iter().map(|sender| sender.map_or(RouteLayout::NONE.into(), |it| it as u64)));
+        // SAFETY: the state opens with room for the tables.
+        unsafe { engine.write(memory.state, &tables) }?;
         let [ring, queue_counts] = memory.queue.unwrap_or_default();
         let common = ExpertArgs {
             window: memory.windows[plan.rank] as u64,
             place: memory.place,
             peers: memory.state,
-            numbers: memory.state + size_of_val(&peers[..]) as u64,
+            held: memory.state + size_of_val(&peers[..]) as u64,
+            numbers: memory.state + size_of_val(&tables[..]) as u64,
             ring,
             queue_counts,
             areas: plan.areas as u64,
@@ -65,8 +71,15 @@ impl ExpertLauncher {
             message_bytes: plan.message_bytes as u64,
             outboxes: plan.outboxes as u64,
             outbox_bytes: plan.outbox_bytes as u64,
+            relays: plan.relays as u64,
+            outbox_rows: (plan.outbox_bytes / plan.row_bytes(TokenFormat::Plain)) as u32,
+            return_slots: plan.return_slots as u32,
+            sums: plan.sums as u32,
             rank: plan.rank as u32,
             ranks: peers.len() as u32,
+            // Where the blocks alone load all links evenly, counterparts take their peers in the same order. A holder's
+            // cache then serves all but the first reader of a row.
+            first_rank: if plan.blocks.is_multiple_of(peers.len()) { 0 } else { plan.rank as u32 },
             rank_experts: plan.rank_experts() as u32,
             top_k: plan.shape.top_k as u32,
             hidden: plan.shape.hidden as u32,
@@ -124,6 +137,7 @@ impl ExpertLauncher {
             row_bytes: plan.row_bytes(format) as u32,
             slot_bytes: plan.slot_bytes(format) as u32,
             tokens: tokens as u32,
+            share: tokens.div_ceil(plan.blocks) as u32,
             room: room as u32,
             matrices: plan.matrices(layout) as u32,
             layout: layout as u32,
@@ -132,6 +146,8 @@ impl ExpertLauncher {
             route_slots: parts.slots as u32,
             route_lists: parts.lists as u32,
             list_len: parts.list_len as u32,
+            route_held: parts.held as u32,
+            rounds: plan.rounds(layout) as u32,
             ..self.common
         }
     }

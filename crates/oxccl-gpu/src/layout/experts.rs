@@ -20,6 +20,7 @@ shared_constants! {
     ROUTE_NONE = RouteLayout::NONE as usize;
     EXPERT_MAJOR = ExpertLayout::ExpertMajor as usize;
     RANK_MAJOR = ExpertLayout::RankMajor as usize;
+    FLAT_LAYOUT = ExpertLayout::Flat as usize;
     FORMAT_PLAIN = TokenFormat::Plain as usize;
     FORMAT_POWERS_OF_TWO = TokenFormat::QuantizeToPowersOfTwo as usize;
     FORMAT_FP8 = TokenFormat::Fp8 as usize;
@@ -33,8 +34,9 @@ shared_structs! {
         /// This rank's window, and the place by which puts name any rank's.
         window: u64,
         place: u64,
-        /// An `ExpertPeer` for each rank, and each block's count of calls.
+        /// An `ExpertPeer` for each rank; each round's held sender, or `ROUTE_NONE`; and each block's count of calls.
         peers: u64,
+        held: u64,
         numbers: u64,
         /// The port channel's queue. The ring is zero on one host.
         ring: u64,
@@ -44,6 +46,7 @@ shared_structs! {
         message_bytes: u64,
         outboxes: u64,
         outbox_bytes: u64,
+        relays: u64,
         input: u64,
         scales: u64,
         ids: u64,
@@ -65,10 +68,17 @@ shared_structs! {
         hidden: u32,
         max_tokens: u32,
         block_tokens: u32,
+        outbox_rows: u32,
+        return_slots: u32,
+        sums: u32,
+        rounds: u32,
         header_bytes: u32,
         row_bytes: u32,
         slot_bytes: u32,
         tokens: u32,
+        /// The tokens of each block, and the peer that block 0 starts with.
+        share: u32,
+        first_rank: u32,
         room: u32,
         matrices: u32,
         layout: u32,
@@ -79,9 +89,10 @@ shared_structs! {
         route_slots: u32,
         route_lists: u32,
         list_len: u32,
+        route_held: u32,
         /// Which halves of the call this launch has.
-        sends: u16,
-        receives: u16,
+        sends: u32,
+        receives: u32,
     }
 
     ExpertPeer {
@@ -89,10 +100,15 @@ shared_structs! {
         window: u64,
         /// The address of its messages for this rank.
         inbox: u64,
+        /// An address on this host, and an offset on another.
         landing: u64,
         draft: u64,
         carrier: u64,
         /// The number on this host of the rank whose store this rank awaits for it: itself, or its gateway.
         signaller: u64,
+        /// The window of its holder.
+        holder: u64,
+        round: u64,
+        sums: u64,
     }
 }

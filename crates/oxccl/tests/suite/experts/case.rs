@@ -191,20 +191,36 @@ impl Case {
         Combine { tokens, layout, room, route, input, weights, output: Self::blank(rank, 2 * tokens * hidden) }
     }
 
+    /// The host of a rank's, if it is another than this rank's and its rows come as one sum.
+    fn summing_host(&self, rank: usize) -> Option<usize> {
+        let hosts = reference::HOSTS.get()?;
+        let host = hosts.get(rank).filter(|&&host| host != hosts[self.plan.rank]);
+        host.copied().filter(|_| self.layout == ExpertLayout::Flat)
+    }
+
     #[track_caller]
     pub fn check_combine(&self, rank: &Rank, call: &Combine) {
         let (kind, per_rank): (DataType, _) = (self.plan.data_type, self.plan.shape.experts / self.tokens.len());
+        let add = |sums: &mut Vec<f32>, terms: Vec<f32>| sums.iter_mut().zip(terms).for_each(|(sum, it)| *sum += it);
         let mut expected = Vec::new();
         for token in self.own() {
-            let (mut sums, mut makers) = (vec![0f32; token.values.len()], Vec::new());
+            let (mut rows, mut makers) = (Vec::<(Option<usize>, Vec<f32>)>::new(), Vec::new());
             for (&id, &weight) in token.ids.iter().zip(&token.weights).filter(|(id, _)| **id >= 0) {
                 let maker = id as usize / if self.layout == ExpertLayout::ExpertMajor { 1 } else { per_rank };
                 if self.is_weighted || !makers.contains(&maker) {
-                    let weight = if self.is_weighted { weight } else { 1.0 };
-                    let terms = self.result(token, maker).map(|bits| widen(kind, bits.into()) * weight);
-                    sums.iter_mut().zip(terms).for_each(|(sum, term)| *sum += term);
+                    let (weight, host) = (if self.is_weighted { weight } else { 1.0 }, self.summing_host(maker));
+                    let terms = self.result(token, maker).map(|bits| widen(kind, bits.into()) * weight).collect();
+                    match rows.iter_mut().find(|row| host.is_some() && row.0 == host) {
+                        Some((_, sums)) => add(sums, terms),
+                        None => rows.push((host, terms)),
+                    }
                 }
                 makers.push(maker);
+            }
+            let mut sums = vec![0f32; token.values.len()];
+            for (host, terms) in rows {
+                let round = |term| if host.is_some() { widen(kind, narrow(kind, term)) } else { term };
+                add(&mut sums, terms.into_iter().map(round).collect());
             }
             // A maximum of one makes a NaN the canonical one.
             expected.extend(sums.iter().map(|&sum| reference::reduce(kind, Op::Max, &[narrow(kind, sum)], &[]) as u16));

@@ -22,7 +22,10 @@ pub fn jobs() -> Vec<Job> {
             Job::new("experts_calls_differ", target, 3, calls_differ),
             Job::new("experts_dead_rank", target, 2, dead_rank).in_processes().killing(),
             Job::on_hosts("experts_results", target, &[0, 1, 0, 2], results),
+            Job::on_hosts("experts_cross_to_a_host_once", target, &[0, 0, 1, 1, 1], cross_to_a_host_once)
+                .in_processes(),
             Job::on_hosts("experts_calls_differ", target, &[0, 0, 1], calls_differ),
+            Job::on_hosts("experts_bad_relay", target, &[0, 0, 1], bad_relay),
             Job::on_hosts("experts_departed_rank", target, &[0, 0, 1], departed_rank),
         ]);
     }
@@ -88,7 +91,9 @@ fn step(rank: &Rank, buffer: &mut ExpertBuffer, case: &Case, turn: usize) -> Com
 fn results(setup: &Setup) {
     let (rank, mut random) = (Rank::without_window(setup.connect(), 256 << 20), setup.random());
     // The first has several steps in a block and more rows than an outbox, and the second several tiles in a row.
-    let mut shapes = vec![(DataType::Bf16, 5, 7, 128, 150), (DataType::F16, 1, 3, 4224, 3)];
+    // With the second's one id, three ranks of a host write a message to each other.
+    let mut shapes =
+        vec![(DataType::Bf16, 5, 7, 128, 150), (DataType::F16, 1, if rank.ranks == 3 { 1 } else { 3 }, 4224, 3)];
     shapes.extend((setup.job.target == Target::Cuda).then_some((DataType::Bf16, 32, 8, 7168, 128)));
     for (data_type, rank_experts, top_k, hidden, max_tokens) in shapes {
         let shape = ExpertShape { experts: rank_experts * rank.ranks, top_k, hidden, max_tokens };
@@ -97,7 +102,7 @@ fn results(setup: &Setup) {
         for turn in 0..12 {
             let kind = (ExpertLayout::ALL[turn % 3], TokenFormat::ALL[turn % 4]);
             let count = |sender: usize| match turn {
-                0 | 4 => max_tokens,
+                0 | 4 | 8 => max_tokens,
                 2 => 0,
                 _ => (turn + 5 * sender) % 7 * 3 % (max_tokens + 1),
             };
@@ -109,7 +114,7 @@ fn results(setup: &Setup) {
             let case = Case::new(buffer.plan(), kind, &Vec::from_iter((0..rank.ranks).map(count)), &mut random, id);
             rank.release_all();
             let batch = step(&rank, &mut buffer, &case, turn);
-            if turn == 0 {
+            if turn % 8 == 0 {
                 let mut alone = case.clone();
                 alone.tokens.iter_mut().for_each(|tokens| *tokens = tokens.split_off(max_tokens - 1));
                 let row = |address: usize| rank.read::<u16>(address as *const u8, hidden);
@@ -119,6 +124,46 @@ fn results(setup: &Setup) {
         }
         rank.sum_ranks().unwrap();
     }
+}
+
+/// What this process's TCP sockets have received, as Linux counts it.
+fn received_bytes() -> u64 {
+    const BYTES_RECEIVED: usize = 16;
+    let count = |descriptor| {
+        let mut info = [0u64; BYTES_RECEIVED + 1];
+        let mut len = size_of_val(&info) as libc::socklen_t;
+        // SAFETY: the array is that long. Any other kind of descriptor leaves it as it is.
+        unsafe { libc::getsockopt(descriptor, libc::IPPROTO_TCP, libc::TCP_INFO, info.as_mut_ptr().cast(), &mut len) };
+        info[BYTES_RECEIVED]
+    };
+    let names = std::fs::read_dir("/proc/self/fd").unwrap().map(|entry| entry.unwrap().file_name());
+    names.map(|name| count(name.to_str().unwrap().parse().unwrap())).sum()
+}
+
+/// Every token has an expert on every rank, so all ranks of the other host have a row for it. The first host needs two
+/// rounds, and one of its gateways has nobody to serve in the second.
+fn cross_to_a_host_once(setup: &Setup) {
+    let (rank, mut random) = (Rank::without_window(setup.connect(), 16 << 20), setup.random());
+    let shape = ExpertShape { experts: 5, top_k: 5, hidden: 2048, max_tokens: 16 };
+    let mut buffer = try_buffer(&rank, shape, DataType::Bf16).unwrap();
+    let mut case = Case::new(buffer.plan(), (Flat, TokenFormat::Plain), &[16; 5], &mut random, |_| 0);
+    case.tokens.iter_mut().flatten().for_each(|token| token.ids = vec![2, 0, 4, 3, 1]);
+    // The first step makes the connections.
+    step(&rank, &mut buffer, &case, 0);
+    let there = case.dispatch(&rank, case.room());
+    let back = case.combine(&rank, &there);
+    let held = buffer.plan().held.iter().flatten().count();
+    for (name, work, tokens) in
+        [("dispatch", ExpertWork::Dispatch(there), 16 * held), ("combine", ExpertWork::Combine(back), 16)]
+    {
+        let before = received_bytes();
+        setup.meet(&format!("before the {name}"));
+        rank.finish(issue(&rank, &mut buffer, work, false)).unwrap();
+        let rows = (received_bytes() - before) as usize / (2 * shape.hidden);
+        assert!((tokens..tokens + 8).contains(&rows), "in the {name}, {rows} rows' worth came for {tokens} tokens");
+        setup.meet(&format!("after the {name}"));
+    }
+    case.check_combine(&rank, &back);
 }
 
 /// A graph follows the ids that it finds at each replay, and outlives its buffer.
@@ -257,6 +302,23 @@ fn bad_data(setup: &Setup) {
     let back = case.combine(&rank, &calls[rank.rank]);
     judge(&rank, false, "has given the route of another dispatch", &mut || combine(&rank, &mut buffer, back));
     assert!(rank.gpu.is_none() || rank.read::<bf16>(back.output as *const u8, 4 * 128).iter().all(|it| it.is_nan()));
+}
+
+/// The gateways' routes are wrong in a held sender's number of slots, and then in its rows.
+fn bad_relay(setup: &Setup) {
+    let parent = setup.connect();
+    for first in 0..2 {
+        let (rank, mut buffer, case) = fresh(&parent, setup, Flat);
+        let (there, route) = (case.dispatch(&rank, 12), buffer.plan().route(Flat));
+        dispatch(&rank, &mut buffer, there).unwrap();
+        setup.meet(&format!("dispatched {first}"));
+        for table in (route.held..route.len).step_by(route.held_len) {
+            rank.write((there.route + 4 * (table + first)) as *mut u8, &vec![1 << 30; route.held_len - first]);
+        }
+        let outcome = combine(&rank, &mut buffer, case.combine(&rank, &there)).and_then(|()| rank.sum_ranks());
+        assert_fails(outcome, InvalidUsage, &["the route is not that of a dispatch"]);
+        setup.meet(&format!("failed {first}"));
+    }
 }
 
 fn calls_differ(setup: &Setup) {
