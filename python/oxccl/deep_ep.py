@@ -290,6 +290,8 @@ class Buffer:
 
     def _count(self, tokens: int, per_rank: Tensor, per_expert: Tensor) -> tuple[int, int, list[int]]:
         """With all ranks: the rows that come to this one, the most tokens of any, and each local expert's tokens."""
+        if per_rank.is_cuda and torch.cuda.is_current_stream_capturing():
+            raise InvalidUsageError("dispatch waits for the GPU without `num_worst_tokens`, so it cannot be captured")
         senders = torch.zeros(self.group_size, dtype=torch.int64, device="cpu")
         senders[self.rank] = tokens
         sums = torch.cat([senders, torch.cat([per_rank, per_expert]).cpu()])

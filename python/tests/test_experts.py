@@ -123,6 +123,17 @@ def test_deep_ep_at_low_latency(rank: Rank, use_ue8m0: bool) -> None:
     buffer.destroy()
 
 
+def test_deep_ep_says_what_cannot_be_captured(gpu_rank: Rank) -> None:
+    buffer, (values, ids, _) = deep_ep.Buffer(gpu_rank.gloo), batch(gpu_rank, 0)
+    with torch.cuda.graph(torch.cuda.CUDAGraph()):
+        per_rank, _, per_expert, *_ = buffer.get_dispatch_layout(ids, EXPERTS)
+        with pytest.raises(oxccl.InvalidUsageError, match="without `num_worst_tokens`"):
+            buffer.dispatch(values, topk_idx=ids, num_tokens_per_rank=per_rank, num_tokens_per_expert=per_expert)
+        with pytest.raises(oxccl.InvalidUsageError, match="first dispatch of a shape"):
+            buffer.low_latency_dispatch(values, ids, 8, EXPERTS)
+    buffer.destroy()
+
+
 def test_deep_ep_in_normal_mode(rank: Rank) -> None:
     buffer, gains = deep_ep.Buffer(rank.gloo), all_gains(rank)
     # The second step outgrows the first one's memory, and the third has a fixed size.
