@@ -42,11 +42,14 @@ def library_path(text: str) -> Path:
     return Path(text).absolute()
 
 
-def argument_parser(description: str | None, on_cpu: str | None) -> argparse.ArgumentParser:
+def argument_parser(
+    description: str | None, on_cpu: str | None, pretends_hosts: bool = True
+) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--library", type=library_path, required=True, help="oxccl's libnccl.so.2")
     parser.add_argument("--ranks", type=int, default=2, choices=range(2, 9), metavar="2..8")
-    parser.add_argument("--hosts", type=int, default=1, choices=range(1, 9), metavar="1..8", help="pretended ones")
+    if pretends_hosts:
+        parser.add_argument("--hosts", type=int, default=1, choices=range(1, 9), metavar="1..8", help="pretended ones")
     parser.set_defaults(device="cuda")
     if on_cpu:
         parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda", help=f"cpu: {on_cpu}")

@@ -1,8 +1,11 @@
 """A mixture of experts in which expert e multiplies by e + 1, on values for which every step is exact."""
 
+from collections.abc import Callable
+
 import torch
 
-from torch_world import DEVICE, RANK, SIZE
+from rank import place
+from torch_world import DEVICE, RANK, SIZE, expect_equal
 
 LOCAL_EXPERTS, TOP_K, HIDDEN, MAX_TOKENS = 2, 2, 2048, 16
 EXPERTS = LOCAL_EXPERTS * SIZE
@@ -12,9 +15,27 @@ _count = 3 + RANK
 TOKENS = torch.randint(-1, 2, (_count, HIDDEN), generator=_random).to(DEVICE, torch.bfloat16)
 IDS = torch.rand(_count, EXPERTS, generator=_random).argsort(1)[:, :TOP_K].contiguous().to(DEVICE)
 WEIGHTS = (torch.randint(1, 3, (_count, TOP_K), generator=_random) / 2).to(DEVICE)
-WANTED = TOKENS * ((IDS + 1) * WEIGHTS).sum(1, keepdim=True)
 
 _gains = (torch.arange(LOCAL_EXPERTS) + RANK * LOCAL_EXPERTS + 1).to(DEVICE)
+
+
+def expect_sums(sums: torch.Tensor) -> None:
+    expect_equal(sums, TOKENS * ((IDS + 1) * WEIGHTS).sum(1, keepdim=True))
+
+
+def check_eagerly_and_in_a_graph(layer: Callable[[], torch.Tensor]) -> None:
+    """Each replay finds other tokens and ids. The graph needs a GPU."""
+    expect_sums(layer())
+    if not place.on_gpu:
+        return
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        sums = layer()
+    for _ in range(3):
+        TOKENS.neg_()
+        IDS.add_(1).remainder_(EXPERTS)
+        graph.replay()
+        expect_sums(sums)
 
 
 def run_by_expert(rows: torch.Tensor, scales: torch.Tensor | None) -> torch.Tensor:

@@ -1,6 +1,7 @@
 """SGLang finds the plugin, applies its hooks, and runs its own DeepEP code on oxccl."""
 
 import sys
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 from unittest import mock
@@ -36,7 +37,8 @@ def dispatcher_of(mode: Any, **options: bool) -> Any:
     )
 
 
-ROUTING = SimpleNamespace(topk_ids=mixture.IDS.int(), topk_weights=mixture.WEIGHTS)
+def routing() -> Any:
+    return SimpleNamespace(topk_ids=mixture.IDS.int(), topk_weights=mixture.WEIGHTS)
 
 
 @check
@@ -63,14 +65,18 @@ def a_group_leaves_all_reduce_to_oxccl() -> None:
         expect_equal(total, stacked(4096).sum(0))
 
 
+def low_latency_layer(dispatcher: Any) -> torch.Tensor:
+    got = dispatcher.dispatch(mixture.TOKENS, routing())
+    expect(got.hidden_states_scale is not None, "the rows are not FP8")
+    results = mixture.run_by_expert(got.hidden_states, got.hidden_states_scale)
+    return dispatcher.combine((results, got.topk_ids, got.topk_weights))
+
+
 @check
 def low_latency_experts() -> None:
     for has_hook in (False, True):
         dispatcher = dispatcher_of(DeepEPMode.LOW_LATENCY, return_recv_hook=has_hook)
-        got = dispatcher.dispatch(mixture.TOKENS, ROUTING)
-        expect(got.hidden_states_scale is not None, "the rows are not FP8")
-        results = mixture.run_by_expert(got.hidden_states, got.hidden_states_scale)
-        expect_equal(dispatcher.combine((results, got.topk_ids, got.topk_weights)), mixture.WANTED)
+        mixture.check_eagerly_and_in_a_graph(partial(low_latency_layer, dispatcher))
     expect_oxccl_in_log()
 
 
@@ -80,7 +86,7 @@ def normal_experts() -> None:
     dispatcher.set_quant_config({"dispatcher_output_dtype": "bf16"})
     # SGLang refuses this mode without DeepGEMM, which nothing here calls.
     with mock.patch.object(deepep.deep_gemm_wrapper, "ENABLE_JIT_DEEPGEMM", True):
-        got = dispatcher.dispatch(mixture.TOKENS, ROUTING)
+        got = dispatcher.dispatch(mixture.TOKENS, routing())
         results = mixture.run_by_row(got.hidden_states, got.topk_ids, got.topk_weights)
-        expect_equal(dispatcher.combine((results, got.topk_ids, got.topk_weights)), mixture.WANTED)
+        mixture.expect_sums(dispatcher.combine((results, got.topk_ids, got.topk_weights)))
     expect(all(count % 128 == 0 for count in got.num_recv_tokens_per_expert), f"rank {RANK}'s counts are not aligned")

@@ -1,6 +1,7 @@
 """vLLM finds the plugin, takes its defaults, and runs its own DeepEP code on oxccl."""
 
 import sys
+from functools import partial
 from types import ModuleType, SimpleNamespace
 from typing import Any
 from unittest import mock
@@ -74,9 +75,17 @@ def defaults_leave_all_reduce_to_oxccl() -> None:
         expect(config.compilation_config.pass_config.fuse_allreduce_rms is wanted, f"{asked} does not give {wanted}")
 
 
+def low_latency_layer(step: Any, quantization: Any) -> torch.Tensor:
+    routing, output = (mixture.WEIGHTS, mixture.IDS), torch.zeros_like(mixture.TOKENS)
+    rows, scales, *_ = step.prepare(mixture.TOKENS, *routing, mixture.EXPERTS, None, False, quantization)
+    expect((scales is not None) == step.use_fp8_dispatch, f"the rows are {rows.dtype}")
+    step.finalize(output, mixture.run_by_expert(rows, scales), *routing, False, TopKWeightAndReduceDelegate())
+    return output
+
+
 @check
 def low_latency_experts() -> None:
-    manager, output = manager_of(all2all.DeepEPLLAll2AllManager), torch.empty_like(mixture.TOKENS)
+    manager = manager_of(all2all.DeepEPLLAll2AllManager)
     sizes = {
         "max_num_tokens_per_dp_rank": mixture.MAX_TOKENS,
         "token_hidden_size": mixture.HIDDEN,
@@ -87,13 +96,7 @@ def low_latency_experts() -> None:
     fp8 = FusedMoEQuantConfig.make(torch.float8_e4m3fn, block_shape=[128, 128])
     for quantization in (FusedMoEQuantConfig.make(), fp8):
         step = DeepEPLLPrepareAndFinalize(manager.get_handle(sizes), mixture.MAX_TOKENS, SIZE, quantization is fp8)
-        routing = (mixture.WEIGHTS, mixture.IDS)
-        rows, scales, *_ = step.prepare(mixture.TOKENS, *routing, mixture.EXPERTS, None, False, quantization)
-        step.finalize(
-            output.zero_(), mixture.run_by_expert(rows, scales), *routing, False, TopKWeightAndReduceDelegate()
-        )
-        expect((scales is not None) == (quantization is fp8), f"the rows are {rows.dtype}")
-        expect_equal(output, mixture.WANTED)
+        mixture.check_eagerly_and_in_a_graph(partial(low_latency_layer, step, quantization))
     expect_oxccl_in_log()
     manager.destroy()
 
@@ -110,7 +113,7 @@ def high_throughput_experts() -> None:
     step.finalize(
         output, mixture.run_by_row(rows, ids - first, weights), weights, ids, False, TopKWeightAndReduceNoOP()
     )
-    expect_equal(output, mixture.WANTED)
+    mixture.expect_sums(output)
     manager.destroy()
 
 
