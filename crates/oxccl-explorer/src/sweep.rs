@@ -16,8 +16,9 @@ use crate::{COLLECTIVES, Error};
 /// The numbers of hosts that a sweep covers unless it is given one.
 pub const SWEPT_HOSTS: [usize; 5] = [1, 2, 4, 8, 16];
 
-/// Proofs for more ranks take over a gigabyte each, and so run one at a time.
-const MOST_RANKS_IN_PARALLEL: usize = 1024;
+/// What the proofs under way may take together, and what the largest takes for each pair of ranks.
+const MEMORY_BYTES: usize = 3 << 29;
+const PAIR_BYTES: usize = 120;
 
 /// What all ranks' programs follow from.
 type Programs = (Recipe, Variant);
@@ -94,10 +95,12 @@ impl Sweep {
 fn prove_all(layout: &HostLayout, unproved: HashSet<Programs>) -> Verdicts {
     let left = Mutex::new(unproved.into_iter());
     let prove = |programs @ (recipe, variant): Programs| {
-        (programs, check(&recipe, layout, |rank| recipe.program(layout, rank, variant)))
+        let program_of = recipe.programs(layout);
+        (programs, check(&recipe, layout, |rank| program_of(rank, variant)))
     };
     let work = || Vec::from_iter(std::iter::from_fn(|| left.lock().ok()?.next()).map(prove));
-    let threads = if layout.ranks() > MOST_RANKS_IN_PARALLEL { 1 } else { 2 };
+    let cores = thread::available_parallelism().map_or(1, usize::from);
+    let threads = (MEMORY_BYTES / PAIR_BYTES / layout.ranks() / layout.ranks()).clamp(1, cores);
     thread::scope(|scope| {
         let workers = Vec::from_iter((0..threads).map(|_| scope.spawn(work)));
         workers.into_iter().flat_map(|it| it.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))).collect()

@@ -208,7 +208,7 @@ impl Selector {
         buckets
     }
 
-    /// Lays the buckets end to end by their cost, and cuts that line evenly. Gives each part's channel, bucket and bytes.
+    /// Lays the buckets end to end by their cost, and cuts that line evenly into channel, bucket and bytes.
     fn deal(&self, buckets: &[Bucket], channels: usize) -> Vec<(usize, usize, Range<usize>)> {
         let have_their_own = buckets.iter().map(|bucket| bucket.plan.channels).sum::<usize>() <= channels;
         let cost = |bucket: &Bucket| {

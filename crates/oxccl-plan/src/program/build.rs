@@ -1,7 +1,11 @@
-//! Collects steps piece by piece, and joins those that are contiguous.
+//! Collects steps, and joins those that are contiguous.
+
+use std::ops::Range;
+
+use smallvec::smallvec;
 
 use super::recipe::{Recipe, SIGNAL_KINDS, Variant};
-use super::steps::{Fold, Move, Phase, Place, Program, Put, Wait};
+use super::steps::{Fold, Move, Phase, Place, Places, Program, Put, Wait};
 use super::tree::SUM_RADIX;
 use crate::HostLayout;
 
@@ -28,8 +32,6 @@ pub(super) struct Builder<'a> {
     /// This rank's number on its host, and how many ranks that has.
     pub local: usize,
     pub locals: usize,
-    /// The hosts that own a block of each lane, in the order of the blocks.
-    pub owning_hosts: Vec<usize>,
     /// Whether any rank of the host stages data before the first hop, and after the last.
     pub stages: [bool; 2],
     phases: Vec<Phase>,
@@ -40,8 +42,6 @@ impl<'a> Builder<'a> {
     pub fn new(recipe: &'a Recipe, variant: Variant, layout: &'a HostLayout, rank: usize) -> Self {
         let host = layout.host_of(rank);
         let (local, locals) = (layout.local_rank(rank), layout.members(host).len());
-        let owning_hosts =
-            if recipe.flows_whole() { vec![layout.host_of(recipe.root)] } else { recipe.tree(layout.hosts()).order() };
         Self {
             recipe,
             variant,
@@ -49,7 +49,6 @@ impl<'a> Builder<'a> {
             host,
             local,
             locals,
-            owning_hosts,
             stages: [false; 2],
             phases: Vec::new(),
             closing: Phase::default(),
@@ -66,49 +65,57 @@ impl<'a> Builder<'a> {
         &mut self.phases[index]
     }
 
-    /// Adds a move of one piece.
-    pub fn add_move(&mut self, phase: usize, piece: u32, fold: Option<Fold>, sources: Vec<Place>, to: Vec<Place>) {
+    /// Adds a move of some pieces of the chunk. Its places are those of the first.
+    pub fn add_move(&mut self, phase: usize, pieces: Range<u32>, fold: Option<Fold>, sources: Places, to: Places) {
         if to.is_empty() {
             return;
         }
         let (growth, moves) = (self.recipe.growth.into(), &mut self.phase(phase).moves);
-        let next = Move { first: piece, pieces: 1, fold, sources, destinations: to };
+        let next = Move { first: pieces.start, pieces: pieces.end - pieces.start, fold, sources, destinations: to };
         let follows = |last: &&mut Move| {
             let sides = [(&last.sources, &next.sources), (&last.destinations, &next.destinations)];
-            let is_contiguous = |((ours, theirs), growth): ((&Vec<Place>, &Vec<Place>), u32)| {
+            let is_contiguous = |((ours, theirs), growth): ((&Places, &Places), u32)| {
                 ours.iter().map(|place| place.plus(last.pieces * growth)).eq(theirs.iter().copied())
             };
-            (last.first + last.pieces, last.fold) == (piece, fold)
+            (last.first + last.pieces, last.fold) == (next.first, fold)
                 && sides.into_iter().zip(last.growths(growth)).all(is_contiguous)
         };
         match moves.last_mut().filter(follows) {
-            Some(last) => last.pieces += 1,
-            None => moves.push(next),
+            Some(last) => last.pieces += next.pieces,
+            None => push(moves, next),
         }
     }
 
-    /// Adds the puts of one message, whose signal goes with the last. `parts` need no peer and no signal.
-    pub fn add_message(&mut self, phase: usize, peer: usize, signal: usize, parts: impl IntoIterator<Item = Put>) {
-        let mut puts: Vec<Put> = Vec::new();
-        for part in parts {
-            let follows = |last: &&mut Put| {
-                let is_next_piece = matches!(part.source, Place::Net(_)) || last.first + last.pieces == part.first;
-                is_next_piece && (last.source.plus(last.pieces), last.to + last.pieces) == (part.source, part.to)
-            };
-            match puts.last_mut().filter(follows) {
-                Some(last) => last.pieces += part.pieces,
-                None => puts.push(Put { peer: peer as u32, ..part }),
-            }
+    pub fn add_copy(&mut self, phase: usize, pieces: Range<u32>, from: Place, to: Place) {
+        self.add_move(phase, pieces, None, smallvec![from], smallvec![to]);
+    }
+
+    /// Adds a part of a message. For a source in the input, `first` is its first piece in the chunk.
+    pub fn add_put(&mut self, phase: usize, peer: usize, source: Place, [first, pieces, to]: [u32; 3]) {
+        let puts = &mut self.phase(phase).puts;
+        let follows = |last: &&mut Put| {
+            let is_next_piece = matches!(source, Place::Net(_)) || last.first + last.pieces == first;
+            last.signal.is_none()
+                && is_next_piece
+                && (last.source.plus(last.pieces), last.to + last.pieces) == (source, to)
+        };
+        match puts.last_mut().filter(follows) {
+            Some(last) => last.pieces += pieces,
+            None => push(puts, Put { peer: peer as u32, source, first, pieces, to, signal: None }),
         }
-        if puts.is_empty() {
-            puts.push(Put { peer: peer as u32, ..part(Place::Net(0), 0, 0, 0) });
+    }
+
+    /// The signal goes with the message's last part, or alone if it has none.
+    pub fn end_message(&mut self, phase: usize, peer: usize, signal: usize) {
+        let (puts, signal) = (&mut self.phase(phase).puts, Some(signal as u32));
+        match puts.last_mut().filter(|last| last.signal.is_none()) {
+            Some(last) => last.signal = signal,
+            None => push(puts, Put { peer: peer as u32, source: Place::Net(0), first: 0, pieces: 0, to: 0, signal }),
         }
-        puts.last_mut().into_iter().for_each(|last| last.signal = Some(signal as u32));
-        self.phase(phase).puts.extend(puts);
     }
 
     pub fn add_wait(&mut self, phase: usize, peer: usize, signal: usize) {
-        self.phase(phase).waits.push(Wait { signal: signal as u32, peer: peer as u32 });
+        push(&mut self.phase(phase).waits, Wait { signal: signal as u32, peer: peer as u32 });
     }
 
     /// The signal that a leader has for messages of one kind, in the `led`-th of its lanes.
@@ -125,14 +132,14 @@ impl<'a> Builder<'a> {
         for (hop, span) in spans.enumerate() {
             for distance in (span..hosts.min(span * SUM_RADIX)).step_by(span) {
                 let (phase, signal) = (FIRST_HOP + 2 * hop, self.signal(0, Signal::Barrier, distance));
-                self.add_message(phase, rank_on((host + distance) % hosts), signal, []);
+                self.end_message(phase, rank_on((host + distance) % hosts), signal);
                 self.add_wait(phase + 2, rank_on((host + hosts - distance) % hosts), signal);
             }
         }
     }
 
     /// A rank's input for the first hop's moves, at `reader`. Only the rank itself stages it, at `offset` there.
-    pub fn collect(&mut self, from: usize, reader: usize, [segment, piece]: [u32; 2], offset: usize) -> Place {
+    pub fn collect(&mut self, from: usize, reader: usize, segment: u32, pieces: Range<u32>, offset: usize) -> Place {
         let input = Place::Input { rank: from as u8, segment };
         if from == reader || self.variant.is_zero_copy {
             return input;
@@ -140,29 +147,32 @@ impl<'a> Builder<'a> {
         self.stages[0] = true;
         if from == self.local {
             let outbox = Place::Outbox { rank: reader as u8, offset: offset as u32 };
-            self.add_move(0, piece, None, vec![input], vec![outbox]);
+            self.add_copy(0, pieces, input, outbox);
         }
         Place::Inbox { rank: from as u8, offset: offset as u32 }
     }
 
     /// Adds the exchanges, and drops the phases that have nothing to do.
     pub fn finish(mut self) -> Program {
-        let opening = std::mem::take(self.phase(0));
-        let mut phases = vec![Phase { exchanges: self.stages[0], ..opening }];
-        phases.append(&mut self.phases);
+        self.phase(0).exchanges = self.stages[0];
+        let mut phases = self.phases;
         let closes = self.locals > 1 && (self.stages[1] || self.variant.is_zero_copy);
         phases.push(Phase { exchanges: closes, ..Phase::default() });
         phases.push(self.closing);
 
-        let mut kept: Vec<Phase> = Vec::new();
+        let mut kept: Vec<Phase> = Vec::with_capacity(phases.len());
         for phase in phases.into_iter().filter(|phase| *phase != Phase::default()) {
             let stages = |it: &Phase| [!it.waits.is_empty(), !it.moves.is_empty(), !it.puts.is_empty(), it.exchanges];
             let first_stage = stages(&phase).iter().position(|&has| has).unwrap_or(0);
             // Two phases are one if all steps of the first would come before those of the second anyway.
             match kept.last_mut().filter(|last| !stages(last)[first_stage..].contains(&true)) {
                 Some(last) => {
-                    last.moves.extend(phase.moves);
-                    last.puts.extend(phase.puts);
+                    if last.moves.is_empty() {
+                        last.moves = phase.moves;
+                    }
+                    if last.puts.is_empty() {
+                        last.puts = phase.puts;
+                    }
                     last.exchanges = phase.exchanges;
                 }
                 None => kept.push(phase),
@@ -172,7 +182,8 @@ impl<'a> Builder<'a> {
     }
 }
 
-/// A part of a message.
-pub(super) fn part(source: Place, first: u32, pieces: usize, to: usize) -> Put {
-    Put { peer: 0, source, first, pieces: pieces as u32, to: to as u32, signal: None }
+/// A ring has hundreds of phases with one step of each kind, which should take no more room than that.
+fn push<T>(steps: &mut Vec<T>, step: T) {
+    steps.reserve_exact(usize::from(steps.is_empty()));
+    steps.push(step);
 }

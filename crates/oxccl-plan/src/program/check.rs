@@ -5,13 +5,13 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
+use std::num::NonZeroU32;
 use std::rc::Rc;
 
 use super::recipe::{Footprint, Recipe};
-use super::steps::{Fold, Move, Phase, Place, Program, Put};
-use super::tree::SUM_RADIX;
+use super::steps::{Fold, Move, Phase, Place, Program, Put, Wait};
+use super::symbols::{Stage, Symbol, Wanted};
 use crate::HostLayout;
-use crate::call::mix;
 
 /// The checker's memory grows with the square of the number of ranks.
 pub const MAX_CHECKED_RANKS: usize = 2048;
@@ -54,12 +54,11 @@ impl std::error::Error for Defect {}
 /// Proves, for separate inputs and outputs, that no rank waits for ever, reads what may not have come or leaves its
 /// footprint; that chunks can follow one another without credits; and that every output is right, with every ordered
 /// reduction made by the fixed tree.
-pub fn check(recipe: &Recipe, layout: &HostLayout, program_of: impl FnMut(usize) -> Program) -> Result<(), Defect> {
+pub fn check(recipe: &Recipe, layout: &HostLayout, mut program_of: impl FnMut(usize) -> Program) -> Result<(), Defect> {
     if layout.ranks() > MAX_CHECKED_RANKS {
         return Err(Defect::TooManyRanks(layout.ranks()));
     }
-    let programs: Vec<_> = (0..layout.ranks()).map(program_of).collect();
-    Run::new(recipe, layout, recipe.footprint(layout), &programs).prove(&programs)
+    Run::new(recipe, layout, recipe.footprint(layout), recipe.is_ordered || layout.hosts() == 1).prove(&mut program_of)
 }
 
 /// The same for programs whose phases all run at once, each on its own chunk. No two may then use the same staging memory.
@@ -69,48 +68,47 @@ pub(crate) fn check_pipeline(
     footprint: Footprint,
     programs: &[Program],
 ) -> Result<(), Defect> {
-    let mut run = Run::new(recipe, layout, footprint, programs);
-    run.prove(programs)?;
+    let mut run = Run::new(recipe, layout, footprint, true);
+    run.prove(&mut |rank| programs[rank].clone())?;
     for (rank, state) in run.ranks.iter().enumerate() {
-        let mut cells = Vec::new();
-        for (exchange, inbox) in state.inboxes.iter().enumerate() {
-            cells.extend((0..inbox.len()).filter(|&offset| inbox[offset].is_some()).map(|offset| (offset, exchange)));
-        }
-        cells.sort_unstable();
-        if let Some(pair) = cells.windows(2).find(|pair| pair[0].0 == pair[1].0) {
-            return Err(Defect::BadStep { rank, phase: pair[1].1, cause: "shares staging memory with another".into() });
+        let mut is_used = vec![false; footprint.staging];
+        for (phase, inbox) in state.inboxes.iter().enumerate() {
+            if inbox.iter().zip(&mut is_used).any(|(cell, used)| cell.is_written() && std::mem::replace(used, true)) {
+                return Err(Defect::BadStep { rank, phase, cause: "shares staging memory with another".into() });
+            }
         }
     }
     Ok(())
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Stage {
-    Input,
-    Partial,
-    Final,
-}
-
-/// A hash of the expression that a piece holds.
-type Value = (u64, Stage);
-/// A staged value, with the number on its host of the rank that wrote it, unless the switch did.
-type Staged = (u64, Stage, Option<u8>);
 type Outcome<T> = Result<T, &'static str>;
 
-/// A bit for each rank that is known to have started the chunk.
+const UNREADABLE: &str = "reads what is unwritten, may not have come, or is out of bounds";
+/// Staged symbols are marked with the writer's number on its host, or with this.
+const BY_SWITCH: u8 = u8::MAX;
+/// The mark of a symbol in a net buffer that a put may still be reading.
+const BEING_PUT: u8 = 1;
+
+/// A bit for each rank that is known to have started the chunk. Copies share their words.
 #[derive(Clone, Default)]
-struct Started(Vec<u64>);
+struct Started(Rc<[u64]>);
 
 impl Started {
     fn of(ranks: &[usize], all: usize) -> Self {
         let mut words = vec![0; all.div_ceil(64)];
         ranks.iter().for_each(|rank| words[rank / 64] |= 1 << (rank % 64));
-        Self(words)
+        Self(words.into())
     }
 
     fn merge(&mut self, other: &Self) {
-        self.0.resize(other.0.len(), 0);
-        self.0.iter_mut().zip(&other.0).for_each(|(ours, theirs)| *ours |= theirs);
+        if Rc::strong_count(&self.0) == 1 || self.first_missing(other).is_some() {
+            Rc::make_mut(&mut self.0).iter_mut().zip(&*other.0).for_each(|(ours, theirs)| *ours |= theirs);
+        }
+    }
+
+    fn first_missing(&self, needed: &Self) -> Option<usize> {
+        let missing = self.0.iter().zip(&*needed.0).map(|(ours, needed)| needed & !ours);
+        missing.enumerate().find(|&(_, bits)| bits != 0).map(|(word, bits)| 64 * word + bits.trailing_zeros() as usize)
     }
 
     fn has(&self, rank: usize) -> bool {
@@ -118,8 +116,20 @@ impl Started {
     }
 }
 
-/// A put's sender, its pieces with their places, and what the sender knew.
-type Delivery = (usize, Vec<(usize, Value)>, Rc<Started>);
+/// A put under way. Its source cannot change any more, so its data is read only when it arrives.
+struct Posted {
+    sender: u32,
+    source: Place,
+    /// As in the [`Put`].
+    span: [u32; 3],
+    /// The put to the same peer before it, if no signal has followed that.
+    earlier: Option<PutNumber>,
+    /// What the sender knew.
+    started: Started,
+}
+
+/// Counts all ranks' puts from one.
+type PutNumber = NonZeroU32;
 
 #[derive(Default)]
 struct Rank<'a> {
@@ -127,26 +137,35 @@ struct Rank<'a> {
     /// The ranks of that host, and this one's number among them.
     members: &'a [usize],
     local: u8,
+    /// The phases that are left, and the number of the first.
+    phases: std::vec::IntoIter<Phase>,
     phase: usize,
     /// How many exchanges it has come to, and whether it waits in the last.
     exchanges: usize,
     is_exchanging: bool,
-    /// All its puts of a phase share it.
-    started: Rc<Started>,
-    output: Vec<Option<Value>>,
-    /// Each cell, and whether a put may still be reading it.
-    net: Vec<Option<(Value, bool)>>,
+    started: Started,
+    /// Whether each piece of the output has been written.
+    output: Vec<bool>,
+    net: Vec<Symbol>,
     /// By exchange and offset.
-    inboxes: Vec<Vec<Option<Staged>>>,
-    /// By receiver, the cells of puts that no signal has followed yet.
-    unsignalled: BTreeMap<usize, Vec<(usize, Value)>>,
-    /// By signal: its sender, the cells that it vouches for, and what the sender knew.
-    signals: Vec<Option<Delivery>>,
+    inboxes: Vec<Vec<Symbol>>,
+    /// By receiver, the last put, unless a signal has followed it.
+    unsignalled: BTreeMap<usize, PutNumber>,
+    /// By signal, the put that has set it, until that is awaited.
+    signals: Vec<Option<PutNumber>>,
 }
 
 impl Rank<'_> {
-    fn staged(&self, exchange: usize, offset: u32) -> Option<Staged> {
-        *self.inboxes.get(exchange)?.get(offset as usize)?
+    fn is_done(&self) -> bool {
+        self.phases.len() == 0 && !self.is_exchanging
+    }
+
+    fn staged(&self, exchange: usize, offset: u32, len: usize) -> Outcome<&[Symbol]> {
+        self.inboxes.get(exchange).and_then(|inbox| inbox.get(offset as usize..)?.get(..len)).ok_or(UNREADABLE)
+    }
+
+    fn neighbour(&self, local: u8) -> Outcome<usize> {
+        self.members.get(usize::from(local)).copied().ok_or("names a rank that its host lacks")
     }
 }
 
@@ -154,80 +173,130 @@ struct Run<'a> {
     recipe: &'a Recipe,
     layout: &'a HostLayout,
     footprint: Footprint,
+    signals: usize,
+    is_ordered: bool,
+    wanted: Wanted<'a>,
     ranks: Vec<Rank<'a>>,
     /// By host and exchange: how many ranks have come to it, and what they knew.
     exchanges: BTreeMap<(usize, usize), (usize, Started)>,
+    /// By number, until they arrive.
+    posted: Vec<Option<Posted>>,
+    /// The rank, the segment and the number of the first wrong piece that was written to an output.
+    wrong: Option<[usize; 3]>,
 }
 
 impl<'a> Run<'a> {
-    fn new(recipe: &'a Recipe, layout: &'a HostLayout, footprint: Footprint, programs: &[Program]) -> Self {
-        // An exchange after all use of the net buffers tells a host's ranks that they are done with the chunk before.
-        let ends_together = |rank: &usize| {
-            let last_phases = programs[*rank].phases.iter().rev().take_while(|phase| !phase.exchanges);
-            last_phases.clone().count() < programs[*rank].phases.len()
-                && last_phases.flat_map(|phase| &phase.moves).all(|it| !matches!(it.sources[..], [Place::Net(_), ..]))
-        };
+    fn new(recipe: &'a Recipe, layout: &'a HostLayout, footprint: Footprint, is_ordered: bool) -> Self {
         let rank = |rank: usize| {
             let (host, local) = (layout.host_of(rank), layout.local_rank(rank) as u8);
-            let members = layout.members(host);
-            let mut started =
-                Started::of(if members.iter().all(ends_together) { members } else { &[] }, layout.ranks());
             let [_, segments] = recipe.shape().segments(rank, recipe.root, layout.ranks());
-            let output = vec![None; if recipe.has_data() { segments * footprint.chunk } else { 0 }];
-            started.merge(&Started::of(&[rank], layout.ranks()));
-            let (started, net) = (started.into(), vec![None; footprint.net]);
-            Rank { host, members, local, started, output, net, ..Rank::default() }
+            let output = vec![false; if recipe.has_data() { segments * footprint.chunk } else { 0 }];
+            Rank { host, members: layout.members(host), local, output, ..Rank::default() }
         };
-        Self { recipe, layout, footprint, ranks: (0..layout.ranks()).map(rank).collect(), exchanges: BTreeMap::new() }
+        let (wanted, ranks) =
+            (Wanted::new(recipe, layout, footprint.chunk, is_ordered), (0..layout.ranks()).map(rank).collect());
+        let (exchanges, posted, wrong) = Default::default();
+        Self {
+            recipe,
+            layout,
+            footprint,
+            signals: Recipe::signals(layout),
+            is_ordered,
+            wanted,
+            ranks,
+            exchanges,
+            posted,
+            wrong,
+        }
     }
 
-    fn prove(&mut self, programs: &[Program]) -> Result<(), Defect> {
-        let mut has_moved = true;
-        while std::mem::take(&mut has_moved) {
-            for (rank, program) in programs.iter().enumerate() {
-                while let (phase, Some(next)) = (self.ranks[rank].phase, program.phases.get(self.ranks[rank].phase))
-                    && self.advance(rank, next).map_err(|cause| Defect::BadStep { rank, phase, cause: cause.into() })?
-                {
+    /// Each host runs as far as it can before the next starts, so that only the steps that must wait take memory.
+    fn prove(&mut self, program_of: &mut dyn FnMut(usize) -> Program) -> Result<(), Defect> {
+        let (layout, mut symbols) = (self.layout, Vec::new());
+        for pass in 0.. {
+            let mut has_moved = false;
+            for members in (0..layout.hosts()).map(|host| layout.members(host)) {
+                if pass == 0 {
+                    self.start(members, members.iter().map(|&rank| program_of(rank)).collect())?;
+                }
+                while members.iter().try_fold(false, |moved, &rank| Ok(moved | self.run(rank, &mut symbols)?))? {
                     has_moved = true;
                 }
+                // A single host keeps them for the check of a pipeline.
+                if layout.hosts() > 1 && members.iter().all(|&rank| self.ranks[rank].is_done()) {
+                    members.iter().for_each(|&rank| self.ranks[rank].inboxes.clear());
+                }
+            }
+            if !has_moved {
+                break;
             }
         }
-        self.check_ends(programs).and_then(|()| self.check_outputs())
+        self.check_ends()
     }
 
-    /// Says whether the rank could go on.
-    fn advance(&mut self, rank: usize, phase: &Phase) -> Outcome<bool> {
-        let (host, own) = (self.ranks[rank].host, &mut self.ranks[rank]);
+    fn start(&mut self, members: &[usize], programs: Vec<Program>) -> Result<(), Defect> {
+        fn last_moves(program: &Program) -> impl Iterator<Item = &Move> {
+            program.phases.iter().rev().take_while(|phase| !phase.exchanges).flat_map(|phase| &phase.moves)
+        }
+        // An exchange after all use of the net buffers tells a host's ranks that they are done with the chunk before.
+        let end_together = programs.iter().all(|program| {
+            program.phases.iter().any(|phase| phase.exchanges)
+                && last_moves(program).all(|it| !matches!(it.sources[..], [Place::Net(_), ..]))
+        });
+        let together = end_together.then(|| Started::of(members, self.layout.ranks()));
+        for (&rank, program) in members.iter().zip(programs) {
+            let own = &mut self.ranks[rank];
+            let is_peers = |place: &Place| matches!(*place, Place::Input { rank, .. } | Place::Output { rank, .. } if rank != own.local);
+            if last_moves(&program).any(|step| step.sources.iter().chain(&step.destinations).any(is_peers)) {
+                let cause = "touches the buffer of a peer that may have finished".into();
+                return Err(Defect::BadStep { rank, phase: program.phases.len() - 1, cause });
+            }
+            own.started = together.clone().unwrap_or_else(|| Started::of(&[rank], self.layout.ranks()));
+            own.phases = program.phases.into_iter();
+        }
+        Ok(())
+    }
+
+    /// Runs a rank until it must wait, and says whether it moved. `symbols` is room to work in.
+    fn run(&mut self, rank: usize, symbols: &mut Vec<Symbol>) -> Result<bool, Defect> {
+        let mut has_moved = false;
+        while let phase = self.ranks[rank].phase
+            && self.advance(rank, symbols).map_err(|cause| Defect::BadStep { rank, phase, cause: cause.into() })?
+        {
+            has_moved = true;
+        }
+        Ok(has_moved)
+    }
+
+    fn advance(&mut self, rank: usize, symbols: &mut Vec<Symbol>) -> Outcome<bool> {
+        let own = &mut self.ranks[rank];
         if own.is_exchanging {
-            let (arrived, started) = &self.exchanges[&(host, own.exchanges)];
+            let (arrived, started) = &self.exchanges[&(own.host, own.exchanges)];
             let is_over = *arrived == own.members.len();
             if is_over {
-                Rc::make_mut(&mut own.started).merge(started);
-                (own.phase, own.is_exchanging) = (own.phase + 1, false);
+                (own.phase, own.is_exchanging, own.started) = (own.phase + 1, false, started.clone());
             }
             return Ok(is_over);
         }
-        if !phase.waits.iter().all(|wait| own.signals.get(wait.signal as usize).is_some_and(Option::is_some)) {
-            return Ok(false);
+        let is_set = |wait: &Wait| own.signals.get(wait.signal as usize).is_some_and(Option::is_some);
+        let is_ready = own.phases.as_slice().first().is_some_and(|next| next.waits.iter().all(is_set));
+        let Some(phase) = is_ready.then(|| own.phases.next()).flatten() else { return Ok(false) };
+        phase.waits.iter().try_for_each(|wait| self.receive(rank, wait, symbols))?;
+        symbols.clear();
+        phase.moves.iter().try_for_each(|step| self.compute(rank, step, symbols))?;
+        let mut results = &symbols[..];
+        for step in &phase.moves {
+            let len = step.pieces * step.growths(self.recipe.growth.into())[1];
+            let result = results.split_off(..len as usize).ok_or("gives fewer pieces than it names")?;
+            step.destinations.iter().try_for_each(|&place| self.write(rank, place, step.first, result))?;
         }
-        for wait in &phase.waits {
-            let (sender, cells, started) =
-                own.signals[wait.signal as usize].take().ok_or("waits twice for one signal")?;
-            require(sender == wait.peer as usize, "names the wrong rank in a wait")?;
-            Rc::make_mut(&mut own.started).merge(&started);
-            for (offset, value) in cells {
-                let cell = own.net.get_mut(offset).ok_or("is sent more than its net buffer holds")?;
-                require(cell.replace((value, false)).is_none(), "is sent data for a place that is in use")?;
-            }
-        }
-        let results = phase.moves.iter().map(|step| self.compute(rank, step)).collect::<Outcome<Vec<_>>>()?;
-        phase.moves.iter().zip(results).try_for_each(|(step, values)| self.write(rank, step, &values))?;
-        phase.puts.iter().try_for_each(|put| self.put(rank, put))?;
+        phase.puts.iter().try_for_each(|put| self.put(rank, put, symbols))?;
 
         let own = &mut self.ranks[rank];
         if phase.exchanges {
             (own.exchanges, own.is_exchanging) = (own.exchanges + 1, true);
-            let (arrived, started) = self.exchanges.entry((host, own.exchanges)).or_default();
+            let exchange = self.exchanges.entry((own.host, own.exchanges));
+            let (arrived, started) = exchange.or_insert_with(|| (0, own.started.clone()));
             *arrived += 1;
             started.merge(&own.started);
         } else {
@@ -236,197 +305,204 @@ impl<'a> Run<'a> {
         Ok(true)
     }
 
-    fn neighbour(&self, rank: usize, local: u8) -> Outcome<usize> {
-        self.ranks[rank].members.get(usize::from(local)).copied().ok_or("names a rank that its host lacks")
-    }
-
-    /// Piece `index` of a step that starts at piece `first`, where pieces take `growth` cells each.
-    fn read(&self, rank: usize, place: Place, first: u32, index: u32, growth: u32) -> Outcome<Value> {
+    /// Appends `len` symbols from `place`, for a step that starts at piece `first`.
+    fn read(&self, rank: usize, place: Place, first: u32, len: usize, symbols: &mut Vec<Symbol>) -> Outcome<()> {
         let own = &self.ranks[rank];
-        let value = match place.plus(index * growth) {
+        let cells = match place {
             Place::Input { rank: local, segment } => {
-                let (owner, piece) = (self.neighbour(rank, local)?, (first + index) as usize);
+                let (owner, segment, first) = (own.neighbour(local)?, segment as usize, first as usize);
                 let [segments, _] = self.recipe.shape().segments(owner, self.recipe.root, self.layout.ranks());
-                ((segment as usize) < segments && piece < self.footprint.chunk)
-                    .then(|| input(owner, segment as usize, piece))
-            }
-            // Each pair of ranks may stage in memory of its own, so a read must name the writer.
-            Place::Inbox { rank: local, offset } => {
-                let cell = |offset| own.staged(own.exchanges, offset);
-                let is_whole = |first: &_| (offset + 1..offset + growth).all(|next| cell(next) == Some(*first));
-                cell(offset).filter(is_whole).filter(|it| it.2.is_none_or(|it| it == local)).map(|it| (it.0, it.1))
+                require(segment < segments && first + len <= self.footprint.chunk, UNREADABLE)?;
+                symbols.extend(Symbol::inputs(owner, segment, first..first + len));
+                return Ok(());
             }
             Place::Multicast(offset) => {
-                let term = |peer: &Rank<'_>| peer.staged(own.exchanges, offset).map(|cell| cell.0);
-                let terms: Option<Vec<_>> = self.ranks.iter().map(term).collect();
-                terms.map(|terms| (self.fold(terms.into_iter()), Stage::Input))
+                let terms = self.ranks.iter().map(|peer| peer.staged(own.exchanges, offset, len));
+                let terms = terms.collect::<Outcome<Vec<_>>>()?;
+                require(terms.iter().all(|cells| all(cells, Symbol::is_written)), UNREADABLE)?;
+                let sum = |index| Symbol::fold(terms.iter().map(|cells| cells[index]), self.is_ordered);
+                symbols.extend((0..len).map(|index| sum(index).at(Stage::Input)));
+                return Ok(());
             }
-            Place::Net(offset) => own.net.get(offset as usize..(offset + growth) as usize).and_then(|cells| {
-                let (value, _) = cells[0]?;
-                cells.iter().all(|cell| cell.is_some_and(|(other, _)| other == value)).then_some(value)
-            }),
+            // Each pair of ranks may stage in memory of its own, so a read must name the writer.
+            Place::Inbox { rank: writer, offset } => {
+                let cells = own.staged(own.exchanges, offset, len)?;
+                Some(cells).filter(|cells| all(cells, |cell| (cell.mark() == writer) | (cell.mark() == BY_SWITCH)))
+            }
+            Place::Net(offset) => own.net.get(offset as usize..offset as usize + len),
             Place::Output { .. } | Place::Outbox { .. } => None,
         };
-        value.ok_or("reads what is unwritten, may not have come, or is out of bounds")
+        let cells = cells.filter(|cells| all(cells, Symbol::is_written)).ok_or(UNREADABLE)?;
+        symbols.extend(cells.iter().map(|cell| cell.marked(0)));
+        Ok(())
     }
 
-    fn compute(&self, rank: usize, step: &Move) -> Outcome<Vec<Value>> {
-        let [growth, _] = step.growths(self.recipe.growth.into());
-        let mut terms = Vec::new();
-        let piece = |index| {
-            let (carried, sources) = step.sources.split_at(step.fold.is_some_and(|fold| fold.continues).into());
-            let read = |&place| self.read(rank, place, step.first, index, growth);
-            let Some(Fold { reads_inputs, is_final, .. }) = step.fold else {
-                return if let [source] = sources { read(source) } else { Err("copies from several places") };
-            };
-            terms.clear();
-            sources.iter().try_for_each(|source| read(source).map(|term| terms.push(term)))?;
-            let input_is_partial = self.recipe.growth == 1 && !self.recipe.scales;
-            let fits = |&(_, stage): &Value| match stage {
-                Stage::Input => reads_inputs || input_is_partial,
-                Stage::Partial => !reads_inputs,
-                Stage::Final => false,
-            };
-            require(!terms.is_empty() && terms.iter().all(fits), "reduces values of the wrong kind")?;
-            let terms = terms.iter().map(|term| term.0);
-            let carried =
-                carried.first().map(|&place| self.read(rank, place, step.first, index, self.recipe.growth.into()));
-            let hash = match carried.transpose()? {
-                Some((sum, Stage::Partial)) if !self.recipe.scales => terms.fold(sum, mix),
-                Some(_) => return Err("carries on what is no running sum"),
-                None => self.fold(terms),
-            };
-            Ok((hash, if is_final { Stage::Final } else { Stage::Partial }))
+    /// Appends what a move writes. A wide partial result is as many equal symbols as it takes pieces.
+    fn compute(&self, rank: usize, step: &Move, symbols: &mut Vec<Symbol>) -> Outcome<()> {
+        let (start, pieces, wide) = (symbols.len(), step.pieces as usize, usize::from(self.recipe.growth));
+        let Some(Fold { reads_inputs, continues, is_final }) = step.fold else {
+            let [source] = step.sources[..] else { return Err("copies from several places") };
+            return self.read(rank, source, step.first, pieces, symbols);
         };
-        (0..step.pieces).map(piece).collect()
-    }
-
-    /// Where the order counts, the hash shows it, and every rounding.
-    fn fold(&self, terms: impl ExactSizeIterator<Item = u64>) -> u64 {
-        match self.recipe.is_ordered || self.layout.hosts() == 1 {
-            true if terms.len() > 1 => terms.fold(0, mix),
-            _ => terms.fold(0, u64::wrapping_add),
-        }
-    }
-
-    fn write(&mut self, rank: usize, step: &Move, values: &[Value]) -> Outcome<()> {
-        let ([_, growth], chunk) = (step.growths(self.recipe.growth.into()), self.footprint.chunk);
-        for (place, (index, &value)) in
-            step.destinations.iter().flat_map(|to| (0..).zip(values).map(move |it| (to, it)))
-        {
-            match place.plus(index * growth) {
-                Place::Output { rank: local, segment } => {
-                    let (owner, piece) = (self.neighbour(rank, local)?, (step.first + index) as usize);
-                    let cell = self.ranks[owner].output.get_mut(segment as usize * chunk + piece);
-                    let cell = cell.filter(|_| piece < chunk).ok_or("writes past an output")?;
-                    require(cell.replace(value).is_none(), "writes a piece of an output twice")?;
-                }
-                Place::Outbox { rank: local, offset } => {
-                    let (peer, writer) = (self.neighbour(rank, local)?, Some(self.ranks[rank].local));
-                    (offset..offset + growth)
-                        .try_for_each(|offset| self.stage([rank, peer], offset, (value, writer)))?;
-                }
-                Place::Multicast(offset) => {
-                    (0..self.ranks.len()).try_for_each(|peer| self.stage([rank, peer], offset, (value, None)))?;
-                }
-                Place::Net(offset) => {
-                    let cells = self.ranks[rank].net.get_mut(offset as usize..(offset + growth) as usize);
-                    for cell in cells.ok_or("writes past its net buffer")? {
-                        let is_free = cell.replace((value, false)).is_none_or(|(_, is_put)| !is_put);
-                        require(is_free, "overwrites the source of a put")?;
-                    }
-                }
-                Place::Input { .. } | Place::Inbox { .. } => return Err("writes what is only to be read"),
+        let terms = step.sources.len().saturating_sub(continues.into());
+        require(terms > 0, "reduces nothing")?;
+        let input_is_partial = wide == 1 && !self.recipe.scales;
+        symbols.resize(start + pieces, Symbol::default());
+        for (number, &source) in step.sources.iter().enumerate() {
+            let is_carried = continues && number == 0;
+            let growth = if reads_inputs && !is_carried { 1 } else { wide };
+            self.read(rank, source, step.first, pieces * growth, symbols)?;
+            let (sums, read) = symbols[start..].split_at_mut(pieces);
+            require(growth == 1 || read.chunks(growth).all(|cells| all(cells, |it| it == cells[0])), UNREADABLE)?;
+            if is_carried {
+                let is_sum = all(read, |it| it.is(Stage::Partial)) && !self.recipe.scales;
+                require(is_sum, "carries on what is no running sum")?;
+            } else {
+                let takes = [reads_inputs || input_is_partial, !reads_inputs];
+                let fits = all(read, |it| takes[0] & it.is(Stage::Input) | takes[1] & it.is(Stage::Partial));
+                require(fits, "reduces values of the wrong kind")?;
             }
+            let is_whole = is_carried || step.sources.len() == 1;
+            for (index, sum) in sums.iter_mut().enumerate() {
+                *sum = if is_whole { read[index * growth] } else { sum.plus(read[index * growth], self.is_ordered) };
+            }
+            symbols.truncate(start + pieces);
+        }
+        let (stage, growth) = if is_final { (Stage::Final, 1) } else { (Stage::Partial, wide) };
+        symbols[start..].iter_mut().for_each(|sum| *sum = sum.at(stage));
+        if growth > 1 {
+            let sums = symbols.split_off(start);
+            symbols.extend(sums.into_iter().flat_map(|sum| std::iter::repeat_n(sum, growth)));
         }
         Ok(())
     }
 
-    fn stage(&mut self, [from, to]: [usize; 2], offset: u32, (value, writer): (Value, Option<u8>)) -> Outcome<()> {
-        require((offset as usize) < self.footprint.staging, "writes past a peer's staging memory")?;
-        let (exchange, offset) = (self.ranks[from].exchanges + 1, offset as usize);
-        let cell = grown_to(grown_to(&mut self.ranks[to].inboxes, exchange), offset);
-        require(cell.replace((value.0, value.1, writer)).is_none(), "overwrites staged data")
+    fn write(&mut self, rank: usize, place: Place, first: u32, symbols: &[Symbol]) -> Outcome<()> {
+        match place {
+            Place::Output { rank: local, segment } => {
+                let (owner, chunk) = (self.ranks[rank].neighbour(local)?, self.footprint.chunk);
+                let (segment, first) = (segment as usize, first as usize);
+                let cells = self.ranks[owner].output.get_mut(segment * chunk..(segment + 1) * chunk);
+                let cells = cells.and_then(|it| it.get_mut(first..first + symbols.len()));
+                let cells = cells.ok_or("writes past an output")?;
+                require(all(cells, |is_written| !is_written), "writes a piece of an output twice")?;
+                cells.fill(true);
+                if let Some(piece) = self.wanted.mismatch(owner, segment, first, symbols) {
+                    self.wrong.get_or_insert([owner, segment, piece]);
+                }
+                Ok(())
+            }
+            Place::Outbox { rank: local, offset } => {
+                let own = &self.ranks[rank];
+                self.stage([rank, own.neighbour(local)?], offset, symbols, own.local)
+            }
+            Place::Multicast(offset) => {
+                (0..self.ranks.len()).try_for_each(|peer| self.stage([rank, peer], offset, symbols, BY_SWITCH))
+            }
+            Place::Net(offset) => {
+                let cells = room(&mut self.ranks[rank].net, offset, symbols.len(), self.footprint.net);
+                let cells = cells.ok_or("writes past its net buffer")?;
+                require(all(cells, |cell| cell.mark() != BEING_PUT), "overwrites the source of a put")?;
+                cells.copy_from_slice(symbols);
+                Ok(())
+            }
+            Place::Input { .. } | Place::Inbox { .. } => Err("writes what is only to be read"),
+        }
     }
 
-    fn put(&mut self, rank: usize, put: &Put) -> Outcome<()> {
-        let (peer, layout) = (put.peer as usize, self.layout);
+    fn stage(&mut self, [from, to]: [usize; 2], offset: u32, symbols: &[Symbol], writer: u8) -> Outcome<()> {
+        let exchange = self.ranks[from].exchanges + 1;
+        let cells =
+            room(grown_to(&mut self.ranks[to].inboxes, exchange), offset, symbols.len(), self.footprint.staging);
+        let cells = cells.ok_or("writes past a peer's staging memory")?;
+        require(all(cells, |cell| !cell.is_written()), "overwrites staged data")?;
+        cells.iter_mut().zip(symbols).for_each(|(cell, symbol)| *cell = symbol.marked(writer));
+        Ok(())
+    }
+
+    fn put(&mut self, rank: usize, put: &Put, symbols: &mut Vec<Symbol>) -> Outcome<()> {
+        let (&Put { source, first, pieces, to, .. }, peer) = (put, put.peer as usize);
         require(self.ranks.get(peer).is_some_and(|it| it.host != self.ranks[rank].host), "puts to no other host")?;
         let has_heard = !self.recipe.runs_ahead || self.ranks[rank].started.has(self.recipe.root);
         require(has_heard, "puts before it has heard from the root")?;
-        let mut cells = self.ranks[rank].unsignalled.remove(&peer).unwrap_or_default();
-        cells.reserve(put.pieces as usize);
-        for index in 0..put.pieces {
-            let value = self.read(rank, put.source, put.first, index, 1)?;
-            let own = &mut self.ranks[rank];
-            if let Place::Net(offset) = put.source.plus(index) {
-                own.net[offset as usize] = Some((value, true));
-            }
-            cells.push(((put.to + index) as usize, value));
+        require(matches!(source, Place::Net(_) | Place::Input { .. }), "puts what no NIC can read")?;
+        symbols.clear();
+        self.read(rank, source, first, pieces as usize, symbols)?;
+        let own = &mut self.ranks[rank];
+        if let Place::Net(offset) = source {
+            let cells = own.net.iter_mut().skip(offset as usize).take(pieces as usize);
+            cells.for_each(|cell| *cell = cell.marked(BEING_PUT));
         }
+        let (earlier, started) = (own.unsignalled.remove(&peer), own.started.clone());
+        self.posted.push(Some(Posted { sender: rank as u32, source, span: [first, pieces, to], earlier, started }));
+        let number = PutNumber::new(self.posted.len() as u32).ok_or("makes too many puts")?;
         let Some(signal) = put.signal else {
-            self.ranks[rank].unsignalled.insert(peer, cells);
+            own.unsignalled.insert(peer, number);
             return Ok(());
         };
-        require((signal as usize) < Recipe::signals(layout), "sets a signal that there is no room for")?;
-        let news = (rank, cells, self.ranks[rank].started.clone());
-        require(grown_to(&mut self.ranks[peer].signals, signal as usize).replace(news).is_none(), "sets a signal twice")
+        require((signal as usize) < self.signals, "sets a signal that there is no room for")?;
+        let was_set = grown_to(&mut self.ranks[peer].signals, signal as usize).replace(number).is_some();
+        require(!was_set, "sets a signal twice")
     }
 
-    fn check_ends(&self, programs: &[Program]) -> Result<(), Defect> {
-        let mut ranks = self.ranks.iter().enumerate();
-        if let Some((rank, state)) = ranks.clone().find(|(rank, state)| state.phase < programs[*rank].phases.len()) {
-            return Err(Defect::Deadlock { rank, phase: state.phase });
-        }
-        ranks.try_for_each(|(rank, state)| {
-            let stray = state.unsignalled.keys().map(|&to| (rank, to));
-            if let Some((from, to)) = stray.chain(state.signals.iter().flatten().map(|signal| (signal.0, rank))).min() {
-                return Err(Defect::StrayPut { from, to });
-            }
-            let (local, phases) = (state.local, &programs[rank].phases);
-            let is_peers = |place: &Place| matches!(*place, Place::Input { rank, .. } | Place::Output { rank, .. } if rank != local);
-            let mut last_moves = phases.iter().rev().take_while(|phase| !phase.exchanges).flat_map(|phase| &phase.moves);
-            if last_moves.any(|step| step.sources.iter().chain(&step.destinations).any(is_peers)) {
-                let cause = "touches the buffer of a peer that may have finished".into();
-                return Err(Defect::BadStep { rank, phase: phases.len() - 1, cause });
-            }
-            let Recipe { runs_ahead, root, .. } = *self.recipe;
-            let mut needed = if runs_ahead { root..root + 1 } else { 0..self.layout.ranks() };
-            let behind = needed.find(|&other| !state.started.has(other)).filter(|_| self.layout.hosts() > 1);
-            behind.map_or(Ok(()), |behind| Err(Defect::RunsAhead { rank, behind }))
-        })
-    }
-
-    /// The sum of one piece, by the definition of the fixed tree.
-    fn sum(&self, segment: usize, piece: usize) -> Value {
-        let of_host = |host| self.fold(self.layout.members(host).iter().map(|&rank| input(rank, segment, piece).0));
-        let mut sums: Vec<_> = (0..self.layout.hosts()).map(of_host).collect();
-        while sums.len() > 1 {
-            sums = sums.chunks(SUM_RADIX).map(|terms| self.fold(terms.iter().copied())).collect();
-        }
-        (sums[0], Stage::Final)
-    }
-
-    fn check_outputs(&self) -> Result<(), Defect> {
-        let (shape, chunk, mut sums) = (self.recipe.shape(), self.footprint.chunk, Vec::<Option<Value>>::new());
-        for (rank, state) in self.ranks.iter().enumerate() {
-            for (cell, &found) in state.output.iter().enumerate() {
-                let (segment, piece, taken) = (cell / chunk, cell % chunk, if shape.split_input { rank } else { 0 });
-                let wanted = match shape.reduces {
-                    true => *grown_to(&mut sums, taken * chunk + piece).get_or_insert_with(|| self.sum(taken, piece)),
-                    false => input(if shape.only_root_sends { self.recipe.root } else { segment }, taken, piece),
-                };
-                if found != Some(wanted) {
-                    return Err(Defect::WrongOutput { rank, segment, piece });
-                }
-            }
+    /// Takes the signal that a wait has found, and with it the data of all puts that it follows.
+    fn receive(&mut self, rank: usize, wait: &Wait, symbols: &mut Vec<Symbol>) -> Outcome<()> {
+        let mut next = Some(self.ranks[rank].signals[wait.signal as usize].take().ok_or("waits twice for one signal")?);
+        while let Some(posted) = next.and_then(|number| self.posted[number.get() as usize - 1].take()) {
+            let Posted { sender, source, span: [first, pieces, to], earlier, started } = posted;
+            require(sender == wait.peer, "names the wrong rank in a wait")?;
+            symbols.clear();
+            self.read(sender as usize, source, first, pieces as usize, symbols)?;
+            let own = &mut self.ranks[rank];
+            let cells = room(&mut own.net, to, symbols.len(), self.footprint.net);
+            let cells = cells.ok_or("is sent more than its net buffer holds")?;
+            require(all(cells, |cell| !cell.is_written()), "is sent data for a place that is in use")?;
+            cells.copy_from_slice(symbols);
+            own.started.merge(&started);
+            next = earlier;
         }
         Ok(())
     }
+
+    fn check_ends(&self) -> Result<(), Defect> {
+        let ranks = self.ranks.iter().enumerate();
+        if let Some((rank, state)) = ranks.clone().find(|(_, state)| !state.is_done()) {
+            return Err(Defect::Deadlock { rank, phase: state.phase });
+        }
+        let Recipe { runs_ahead, root, .. } = *self.recipe;
+        let needed = Vec::from_iter(if runs_ahead { root..root + 1 } else { 0..self.ranks.len() });
+        let all_needed = Started::of(&needed, self.ranks.len());
+        for (rank, state) in ranks.clone() {
+            let unawaited = state.signals.iter().flatten().flat_map(|number| &self.posted[number.get() as usize - 1]);
+            let unawaited = unawaited.map(|posted| (posted.sender as usize, rank));
+            if let Some((from, to)) = state.unsignalled.keys().map(|&to| (rank, to)).chain(unawaited).min() {
+                return Err(Defect::StrayPut { from, to });
+            }
+            if let Some(behind) = state.started.first_missing(&all_needed).filter(|_| self.layout.hosts() > 1) {
+                return Err(Defect::RunsAhead { rank, behind });
+            }
+        }
+        let unwritten = |(rank, state): (usize, &Rank<'_>)| {
+            let cell = state.output.iter().position(|is_written| !is_written)?;
+            Some([rank, cell / self.footprint.chunk, cell % self.footprint.chunk])
+        };
+        let wrong = self.wrong.or_else(|| ranks.filter(|(_, state)| !all(&state.output, |it| it)).find_map(unwritten));
+        wrong.map_or(Ok(()), |[rank, segment, piece]| Err(Defect::WrongOutput { rank, segment, piece }))
+    }
 }
 
-fn input(rank: usize, segment: usize, piece: usize) -> Value {
-    (mix(rank as u64, (segment as u64) << 32 | piece as u64), Stage::Input)
+/// It looks at every item, which lets the compiler take several at once.
+fn all<T: Copy>(items: &[T], holds: impl Fn(T) -> bool) -> bool {
+    items.iter().fold(true, |all, &item| all & holds(item))
+}
+
+/// `len` cells from `offset` in a buffer that grows with its use, up to `bound`.
+fn room(buffer: &mut Vec<Symbol>, offset: u32, len: usize, bound: usize) -> Option<&mut [Symbol]> {
+    let end = Some(offset as usize + len).filter(|&end| end <= bound)?;
+    if buffer.len() < end {
+        buffer.resize(end.next_power_of_two().min(bound), Symbol::default());
+    }
+    Some(&mut buffer[end - len..end])
 }
 
 fn grown_to<T: Default>(list: &mut Vec<T>, index: usize) -> &mut T {

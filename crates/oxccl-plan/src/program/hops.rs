@@ -1,16 +1,21 @@
 //! A lane between hosts: the leaders bring each piece to the host that owns it, and spread it from there.
 
-use super::build::{Builder, FIRST_HOP, Signal, part};
+use smallvec::{SmallVec, smallvec};
+
+use super::build::{Builder, FIRST_HOP, Signal};
 use super::lane::Lane;
 use super::recipe::held_within;
-use super::steps::{Fold, Place};
+use super::steps::{Fold, Place, Places};
 use super::tree::{Node, SUM_RADIX};
 use crate::{Collective, NetworkAlgorithm};
+
+/// Most messages have a single piece.
+type Positions = SmallVec<[usize; 2]>;
 
 /// The pieces that a message has between this host and another.
 struct Message {
     host: usize,
-    positions: Vec<usize>,
+    positions: Positions,
 }
 
 /// This host's dealings within one node of the tree.
@@ -21,7 +26,7 @@ struct Level {
     /// What this host owns within the node, and its delegate in each other child holds there.
     with_delegates: Vec<Message>,
     /// The pieces that it owns within the node.
-    owned: Vec<usize>,
+    owned: Positions,
     /// Where the node's inbox starts, and the pieces in each child's slot of it.
     inbox: usize,
     slot: usize,
@@ -70,21 +75,21 @@ impl Lane<'_, '_> {
     fn levels(&self) -> Vec<Level> {
         let Builder { recipe, layout, host, .. } = *self.program;
         let (path, growth) = (recipe.tree(layout.hosts()).path(host), usize::from(recipe.growth));
-        let (mut inbox, mut slot) = (self.room.inbox, self.room.block);
+        let (mut inbox, mut slot) = (self.cut.room.inbox, self.cut.room.block);
         let level = |(depth, node): (usize, &Node)| {
             let owned_by = |owner| {
-                let mut positions = Vec::new();
+                let mut positions = Positions::new();
                 self.find_owned(&path[..depth], owner, &mut positions);
                 positions.sort_unstable();
                 positions
             };
             let (own_child, children, owned) = (node.child_of(host), node.children(), owned_by(host));
             // Starting after this host keeps the hosts from all sending to the same one at once.
-            let mut owners: Vec<_> = node.delegators(host).filter(|&owner| owner != host).collect();
-            owners.sort_by_key(|&owner| (owner < host, owner));
+            let owners = node.delegators(host).filter(|&owner| owner > host);
+            let owners = owners.chain(node.delegators(host).take_while(|&owner| owner < host));
             let delegates = (1..children).map(|distance| node.delegate(host, (own_child + distance) % children));
             let [mut with_owners, mut with_delegates]: [Vec<_>; 2] = [
-                owners.into_iter().map(|host| Message { host, positions: owned_by(host) }).collect(),
+                owners.map(|host| Message { host, positions: owned_by(host) }).collect(),
                 delegates.map(|host| Message { host, positions: owned.clone() }).collect(),
             ];
             for messages in [&mut with_owners, &mut with_delegates] {
@@ -93,7 +98,7 @@ impl Lane<'_, '_> {
             let level = Level { node: node.clone(), with_owners, with_delegates, owned, inbox, slot };
             if children > 1 {
                 inbox += children * slot * growth;
-                slot = held_within(node.child(own_child).len(), node.hosts.len(), slot, self.room.whole);
+                slot = held_within(node.child(own_child).len(), node.hosts.len(), slot, self.cut.room.whole);
             }
             level
         };
@@ -101,9 +106,9 @@ impl Lane<'_, '_> {
     }
 
     /// The pieces that `owner` owns within the node below `above`.
-    fn find_owned(&self, above: &[Node], owner: usize, positions: &mut Vec<usize>) {
+    fn find_owned(&self, above: &[Node], owner: usize, positions: &mut Positions) {
         match above.split_last() {
-            None => positions.extend(self.blocks[owner].clone()),
+            None => positions.extend(self.cut.blocks[owner].clone()),
             Some((parent, above)) => parent.delegators(owner).for_each(|it| self.find_owned(above, it, positions)),
         }
     }
@@ -126,23 +131,25 @@ impl Lane<'_, '_> {
     fn send(&mut self, message: &Message, signal: (Signal, usize), offset_of: impl Fn(usize, usize) -> usize) {
         let is_partial = self.shape.reduces && matches!(signal.0, Signal::ToOwner);
         let pieces = if is_partial { self.program.recipe.growth.into() } else { 1 };
-        let mut parts = Vec::new();
+        let (peer, start) = (self.leader(message.host), self.net_start(message.host));
         for (number, &position) in message.positions.iter().enumerate() {
-            let (index, mut source) = (self.pieces[position].index, self.held[position].expect("the piece has come"));
+            let (piece, mut source) =
+                (self.pieces(position..position + 1), self.held[position].expect("the piece has come"));
             let Builder { variant, local, .. } = *self.program;
             let is_own_input = matches!(source, Place::Input { rank, .. } if usize::from(rank) == local);
             let can_be_put = matches!(source, Place::Net(_)) || is_own_input && variant.puts_input;
             if !can_be_put {
                 let staged = if is_partial { self.partial(position) } else { self.result(position) };
                 if !std::mem::replace(&mut self.is_staged[position], true) {
-                    self.program.add_move(FIRST_HOP, index, None, vec![source], vec![staged]);
+                    self.program.add_copy(FIRST_HOP, piece.clone(), source, staged);
                 }
                 source = staged;
             }
-            parts.push(part(source, index, pieces, self.net_offset(message.host, offset_of(number, position))));
+            let to = (start + offset_of(number, position)) as u32;
+            self.program.add_put(self.now, peer, source, [piece.start, pieces, to]);
         }
         let signal = self.program.signal(self.led_before(message.host), signal.0, signal.1);
-        self.program.add_message(self.now, self.leader(message.host), signal, parts);
+        self.program.end_message(self.now, peer, signal);
     }
 
     fn await_message(&mut self, host: usize, (kind, index): (Signal, usize)) {
@@ -151,14 +158,18 @@ impl Lane<'_, '_> {
     }
 
     fn result(&self, position: usize) -> Place {
-        self.own_net(self.room.results + position)
+        self.own_net(self.cut.room.results + position)
     }
 
     /// Notes that finished pieces have come.
-    fn take_results(&mut self, message: &Message) {
-        for &position in &message.positions {
-            self.held[position] = Some(self.result(position));
-            self.deliver(position);
+    fn take_results(&mut self, positions: impl Iterator<Item = usize>) {
+        let mut positions = positions.peekable();
+        while let Some(start) = positions.next() {
+            let mut run = start..start + 1;
+            while self.shape.has_one_result() && positions.next_if_eq(&run.end).is_some() {
+                run.end += 1;
+            }
+            self.hold(run, self.result(start), true);
         }
     }
 
@@ -167,15 +178,14 @@ impl Lane<'_, '_> {
         &mut self,
         kind: Signal,
         sent: impl IntoIterator<Item = &'m Message>,
-        received: impl IntoIterator<Item = &'m Message>,
+        received: impl IntoIterator<Item = &'m Message, IntoIter: Clone>,
     ) {
-        let (host, results) = (self.program.host, self.room.results);
+        let (host, results) = (self.program.host, self.cut.room.results);
         sent.into_iter().for_each(|message| self.send(message, (kind, host), |_, position| results + position));
         self.now += 2;
-        for message in received {
-            self.await_message(message.host, (kind, message.host));
-            self.take_results(message);
-        }
+        let received = received.into_iter();
+        received.clone().for_each(|message| self.await_message(message.host, (kind, message.host)));
+        self.take_results(received.flat_map(|message| message.positions.iter().copied()));
     }
 
     /// One hop of partial results, which their owners add in the order of the node's children.
@@ -192,7 +202,7 @@ impl Lane<'_, '_> {
         }
         let start = self.now;
         for (number, &position) in level.owned.iter().enumerate() {
-            let mut sources: Vec<_> = (0..node.children()).map(|child| self.own_net(slot_of(child, number))).collect();
+            let mut sources: Places = (0..node.children()).map(|child| self.own_net(slot_of(child, number))).collect();
             sources[node.child_of(host)] = self.held[position].expect("the piece has come");
             // With more children than the tree of sums allows, this host evaluates that tree by itself.
             let mut span = 1;
@@ -200,7 +210,7 @@ impl Lane<'_, '_> {
             while sources.len() > SUM_RADIX {
                 let add = |(group, terms): (usize, &[Place])| {
                     let sum = self.own_net(slot_of(group * span * SUM_RADIX, number));
-                    self.fold(position, terms.to_vec(), false, vec![sum]);
+                    self.fold(position, terms.into(), false, smallvec![sum]);
                     sum
                 };
                 sources = sources.chunks(SUM_RADIX).enumerate().map(add).collect();
@@ -213,30 +223,30 @@ impl Lane<'_, '_> {
         self.now = start + 2 * nested.take_while(|&terms| terms > SUM_RADIX).count();
     }
 
-    fn fold(&mut self, position: usize, sources: Vec<Place>, is_final: bool, to: Vec<Place>) {
+    fn fold(&mut self, position: usize, sources: Places, is_final: bool, to: Places) {
         let fold = Fold { reads_inputs: false, continues: false, is_final };
-        self.program.add_move(self.now, self.pieces[position].index, Some(fold), sources, to);
+        self.program.add_move(self.now, self.pieces(position..position + 1), Some(fold), sources, to);
     }
 
-    fn finish_fold(&mut self, position: usize, sources: Vec<Place>, is_final: bool) {
+    fn finish_fold(&mut self, position: usize, sources: Places, is_final: bool) {
         let kept = if is_final { self.result(position) } else { self.partial(position) };
         let goes_on =
             !is_final || self.spreads() || self.shape.only_root_receives && self.program.host != self.root_host;
-        let mut to = Vec::from_iter(goes_on.then_some(kept));
-        to.extend(if is_final { self.deliveries(position) } else { Vec::new() });
+        let mut to = Places::from_iter(goes_on.then_some(kept));
+        to.extend(if is_final { self.deliveries(position) } else { Places::new() });
         self.fold(position, sources, is_final, to);
         self.held[position] = Some(kept);
     }
 
     /// The message of one hop of a ring: the block of the host `distance` before this one, with the host `peer` after it.
     fn ring_message(&self, distance: usize, peer: usize) -> Option<Message> {
-        let (host, hosts) = (self.program.host, self.blocks.len());
-        let block = self.blocks[(host + hosts - distance) % hosts].clone();
+        let (host, hosts) = (self.program.host, self.cut.blocks.len());
+        let block = self.cut.blocks[(host + hosts - distance) % hosts].clone();
         (!block.is_empty()).then(|| Message { host: (host + peer) % hosts, positions: block.collect() })
     }
 
     fn reduce_in_ring(&mut self) {
-        let (hosts, inbox) = (self.blocks.len(), self.room.inbox);
+        let (hosts, inbox) = (self.cut.blocks.len(), self.cut.room.inbox);
         for hop in 1..hosts {
             if let Some(message) = self.ring_message(hop, 1) {
                 self.send(&message, (Signal::ToOwner, hop), |_, position| inbox + position);
@@ -245,14 +255,15 @@ impl Lane<'_, '_> {
             let Some(message) = self.ring_message(hop + 1, hosts - 1) else { continue };
             self.await_message(message.host, (Signal::ToOwner, hop));
             for position in message.positions {
-                let sources = vec![self.own_net(inbox + position), self.held[position].expect("the piece has come")];
+                let sources =
+                    smallvec![self.own_net(inbox + position), self.held[position].expect("the piece has come")];
                 self.finish_fold(position, sources, hop + 1 == hosts);
             }
         }
     }
 
     fn spread_in_ring(&mut self) {
-        let (hosts, results) = (self.blocks.len(), self.room.results);
+        let (hosts, results) = (self.cut.blocks.len(), self.cut.room.results);
         let (own, root) = (self.program.host, self.shape.only_root_sends.then_some(self.root_host));
         for hop in 1..hosts {
             if let Some(message) = self.ring_message(hop - 1, 1).filter(|it| Some(it.host) != root) {
@@ -261,7 +272,7 @@ impl Lane<'_, '_> {
             self.now += 2;
             let Some(message) = self.ring_message(hop, hosts - 1).filter(|_| Some(own) != root) else { continue };
             self.await_message(message.host, (Signal::FromOwner, hop));
-            self.take_results(&message);
+            self.take_results(message.positions.into_iter());
         }
     }
 }

@@ -15,31 +15,41 @@ mod hops;
 mod lane;
 mod recipe;
 mod steps;
+mod symbols;
 mod tree;
 
 pub(crate) use check::check_pipeline;
 pub use check::{Defect, MAX_CHECKED_RANKS, check};
 pub use recipe::{Footprint, Recipe, Variant};
-pub use steps::{Fold, Move, Phase, Place, Program, Put, Wait};
+pub use steps::{Fold, Move, Phase, Place, Places, Program, Put, Wait};
 pub(crate) use tree::Node;
 pub use tree::{SUM_RADIX, tree_parent};
 
 use self::build::Builder;
-use self::lane::Lane;
+use self::lane::{Cut, Lane};
 use crate::{Collective, HostLayout};
 
 impl Recipe {
     /// What `rank` does, without building anyone else's program.
     pub fn program(&self, layout: &HostLayout, rank: usize, variant: Variant) -> Program {
-        let mut program = Builder::new(self, variant, layout, rank);
+        self.programs(layout)(rank, variant)
+    }
+
+    /// The same for any number of ranks, which share the work of cutting the lanes.
+    pub fn programs<'a>(&'a self, layout: &'a HostLayout) -> impl Fn(usize, Variant) -> Program {
+        let cuts = Cut::all_of(self, layout);
+        move |rank, variant| self.build(Builder::new(self, variant, layout, rank), &cuts)
+    }
+
+    fn build(&self, mut program: Builder<'_>, cuts: &[Cut]) -> Program {
         if self.collective == Collective::AllToAll {
             return all_to_all::program(program);
         }
-        let spans_hosts = layout.hosts() > 1;
+        let spans_hosts = program.layout.hosts() > 1;
         // The leaders alone know that all hosts have come, so the others must hear from them.
         program.stages[1] = spans_hosts;
-        for number in 0..if self.has_data() { self.lanes } else { 0 } {
-            let mut lane = Lane::new(&mut program, number);
+        for cut in cuts {
+            let mut lane = Lane::new(&mut program, cut);
             lane.collect();
             if spans_hosts && lane.leads() {
                 lane.cross_hosts();

@@ -1,5 +1,7 @@
 //! The steps of a program.
 
+use smallvec::SmallVec;
+
 /// Where a step reads or writes. Ranks are numbered within the host, and offsets count pieces of the call's own type.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[allow(missing_docs)]
@@ -17,6 +19,9 @@ pub enum Place {
     /// The same place in every rank's staging memory. A write reaches them all, and a read gives their sum.
     Multicast(u32),
 }
+
+/// One side of a move. Most have a single place, and a program can have thousands of moves.
+pub type Places = SmallVec<[Place; 1]>;
 
 /// How a move reduces its sources, which it does in their order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -40,9 +45,9 @@ pub struct Move {
     /// Without one, there is a single source, and its bits are copied.
     pub fold: Option<Fold>,
     /// What is read.
-    pub sources: Vec<Place>,
+    pub sources: Places,
     /// What is written.
-    pub destinations: Vec<Place>,
+    pub destinations: Places,
 }
 
 /// A write to the net buffer of a rank on another host.

@@ -58,7 +58,7 @@ impl<'a> Programs<'a> {
     pub fn add_move(&mut self, (phase, rank): (usize, usize), fold: Option<Fold>, sources: Vec<Place>, to: Vec<Place>) {
         self.reach(phase);
         let [first, pieces] = self.pieces;
-        self.moves[phase][rank].push(Move { first, pieces, fold, sources, destinations: to });
+        self.moves[phase][rank].push(Move { first, pieces, fold, sources: sources.into(), destinations: to.into() });
     }
 
     pub fn add_traffic(&mut self, phase: usize, edges: impl IntoIterator<Item = usize>, pieces: u32) {

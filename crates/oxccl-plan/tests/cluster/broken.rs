@@ -1,9 +1,9 @@
 //! The checker finds each kind of defect in programs that are otherwise right.
 
 use oxccl_plan::program::{Defect, Phase, Place, Program, Recipe, Variant, check};
-use oxccl_plan::{Collective, HostLayout};
+use oxccl_plan::{Call, Collective, DataType, HostLayout};
 
-use crate::call;
+use crate::{COLLECTIVES, call};
 
 /// Checks a direct collective on 3 hosts of 2 ranks, with the programs of the ranks that `picks` changed.
 fn checked(collective: Collective, picks: fn(usize) -> bool, change: impl Fn(&mut Vec<Phase>)) -> Result<(), Defect> {
@@ -33,6 +33,52 @@ fn cause(outcome: Result<(), Defect>) -> String {
 #[test]
 fn an_unchanged_program_passes() {
     assert_eq!(all_reduce(|_| {}), Ok(()));
+}
+
+/// Damages the step of that number, if the phase has one.
+type Damage = fn(&mut Phase, usize) -> Option<()>;
+
+#[test]
+fn every_damaged_step_of_every_collective_is_found() {
+    let damages: [Damage; 7] = [
+        |phase, at| (at < phase.waits.len()).then(|| _ = phase.waits.remove(at)),
+        |phase, at| (at < phase.puts.len()).then(|| _ = phase.puts.remove(at)),
+        |phase, at| phase.puts.iter_mut().filter(|put| put.pieces > 0).nth(at).map(|put| put.pieces -= 1),
+        |phase, at| phase.puts.iter_mut().filter(|put| put.pieces > 0).nth(at).map(|put| put.to += 1),
+        |phase, at| phase.moves.get_mut(at).map(|step| step.pieces -= 1),
+        |phase, at| phase.moves.get_mut(at).map(|step| _ = step.sources.pop()),
+        |phase, at| phase.moves.get_mut(at).map(|step| _ = step.destinations.pop()),
+    ];
+    let (layout, mut tried) = (HostLayout::new([0, 1, 0, 2, 1]).unwrap(), 0);
+    for (collective, is_zero_copy) in COLLECTIVES.into_iter().flat_map(|it| [(it, false), (it, true)]) {
+        // Its partial sums are wider than its elements.
+        let call = Call { data_type: DataType::F16, ..call(collective, 1, 1) };
+        let recipe = Recipe { lanes: 2, ..Recipe::of(&call, &layout) };
+        let variant = Variant { is_zero_copy, puts_input: false };
+        let programs = Vec::from_iter((0..layout.ranks()).map(|rank| recipe.program(&layout, rank, variant)));
+        assert_eq!(check(&recipe, &layout, |rank| programs[rank].clone()), Ok(()));
+        let phases = (0..programs.len()).flat_map(|rank| (0..programs[rank].phases.len()).map(move |it| (rank, it)));
+        for ((rank, phase), kind) in phases.flat_map(|place| (0..damages.len()).map(move |kind| (place, kind))) {
+            for at in 0.. {
+                let mut damaged = programs.clone();
+                let Some(()) = damages[kind](&mut damaged[rank].phases[phase], at) else { break };
+                let outcome = check(&recipe, &layout, |rank| damaged[rank].clone());
+                assert!(outcome.is_err(), "damage {kind} to step {at} of phase {phase} of rank {rank} in {call}");
+                tried += 1;
+            }
+        }
+    }
+    assert!(tried > 1000, "{tried}");
+}
+
+#[test]
+fn a_piece_in_the_place_of_another_is_wrong() {
+    let swap = |phases: &mut Vec<Phase>| {
+        let [one, other, ..] = &mut phases.last_mut().unwrap().moves[..] else { panic!("a gather has more moves") };
+        std::mem::swap(&mut one.sources, &mut other.sources);
+    };
+    let outcome = checked(Collective::AllGather, |rank| rank == 3, swap);
+    assert!(matches!(outcome, Err(Defect::WrongOutput { rank: 3, .. })), "{outcome:?}");
 }
 
 #[test]

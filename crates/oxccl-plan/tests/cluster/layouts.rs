@@ -18,7 +18,8 @@ fn prove(recipe: &Recipe, layout: &HostLayout, salt: usize) {
         let bits = salt + layout.host_of(rank);
         Variant { is_zero_copy: bits % 2 == 1, puts_input: bits / 2 % 2 == 1 }
     };
-    let proof = check(recipe, layout, |rank| recipe.program(layout, rank, variant(rank)));
+    let program_of = recipe.programs(layout);
+    let proof = check(recipe, layout, |rank| program_of(rank, variant(rank)));
     assert_eq!(proof, Ok(()), "{recipe:?}, salt {salt}, on {layout:?}");
 }
 
