@@ -108,6 +108,13 @@ pub struct Call {
 }
 
 impl Call {
+    /// Whether it is a reduction that rounds, so that its bits depend on the order of the terms.
+    pub(crate) fn rounds(&self) -> bool {
+        use DataType::*;
+        let is_float = matches!(self.data_type, F16 | Bf16 | F32 | F64 | F8E4M3 | F8E5M2);
+        self.collective.reduces() && is_float && !matches!(self.op, Op::Min | Op::Max)
+    }
+
     /// The greatest cap that a fingerprint holds.
     pub const MOST_CAPPED_BLOCKS: usize = 64;
 

@@ -68,7 +68,7 @@ pub(crate) fn check_pipeline(
     footprint: Footprint,
     programs: &[Program],
 ) -> Result<(), Defect> {
-    let mut run = Run::new(recipe, layout, footprint, true);
+    let mut run = Run::new(recipe, layout, footprint, recipe.is_ordered);
     run.prove(&mut |rank| programs[rank].clone())?;
     for (rank, state) in run.ranks.iter().enumerate() {
         let mut is_used = vec![false; footprint.staging];

@@ -63,8 +63,7 @@ impl Recipe {
     pub fn of(call: &Call, layout: &HostLayout) -> Self {
         use DataType::*;
         let Call { collective, data_type, op, root, .. } = *call;
-        let is_float = matches!(data_type, F16 | Bf16 | F32 | F64 | F8E4M3 | F8E5M2);
-        let is_ordered = layout.hosts() > 1 && collective.reduces() && is_float && !matches!(op, Op::Min | Op::Max);
+        let is_ordered = layout.hosts() > 1 && call.rounds();
         // A partial sum of f16 or fp8 could overflow although the whole does not, and a scaled bf16 could vanish.
         let widens = is_ordered && (data_type != Bf16 || op == Op::ScaledSum);
         let growth = if widens { (F32.size() / data_type.size()).max(1) as u8 } else { 1 };

@@ -36,11 +36,11 @@ impl Demand {
 
 /// The hops of one piece of a demand.
 ///
-/// A reduction must add in rank order. So inputs travel unreduced to the rank that adds them, and where the next input is
-/// added elsewhere, the running sum goes there, in the wide type.
+/// A reduction adds one input after another, in rank order if that bears on its bits. So inputs travel unreduced to the
+/// rank that adds them, and where the next input is added elsewhere, the running sum goes there, in the wide type.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Flow {
-    /// For each rank's input, the ranks that it passes: from its own to the one that adds it.
+    /// For each input in the order of the sum, the ranks that it passes: from its own to the one that adds it.
     pub inputs: Vec<Vec<usize>>,
     /// The hops of the result, each from a rank that has it by then.
     pub spread: Vec<[usize; 2]>,

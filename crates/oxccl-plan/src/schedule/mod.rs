@@ -107,16 +107,15 @@ impl Schedules {
     /// The best plan on a schedule, whether or not it is chosen.
     pub fn cheapest(&self, call: &Call) -> Option<ScheduledPlan> {
         let Call { collective, data_type, op, root, .. } = *call;
-        let is_narrow_float = matches!(data_type, DataType::F16 | DataType::Bf16 | DataType::F8E4M3 | DataType::F8E5M2);
-        let widens = collective.reduces() && is_narrow_float && !matches!(op, Op::Min | Op::Max | Op::ScaledSum);
+        let (rounds, scales) = (call.rounds(), op == Op::ScaledSum);
         let recipe = Recipe {
             collective,
             root,
             algorithm: crate::NetworkAlgorithm::Direct,
             lanes: 1,
-            growth: if widens { (DataType::F32.size() / data_type.size()) as u8 } else { 1 },
-            scales: op == Op::ScaledSum,
-            is_ordered: false,
+            growth: if rounds && !scales { (DataType::F32.size() / data_type.size()).max(1) as u8 } else { 1 },
+            scales,
+            is_ordered: rounds || scales,
             runs_ahead: false,
         };
         let bytes = call.segment_bytes();

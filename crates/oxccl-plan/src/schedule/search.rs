@@ -148,8 +148,9 @@ impl<'a> Network<'a> {
     /// Finds a cheap flow, and adds it.
     fn route(&mut self, demand: &Demand) -> Flow {
         let mut flow = Flow::default();
-        let adders = if demand.source.is_none() { self.adders(demand.receivers) } else { Vec::new() };
-        flow.inputs = adders.iter().enumerate().map(|(rank, &adder)| self.add_path(rank, adder)).collect();
+        let terms = if demand.source.is_none() { self.terms(demand.receivers) } else { Vec::new() };
+        let adders = if terms.is_empty() { Vec::new() } else { self.adders(&terms, demand.receivers) };
+        flow.inputs = terms.iter().zip(&adders).map(|(&rank, &adder)| self.add_path(rank, adder)).collect();
         self.add_partials(&flow, 1.0);
         let origin = demand.source.unwrap_or_else(|| adders[adders.len() - 1]);
         flow.spread = match demand.receivers.iter().next().filter(|_| demand.receivers.len() == 1) {
@@ -203,8 +204,23 @@ impl<'a> Network<'a> {
         tree
     }
 
-    /// For each rank's input, the rank that adds it most cheaply, given that the sum must then reach `receivers`.
-    fn adders(&self, receivers: RankSet) -> Vec<usize> {
+    /// The ranks in the order in which their inputs are reduced. Where any order gives the same bits, it is a walk by the
+    /// cheapest hops that ends at a receiver.
+    fn terms(&self, receivers: RankSet) -> Vec<usize> {
+        if self.recipe.is_ordered {
+            return (0..self.links.ranks).collect();
+        }
+        let (mut walk, mut open) = (Vec::from_iter(receivers.iter().take(1)), RankSet::all(self.links.ranks));
+        while let Some(&last) = walk.last().filter(|_| walk.len() < self.links.ranks) {
+            open = open.without(last);
+            walk.extend(open.iter().min_by(|&a, &b| self.price([a, last]).total_cmp(&self.price([b, last]))));
+        }
+        walk.reverse();
+        walk
+    }
+
+    /// For each of the `terms`, the rank that adds it most cheaply, given that the sum must then reach `receivers`.
+    fn adders(&self, terms: &[usize], receivers: RankSet) -> Vec<usize> {
         let ranks = self.links.ranks;
         let paths: Vec<_> = (0..ranks).map(|rank| self.paths_from(rank)).collect();
         let carry = |hop: [usize; 2]| match () {
@@ -218,9 +234,9 @@ impl<'a> Network<'a> {
         };
         let carries: Vec<Vec<_>> = (0..ranks).map(|to| (0..ranks).map(|from| carry([from, to])).collect()).collect();
         // The price of having the sum so far at each rank. The first input alone is no sum.
-        let mut prices: Vec<_> = (0..ranks).map(|adder| paths[0][adder].0 + paths[1][adder].0).collect();
+        let mut prices: Vec<_> = (0..ranks).map(|adder| paths[terms[0]][adder].0 + paths[terms[1]][adder].0).collect();
         let mut earlier = vec![(0..ranks).collect::<Vec<_>>()];
-        for paths in &paths[2..] {
+        for paths in terms[2..].iter().map(|&rank| &paths[rank]) {
             let step = |adder: usize| {
                 let (from, price) = cheapest((0..ranks).map(|from| prices[from] + carries[adder][from]));
                 (from, price + paths[adder].0)

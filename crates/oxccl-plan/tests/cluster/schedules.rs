@@ -24,7 +24,12 @@ fn every_kind_of_call_is_proved_on_ranks_in_any_order() {
     for (model, gpus, level) in machines {
         let machine = Machine::model(model).unwrap();
         let [one, other] = [(); 2].map(|()| selector(&machine, gpus, level, &[]));
-        let sums = [(DataType::Bf16, Op::Sum), (DataType::F8E5M2, Op::Avg), (DataType::F16, Op::ScaledSum)];
+        let sums = [
+            (DataType::Bf16, Op::Sum),
+            (DataType::F8E5M2, Op::Avg),
+            (DataType::F16, Op::ScaledSum),
+            (DataType::F32, Op::Max),
+        ];
         let plain = COLLECTIVES[..8].iter().map(|&collective| call(collective, 1 << 24, gpus.len() - 1));
         let reductions = plain.clone().filter(|call| call.collective.reduces());
         for call in plain.chain(reductions.flat_map(|call| sums.map(|(data_type, op)| Call { data_type, op, ..call })))
@@ -34,6 +39,15 @@ fn every_kind_of_call_is_proved_on_ranks_in_any_order() {
             assert!(Some(plan) == other.best_schedule(&call), "{call} on {model} has two schedules");
         }
     }
+}
+
+#[test]
+fn an_operator_that_knows_no_order_follows_the_links_and_not_the_ranks() {
+    let selector = selector(&Machine::model("mi250x").unwrap(), &[0, 7, 1, 6, 2, 5, 3, 4], None, &[]);
+    let sum = call(Collective::ReduceScatter, 1 << 28, 0);
+    let [ordered, others @ ..] = [sum, Call { op: Op::Min, ..sum }, Call { data_type: DataType::I32, ..sum }]
+        .map(|call| 7.0 * call.segment_bytes() as f64 / selector.predict(&call).seconds[0]);
+    assert!(others.iter().all(|&other| other > 0.9 * 180e9 && other > 1.5 * ordered), "{ordered:e}, {others:?}");
 }
 
 #[test]
