@@ -2,7 +2,8 @@
 //!
 //! A [`LocalComm`] is up to [`MAX_RANKS`] threads or processes on one host that joined with the same [`UniqueId`].
 //!
-//! - **Nothing has a name in a file system.** Memory is `memfd` and sockets are abstract, so a kill leaves nothing.
+//! - **Nothing has a name in a file system.** Memory is `memfd` and sockets are abstract unless the user asks for
+//!   files, so a kill leaves nothing.
 //! - **Sockets only carry descriptors**, and are closed once they have. All else goes through the [`ControlBlock`], a
 //!   region that every rank maps. So a rank keeps one descriptor, and no rank is special after set-up.
 //! - **A rank writes only its own part of the control block**, then publishes it with one atomic operation. No rank

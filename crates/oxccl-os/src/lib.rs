@@ -6,6 +6,7 @@ mod doorbell;
 mod fork;
 mod memory;
 mod poll;
+pub mod socket_name;
 mod thread;
 pub mod unix_socket;
 

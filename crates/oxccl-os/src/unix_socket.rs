@@ -8,58 +8,44 @@ use std::time::Duration;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::{Errno, retry_on_intr};
 use rustix::net::{
-    self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags, SendAncillaryBuffer,
-    SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketFlags, SocketType,
+    self, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags, SendAncillaryBuffer, SendAncillaryMessage,
+    SendFlags, SocketFlags, SocketType,
 };
 
-use crate::{keep_from_children, while_trying};
+use crate::socket_name::{Named, is_free, new_socket};
+use crate::while_trying;
 
 /// Holds the longest failure. Longer packets are cut, and then fail their signature.
 const MAX_PACKET: usize = 8192;
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 const BACKLOG: i32 = 256;
 
-fn new_socket(kind: SocketType, name: &str) -> io::Result<(OwnedFd, SocketAddrUnix)> {
-    let socket =
-        net::socket_with(AddressFamily::UNIX, kind, FLAGS, None).map_err(while_trying("open a Unix socket"))?;
-    Ok((socket, SocketAddrUnix::new_abstract_name(name.as_bytes())?))
-}
-
-/// Holds an abstract name until it is dropped or its process ends. Unlike a pid, it means the same in every container
-/// that shares the network namespace.
+/// Holds a name until it is dropped or its process ends. Unlike a pid, it means the same in every container of a host.
 pub struct Presence {
-    _socket: OwnedFd,
+    _socket: Named,
 }
 
 impl Presence {
     /// Takes `name`, which must be free.
     pub fn new(name: &str) -> io::Result<Self> {
-        let (socket, address) = new_socket(SocketType::DGRAM, name)?;
-        net::bind(&socket, &address).map_err(while_trying("name an abstract Unix socket"))?;
-        Ok(Self { _socket: keep_from_children(socket) })
+        Ok(Self { _socket: Named::bind(SocketType::DGRAM, name)?.ok_or(io::ErrorKind::AddrInUse)? })
     }
 
     /// Whether `name` is known to be free.
     pub fn is_gone(name: &str) -> bool {
-        new_socket(SocketType::DGRAM, name).is_ok_and(|(socket, address)| {
-            matches!(net::connect(&socket, &address), Err(Errno::CONNREFUSED | Errno::NOENT))
-        })
+        is_free(name)
     }
 }
 
-/// A socket that listens on an abstract name.
-pub struct Listener(OwnedFd);
+/// A socket that listens on a name.
+pub struct Listener(Named);
 
 impl Listener {
     /// `None` if the name is taken.
     pub fn bind(name: &str) -> io::Result<Option<Self>> {
-        let (socket, address) = new_socket(SocketType::SEQPACKET, name)?;
-        match net::bind(&socket, &address).and_then(|()| net::listen(&socket, BACKLOG)) {
-            // A forked child would keep the name taken.
-            Ok(()) => Ok(Some(Self(keep_from_children(socket)))),
-            Err(Errno::ADDRINUSE) => Ok(None),
-            Err(error) => Err(while_trying("listen on an abstract Unix socket")(error)),
-        }
+        let Some(socket) = Named::bind(SocketType::SEQPACKET, name)? else { return Ok(None) };
+        net::listen(&socket, BACKLOG).map_err(while_trying("listen on a Unix socket"))?;
+        Ok(Some(Self(socket)))
     }
 
     /// `None` if nobody is waiting.
@@ -105,7 +91,7 @@ impl Connection {
         match net::connect(&socket, &address) {
             Ok(()) => Ok(Some(Self(socket))),
             Err(Errno::CONNREFUSED | Errno::CONNRESET | Errno::NOENT | Errno::AGAIN | Errno::INTR) => Ok(None),
-            Err(error) => Err(while_trying("connect to an abstract Unix socket")(error)),
+            Err(error) => Err(while_trying("connect to a Unix socket")(error)),
         }
     }
 

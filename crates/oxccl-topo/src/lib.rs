@@ -36,7 +36,7 @@ mod xml;
 
 pub use bus_id::BusId;
 pub use device::{Cpu, Fabric, Gpu, GpuId, Link, LinkId, LinkKind, Nic, NicId, Node, PciSlot, PciSwitch, Port, Vendor};
-pub use discover::{Capability, Probe, kfd_gpu_id, numa_node};
+pub use discover::{Capability, GpuReport, Probe, kfd_gpu_id, numa_node};
 pub use error::TopoError;
 pub use infer::ReadOptions;
 pub use machine::Machine;

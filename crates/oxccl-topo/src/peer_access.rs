@@ -25,7 +25,7 @@ pub enum PeerLevel {
 impl Machine {
     /// Whether the links between GPUs are known. Of a GPU that no driver shows, discovery sees PCIe alone.
     pub fn knows_gpu_links(&self) -> bool {
-        let mut drivers = self.probes.iter().filter(|probe| matches!(probe.name, "NVML" | "KFD"));
+        let mut drivers = self.probes.iter().filter(|probe| matches!(probe.name, "NVML" | "KFD" | "ranks"));
         let has_hidden_gpu = self.probes.iter().any(|probe| probe.name == GPU_LINKS);
         self.probes.is_empty() || !has_hidden_gpu && drivers.any(|probe| probe.capability == Capability::Present)
     }

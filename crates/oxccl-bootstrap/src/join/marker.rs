@@ -1,4 +1,4 @@
-//! An abstract socket by which a root tells the ranks on its own machine that their job has other hosts.
+//! A Unix socket by which a root tells the ranks on its own machine that their job has other hosts.
 
 use std::io;
 use std::net::SocketAddr;

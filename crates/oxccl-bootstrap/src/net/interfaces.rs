@@ -3,7 +3,6 @@
 use std::ffi::CStr;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, UdpSocket};
-use std::os::unix::fs::MetadataExt;
 use std::{fs, io};
 
 use oxccl_os::while_trying;
@@ -61,12 +60,11 @@ pub(crate) fn physical(addresses: impl Iterator<Item = IpAddr>) -> Vec<Interface
     found
 }
 
-/// The same for processes that share abstract sockets, which is a kernel's run and a network namespace. Never zero.
+/// The same for processes that reach one another's Unix sockets. Never zero.
 pub(crate) fn machine() -> u64 {
     let boot = fs::read("/proc/sys/kernel/random/boot_id");
     let boot = boot.unwrap_or_else(|_| rustix::system::uname().nodename().to_bytes().into());
-    let namespace = fs::metadata("/proc/thread-self/ns/net").map_or(0, |namespace| namespace.ino());
-    digest((boot, namespace)).max(1)
+    digest((boot, oxccl_os::socket_name::scope())).max(1)
 }
 
 /// The same in every process of one build.

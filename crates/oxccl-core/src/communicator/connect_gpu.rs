@@ -6,7 +6,7 @@ use oxccl_bootstrap::{ControlPlane, Failure, FailureKind, LocalComm};
 use oxccl_gpu::Engine;
 use oxccl_gpu::driver::Device;
 use oxccl_plan::{Collective, HostLayout};
-use oxccl_topo::{GpuId, Machine, PeerLevel};
+use oxccl_topo::{GpuId, GpuReport, Machine, PeerLevel};
 
 use crate::Config;
 use crate::config::settings::Settings;
@@ -27,9 +27,15 @@ pub fn connect_gpu(
     let (settings, rank) = (&config.settings, health.rank_table.rank);
     let bus_ids = local.all_gather("locate GPUs", &device.info().bus_id)?;
     let bus_ids = Vec::from_iter(bus_ids.iter().map(String::as_str));
+    // NVML is slow to start, so it is left alone unless the GPU may have a link to another rank's.
+    let own = &*device.info().bus_id;
+    let may_have_links = bus_ids.iter().any(|&other| other != own) || hosts.hosts() > 1 && settings.uses_fabric;
+    let is_first_on_gpu = !bus_ids[..local.rank()].contains(&own);
+    let report = (may_have_links && is_first_on_gpu && config.machine.is_none()).then(|| GpuReport::of(own));
+    let reports = local.all_gather("describe GPUs", &report.flatten())?.into_iter().flatten().collect();
     let describe = || match config.machine.as_deref() {
         Some(machine) => Ok((machine.clone(), machine.gpu_ids().into_iter().cycle().take(bus_ids.len()).collect())),
-        None => machine(&bus_ids, settings, rank),
+        None => machine(&bus_ids, reports, settings, rank),
     };
     let machine = (local.rank() == 0).then(describe).transpose()?;
 
@@ -100,9 +106,9 @@ fn options(settings: &Settings, layout: &HostLayout, machine: Option<Described>)
 }
 
 /// Each host's first rank calls this.
-fn machine(bus_ids: &[&str], settings: &Settings, rank: usize) -> Result<Described, Failure> {
+fn machine(bus_ids: &[&str], reports: Vec<GpuReport>, settings: &Settings, rank: usize) -> Result<Described, Failure> {
     let file = settings.topology_file.as_deref();
-    let machine = Machine::discover_with(file, Some(bus_ids)).map_err(|error| match file {
+    let machine = Machine::discover_reported(file, Some(bus_ids), reports).map_err(|error| match file {
         Some(_) => Failure::new(FailureKind::InvalidArgument, Vec::new(), format!("NCCL_TOPO_FILE: {error}")),
         None => Failure::new(FailureKind::System, Vec::new(), error.to_string()),
     })?;

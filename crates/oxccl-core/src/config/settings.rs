@@ -17,6 +17,9 @@ use crate::config::values::*;
 /// The variables that stop NCCL too if they are malformed. It carries on without any other.
 const STRICT: [&str; 2] = ["NCCL_ALGO", "NCCL_COMM_ID"];
 
+/// Where NVIDIA's service for virtual machines writes their topology.
+const USUAL_TOPOLOGY_FILE: &str = "/var/run/nvidia-topologyd/virtualTopology.xml";
+
 /// The kind of device that `OXCCL_DEVICE` asks for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum DeviceKind {
@@ -92,6 +95,7 @@ settings! {
     "NCCL_IB_SL" => service_level: Option<u8> = None, |value| byte(value).ok().filter(|level| *level < Some(16)).ok_or("from 0 to 15");
     "NCCL_IB_TC" => traffic_class: Option<u8> = None, byte;
     "NCCL_IB_TIMEOUT" => rdma_timeout: u8 = 20, |value| within::<u64>(value, .., "from 0 to 31").map(|power| if power < 32 { power as u8 } else { 0 });
+    "NCCL_IPC_USE_ABSTRACT_SOCKET" => has_abstract_sockets: bool = true, nonzero;
     "NCCL_LOCAL_REGISTER" => maps_buffers: bool = true, nonzero;
     "NCCL_MAX_CTAS" => max_blocks: Option<usize> = None, positive;
     "NCCL_MAX_NCHANNELS" => max_channels: Option<usize> = None, channels;
@@ -138,6 +142,10 @@ impl Settings {
             let lookup = |name: &str| std::env::var_os(name).or_else(|| files.get(name).map(Into::into));
             let mut settings = Settings::parse(lookup, warnings)?;
             settings.warnings.extend(settings.rdma_ports.warning());
+            settings.topology_file = settings.topology_file.or_else(|| readable_file(USUAL_TOPOLOGY_FILE).ok());
+            if !settings.has_abstract_sockets {
+                oxccl_os::socket_name::use_files();
+            }
             Ok(settings)
         });
         SETTINGS.as_ref().map_err(Clone::clone)

@@ -5,6 +5,7 @@ use std::fs;
 use std::io;
 use std::path::{Path, PathBuf};
 
+use super::report::GpuReport;
 use super::sysfs::{Sysfs, list, read, unavailable};
 use super::{Answer, Capability, Gpus};
 use crate::catalog::{UALOE_LINKS, gpu_link_rate};
@@ -54,19 +55,16 @@ impl KfdNode {
         }
     }
 
-    /// How many xGMI links lead straight to each other GPU.
-    fn neighbours(&self, nodes: &BTreeMap<u64, Self>) -> Answer<BTreeMap<BusId, u32>> {
+    /// How many xGMI links lead straight to each other node.
+    fn neighbours(&self) -> Answer<BTreeMap<u64, u32>> {
         // KFD reports the published rate of a bundle in MB/s, and 0 for a peer that is several hops away.
         let published = gpu_link_rate(LinkKind::Xgmi, self.arch.as_deref()) / 0.75e6;
         let mut neighbours = BTreeMap::new();
         for (_, folder) in list(&self.folder.join("io_links"))? {
             let Some(link) = visible(&folder)? else { continue };
-            let Some(peer) = nodes.get(&link.get("node_to")).filter(|peer| peer.bus_id != self.bus_id) else {
-                continue;
-            };
             let bandwidth = link.get("max_bandwidth");
             if link.get("type") == LINK_TYPE_XGMI && (bandwidth > 0 || link.get("weight") <= ONE_HOP_WEIGHT) {
-                neighbours.insert(peer.bus_id, ((bandwidth as f64 / published + 0.1) as u32).clamp(1, 255));
+                neighbours.insert(link.get("node_to"), ((bandwidth as f64 / published + 0.1) as u32).clamp(1, 255));
             }
         }
         Ok(neighbours)
@@ -82,7 +80,7 @@ fn visible(folder: &Path) -> Answer<Option<Properties>> {
     }
 }
 
-pub(super) fn gpus(sysfs: &Sysfs) -> Answer<Gpus> {
+pub(super) fn gpus(sysfs: &Sysfs) -> Answer<BTreeMap<BusId, GpuReport>> {
     let mut nodes = BTreeMap::new();
     let mut hidden = 0;
     for (name, folder) in list(&sysfs.path(NODES))? {
@@ -98,21 +96,21 @@ pub(super) fn gpus(sysfs: &Sysfs) -> Answer<Gpus> {
         (0, _) => return Err(Capability::Failed(format!("permission denied for {hidden} KFD nodes"))),
         _ => {}
     }
-    let mut gpus = Gpus::new();
+    let mut gpus = BTreeMap::new();
     for node in nodes.values() {
         if gpus.contains_key(&node.bus_id) {
             continue;
         }
-        let partitions = || nodes.values().filter(|other| other.bus_id == node.bus_id);
-        let links = node.neighbours(&nodes).map_err(|problem| match problem {
+        let partitions = || nodes.iter().filter(|(_, other)| other.bus_id == node.bus_id);
+        let neighbours = node.neighbours().map_err(|problem| match problem {
             Capability::Absent(reason) => Capability::Failed(reason),
             failed => failed,
         })?;
         let gpu = Element::gpu(node.arch.as_deref())
-            .with("sm", partitions().map(|part| part.compute_units).sum::<u64>())
-            .with_some("partitions", Some(partitions().count()).filter(|&count| count > 1))
-            .with_children(links.into_iter().map(|(peer, count)| Element::gpu_link("xgmi", peer, count, class::GPU)));
-        gpus.insert(node.bus_id, gpu);
+            .with("sm", partitions().map(|(_, part)| part.compute_units).sum::<u64>())
+            .with_some("partitions", Some(partitions().count()).filter(|&count| count > 1));
+        let nodes = partitions().map(|(&number, _)| number).collect();
+        gpus.insert(node.bus_id, GpuReport { bus_id: node.bus_id, gpu, nodes, neighbours });
     }
     Ok(gpus)
 }

@@ -4,6 +4,7 @@ mod kfd;
 mod merge;
 mod nics;
 mod nvml;
+mod report;
 mod sysfs;
 #[cfg(test)]
 mod tests;
@@ -14,6 +15,7 @@ use std::path::Path;
 
 use serde::Serialize;
 
+pub use self::report::GpuReport;
 use self::sysfs::Sysfs;
 use crate::xml::{self, Class, Element};
 use crate::{BusId, Machine, ReadOptions, TopoError, assemble, infer};
@@ -43,13 +45,14 @@ impl fmt::Display for Capability {
 /// One source that discovery asked.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 pub struct Probe {
-    /// `PCI`, `KFD`, `UALoE`, `NVML` or `RDMA`; or `GPU links`, if some of those are unknown.
+    /// `PCI`, `KFD`, `UALoE`, `NVML` or `RDMA`; `ranks`, if they have reported on their GPUs; or `GPU links`, if
+    /// some of those are unknown.
     pub name: &'static str,
     /// Its answer.
     pub capability: Capability,
 }
 
-/// A probe that is there only if the drivers describe some GPUs and not others, as when each container has one.
+/// A probe that is there only if the drivers describe some GPUs and not others.
 pub(crate) const GPU_LINKS: &str = "GPU links";
 
 /// The `gpu` element of each GPU that a driver knows.
@@ -64,20 +67,38 @@ impl Machine {
         Self::discover_with(None, None)
     }
 
-    /// Describes this host with only the given GPUs, which may repeat.
+    /// As [`Self::discover`], but with `gpus` it has only those, which may repeat. Every one of them is in the result,
+    /// with a note if sysfs does not show it. NVML, which is slow to start, is left alone unless there are at least two.
     ///
-    /// Every one of them is in the result, with a note if sysfs does not show it. NVML, which is slow to start, is
-    /// left alone unless there are at least two.
-    pub fn discover_gpus(bus_ids: &[&str]) -> Result<Self, TopoError> {
-        Self::discover_with(None, Some(bus_ids))
+    /// A topology file gives the devices their places, and discovery supplies what it leaves out.
+    pub fn discover_with(file: Option<&Path>, gpus: Option<&[&str]>) -> Result<Self, TopoError> {
+        Self::discover_reported(file, gpus, Vec::new())
     }
 
-    /// As [`Self::discover`], or with `gpus` as [`Self::discover_gpus`]. A topology file gives the devices their places,
-    /// and discovery supplies what it leaves out.
-    pub fn discover_with(file: Option<&Path>, gpus: Option<&[&str]>) -> Result<Self, TopoError> {
+    /// The same, with the word of other processes on some of the GPUs.
+    pub fn discover_reported(
+        file: Option<&Path>,
+        gpus: Option<&[&str]>,
+        reports: Vec<GpuReport>,
+    ) -> Result<Self, TopoError> {
         let wanted = gpus.map(|gpus| gpus.iter().map(|text| text.parse()).collect()).transpose()?;
-        discover(Path::new("/"), Path::new(nvml::LIBRARY), file, wanted)
+        discover(Path::new("/"), Path::new(nvml::LIBRARY), file, wanted, reports)
     }
+}
+
+impl GpuReport {
+    /// The GPU at this PCI address, if a driver here shows it.
+    pub fn of(bus_id: &str) -> Option<Self> {
+        report_on(Path::new("/"), Path::new(nvml::LIBRARY), bus_id.parse().ok()?)
+    }
+}
+
+fn report_on(root: &Path, nvml_library: &Path, bus_id: BusId) -> Option<GpuReport> {
+    let mut amd = kfd::gpus(&Sysfs::new(root)).unwrap_or_default();
+    amd.remove(&bus_id).or_else(|| amd.remove(&bus_id.card())).or_else(|| {
+        let gpu = nvml::gpus(nvml_library, Some(&vec![bus_id])).ok()?.remove(&bus_id)?;
+        Some(GpuReport { bus_id, gpu, nodes: Vec::new(), neighbours: BTreeMap::new() })
+    })
 }
 
 /// The number by which AMD's KFD knows the GPU, or the partition of one, that HIP shows at this PCI address.
@@ -107,6 +128,7 @@ fn discover(
     nvml_library: &Path,
     file: Option<&Path>,
     wanted: Option<BTreeSet<BusId>>,
+    reports: Vec<GpuReport>,
 ) -> Result<Machine, TopoError> {
     let origin = file.map_or("this machine".into(), |file| file.display().to_string());
     let read = |file| {
@@ -118,7 +140,11 @@ fn discover(
     let sysfs = Sysfs::new(root);
     let mut probes = Probes::default();
     let devices = probes.record("PCI", sysfs.pci_devices());
-    let mut known = probes.record("KFD", kfd::gpus(&sysfs));
+    let mut reported = probes.record("KFD", kfd::gpus(&sysfs));
+    if !reports.is_empty() {
+        reported.extend(probes.record("ranks", Ok(reports)).into_iter().map(|report| (report.bus_id, report)));
+    }
+    let mut known = report::link_up(&reported);
     // A partition has an address of its own in HIP, but not on the bus.
     let physical = |id: BusId| if !known.contains_key(&id) && known.contains_key(&id.card()) { id.card() } else { id };
     let restricted = wanted.is_some();

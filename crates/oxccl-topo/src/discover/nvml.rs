@@ -85,6 +85,8 @@ impl Nvml {
             | sys::nvmlReturn_enum_NVML_ERROR_INVALID_ARGUMENT
             | sys::nvmlReturn_enum_NVML_ERROR_NOT_FOUND
             | sys::nvmlReturn_enum_NVML_ERROR_FUNCTION_NOT_FOUND => Ok(None),
+            // That GPU belongs to another container.
+            sys::nvmlReturn_enum_NVML_ERROR_NO_PERMISSION if function.contains("GetHandle") => Ok(None),
             _ => Err(failure(&self.0, function, code)),
         }
     }

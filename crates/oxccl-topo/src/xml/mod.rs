@@ -41,7 +41,7 @@ impl Class {
 }
 
 /// An XML element. No attribute is empty or holds a control character.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
 pub(crate) struct Element {
     pub name: String,
     attributes: Vec<(String, String)>,

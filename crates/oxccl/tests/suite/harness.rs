@@ -75,6 +75,8 @@ pub struct Job {
     /// The rack that each rank is expected in; empty if the hosts stay apart.
     pub racks: &'static [usize],
     pub has_fabric: bool,
+    /// The words that start each process in its container, where it must discover its GPU and sees no other.
+    pub container: Option<Vec<String>>,
     preparation: fn(),
     verdict: fn(&Ending),
 }
@@ -108,6 +110,7 @@ impl Job {
             hosts: &[],
             racks: &[],
             has_fabric: false,
+            container: None,
             preparation: || {},
             verdict,
         }
@@ -138,6 +141,10 @@ impl Job {
         let layout: String = racks.iter().take(10).map(usize::to_string).collect();
         let name = format!("racks::{}::in_{layout}", self.name);
         Self { name, racks, has_fabric: true, ..self }.on(|| Machine::model("pod").unwrap())
+    }
+
+    pub fn in_containers(self, words: Vec<String>) -> Self {
+        Self { container: Some(words), ..self }.in_processes()
     }
 
     pub fn with_fabric(self) -> Self {
@@ -248,8 +255,11 @@ impl Job {
         std::fs::write(folder.path().join("id"), UniqueId::new()?.to_bytes())?;
         let log = File::options().create(true).append(true).open(folder.path().join("log"))?;
         let start = |first: usize| {
-            let mut command = Command::new(std::env::current_exe()?);
+            let words = self.container.iter().flatten().map(Into::into).chain([std::env::current_exe()?]);
+            let words: Vec<std::path::PathBuf> = words.collect();
+            let mut command = Command::new(&words[0]);
             command
+                .args(&words[1..])
                 .env("SUITE_JOB", self.title())
                 .env("SUITE_FIRST_RANK", first.to_string())
                 .env("SUITE_FOLDER", folder.path());
@@ -289,6 +299,7 @@ impl Job {
                     traffic: traffic.clone(),
                     has_multicast: self.has_multicast,
                     has_fabric: self.has_fabric,
+                    hides_peers: self.container.is_some(),
                     block_threads: if self.ranks > 64 { 256 } else { 128 },
                     shares_memory: self.shares_memory,
                     drop_peer_writes: self.drops_peer_writes,

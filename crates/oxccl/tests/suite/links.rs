@@ -108,7 +108,7 @@ fn call_of(collective: Collective, data_type: DataType, bytes: usize, ranks: usi
     Call { root: if collective.is_rooted() { ranks - 2 } else { 0 }, ..call }
 }
 
-fn run(rank: &Rank, call: Call, seed: u64) {
+pub fn run(rank: &Rank, call: Call, seed: u64) {
     rank.release_all();
     let case = Case { call, data_seed: seed, placement_seed: seed }.place(rank);
     rank.finish(case.submit(rank)).unwrap();
@@ -259,7 +259,7 @@ fn traffic(setup: &Setup) {
 }
 
 /// The links that a large message from rank 0 crosses, by name.
-fn links_of_send(setup: &Setup, rank: &Rank, machine: &Arc<Machine>, to: usize) -> Option<Vec<String>> {
+pub fn links_of_send(setup: &Setup, rank: &Rank, machine: &Arc<Machine>, to: usize) -> Option<Vec<String>> {
     let (bytes, data) = (1 << 18, rank.reserve(1 << 18, true));
     let transfer =
         |collective, root| rank.run(Call { root, ..Call::new(collective, bytes, DataType::U8) }, data, data).unwrap();

@@ -11,6 +11,7 @@ mod call_options;
 mod captured;
 mod case;
 mod chaos;
+mod containers;
 mod copy_engines;
 mod cuda;
 mod deadlocks;
@@ -70,5 +71,5 @@ fn main() {
         recovery::jobs,
     ];
     let jobs: Vec<Job> = modules.into_iter().flat_map(|jobs| jobs()).collect();
-    harness::main([amd::jobs(&jobs), networks::jobs(&jobs), racks::jobs(&jobs), jobs].concat());
+    harness::main([amd::jobs(&jobs), networks::jobs(&jobs), racks::jobs(&jobs), containers::jobs(), jobs].concat());
 }

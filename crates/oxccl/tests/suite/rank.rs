@@ -12,6 +12,7 @@ use oxccl_core::raw::{self, Call, Collective, DataType, Memory, Request, Stream}
 use crate::harness::{Job, Target};
 
 /// A rank before it joins.
+#[derive(Clone)]
 pub struct Setup<'a> {
     pub job: &'a Job,
     pub rank: usize,
@@ -35,7 +36,7 @@ impl Setup<'_> {
         if let Some(&rack) = self.job.racks.get(rank) {
             raw::settings_of(&mut config).clique = Some(rack as u32);
         }
-        if let Some(machine) = &self.machine {
+        if let (Some(machine), None) = (&self.machine, &self.job.container) {
             config = raw::with_machine(config, machine.clone());
         }
         match &self.driver {

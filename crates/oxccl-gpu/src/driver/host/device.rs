@@ -163,7 +163,8 @@ impl Device for HostDevice {
     }
 
     fn can_reach(&self, peer: &[u8; 16]) -> Result<Option<bool>> {
-        Ok((0..self.machine.options.devices).find(|&ordinal| uuid(ordinal) == *peer).map(|peer| self.reaches(peer)))
+        let peer = (0..self.machine.options.devices).find(|&ordinal| uuid(ordinal) == *peer);
+        Ok(peer.filter(|_| !self.machine.options.hides_peers).map(|peer| self.reaches(peer)))
     }
 
     fn multicast(&self) -> Result<Option<&dyn Multicast>> {

@@ -53,6 +53,8 @@ pub struct HostOptions {
     pub seed: u64,
     /// Whether devices can map one another's memory.
     pub peer_access: bool,
+    /// Whether a device cannot say which others it reaches, as when they are in other containers.
+    pub hides_peers: bool,
     /// Whether they have physical memory at all.
     pub shares_memory: bool,
     /// A machine whose GPUs the devices are. Those that it joins only across a host bridge then cannot map each other.
@@ -84,6 +86,7 @@ impl Default for HostOptions {
             block_threads: 128,
             seed: 0,
             peer_access: true,
+            hides_peers: false,
             shares_memory: true,
             topology: None,
             traffic: None,

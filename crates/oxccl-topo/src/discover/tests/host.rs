@@ -7,7 +7,7 @@ use std::process::Command;
 
 use tempfile::TempDir;
 
-use crate::Machine;
+use crate::{GpuReport, Machine};
 
 pub const AMD: &str = "0x1002";
 pub const NVIDIA: &str = "0x10de";
@@ -112,9 +112,18 @@ impl Host {
 
     /// The same with a topology file that has this text.
     pub fn discover_with(&self, file: Option<&str>, wanted: Option<&[&str]>) -> Machine {
+        self.discover_reported(file, wanted, Vec::new())
+    }
+
+    pub fn report_on(&self, bus_id: &str) -> GpuReport {
+        super::super::report_on(self.0.path(), &self.path("nvml.so"), bus_id.parse().unwrap()).unwrap()
+    }
+
+    pub fn discover_reported(&self, file: Option<&str>, wanted: Option<&[&str]>, reports: Vec<GpuReport>) -> Machine {
         let file = file.map(|text| (self.write("topology.xml", text), self.path("topology.xml")).1);
         let wanted = wanted.map(|ids| ids.iter().map(|id| id.parse().unwrap()).collect());
-        let machine = super::super::discover(self.0.path(), &self.path("nvml.so"), file.as_deref(), wanted).unwrap();
+        let machine =
+            super::super::discover(self.0.path(), &self.path("nvml.so"), file.as_deref(), wanted, reports).unwrap();
         let read_back = Machine::from_xml(machine.to_xml(), "dump", &Default::default()).unwrap();
         assert_eq!(Machine { probes: machine.probes.clone(), ..read_back }, machine);
         machine

@@ -76,6 +76,22 @@ fn partitions_are_one_gpu() {
 }
 
 #[test]
+fn containers_that_each_show_one_amd_gpu_find_the_links_between_them() {
+    let gpus = ["0000:13:00.1", "0000:23:00.0", "0000:33:00.1"];
+    let containers = [0, 1, 2].map(|own| {
+        let host = xgmi_host(3, 90402, 2);
+        for hidden in (1..=6).filter(|node| (node - 1) / 2 != own) {
+            std::fs::remove_dir_all(host.path(format!("{KFD}/{hidden}"))).unwrap();
+        }
+        host
+    });
+    let reports = containers.iter().zip(gpus).map(|(host, gpu)| host.report_on(gpu)).collect();
+    let machine = containers[0].discover_reported(None, Some(&gpus), reports);
+    assert!(machine.knows_gpu_links() && !containers[0].discover(Some(&gpus)).knows_gpu_links());
+    assert_eq!(machine.to_xml(), xgmi_host(3, 90402, 2).discover(Some(&gpus)).to_xml());
+}
+
+#[test]
 fn kfd_bundles_are_counted_and_distant_peers_are_not_neighbours() {
     let host = Host::new();
     host.kfd_node(1, (1, 0), 90010, &[(2, 15, 200_000), (3, 30, 0)]);
@@ -160,7 +176,6 @@ fn nvlink_bridge_on_an_old_nvml() {
     assert_eq!(machine.path(GpuId(0), GpuId(1)).hops.len(), 1);
 }
 
-/// As when each rank has a container that shows one GPU.
 #[test]
 fn a_gpu_that_the_driver_hides_is_not_taken_for_one_without_links() {
     let host = Host::bare();

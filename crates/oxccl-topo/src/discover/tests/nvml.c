@@ -1,11 +1,19 @@
 // A stand-in for NVML with GPUs on buses 0x10 and 0x20. One macro picks the machine:
 // BRIDGED (4 NVLinks between them, and a library too old to tell what a link leads to),
 // POD (18 NVLinks each to switches in other trays, and C2C), NO_DRIVER or MISMATCH.
+// With ONLY, the GPUs are the test driver's, and it shows the one of that number, as in a container.
 
 #include <stdint.h>
 #include <stdio.h>
 
-enum { SUCCESS, INVALID_ARGUMENT = 2, NOT_SUPPORTED, NOT_FOUND = 6, DRIVER_NOT_LOADED = 9, VERSION_MISMATCH = 18 };
+enum { SUCCESS, INVALID_ARGUMENT = 2, NOT_SUPPORTED, NO_PERMISSION };
+enum { NOT_FOUND = 6, DRIVER_NOT_LOADED = 9, VERSION_MISMATCH = 18 };
+
+#ifdef ONLY
+enum { DOMAIN = 0xffff, FIRST = ONLY, SECOND = ONLY, PARTNER_BITS = 1, HIDDEN = NO_PERMISSION };
+#else
+enum { DOMAIN = 0, FIRST = 0x10, SECOND = 0x20, PARTNER_BITS = 0x30, HIDDEN = NOT_FOUND };
+#endif
 
 typedef uintptr_t Bus;
 
@@ -41,11 +49,11 @@ int nvmlDeviceGetHandleByPciBusId_v2(const char* bus_id, Bus* gpu) {
   unsigned bus = 0;
   sscanf(bus_id, "%*x:%x", &bus);
   *gpu = bus;
-  return bus == 0x10 || bus == 0x20 ? SUCCESS : NOT_FOUND;
+  return bus == FIRST || bus == SECOND ? SUCCESS : HIDDEN;
 }
 
 int nvmlDeviceGetPciInfo_v3(Bus gpu, PciInfo* info) {
-  snprintf(info->bus_id, sizeof info->bus_id, "00000000:%02X:00.0", (unsigned)gpu);
+  snprintf(info->bus_id, sizeof info->bus_id, "%08X:%02X:00.0", DOMAIN, (unsigned)gpu);
   return SUCCESS;
 }
 
@@ -85,8 +93,15 @@ int nvmlDeviceGetFieldValues(Bus gpu, int count, Field* field) {
 enum { MAJOR = 8, LINKS = 4 };
 
 int nvmlDeviceGetNvLinkRemotePciInfo_v2(Bus gpu, unsigned link, PciInfo* info) {
-  return nvmlDeviceGetPciInfo_v3(0x30 - gpu, info);
+  return nvmlDeviceGetPciInfo_v3(gpu ^ PARTNER_BITS, info);
 }
+
+#ifdef ONLY
+int nvmlDeviceGetNvLinkRemoteDeviceType(Bus gpu, unsigned link, unsigned* type) {
+  *type = 0;
+  return SUCCESS;
+}
+#endif
 #endif
 
 int nvmlDeviceGetCudaComputeCapability(Bus gpu, int* major, int* minor) {
