@@ -6,6 +6,14 @@
 
 namespace oxccl {
 
+// Blocks that start together would all write and then all read, and PCIe would carry data one way at a time. So each
+// starts when those before it may have written their first chunks. On a slower link, it starts early and queues.
+OXCCL_INLINE void await_turn_on_link(const CollectiveArgs& args) {
+  constexpr u32 kBytesInNanosecond = 30;
+  const u32 bytes_before = u32(least(args.share_bytes, args.chunk_bytes)) * (blockIdx.x - u32(args.first_block));
+  for (u64 start = clock_nanoseconds(); clock_nanoseconds() - start < bytes_before / kBytesInNanosecond;) relax();
+}
+
 // Without `may_admit`, the block has more to wait for, so the next kernel must not start early. `kIsAlone` is
 // false for a part of a group; otherwise this starts the block.
 template <bool kIsAlone>
@@ -40,6 +48,7 @@ OXCCL_INLINE void run_bulk_collective(const CollectiveArgs& args, bool may_admit
     zero_copy = !__syncthreads_or(describes && headers[distance][kInputAddress] == kNeedsStaging);
   }
 
+  if (comm.is_in_host_memory && describes) await_turn_on_link(args);
   u32 last = zero_copy ? 0 : args.chunks - 1 + signals_on_way(args);
   for (u32 index = 0;; index++) {
     if (describes && zero_copy) describe_zero_copy(args, distance, step);
