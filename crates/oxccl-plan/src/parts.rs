@@ -50,8 +50,11 @@ impl Selector {
         if parts.is_empty() || open.len() > domain.channels {
             return None;
         }
-        let spreads = [1, 2, 4, 8, parts.len()].map(|fineness| deal(&domain, parts.clone(), fineness));
-        spreads.into_iter().min_by_key(|(_, load)| *load).map(|(parts, _)| parts)
+        let (count, whole_rounds) = (parts.len(), parts.len() - parts.len() % domain.channels);
+        let ways = [1, 2, 4, 8, count].map(|fineness| (fineness, count)).into_iter().chain([(1, whole_rounds)]);
+        ways.map(|(fineness, split)| deal(&domain, parts.clone(), fineness, split))
+            .min_by_key(|(_, load)| *load)
+            .map(|(parts, _)| parts)
     }
 
     pub(crate) fn predict_parts(&self, parts: &[Part]) -> f64 {
@@ -89,13 +92,15 @@ fn uses_ll(domain: &Domain, channels: usize, call: &Call) -> Option<Plan> {
     (plan.protocol == Protocol::Ll).then_some(plan)
 }
 
-/// Gives each part `fineness` times its fair share of the channels, where they have least to do so far. The second
-/// result is the busiest channel's load.
-fn deal(domain: &Domain, mut parts: Vec<Part>, fineness: usize) -> (Vec<Part>, usize) {
-    let total: usize = parts.iter().map(|part| part.call.larger_buffer_bytes(domain.ranks) + PART_BYTES).sum();
+/// Gives each part `fineness` times its fair share of the channels, where they have least to do so far. The parts
+/// from `split` on share the channels among themselves, as do those before. The second result is the busiest channel's
+/// load.
+fn deal(domain: &Domain, mut parts: Vec<Part>, fineness: usize, split: usize) -> (Vec<Part>, usize) {
+    let total_of = |parts: &[Part]| parts.iter().map(|it| it.call.larger_buffer_bytes(domain.ranks) + PART_BYTES).sum();
+    let totals: [usize; 2] = [&parts[..split], &parts[split..]].map(total_of);
     let mut loads = vec![0; domain.channels];
-    for part in &mut parts {
-        let weight = part.call.larger_buffer_bytes(domain.ranks);
+    for (index, part) in parts.iter_mut().enumerate() {
+        let (weight, total) = (part.call.larger_buffer_bytes(domain.ranks), totals[usize::from(index >= split)]);
         let channels = ((weight + PART_BYTES) * fineness * domain.channels / total).clamp(1, domain.channels);
         part.plan = match part.calls.len() {
             1 => on_blocks(domain, channels).plan(&part.call),

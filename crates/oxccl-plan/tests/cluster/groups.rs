@@ -119,6 +119,13 @@ fn parts_of_equal_size_load_the_channels_evenly() {
 }
 
 #[test]
+fn parts_beyond_a_whole_round_share_all_channels() {
+    let parts = gpus().plan_parts(&[call(AllReduce, 1 << 18, 0); 20], usize::MAX).unwrap();
+    let widths: Vec<_> = parts.iter().map(|part| part.plan.channels).collect();
+    assert_eq!(widths, [vec![1; 16], vec![4; 4]].concat());
+}
+
+#[test]
 fn more_kinds_of_small_calls_than_channels_are_left_to_programs() {
     let calls: Vec<_> = (0..3).map(|root| call(Broadcast, 3, root)).collect();
     assert_eq!([2, 3].map(|channels| gpus().plan_parts(&calls, channels).is_some()), [false, true]);
