@@ -113,22 +113,26 @@ OXCCL_INLINE void fold_sources(Arithmetic args, FoldedRows rows, u32 first, u32 
   OXCCL_UNROLL for (u32 i = 0; i < kUnits; i++) folded.units[i] = totals[i].narrow();
 }
 
-// By wave `wave` of `kWorkWaves`. `work` is a reduce-copy, most of whose sources are aligned after `head` bytes. With
-// `are_alike`, all its buffers are.
+// Whether all sources lie alike within their packs, and whether the destinations do so too.
+struct Alike {
+  bool sources, destinations;
+};
+
+// By wave `wave` of `kWorkWaves`. `work` is a reduce-copy, most of whose sources are aligned after `head` bytes.
 template <u32 kWorkWaves, class Work>
-OXCCL_COLD void fold_rows(const Work& work, Arithmetic args, Passage passage, u32 head, bool are_alike, u32 wave) {
+OXCCL_COLD void fold_rows(const Work& work, Arithmetic args, Passage passage, u32 head, Alike alike, u32 wave) {
   const u32 size_shift = kTypeSizeShifts >> 2 * args.data_type & 3, row_shift = least(size_shift, 2u);
   const u32 tile_bytes = kPackRowBytes << row_shift, batch = kFoldedRows >> row_shift, end = work.source_count;
   // The first tile is only the head, so that the others have the sources aligned.
-  const bool has_lead = head && head % (1 << size_shift) == 0, is_aligned = are_alike && (has_lead || !head);
+  const bool has_lead = head && head % (1 << size_shift) == 0, is_aligned = has_lead || !head;
   const u32 lead = has_lead ? tile_bytes - head : 0;
   OXCCL_ROLLED for (u64 start = wave * tile_bytes; start < work.bytes + lead; start += kWorkWaves * tile_bytes) {
     const u64 tile = start ? start - lead : 0;
     const u32 length = u32(least(work.bytes, start + tile_bytes - lead) - tile), whole = length / 16 * 16;
-    const bool is_whole = is_aligned && length == tile_bytes;
+    const bool is_whole = is_aligned && length == tile_bytes, stores_whole = is_whole && alike.destinations;
     auto rows_of = [&](u32 first, u32 count, u32 shift) {
-      return is_whole ? load_whole_rows(work.sources + first, count, shift, tile + 16 * lane_index())
-                      : load_any_rows(work.sources + first, count, shift, tile, length);
+      return is_whole && alike.sources ? load_whole_rows(work.sources + first, count, shift, tile + 16 * lane_index())
+                                       : load_any_rows(work.sources + first, count, shift, tile, length);
     };
     // Where elements are as wide as their sums, the first source is in flight beside the second.
     u32 first = batch == 1;
@@ -143,10 +147,10 @@ OXCCL_COLD void fold_rows(const Work& work, Arithmetic args, Passage passage, u3
     while ((first += batch) < end);
     Pack rows[kFoldedRows];
     OXCCL_UNROLL for (u32 i = 0; i < kFoldedRows; i++) rows[i] = {folded.units[2 * i], folded.units[2 * i + 1]};
-    OXCCL_ROLLED for (u32 d = 0; is_whole && d < work.destination_count; d++) {
+    OXCCL_ROLLED for (u32 d = 0; stores_whole && d < work.destination_count; d++) {
       store_rows(work.destinations[d] + tile + 16 * lane_index(), rows, length, is_passing(passage, d));
     }
-    OXCCL_ROLLED for (u32 d = 0; !is_whole && d < work.destination_count; d++) {
+    OXCCL_ROLLED for (u32 d = 0; !stores_whole && d < work.destination_count; d++) {
       const u64 to = work.destinations[d] + tile;
       if (whole) store_any_rows(to, rows, whole, is_passing(passage, d));
       if (whole < length && lane_index() == whole / 16 % kWave)

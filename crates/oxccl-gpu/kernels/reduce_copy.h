@@ -42,7 +42,8 @@ struct BasicReduceCopy {
                                                                 : u32(destinations[0]);
     const u32 head = u32(least<u64>(bytes, (0 - anchor) % 16));
     if (!is_plain || !(are_alike || (kSumsMisaligned && source_count <= kLoadsInFlight))) {
-      return fold_rows<kWorkWaves>(*this, args.arithmetic, passage, head, are_alike, own_wave());
+      const Alike alike = {source_differences % 16 == 0, are_alike};
+      return fold_rows<kWorkWaves>(*this, args.arithmetic, passage, head, alike, own_wave());
     }
     const u64 end = bytes - (bytes - head) % 16;
     if constexpr (kSumsMisaligned) {

@@ -585,11 +585,10 @@ shared_structs! {
         queues: u64,
     }
 
-    /// Enough for an all-to-all of 8 ranks.
     FewTransfers {
         group: TransferGroup,
-        starts: u8[24],
-        transfers: Transfer[16],
+        starts: u8[8],
+        transfers: Transfer[4],
     }
 
     /// As many as fit in the 4 KiB that every driver allows.
