@@ -92,6 +92,7 @@ fn collective(text: &str) -> Result<Collective, String> {
 }
 
 pub fn main(args: Args) -> Result<ExitCode> {
+    Settings::get()?.warnings.iter().for_each(output::note);
     if args.check {
         return check(&args);
     }
@@ -99,20 +100,7 @@ pub fn main(args: Args) -> Result<ExitCode> {
         output::note("--ring has no effect without --html or --svg");
     }
     let (source, machine) = args.machine()?;
-    let algorithms = match args.algorithm {
-        Some(algorithms) => algorithms,
-        None => Settings::get()?.algorithms.as_deref().unwrap_or_default().parse()?,
-    };
-    let peer_level = Settings::get()?.peer_level();
-    let question = Question {
-        source,
-        hosts: args.hosts.unwrap_or(1),
-        without: args.without,
-        algorithms,
-        gin: args.gin,
-        peer_level,
-    };
-    let report = Report::new(machine, &question)?;
+    let report = Report::new(machine, &args.question(&source)?)?;
     let drawn = args.ring.map_or(Drawn::Plan(args.collective.unwrap_or(Collective::AllReduce)), Drawn::Ring);
     let files = [
         args.html.map(|path| (path, report.to_html(drawn))),
@@ -127,6 +115,24 @@ pub fn main(args: Args) -> Result<ExitCode> {
 }
 
 impl Args {
+    /// What the options ask, and else what a job with this process's settings would do.
+    fn question(&self, source: &str) -> Result<Question> {
+        let settings = Settings::get()?;
+        let algorithms = match &self.algorithm {
+            Some(algorithms) => algorithms.clone(),
+            None => settings.algorithms.as_deref().unwrap_or_default().parse()?,
+        };
+        Ok(Question {
+            source: source.to_owned(),
+            hosts: self.hosts.unwrap_or(1),
+            without: self.without.clone(),
+            summed_in_switch: settings.summed_in_switch(&algorithms).unwrap_or_default(),
+            algorithms,
+            gin: self.gin,
+            peer_level: settings.peer_level(),
+        })
+    }
+
     /// With a name for it.
     fn machine(&self) -> Result<(String, Machine)> {
         let Hints { gpu, gpu_at, nic_at, nic_speed } = &self.hints;
@@ -138,7 +144,9 @@ impl Args {
                 (name, Machine::from_file_with(path, &options)?)
             }
             (None, Some(model)) => (model.clone(), Machine::model(model)?),
-            (None, None) => ("this machine".to_owned(), Machine::discover()?),
+            (None, None) => {
+                ("this machine".to_owned(), Machine::discover_with(Settings::get()?.topology_file.as_deref(), None)?)
+            }
         };
         let is_turned_off = !Settings::get()?.uses_fabric && machine.fabric_of(&machine.gpu_ids()).is_some();
         Ok((source, if is_turned_off { machine.without(&["fabric"])? } else { machine }))
@@ -159,11 +167,11 @@ fn check(args: &Args) -> Result<ExitCode> {
         let built_in = Machine::models().iter().map(|model| Ok((model.name.to_owned(), Machine::model(model.name)?)));
         built_in.collect::<Result<_>>()?
     };
-    let (mut sweep, mut verdicts, peer_level) = (Sweep::default(), Vec::new(), Settings::get()?.peer_level());
+    let (mut sweep, mut verdicts) = (Sweep::default(), Vec::new());
     for (source, machine) in machines {
-        let machine = machine.without(&args.without)?;
         for hosts in args.hosts.map_or(SWEPT_HOSTS.into(), |hosts| vec![hosts]) {
-            verdicts.push(Verdict { source: source.clone(), checked: sweep.check(&machine, hosts, peer_level)? });
+            let checked = sweep.check(&machine, &Question { hosts, ..args.question(&source)? })?;
+            verdicts.push(Verdict { source: source.clone(), checked });
         }
     }
     let defects: usize = verdicts.iter().map(|verdict| verdict.checked.defects.len()).sum();

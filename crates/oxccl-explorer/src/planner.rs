@@ -95,7 +95,12 @@ pub(crate) struct Planner<'a> {
 }
 
 impl<'a> Planner<'a> {
-    pub fn new(machine: &'a Machine, hosts: usize, level: Option<PeerLevel>) -> Result<Self, Error> {
+    pub fn new(
+        machine: &'a Machine,
+        hosts: usize,
+        level: Option<PeerLevel>,
+        summed_in_switch: &[Collective],
+    ) -> Result<Self, Error> {
         let refuse = |cause: String| Err(Error::Question(cause));
         let gpus = machine.gpu_ids();
         if !(1..=MAX_HOSTS).contains(&hosts) {
@@ -116,7 +121,9 @@ impl<'a> Planner<'a> {
             let local = oxccl_gpu::local_gpus(placement, oxccl_plan::net::Staging::of(&layout), rack.is_some());
             let (domain, placement) = (local.domain(), local.placement);
             domains.push(domain);
-            largest = Some((limit_within(&placement, &domain), placement.links(Vec::new()), placement.peers));
+            let has_multicast = layout.hosts() == 1 && ranks > 2 && model.has_multicast(members);
+            let sums = if has_multicast && !placement.uses_host_memory() { summed_in_switch } else { &[] };
+            largest = Some((limit_within(&placement, &domain), placement.links(sums.into()), placement.peers));
         }
         let (host_limit, links, peers) = largest.expect("there is a host");
         let cluster = match (layout.hosts(), &network) {
@@ -191,7 +198,7 @@ impl<'a> Planner<'a> {
             let limit = match (limit, &self.network, scheduled) {
                 (Limit::Latency, ..) => "latency".to_owned(),
                 (Limit::Network, Some((_, link)), _) => link.clone(),
-                (.., Some(plan)) => {
+                (.., Some(plan)) if !plan.schedule.is_in_switch() => {
                     plan.limit.map_or(GPU_LIMIT.to_owned(), |edge| self.machine.link_name(LinkId(edge / 2)))
                 }
                 _ => self.host_limit.clone(),
@@ -217,7 +224,9 @@ impl<'a> Planner<'a> {
         let (Some(domain), Some((size, call))) = (selector.single_host(), self.calls(collective).last()) else {
             return Vec::new();
         };
-        let (scheduled, direct) = (selector.scheduled(&call), domain.plan(&call));
+        // The switch takes and gives what the owners of slices would.
+        let scheduled = selector.scheduled(&call).filter(|plan| !plan.schedule.is_in_switch());
+        let direct = domain.plan(&call);
         let pairs = (0..self.peers.len()).flat_map(|from| (0..domain.ranks).map(move |to| [from, to]));
         let flow = |[from, to]: [usize; 2]| {
             let segments = scheduled

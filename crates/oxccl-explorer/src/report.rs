@@ -2,7 +2,7 @@
 
 use oxccl_plan::cluster::GinBackEnd;
 use oxccl_plan::program::tree_parent;
-use oxccl_plan::{AlgorithmFilter, HostLayout};
+use oxccl_plan::{AlgorithmFilter, Collective, HostLayout};
 use oxccl_topo::{Branch, Machine, NearestNic, Path, PeerLevel, Rings, Warning};
 use serde::Serialize;
 
@@ -33,13 +33,15 @@ pub struct Question {
     pub gin: GinBackEnd,
     /// How far apart GPUs may map one another's memory, unless the machine decides.
     pub peer_level: Option<PeerLevel>,
+    /// The collectives whose sums NVSwitch may make.
+    pub summed_in_switch: Vec<Collective>,
 }
 
 impl Question {
     /// About one whole host.
     pub fn about(source: &str) -> Self {
-        let (algorithms, gin) = Default::default();
-        Self { source: source.to_owned(), hosts: 1, without: Vec::new(), algorithms, gin, peer_level: None }
+        let (without, algorithms, gin, peer_level, summed_in_switch) = Default::default();
+        Self { source: source.to_owned(), hosts: 1, without, algorithms, gin, peer_level, summed_in_switch }
     }
 }
 
@@ -107,12 +109,10 @@ impl Report {
         Ok(Self { losses: losses.collect(), ..report })
     }
 
-    fn of(
-        machine: Machine,
-        Question { source, hosts, algorithms, gin, peer_level, .. }: &Question,
-    ) -> Result<Self, Error> {
+    fn of(machine: Machine, question: &Question) -> Result<Self, Error> {
+        let Question { source, hosts, algorithms, gin, peer_level, summed_in_switch, .. } = question;
         let (hosts, gpus) = (*hosts, machine.gpu_ids());
-        let (collectives, caveats, racks) = match Planner::new(&machine, hosts, *peer_level) {
+        let (collectives, caveats, racks) = match Planner::new(&machine, hosts, *peer_level, summed_in_switch) {
             Ok(planner) => {
                 let selector = planner.selector(*gin, algorithms);
                 let plans = COLLECTIVES.map(|collective| planner.plans(collective, &selector));
@@ -197,7 +197,7 @@ fn caveats(layout: &HostLayout, hosts: usize, algorithms: &AlgorithmFilter) -> V
         (racks < hosts, &of_racks),
         (
             racks == 1 && *algorithms != AlgorithmFilter::default(),
-            "Apart from GIN, the choice of algorithms by name applies between hosts, and changes nothing on one.",
+            "Apart from GIN and NVLS, the choice of algorithms by name applies between hosts, and changes nothing on one.",
         ),
     ];
     caveats.into_iter().filter(|&(applies, _)| applies).map(|(_, caveat)| caveat.to_owned()).collect()

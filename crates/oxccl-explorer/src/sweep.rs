@@ -7,11 +7,11 @@ use std::thread;
 use oxccl_plan::cluster::GinBackEnd;
 use oxccl_plan::program::{Defect, Recipe, Variant, check};
 use oxccl_plan::{AlgorithmFilter, Call, Collective, DataType, HostLayout};
-use oxccl_topo::{Machine, PeerLevel};
+use oxccl_topo::Machine;
 use serde::Serialize;
 
 use crate::planner::Planner;
-use crate::{COLLECTIVES, Error};
+use crate::{COLLECTIVES, Error, Question};
 
 /// The numbers of hosts that a sweep covers unless it is given one.
 pub const SWEPT_HOSTS: [usize; 5] = [1, 2, 4, 8, 16];
@@ -46,8 +46,9 @@ pub struct Checked {
 
 impl Sweep {
     /// Checks each collective at each size with every algorithm, chosen or not, staged and zero-copy, and the first and last rank as root.
-    pub fn check(&mut self, machine: &Machine, hosts: usize, level: Option<PeerLevel>) -> Result<Checked, Error> {
-        let planner = Planner::new(machine, hosts, level)?;
+    pub fn check(&mut self, machine: &Machine, question: &Question) -> Result<Checked, Error> {
+        let (machine, hosts) = (machine.without(&question.without)?, question.hosts);
+        let planner = Planner::new(&machine, hosts, question.peer_level, &question.summed_in_switch)?;
         let (ranks, layout) = (planner.ranks(), planner.cluster.layout());
         let sized = COLLECTIVES.into_iter().flat_map(|collective| planner.calls(collective)).map(|(_, call)| call);
         let calls = sized.chain([Call::new(Collective::Barrier, 0, DataType::U8)]).flat_map(|call| {

@@ -143,6 +143,21 @@ fn gin_is_shown_where_the_library_would_use_it() {
 }
 
 #[test]
+fn sums_in_the_switch_are_shown_and_proved_where_they_are_asked_for_and_possible() {
+    for (model, hosts, is_able) in [("h100", 1, true), ("pod", 3, true), ("h100", 2, false), ("a100", 1, false)] {
+        let machine = Machine::model(model).unwrap();
+        let plain = Question { hosts, ..Question::about(model) };
+        let asked = Question { summed_in_switch: vec![Collective::AllReduce], ..plain.clone() };
+        let report = Report::new(machine.clone(), &asked).unwrap();
+        assert_eq!(largest(&report, Collective::AllReduce).algorithm == "nvls", is_able, "{hosts} of {model}");
+        assert_eq!(report.collectives[0].flows.is_empty(), hosts > 1);
+        let mut sweep = Sweep::default();
+        let [plain, asked] = [plain, asked].map(|question| sweep.check(&machine, &question).unwrap());
+        assert!(asked.defects.is_empty() && (asked.plans > plain.plans) == is_able, "{asked:?}");
+    }
+}
+
+#[test]
 fn no_model_uses_gin_by_default() {
     for (model, hosts) in Machine::models().iter().flat_map(|model| [1, 2, 8].map(|hosts| (model.name, hosts))) {
         let report = ask(model, hosts, &[]).unwrap();
@@ -219,7 +234,8 @@ fn questions_that_do_not_fit_are_refused() {
     assert!(
         ask("mi300x", 1, &[]).unwrap().to_svg(Drawn::Ring(7)).unwrap_err().to_string().contains("--ring takes 0 to 6")
     );
-    let too_many = Sweep::default().check(&Machine::model("h100").unwrap(), 512, None);
+    let too_many =
+        Sweep::default().check(&Machine::model("h100").unwrap(), &Question { hosts: 512, ..Question::about("") });
     assert!(too_many.unwrap_err().to_string().contains("at most 2048 ranks"));
 }
 
@@ -227,7 +243,8 @@ fn questions_that_do_not_fit_are_refused() {
 fn every_plan_of_every_model_is_proved() {
     let mut sweep = Sweep::default();
     for (model, hosts) in Machine::models().iter().flat_map(|model| SWEPT_HOSTS.map(|hosts| (model.name, hosts))) {
-        let checked = sweep.check(&Machine::model(model).unwrap(), hosts, None).unwrap();
+        let checked =
+            sweep.check(&Machine::model(model).unwrap(), &Question { hosts, ..Question::about(model) }).unwrap();
         assert!(checked.plans > 300 && checked.defects.is_empty(), "{model}: {checked:?}");
     }
 }

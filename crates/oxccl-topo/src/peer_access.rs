@@ -47,6 +47,15 @@ impl Machine {
         needed <= level.unwrap_or(if has_amd_cpus && self.gpus.len() <= 2 { PeerLevel::Sys } else { PeerLevel::Pxb })
     }
 
+    /// Whether one store can reach all of `gpus`, as it can behind the NVSwitches of Hopper and later.
+    pub fn has_multicast(&self, gpus: &[GpuId]) -> bool {
+        let is_able = |&gpu: &GpuId| {
+            let capability = self.gpus[gpu.0].arch.as_deref().and_then(|arch| arch.strip_prefix("sm")?.parse().ok());
+            capability >= Some(90u32) && self.hop(Node::Gpu(gpu), Node::GpuSwitch).is_some()
+        };
+        gpus.iter().all(is_able)
+    }
+
     /// The route of what `from` writes to the host memory beside `to`, and `to` reads there.
     pub fn host_path(&self, from: GpuId, to: GpuId) -> Path {
         self.path_through_cpus(Node::Gpu(from), Node::Gpu(to))

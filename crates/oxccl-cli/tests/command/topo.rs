@@ -18,6 +18,15 @@ fn this_machine_is_shown_without_a_file() {
 }
 
 #[test]
+fn this_machine_is_shown_with_the_topology_file_that_a_job_would_read() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let gpu = r#"<pci busid="00ab:10:00.0" class="0x030200"><gpu dev="0" rank="0" sm="90"/></pci>"#;
+    std::fs::write(&file, format!(r#"<system version="1"><cpu numaid="0">{gpu}</cpu></system>"#)).unwrap();
+    oxccl("topo").env("NCCL_TOPO_FILE", file.path()).finish().exited(0).printed("00ab:10:00.0");
+    oxccl("topo").env("NCCL_TOPO_FILE", "/no/such").finish().exited(0).complained("must be a file that can be read");
+}
+
+#[test]
 fn nccl_algo_chooses_unless_the_flag_does() {
     let of_broadcast = |report: &serde_json::Value| {
         let broadcast = report["collectives"].as_array().unwrap().iter().find(|it| it["name"] == "broadcast");

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use oxccl_bootstrap::{ControlPlane, Failure, FailureKind, LocalComm};
 use oxccl_gpu::Engine;
 use oxccl_gpu::driver::Device;
-use oxccl_plan::{Collective, HostLayout};
+use oxccl_plan::HostLayout;
 use oxccl_topo::{GpuId, GpuReport, Machine, PeerLevel};
 
 use crate::Config;
@@ -91,15 +91,12 @@ fn find_racks(
 }
 
 fn options(settings: &Settings, layout: &HostLayout, machine: Option<Described>) -> oxccl_gpu::Options {
-    let ((min_channels, max_channels), filter) = (settings.blocks(), network::filter(settings));
-    let summed_in_switch = [Collective::AllReduce, Collective::ReduceScatter]
-        .into_iter()
-        .filter(|&collective| settings.nvls == 1 || filter.names_nvls(collective));
+    let (min_channels, max_channels) = settings.blocks();
     oxccl_gpu::Options {
         min_channels,
         max_channels,
         peer_level: settings.peer_level(),
-        multicast: (settings.nvls != 0 && layout.hosts() == 1).then(|| summed_in_switch.collect()),
+        multicast: settings.summed_in_switch(&network::filter(settings)).filter(|_| layout.hosts() == 1),
         staging: oxccl_plan::net::Staging::of(layout),
         machine,
     }

@@ -6,6 +6,7 @@ use std::sync::LazyLock;
 use std::time::Duration;
 
 use oxccl_bootstrap::{IpFamily, JoinOptions};
+use oxccl_plan::{AlgorithmFilter, Collective};
 use oxccl_topo::PeerLevel;
 use oxccl_transport::verbs::{GidPreference, PortFilter, Subnet};
 use tracing::level_filters::LevelFilter;
@@ -175,6 +176,13 @@ impl Settings {
     pub fn gid_preference(&self) -> GidPreference {
         let (is_ipv6, is_version_1) = (self.gid_family == IpFamily::V6, self.roce_version == 1);
         GidPreference { is_ipv6, is_version_1, subnet: self.gid_subnet }
+    }
+
+    /// Unless multicast is turned off, the collectives whose sums NVSwitch may make.
+    pub fn summed_in_switch(&self, filter: &AlgorithmFilter) -> Option<Vec<Collective>> {
+        let is_asked_for = |&collective: &Collective| self.nvls == 1 || filter.names_nvls(collective);
+        (self.nvls != 0)
+            .then(|| [Collective::AllReduce, Collective::ReduceScatter].into_iter().filter(is_asked_for).collect())
     }
 
     /// How far apart GPUs may be and still map one another's memory, if the user has said.
