@@ -118,11 +118,11 @@ impl<'a> Planner<'a> {
             let rack = (ranks > gpus.len()).then(|| machine.rack(&gpus, ranks));
             let (model, members) = rack.as_ref().map_or((machine, &gpus), |(rack, members)| (rack, members));
             let placement = Placement::new(model, members.clone(), level);
-            let local = oxccl_gpu::local_gpus(placement, oxccl_plan::net::Staging::of(&layout), rack.is_some());
-            let (domain, placement) = (local.domain(), local.placement);
-            domains.push(domain);
             let has_multicast = layout.hosts() == 1 && ranks > 2 && model.has_multicast(members);
             let sums = if has_multicast && !placement.uses_host_memory() { summed_in_switch } else { &[] };
+            let local = oxccl_gpu::local_gpus(placement, oxccl_plan::net::Staging::of(&layout), rack.is_some(), sums);
+            let (domain, placement) = (local.domain(), local.placement);
+            domains.push(domain);
             largest = Some((limit_within(&placement, &domain), placement.links(sums.into()), placement.peers));
         }
         let (host_limit, links, peers) = largest.expect("there is a host");

@@ -113,9 +113,13 @@ fn a_gpu_uses_all_the_nics_beside_it() {
 #[test]
 fn one_host_has_the_plans_of_the_library() {
     let (machine, report) = (Machine::model("h100").unwrap(), ask("h100", 1, &[]).unwrap());
-    let domain =
-        oxccl_gpu::local_gpus(oxccl_plan::Placement::new(&machine, machine.gpu_ids(), None), Default::default(), false)
-            .domain();
+    let domain = oxccl_gpu::local_gpus(
+        oxccl_plan::Placement::new(&machine, machine.gpu_ids(), None),
+        Default::default(),
+        false,
+        &[],
+    )
+    .domain();
     for shown in &report.collectives[0].sizes {
         let plan = domain.plan(&Call::new(Collective::AllReduce, shown.size / 4, DataType::F32));
         assert_eq!((&shown.algorithm, shown.channels), (&plan.algorithm.to_string(), plan.channels));
@@ -144,7 +148,7 @@ fn gin_is_shown_where_the_library_would_use_it() {
 
 #[test]
 fn sums_in_the_switch_are_shown_and_proved_where_they_are_asked_for_and_possible() {
-    for (model, hosts, is_able) in [("h100", 1, true), ("pod", 3, true), ("h100", 2, false), ("a100", 1, false)] {
+    for (model, hosts, is_able) in [("h100", 1, true), ("pod", 18, true), ("h100", 2, false), ("a100", 1, false)] {
         let machine = Machine::model(model).unwrap();
         let plain = Question { hosts, ..Question::about(model) };
         let asked = Question { summed_in_switch: vec![Collective::AllReduce], ..plain.clone() };

@@ -110,8 +110,12 @@ impl<'a> Placement<'a> {
         is_mixed || self.has_distinct_gpus() && !is_even
     }
 
-    /// The blocks that a rank needs to fill its links with staged data.
-    pub fn blocks_for_links(&self) -> usize {
+    /// The blocks that a rank needs to fill its links with staged data, where the switch may make the given sums.
+    pub fn blocks_for_links(&self, summed_in_switch: &[Collective]) -> usize {
+        // The switch nearly halves an allreduce's traffic, which gains nothing while the blocks are the bound.
+        if summed_in_switch.contains(&Collective::AllReduce) {
+            return usize::MAX;
+        }
         let egress = self.machine.egress_bandwidth(self.gpus[0], &self.gpus);
         let has_links = self.gpus.len() > 1 && self.has_distinct_gpus();
         if has_links { (STAGED_TRAFFIC * egress / BLOCK_BANDWIDTH).ceil() as usize } else { 0 }

@@ -101,9 +101,11 @@ impl Engine {
         let machine = options.machine.as_ref().filter(|_| rank == 0);
         let level = offers.iter().filter_map(|offer| offer.peer_level).min();
         let placement = machine.map(|(machine, gpus)| Placement::new(machine, gpus.clone(), level));
+        let wanted_sums = wanted_multicast(&offers);
+        let sums = wanted_sums.as_deref().unwrap_or_default();
         let allowed = placement
             .as_ref()
-            .map(|placement| (placement.peers.clone(), placement.is_uneven(), placement.blocks_for_links()));
+            .map(|placement| (placement.peers.clone(), placement.is_uneven(), placement.blocks_for_links(sums)));
         let (allowed, is_uneven, for_links): (Vec<RankSet>, _, usize) =
             local.broadcast("choose links", allowed.as_ref())?;
         let mut peers = links::agree(local, "reach peers", reachable(&**device, &offers, allowed[rank])?)?;
@@ -136,7 +138,7 @@ impl Engine {
             Ok(mapped) => mapped,
             Err(reason) => return Ok(Err(reason)),
         };
-        let mut summed_in_switch = wanted_multicast(&offers).filter(|_| most_sharers == 1);
+        let mut summed_in_switch = wanted_sums.filter(|_| most_sharers == 1);
         let multicast_offset = match &summed_in_switch {
             Some(collectives) => linker.add_multicast(&mut heaps, &geometry, !collectives.is_empty())?,
             None => 0,
