@@ -91,7 +91,7 @@ pub fn program(path: &Path, device: &str) -> Command {
     }
     // Another libnccl.so.2 on this path would win over the program's own.
     command.env_remove("LD_LIBRARY_PATH").env("NCCL_CONF_FILE", "/dev/null");
-    command.env("OXCCL_DEVICE", device).env("OXCCL_CACHE_DIR", env!("CARGO_TARGET_TMPDIR"));
+    command.env("OXCCL_DEVICE", device);
     command
 }
 

@@ -15,7 +15,8 @@ pub fn soak_runs() -> Option<u64> {
 
 pub fn jobs() -> Vec<Job> {
     let soak = soak_runs();
-    let without_gpu = (0..soak.unwrap_or(36)).map(|run| (run, [Target::Cpu, HOST][run as usize % 2]));
+    // Eighteen runs have each fault once on each target with each number of ranks.
+    let without_gpu = (0..soak.unwrap_or(18)).map(|run| (run, [Target::Cpu, HOST][run as usize % 2]));
     let on_gpu = (0..soak.unwrap_or(6)).map(|run| (run, Target::Cuda));
     let job = |(run, target): (u64, Target)| {
         let job = |name: &str, scenario| {
@@ -102,7 +103,9 @@ pub fn pause() {
 
 pub fn stop(setup: &Setup) {
     let rank = setup.join();
-    with_victim(setup, pause, || work(setup, &rank, 20, |_, _| {})).1.unwrap();
+    // The calls must outlast the victim's delay, which takes few of the test driver's.
+    let calls = if matches!(setup.job.target, Target::Host { .. }) { 8 } else { 20 };
+    with_victim(setup, pause, || work(setup, &rank, calls, |_, _| {})).1.unwrap();
 }
 
 fn mismatch(setup: &Setup) {

@@ -358,5 +358,8 @@ pub fn main(jobs: Vec<Job>) {
         let is_ignored = job.is_ignored || job.lacks_hardware();
         Trial::test(job.title(), move || job.run()).with_ignored_flag(is_ignored)
     };
-    libtest_mimic::run(&Arguments::from_args(), jobs.into_iter().map(trial).collect()).exit();
+    // Jobs spend much of their time waiting, so one more than there are cores keeps those busy.
+    let mut arguments = Arguments::from_args();
+    arguments.test_threads.get_or_insert(std::thread::available_parallelism().map_or(1, usize::from) + 1);
+    libtest_mimic::run(&arguments, jobs.into_iter().map(trial).collect()).exit();
 }

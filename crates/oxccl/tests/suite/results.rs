@@ -62,9 +62,10 @@ pub fn most_bytes(setup: &Setup) -> usize {
     }
 }
 
-/// A third of the rounds, where a job is only repeated with wider waves, on other links or across hosts.
+/// A third of the rounds, where a job is only repeated with wider waves, on other links or across hosts, or where
+/// its one rank only copies.
 fn rounds(setup: &Setup, all: usize) -> usize {
-    let is_repeated = !setup.job.hosts.is_empty() || setup.machine.is_some();
+    let is_repeated = !setup.job.hosts.is_empty() || setup.machine.is_some() || setup.job.ranks == 1;
     if is_repeated || matches!(setup.job.target, Target::Host { wave: 64, .. }) && setup.job.ranks < 8 {
         all / 3
     } else {
