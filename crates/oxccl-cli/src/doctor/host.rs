@@ -14,8 +14,9 @@ use crate::output;
 /// The usual default. Ranks that are threads hold several each, and more during set-up.
 const ENOUGH_DESCRIPTORS: u64 = 1024;
 const DESCRIBE_THE_HOST: &str = "NCCL_TOPO_FILE can describe the host";
-/// What is read from the environment alone.
-const OTHER_VARIABLES: [&str; 4] = ["NCCL_CONF_FILE", "OXCCL_RANK", "OXCCL_RANKS", "OXCCL_JOB"];
+/// What is read from the environment alone, and what build systems and NVIDIA's images set to describe an install.
+const OTHER_VARIABLES: [&str; 7] =
+    ["NCCL_CONF_FILE", "OXCCL_RANK", "OXCCL_RANKS", "OXCCL_JOB", "NCCL_HOME", "NCCL_ROOT", "NCCL_VERSION"];
 
 pub fn findings(warnings: &mut Vec<String>) -> Vec<Finding> {
     let file = Settings::get().ok().and_then(|settings| settings.topology_file.as_deref());
