@@ -58,7 +58,9 @@ class ExpertParallel(nn.Module):
     def forward(self, states: Tensor) -> Tensor:
         experts, comm, tokens = self.experts, self.experts.comm, states.flatten(0, 1)
         own = tokens[comm.rank :: comm.size]
-        _, weights, ids = self.router(own)
+        # Releases of Transformers differ in the order of what the router itself returns.
+        logits, ids = nn.functional.linear(own, self.router.weight).float().topk(experts.top_k)
+        weights = logits.softmax(-1)
         got = experts.dispatch(own, ids)
         results = torch.empty_like(got.rows)
         for expert, count in enumerate(got.counts.tolist()):

@@ -44,7 +44,8 @@ typedef enum {
   oxcclTokensFp8 = 3
 } oxcclTokenFormat_t;
 
-/* Only the half of the call that waits for no peer; oxcclExpertReceive must be the buffer's next call. */
+/* Only the half of the call that waits for no peer; oxcclExpertReceive must be the buffer's next call, and may
+ * still read the call's arrays. */
 #define OXCCL_SEND_ONLY 1
 /* Each matrix of a dispatch's output scales is column-major. */
 #define OXCCL_SCALES_BY_COLUMN 2
