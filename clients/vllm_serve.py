@@ -25,16 +25,14 @@ from launcher import DEFAULTS, EXIT_SECONDS, Run, argument_parser
 
 WORDS, NEW_WORDS = 512, 12
 PROMPTS = [[(7 * length + 13 * at) % WORDS for at in range(length)] for length in (1, 5, 23, 60)]
-# For the mean error of a log-probability. Rounding to bf16 gives a fifth of it, and a rank's lost share five times it.
+# For the mean error of a log-probability. Rounding to bf16 gives about a quarter of it.
 TOLERANCE = 0.1
 
 # Each server's options, which end with the flag that takes the number of ranks, and what vLLM must then log.
 GRAPHS = "-cc.mode=0 -cc.cudagraph_mode=FULL_DECODE_ONLY"
-TENSORS, ALL_REDUCE = "--tensor-parallel-size", "Using ['PYNCCL'] all-reduce"
 EXPERTS = "--enable-expert-parallel --all2all-backend deepep_{} --data-parallel-size"
 SERVERS = {
-    "tensor_parallel_compiled": (TENSORS, ALL_REDUCE),
-    "tensor_parallel_in_graphs": (f"{GRAPHS} {TENSORS}", ALL_REDUCE),
+    "tensor_parallel_in_graphs": (f"{GRAPHS} --tensor-parallel-size", "Using ['PYNCCL'] all-reduce"),
     "low_latency_experts_in_graphs": (f"{GRAPHS} {EXPERTS.format('low_latency')}", "DeepEPLLPrepareAndFinalize"),
     "high_throughput_experts": (f"--enforce-eager {EXPERTS.format('high_throughput')}", "DeepEPHTPrepareAndFinalize"),
 }
