@@ -30,7 +30,7 @@ class Combine : ExpertBlock {
   OXCCL_INLINE u64 output_row(u32 token) const { return args_.output + u64(token) * args_.row_bytes; }
   OXCCL_INLINE u32 id_slots() const { return args_.block_tokens * args_.top_k; }
 
-  // Rows for this rank are then read where they are. Between two halves, the caller may have reused that memory.
+  // Rows for this rank are then read where they are. Between two halves, DeepEP's callers may reuse that memory.
   OXCCL_INLINE bool is_whole() const { return args_.sends && args_.receives; }
 
   // Offsets in a window.
