@@ -41,6 +41,7 @@ _NAMES = {
     "reduce_scatter_single": "_reduce_scatter_base",
     "gather_single": "gather",
     "all_to_all_single": "all_to_all",
+    "barrier": "all_reduce_barrier",
 }
 
 
@@ -221,7 +222,10 @@ def _with_lists_joined(
     """The analysis expects one tensor for a list, and the same sizes on all ranks."""
     whole = [[sum(part.numel() for part in parts)]]
     if len({part.shape for part in parts}) > 1:
-        return f"{name}_v", dict.fromkeys(sizes, whole)
+        from torch.distributed.flight_recorder.components.types import COLLECTIVES
+
+        # PyTorch 2.11 knows no other call with uneven parts.
+        return f"{name}_v" if f"{name}_v" in COLLECTIVES else "all_to_all", dict.fromkeys(sizes, whole)
     return name, {**sizes, "output" if name == "all_gather" else "input": whole}
 
 
