@@ -28,7 +28,8 @@ pub trait Gpu: Send + Sync {
     fn pin(&self, bytes: usize) -> Result<Pinned, Failure>;
     /// A new stream, for work that running kernels wait for.
     fn stream(&self) -> Result<Box<dyn CopyStream>, Failure>;
-    /// One that also goes on while the program waits in the driver, if that takes another. It costs much GPU memory.
+    /// One that also goes on while the program waits in the driver, if that takes another. It costs much GPU memory,
+    /// and serves only windows that [belong to no context](crate::Region::in_context).
     fn stream_apart(&self) -> Result<Option<Box<dyn CopyStream>>, Failure> {
         Ok(None)
     }

@@ -15,6 +15,7 @@ use crate::staging::Staging;
 pub struct Region {
     own: Span,
     on_gpu: bool,
+    pub(crate) is_in_context: bool,
     /// The parts of the ranks of the LSA team, if they are mapped.
     parts: Vec<Span>,
     /// The value of each word on the GPU that only this proxy writes, by its offset.
@@ -31,12 +32,17 @@ impl Region {
     /// # Safety
     /// The memory must be valid for as long as the proxy has the region.
     pub unsafe fn window(own: Span, on_gpu: bool, parts: Vec<Span>) -> Self {
-        Self { own, on_gpu, parts, totals: BTreeMap::new(), registration: None, keep: None }
+        Self { own, on_gpu, is_in_context: false, parts, totals: BTreeMap::new(), registration: None, keep: None }
     }
 
     /// A window that the proxy's transport has taken.
     pub fn with_registration(self, registration: Option<Registration>) -> Self {
         Self { registration, ..self }
+    }
+
+    /// Says whether a window on the GPU belongs to the program's context, as memory from `cudaMalloc` does.
+    pub fn in_context(self, is_in_context: bool) -> Self {
+        Self { is_in_context, ..self }
     }
 
     /// Memory that is registered with the proxy's transport, and stays until the proxy stops.
@@ -47,6 +53,7 @@ impl Region {
         Self {
             own,
             on_gpu,
+            is_in_context: false,
             parts: Vec::new(),
             totals: BTreeMap::new(),
             registration: Some(registration),

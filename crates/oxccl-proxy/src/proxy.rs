@@ -78,7 +78,11 @@ impl Proxy {
 
     /// From now on, puts can name it by this key.
     pub fn add_region(&self, key: u64, region: Region) {
-        self.port().worker.memory.regions.insert(key, region);
+        let worker = &mut *self.port().worker;
+        if let Some(Err(failure)) = region.is_in_context.then(|| worker.memory.staging().move_back()) {
+            worker.setup.control_block.fail(failure);
+        }
+        worker.memory.regions.insert(key, region);
     }
 
     /// Whether its transport has been trusted with a region on the GPU.
@@ -144,7 +148,7 @@ impl Proxy {
     /// From now on, kernels may wait for staged data and signals, so no driver call of the program's may hold those up.
     ///
     /// # Safety
-    /// As for [`Self::rehearse`].
+    /// As for [`Self::rehearse`], which comes first.
     pub unsafe fn stage_for_kernels(&self, scratch: u64) -> Result<(), Failure> {
         let mut port = self.port();
         let staging = port.worker.memory.staging();

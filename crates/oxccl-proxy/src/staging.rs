@@ -25,7 +25,9 @@ const WORD_AT: u64 = COUNT_AT + 128;
 pub struct Staging {
     /// Made when it is first needed, since streams that share a connection to the GPU hold each other up.
     stream: Option<Box<dyn CopyStream>>,
-    is_apart: bool,
+    /// The one that it has left for a stream apart, and whether it may still do that.
+    left: Option<Box<dyn CopyStream>>,
+    may_move: bool,
     pub gpu: Arc<dyn Gpu>,
     pages: Pinned,
     pub outgoing: Vec<u64>,
@@ -46,7 +48,8 @@ impl Staging {
         let (outgoing, incoming, uploading) = (slots(0), slots(SLOTS), VecDeque::new());
         let staging = Self {
             stream: None,
-            is_apart: false,
+            left: None,
+            may_move: true,
             gpu,
             pages,
             outgoing,
@@ -72,11 +75,17 @@ impl Staging {
 
     /// Goes on in a [stream apart](Gpu::stream_apart), and says whether that is a change.
     pub fn move_apart(&mut self) -> Result<bool, Failure> {
-        let is_first = !std::mem::replace(&mut self.is_apart, true);
-        let Some(stream) = is_first.then(|| self.gpu.stream_apart()).transpose()?.flatten() else { return Ok(false) };
+        let may_move = std::mem::take(&mut self.may_move);
+        let Some(stream) = may_move.then(|| self.gpu.stream_apart()).transpose()?.flatten() else { return Ok(false) };
         self.drain()?;
-        self.stream = Some(stream);
+        self.left = self.stream.replace(stream);
         Ok(true)
+    }
+
+    /// Keeps to an ordinary stream for good.
+    pub fn move_back(&mut self) -> Result<(), Failure> {
+        self.may_move = false;
+        self.left.take().map_or(Ok(()), |stream| self.stream.replace(stream).map_or(Ok(()), |mut apart| apart.drain()))
     }
 
     pub fn drain(&mut self) -> Result<(), Failure> {

@@ -130,9 +130,12 @@ impl Access {
         let span = |&Span { address, bytes }| oxccl_proxy::Span { address, bytes };
         let parts = self.lsa_parts(window).unwrap_or_default().iter().map(span).collect();
         let (key, own) = (window.id.key(), span(&window.own));
-        let registration = port::register_window(proxy, key, own, device.filter(|_| window.on_gpu));
+        let gpu = device.filter(|_| window.on_gpu);
         // SAFETY: whoever registers memory keeps it until the window is withdrawn, or the proxy has stopped.
-        proxy.add_region(key, unsafe { Region::window(own, window.on_gpu, parts) }.with_registration(registration));
+        let region = unsafe { Region::window(own, window.on_gpu, parts) }
+            .with_registration(port::register_window(proxy, key, own, gpu))
+            .in_context(gpu.is_some_and(|gpu| port::mapping_around(&**gpu, own).is_none()));
+        proxy.add_region(key, region);
     }
 
     /// With all ranks of `local`: makes a new window known to kernels and to the proxy.

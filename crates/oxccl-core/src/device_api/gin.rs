@@ -81,10 +81,10 @@ pub fn connect(
         let scratch = comm.resources + plan.scratch as u64;
         // SAFETY: the resources have that room.
         unsafe {
+            proxy.rehearse(scratch)?;
             if needs_connections || plan.nvidia.is_some() {
                 proxy.stage_for_kernels(scratch)?;
             }
-            proxy.rehearse(scratch)?;
         }
         expected = Some(proxy.handle().expect_kernels());
     }

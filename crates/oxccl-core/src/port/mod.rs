@@ -100,11 +100,17 @@ pub fn register_window(proxy: &Proxy, key: u64, span: Span, gpu: Option<&Arc<dyn
     registered.inspect_err(|error| tracing::info!("a window's data between hosts is staged: {error}")).ok()
 }
 
+/// The start and length of the mapping of physical memory that `span` starts in.
+pub fn mapping_around(gpu: &dyn Device, span: Span) -> Option<(u64, usize)> {
+    let backing = gpu.find_physical(span.address as u64).ok()??;
+    // SAFETY: the handle is new.
+    unsafe { gpu.release(backing.physical) }.ok().map(|()| (backing.start, backing.len))
+}
+
 /// A dma-buf of the mapping that holds all of `span`, and its offset there.
 fn dma_buf_around(gpu: &dyn Device, span: Span) -> Option<(OwnedFd, u64)> {
-    let backing = gpu.find_physical(span.address as u64).ok()??;
-    // SAFETY: the handle is new, and the mapping lasts as long as the window in it.
-    let file = unsafe { gpu.release(backing.physical).and_then(|()| gpu.export_dma_buf(backing.start, backing.len)) };
-    let offset = span.address as u64 - backing.start;
-    file.ok().filter(|_| offset as usize + span.bytes <= backing.len).map(|file| (file, offset))
+    let (start, len) = mapping_around(gpu, span)?;
+    // SAFETY: the mapping lasts as long as the window in it.
+    let (file, offset) = (unsafe { gpu.export_dma_buf(start, len) }, span.address as u64 - start);
+    file.ok().filter(|_| offset as usize + span.bytes <= len).map(|file| (file, offset))
 }

@@ -139,7 +139,8 @@ impl Device for CudaDevice {
             let context = Context::for_copies(&installation.functions, device)?;
             Ok(Arc::new(Self::in_context(context, device, self.info.ordinal, installation)?) as _)
         };
-        self.apart.get_or_init(open).clone().map(Some)
+        // The driver copies all other memory in the context that has allocated it.
+        self.info.shares_memory.then(|| self.apart.get_or_init(open).clone()).transpose()
     }
 
     fn multicast(&self) -> Result<Option<&dyn Multicast>> {
