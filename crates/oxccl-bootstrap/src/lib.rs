@@ -11,7 +11,7 @@
 //! - **The kernel reports deaths**, through a robust mutex that each rank's watcher thread holds. There is no
 //!   heartbeat, so a slow or stopped rank is never taken for dead.
 //!
-//! A job on several hosts has a local communicator on each, and a [`ControlPlane`] of all its ranks; [`join`] makes
+//! A job on several hosts has a local communicator on each, and a [`ControlPlane`] of all its ranks; [`join()`] makes
 //! both. A local communicator numbers its ranks from zero, but a [`Failure`] always names ranks by their numbers in the
 //! whole job.
 

@@ -17,7 +17,7 @@ pub(crate) const LINGER: Duration = Duration::from_millis(500);
 
 type Warn = fn(&str);
 
-/// How to [join](crate::join).
+/// How to [join](crate::join()).
 #[derive(Clone, Debug)]
 pub struct JoinOptions {
     /// Shown by [`crate::status`]. Rank 0's counts, cut to 256 bytes.
@@ -40,7 +40,7 @@ pub struct JoinOptions {
     pub timeout: Duration,
     /// After so long a wait for them, the function is given one warning.
     pub warning: Option<(Duration, Warn)>,
-    /// Set it to end set-up with [`FailureKind::Aborted`](crate::FailureKind::Aborted), for all that have arrived.
+    /// Set it to end set-up with [`FailureKind::Aborted`], for all that have arrived.
     pub cancel: Arc<AtomicBool>,
 }
 

@@ -93,7 +93,7 @@ impl Communicator {
     }
 
     /// Every rank of a new communicator, one on each of `devices`. One thread drives them all inside a
-    /// [`group`](crate::group).
+    /// [`group`](crate::group()).
     pub fn new_all(devices: &[Device], config: &Config) -> Result<Vec<Self>> {
         let id = UniqueId::local()?;
         let start = |(rank, &device)| Self::start_new(&id, rank, devices.len(), config.clone().device(device));

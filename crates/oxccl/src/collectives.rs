@@ -9,7 +9,7 @@ use crate::modes::{Issue, Work};
 use crate::{Buffer, BufferMut, CallOptions, Communicator, Element, F8E4M3, OnStream, Reduction, Result, WithOptions};
 
 /// The calls of a communicator, with NCCL's semantics. Buffers are borrowed for `'a`, which in a
-/// [`group`](crate::group) is the whole group.
+/// [`group`](crate::group()) is the whole group.
 ///
 /// In one call, the buffers are all in host memory or all on the GPU, and the same holds on every rank. Where a buffer
 /// matters on the root alone, the other ranks may pass an empty one.
@@ -277,7 +277,7 @@ pub trait Collectives<'a>: Issue<'a> {
     }
 
     /// Sends to `peer`, which receives as many bytes. It may wait for that, so an exchange needs a
-    /// [`group`](crate::group).
+    /// [`group`](crate::group()).
     fn send<T: Element>(&self, input: &'a (impl Buffer<T> + ?Sized), peer: usize) -> Result<()> {
         self.issue(|loans| Ok(transfer::<T>(Collective::Send, input.lend(loans), peer)))
     }

@@ -17,7 +17,7 @@
 //! | a [`Communicator`] | returns when it is complete |
 //! | [`Communicator::on`] | is enqueued in a CUDA stream |
 //! | [`Communicator::start`] | runs on a background thread that owns the buffers meanwhile |
-//! | [`group`] | makes progress together with the others of its group |
+//! | [`group()`] | makes progress together with the others of its group |
 //!
 //! Any other GPU memory and stream, such as HIP's, come in as a [`RawDeviceSlice`] and a [`RawStream`].
 //!

@@ -43,7 +43,7 @@ pub(crate) fn is_detour(failure: &Failure) -> bool {
 }
 
 impl LocalComm {
-    /// As [`join`](crate::join), for ranks that must all be on one host.
+    /// As [`join`](crate::join()), for ranks that must all be on one host.
     pub fn join(id: &UniqueId, rank: usize, size: usize, options: JoinOptions) -> Result<LocalComm, Failure> {
         SetUp::new(rank, size, MAX_RANKS, &options)?.comm(id)
     }

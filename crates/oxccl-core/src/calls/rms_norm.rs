@@ -139,7 +139,7 @@ impl Epilogue {
 /// Runs the norms on host memory, whose allreduces have succeeded.
 ///
 /// # Safety
-/// As for [`all_reduce_rms_norm`].
+/// As for [`submit`](crate::raw::submit).
 pub(super) unsafe fn finish(epilogues: &[Epilogue]) {
     for epilogue in epilogues.iter().filter(|epilogue| epilogue.stream.is_none()) {
         // SAFETY: the buffers are checked, and the caller vouches for them.

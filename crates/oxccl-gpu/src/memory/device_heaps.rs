@@ -61,7 +61,7 @@ impl DeviceHeaps {
         })
     }
 
-    /// A reserved address; see [`MappingApi::locate`].
+    /// A reserved address; see `MappingApi::locate`.
     pub fn start(&self) -> Address {
         self.range.start
     }

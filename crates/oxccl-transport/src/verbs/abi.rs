@@ -1,4 +1,4 @@
-//! The structures and constants of `verbs.h` that are used here. A test compiles [`FACTS`] against the real header.
+//! The structures and constants of `verbs.h` that are used here. A test compiles `FACTS` against the real header.
 
 use std::ffi::{c_char, c_int, c_void};
 
