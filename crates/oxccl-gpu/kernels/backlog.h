@@ -26,7 +26,8 @@ OXCCL_COLD bool serve_transfers(bool is_new_wait) {
     } else if (is_new_wait) {
       restart_waits(local.queues);
     }
-    if (!step_transfers(group_comm, local.queues, ok) || __syncthreads_or(!ok)) return false;
+    const Matching matching = group().collective_blocks ? kWithCollective : kWithoutCollective;
+    if (!step_transfers(group_comm, local.queues, matching, ok) || __syncthreads_or(!ok)) return false;
     has_local = __syncthreads_or(has_work(local.queues));
   }
   if constexpr (kMaySpanHosts) {

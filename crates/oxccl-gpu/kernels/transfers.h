@@ -88,15 +88,22 @@ struct QueueState {
 
 __shared__ QueueState queue_states[2 * kMaxRanks];
 
+// An all-to-all-v marks the messages that it sends before it has seen its peers' headers. A launch without a collective
+// leaves those where they are, so that a receive which is out of order never takes one.
+enum Matching : u32 { kWithoutCollective, kAheadOfHeaders, kWithCollective };
+constexpr u64 kAheadMark = 1ull << 63;
+
 // One thread's work: the transfers, in order, in one direction between this rank and one peer.
 class Queue : QueueState {
   const KernelComm* comm_;
+  Matching matching_;
 
  public:
-  explicit OXCCL_INLINE Queue(const KernelComm& comm) : QueueState(queue_states[queue_of_thread()]), comm_(&comm) {}
+  OXCCL_INLINE Queue(const KernelComm& comm, Matching matching)
+      : QueueState(queue_states[queue_of_thread()]), comm_(&comm), matching_(matching) {}
 
   OXCCL_INLINE Queue(const KernelComm& comm, const Transfer* transfers, u32 count)
-      : QueueState{transfers}, comm_(&comm) {
+      : QueueState{transfers}, comm_(&comm), matching_() {
     unfinished_ = count;
     open_transfer();
     if (is_done()) return;
@@ -177,7 +184,7 @@ class Queue : QueueState {
   OXCCL_INLINE void send_header(u64 address_to_pull) const {
     u64 at = header(p2p_area(peer(), comm_->rank));
     send_packet(at, call_, flag_of(messages_));
-    send_packet(at + 16, address_to_pull, flag_of(messages_));
+    send_packet(at + 16, address_to_pull | (matching_ == kAheadOfHeaders ? kAheadMark : 0), flag_of(messages_));
   }
 
   // Zero if the peer does not map the send's buffer, or not yet.
@@ -212,7 +219,8 @@ class Queue : QueueState {
   OXCCL_INLINE bool prepare_receive(Move& move) {
     u64 own_area = p2p_area(comm_->rank, peer());
     Pack sent = load_halves_relaxed(header(own_area)), address = load_halves_relaxed(header(own_area) + 16);
-    if (!has_arrived(sent, move.flag) || !has_arrived(address, move.flag)) {
+    const bool is_for_collective = unit_of(address) & kAheadMark && matching_ == kWithoutCollective;
+    if (!has_arrived(sent, move.flag) || !has_arrived(address, move.flag) || is_for_collective) {
       return spin_.again(*comm_, call_, peer(), kMessage);
     }
     if (!fits(unit_of(sent), call_)) {
@@ -220,8 +228,9 @@ class Queue : QueueState {
       return false;
     }
     if (!uses_ll_) fence_acquire();
-    is_pulling_ = unit_of(address) != 0;
-    move.copy = {is_pulling_ ? unit_of(address) : slot(own_area), address_, is_pulling_ ? bytes_ : chunk_bytes()};
+    const u64 pulled = unit_of(address) & ~kAheadMark;
+    is_pulling_ = pulled != 0;
+    move.copy = {is_pulling_ ? pulled : slot(own_area), address_, is_pulling_ ? bytes_ : chunk_bytes()};
     move.motion = uses_ll_ ? kReceivePackets : kPlainCopy;
     move.passage = is_pulling_ ? kDirect : kOutOfStaging;
     return true;
@@ -319,11 +328,11 @@ OXCCL_INLINE void restart_waits(u32 count) {
 
 // By the whole block: one move of every queue that is ready. False if the block has failed. `ok` turns false for a
 // thread that fails last of all, and the caller must put a barrier before the next step.
-OXCCL_INLINE bool step_transfers(const KernelComm& comm, u32 count, bool& ok) {
+OXCCL_INLINE bool step_transfers(const KernelComm& comm, u32 count, Matching matching, bool& ok) {
   const u32 own = queue_of_thread();
   if (own < count) {
     moves[own].motion = kIdle;
-    Queue queue(comm);
+    Queue queue(comm, matching);
     ok = ok && queue.prepare(moves[own]);
     queue.save();
     count_tiles(own);
@@ -333,7 +342,7 @@ OXCCL_INLINE bool step_transfers(const KernelComm& comm, u32 count, bool& ok) {
   if (__syncthreads_or(!ok) || __syncthreads_or(!carry_out<true>(comm, count, has_moved))) return false;
   if (has_moved) restart_waits(count);
   if (own < count && moves[own].motion != kIdle) {
-    Queue queue(comm);
+    Queue queue(comm, matching);
     ok = queue.complete(moves[own]);
     queue.save();
   }
@@ -351,7 +360,8 @@ OXCCL_INLINE void run_transfers(const TransferGroup& group, const u8* starts, co
   if (has_headers) channel.send_headers<kFingerprint + 1>(ok);
 
   for (bool is_first = true;; is_first = false) {
-    if (!step_transfers(comm, group.queues, ok)) return abandon(comm, transfers, starts[group.queues]);
+    const Matching matching = !group.fingerprint ? kWithoutCollective : is_first ? kAheadOfHeaders : kWithCollective;
+    if (!step_transfers(comm, group.queues, matching, ok)) return abandon(comm, transfers, starts[group.queues]);
     if (has_headers && is_first) ok = ok && channel.receive_headers<kFingerprint + 1>();
     if (!__syncthreads_or(!ok || has_work(group.queues))) break;
   }

@@ -6,9 +6,9 @@ use std::time::{Duration, Instant};
 
 use oxccl::Communicator;
 use oxccl::ErrorKind::{InvalidUsage, Timeout};
-use oxccl_core::raw::{Batch, Call, Collective, DataType, OneSided, Request};
+use oxccl_core::raw::{Batch, Call, Collective, DataType, OneSided, Request, Segments};
 
-use crate::harness::{EVERYWHERE, Ending, Job, Target};
+use crate::harness::{EVERYWHERE, Ending, GPUS, Job, Target};
 use crate::one_sided::issue;
 use crate::rank::{Rank, Setup, assert_fails};
 
@@ -29,6 +29,10 @@ pub fn jobs() -> Vec<Job> {
     }
     add("of_steps", Target::Cpu, of_steps, |job| job);
     add("of_shrinks", Target::Cpu, of_shrinks, |job| job);
+    for target in GPUS {
+        let job = Job::new("deadlocks::of_an_all_to_all_v_and_a_receive", target, 2, of_an_all_to_all_v_and_a_receive);
+        jobs.push(job.with("OXCCL_TIMEOUT", "3"));
+    }
     jobs
 }
 
@@ -78,6 +82,23 @@ fn of_calls(setup: &Setup) {
         let error = assert_fails(outcome, InvalidUsage, &["deadlock on communicator \"test\"", phrases[0], phrases[1]]);
         assert!(error.ranks() == [0, 1, 2] || case == 0 && error.ranks() == [0, 2], "{error}");
     });
+}
+
+/// The receive would fit the first message of the all-to-all-v, which is sent ahead of the headers.
+fn of_an_all_to_all_v_and_a_receive(setup: &Setup) {
+    let rank = setup.join();
+    let [input, output] = [(); 2].map(|()| rank.reserve(16, false));
+    let sides = [input, output].map(|start| Segments { start, counts: &[8, 8], offsets: &[0, 8] });
+    let outcome = if rank.rank == 0 {
+        let push = |batch: &mut Batch| batch.push_all_to_all_v(&rank.comm, DataType::U8, sides, rank.stream);
+        // SAFETY: the buffers outlive the call.
+        rank.finish(unsafe { Batch::with_spare(push) })
+    } else {
+        rank.run(message(Collective::Recv, 0, 8), output, output)
+    };
+    let error = outcome.unwrap_err();
+    assert!(matches!(error.kind(), InvalidUsage | Timeout), "{error}");
+    setup.meet("failed");
 }
 
 /// Both circles have had traffic, so that a credit or a signal could be on its way.
