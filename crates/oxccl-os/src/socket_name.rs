@@ -22,6 +22,7 @@ static USES_FILES: AtomicBool = AtomicBool::new(false);
 /// Makes all later names files in `/tmp`, and removes those that ended processes have left there.
 pub fn use_files() {
     USES_FILES.store(true, Relaxed);
+    let _turn = lock_folder();
     for entry in fs::read_dir(FOLDER).into_iter().flatten().flatten() {
         let is_stale = |file: fs::Metadata| {
             file.file_type().is_socket() && file.modified().is_ok_and(|it| it.elapsed().unwrap_or_default() > STALE_AGE)
@@ -31,6 +32,11 @@ pub fn use_files() {
             let _ = fs::remove_file(entry.path());
         }
     }
+}
+
+/// Keeps another process from binding a name between the test that its file is stale and the file's removal.
+fn lock_folder() -> Option<fs::File> {
+    fs::File::open(FOLDER).ok().filter(|folder| folder.lock().is_ok())
 }
 
 /// On one kernel, it is the same for the processes that share their names.
@@ -67,6 +73,7 @@ impl Named {
     /// `None` if the name is taken.
     pub fn bind(kind: SocketType, name: &str) -> io::Result<Option<Self>> {
         let ((socket, address), file) = (new_socket(kind, name)?, file_of(name));
+        let _turn = file.as_ref().and_then(|_| lock_folder());
         let mut outcome = net::bind(&socket, &address);
         if outcome == Err(Errno::ADDRINUSE)
             && file.as_ref().is_some_and(|it| is_free(name) && fs::remove_file(it).is_ok())
