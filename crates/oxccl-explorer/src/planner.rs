@@ -1,6 +1,6 @@
 //! Asks the library's selector about each collective and size.
 
-use oxccl_plan::cluster::{Cluster, GinBackEnd, GinMeans, HostCosts, Limit, NetworkCosts, ProgramPlan};
+use oxccl_plan::cluster::{Cluster, GinBackEnd, GinResources, HostCosts, Limit, NetworkCosts, ProgramPlan};
 use oxccl_plan::program::Recipe;
 use oxccl_plan::{
     Algorithm, AlgorithmFilter, Call, Collective, DataType, Domain, Estimate, HostLayout, MAX_HOST_RANKS,
@@ -143,7 +143,7 @@ impl<'a> Planner<'a> {
         let selector = Selector::new(self.cluster.clone(), filter.clone()).with_links(self.links.clone());
         let nic_byte =
             if back_end == GinBackEnd::Gda { self.network.as_ref().map(|(costs, _)| costs.byte) } else { Some(0.0) };
-        nic_byte.map(|nic_byte| selector.with_gin(GinMeans { back_end, nic_byte })).unwrap_or(selector)
+        nic_byte.map(|nic_byte| selector.with_gin(GinResources { back_end, nic_byte })).unwrap_or(selector)
     }
 
     pub fn ranks(&self) -> usize {

@@ -22,10 +22,8 @@ pub const MOST_STRIPES: usize = 4;
 pub const STRIPE_BYTES: usize = 128 << 10;
 /// The cells of a peer's ring, and the most that one message takes. A credit is returned for every so many.
 pub const RING_CELLS: usize = 64;
-#[allow(missing_docs)]
+/// A message that needs more cells than this goes only once its receive has started.
 pub const EAGER_CELLS: usize = 16;
-/// No longer message goes before its receive has started.
-pub const MOST_EAGER_BYTES: usize = EAGER_CELLS * MOST_CELL_BYTES;
 /// The bytes of one pool, and of its largest slot. Each peer has two slots in it.
 pub const POOL_BYTES: usize = 1 << 20;
 #[allow(missing_docs)]

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::cluster::{Cluster, GIN_COLLECTIVES, GIN_RANKS, GinBackEnd, GinMeans, Limit, ProgramPlan};
+use crate::cluster::{Cluster, GIN_COLLECTIVES, GIN_RANKS, GinBackEnd, GinResources, Limit, ProgramPlan};
 use crate::program::Recipe;
 use crate::schedule::Schedules;
 use crate::{AlgorithmFilter, Call, DataType, Domain, GinWish, Links, NetworkAlgorithm, Op, Plan, ScheduledPlan};
@@ -55,7 +55,7 @@ pub struct Selector {
     single_host: Option<Domain>,
     schedules: Option<Arc<Schedules>>,
     filter: AlgorithmFilter,
-    gin: Option<GinMeans>,
+    gin: Option<GinResources>,
     /// For each of [`GIN_COLLECTIVES`].
     gin_rules: [GinRule; 2],
 }
@@ -75,16 +75,16 @@ impl Selector {
 
     /// The same with GIN, unless there are too many ranks for its kernel, or only one. Unless it is forced, it is
     /// used only where kernels drive a NIC. Its other back ends add staging to the way that programs take too.
-    pub fn with_gin(&self, means: GinMeans) -> Self {
+    pub fn with_gin(&self, resources: GinResources) -> Self {
         let (layout, mut selector) =
             (self.cluster.layout(), Self { gin: None, gin_rules: Default::default(), ..self.clone() });
         if !(2..=GIN_RANKS).contains(&layout.ranks()) {
             return selector;
         }
-        selector.gin = Some(means);
+        selector.gin = Some(resources);
         selector.gin_rules = GIN_COLLECTIVES.map(|collective| match self.filter.gin(collective) {
             GinWish::Forced => GinRule::All,
-            GinWish::Allowed if layout.hosts() > 1 && means.back_end == GinBackEnd::Gda => {
+            GinWish::Allowed if layout.hosts() > 1 && resources.back_end == GinBackEnd::Gda => {
                 let wins =
                     |bytes: &usize| selector.is_cheaper_over_gin(&Call::new(collective, bytes / 4, DataType::F32));
                 TRIED_BITS
@@ -217,11 +217,11 @@ impl Selector {
                 estimate(&plan.recipe.algorithm, &protocol, plan.channels, [prediction.seconds; 2], prediction.limit)
             }
             Path::Gin => {
-                let (means, single) =
+                let (resources, single) =
                     (self.gin.filter(|_| self.gin_index(call).is_some())?, Call { count: 1, ..*call });
                 let first_call = self.estimate(&single, &self.usual_path(&single))?.seconds[0];
-                let (seconds, limit, blocks) = means.predict(&self.cluster, call, first_call);
-                estimate(&"gin", &means.back_end.name(), blocks, [seconds; 2], limit)
+                let (seconds, limit, blocks) = resources.predict(&self.cluster, call, first_call);
+                estimate(&"gin", &resources.back_end.name(), blocks, [seconds; 2], limit)
             }
             Path::CopyEngines => None,
         }

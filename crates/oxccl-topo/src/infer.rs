@@ -16,7 +16,7 @@ const NIC_VENDORS: [u32; 6] = [0x15b3, 0x14e4, 0x1d0f, 0x17db, 0x1dd8, 0x1ae0];
 /// Options apply only to devices that the file does not describe with a `gpu` or `nic` element.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct ReadOptions {
-    /// `--gpu MODEL`: the model of the GPUs, one of [`ReadOptions::gpu_models`]. It implies their links.
+    /// `--gpu MODEL`: the model of the GPUs, such as `h100`. It implies their links.
     pub gpu: Option<String>,
     /// `--gpu-at BUS_ID`: the devices without a class that are GPUs. If empty, `gpu` takes all that are not NICs.
     pub gpu_at: Vec<BusId>,
@@ -27,11 +27,6 @@ pub struct ReadOptions {
 }
 
 impl ReadOptions {
-    /// The names that [`ReadOptions::gpu`] takes.
-    pub fn gpu_models() -> impl Iterator<Item = &'static str> {
-        GpuModel::names()
-    }
-
     fn named_devices(&self) -> [(&str, &[BusId]); 2] {
         [("--gpu-at", &self.gpu_at), ("--nic-at", &self.nic_at)]
     }

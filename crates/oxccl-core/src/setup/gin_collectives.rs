@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use oxccl_gpu::device_api::{DevComm, GinLauncher, RESOURCE_UNIT};
-use oxccl_plan::cluster::{GIN_BLOCKS, GIN_RANKS, GinBackEnd, GinMeans, NetworkCosts};
+use oxccl_plan::cluster::{GIN_BLOCKS, GIN_RANKS, GinBackEnd, GinResources, NetworkCosts};
 use oxccl_transport::verbs::mlx5::Mlx5;
 
 use crate::access::Access;
@@ -17,7 +17,7 @@ use crate::health::watchdog::Hops;
 use crate::{Communicator, DeviceRequirements, GinType, Result};
 
 /// What the selector may count on for the rank that has this number on its host, before anything has been tried.
-fn offer(settings: &Settings, engine: &oxccl_gpu::Engine, local_rank: usize) -> Option<GinMeans> {
+fn offer(settings: &Settings, engine: &oxccl_gpu::Engine, local_rank: usize) -> Option<GinResources> {
     if engine.is_through_host() {
         return None;
     }
@@ -30,17 +30,17 @@ fn offer(settings: &Settings, engine: &oxccl_gpu::Engine, local_rank: usize) -> 
     }
 }
 
-fn by_nic(nic: &Mlx5) -> GinMeans {
+fn by_nic(nic: &Mlx5) -> GinResources {
     let nic_byte = NetworkCosts::of_transport(Some(nic.port().gigabits()), true).byte;
-    GinMeans { back_end: GinBackEnd::Gda, nic_byte }
+    GinResources { back_end: GinBackEnd::Gda, nic_byte }
 }
 
-fn without_nic(back_end: GinBackEnd) -> GinMeans {
-    GinMeans { back_end, nic_byte: 0.0 }
+fn without_nic(back_end: GinBackEnd) -> GinResources {
+    GinResources { back_end, nic_byte: 0.0 }
 }
 
 /// What a device communicator has turned out to run on.
-fn means_of(device_comm: &DevComm, access: &Access) -> GinMeans {
+fn resources_of(device_comm: &DevComm, access: &Access) -> GinResources {
     match &access.registry {
         Some(registry) => by_nic(registry.nic),
         None if device_comm.lsa_back_end == GinType::Proxy as u32 => without_nic(GinBackEnd::Proxy),
@@ -63,9 +63,9 @@ pub fn connect(comm: &Communicator) -> Result<()> {
             .then(|| offer(&shared.config.settings, &gpu.engine, state.local.rank()))
             .flatten();
         let all = state.control_plane.as_ref().map(|control_plane| control_plane.all_gather("offer GIN", &own));
-        all.transpose().map_err(fail)?.and_then(GinMeans::common)
+        all.transpose().map_err(fail)?.and_then(GinResources::common)
     };
-    if !is_forced && !offered.is_some_and(|means| shared.selector(true).with_gin(means).uses_gin()) {
+    if !is_forced && !offered.is_some_and(|resources| shared.selector(true).with_gin(resources).uses_gin()) {
         return Ok(());
     }
     let obstacle = (reach.obstacle.map(String::from))
@@ -98,15 +98,17 @@ pub fn connect(comm: &Communicator) -> Result<()> {
         shared.selector(true).cluster().layout(),
     );
     let launcher = launcher.map_err(|error| fail(error.into()))?;
-    let means = state.all_gather("finish setting up collectives over GIN", &means_of(&device_comm, &state.access));
-    let means = GinMeans::common(means.map_err(fail)?.into_iter().map(Some)).expect("all have one back end");
-    let selector = shared.gin.get_or_init(|| Arc::new(shared.selector(true).with_gin(means)));
+    let resources =
+        state.all_gather("finish setting up collectives over GIN", &resources_of(&device_comm, &state.access));
+    let resources =
+        GinResources::common(resources.map_err(fail)?.into_iter().map(Some)).expect("all have one back end");
+    let selector = shared.gin.get_or_init(|| Arc::new(shared.selector(true).with_gin(resources)));
     let hops =
         shared.health.watches.add(Some(Hops::new(shared.health.clone(), engine_of(&state).device_status().clone())));
     let gpu = state.gpu.as_mut().expect("there is a device API");
     gpu.selector = selector.clone();
     gpu.gin = Some(GinCollectives { launcher, selector: selector.clone(), ranks: reach.size, _hops: hops });
     let when = if is_forced { "where NCCL_ALGO names it" } else { "where that is predicted to be faster" };
-    tracing::info!("collectives use GIN {when}, with back end {} and {blocks} blocks", means.back_end.name());
+    tracing::info!("collectives use GIN {when}, with back end {} and {blocks} blocks", resources.back_end.name());
     Ok(())
 }

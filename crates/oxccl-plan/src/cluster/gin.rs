@@ -68,14 +68,14 @@ impl FromStr for GinBackEnd {
 
 /// What GIN runs on.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub struct GinMeans {
+pub struct GinResources {
     /// How it reaches peers.
     pub back_end: GinBackEnd,
     /// The seconds for a byte through the NIC that kernels drive. Only GDA has one.
     pub nic_byte: f64,
 }
 
-impl GinMeans {
+impl GinResources {
     /// What all ranks can count on, if each has the same back end.
     pub fn common(offers: impl IntoIterator<Item = Option<Self>>) -> Option<Self> {
         let slower = |a: Option<Self>, b: Option<Self>| {
@@ -96,7 +96,7 @@ struct Way {
     byte: f64,
 }
 
-impl GinMeans {
+impl GinResources {
     /// The seconds of a call on the slowest kind of host, what takes most of them, and the kernel's blocks. `first_call` is
     /// the time of the call of one element that goes first.
     pub(crate) fn predict(&self, cluster: &Cluster, call: &Call, first_call: f64) -> (f64, Limit, usize) {

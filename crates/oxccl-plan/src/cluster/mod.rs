@@ -6,5 +6,5 @@ mod network;
 mod traffic;
 
 pub use cost::{Cluster, HostCosts, Limit, Prediction, ProgramPlan};
-pub use gin::{GIN_BLOCKS, GIN_BOX_BYTES, GIN_COLLECTIVES, GIN_RANKS, GIN_SHARE_BYTES, GinBackEnd, GinMeans};
+pub use gin::{GIN_BLOCKS, GIN_BOX_BYTES, GIN_COLLECTIVES, GIN_RANKS, GIN_SHARE_BYTES, GinBackEnd, GinResources};
 pub use network::NetworkCosts;

@@ -2,7 +2,7 @@
 
 use oxccl_plan::Collective::{AllGather, AllReduce, AllToAll};
 use oxccl_plan::cluster::GinBackEnd::{self, CopyEngine, Gda, Proxy, Sdma};
-use oxccl_plan::cluster::{Cluster, GIN_COLLECTIVES, GinMeans, HostCosts, NetworkCosts};
+use oxccl_plan::cluster::{Cluster, GIN_COLLECTIVES, GinResources, HostCosts, NetworkCosts};
 use oxccl_plan::{AlgorithmFilter, Call, Costs, Domain, GinWish, HostLayout, Op, Path, Selector};
 
 use crate::{call, domain};
@@ -11,8 +11,8 @@ const TCP: Option<f64> = None;
 const RDMA: Option<f64> = Some(400.0);
 const LARGE: usize = 1 << 24;
 
-fn means(back_end: GinBackEnd) -> GinMeans {
-    GinMeans { back_end, nic_byte: NetworkCosts::of_transport(RDMA, true).byte }
+fn resources(back_end: GinBackEnd) -> GinResources {
+    GinResources { back_end, nic_byte: NetworkCosts::of_transport(RDMA, true).byte }
 }
 
 /// `sizes` has the number of ranks on each host.
@@ -25,11 +25,11 @@ fn cluster(sizes: &[usize], transport: Option<f64>, domain: impl Fn(usize) -> Do
 }
 
 fn by_gda(sizes: &[usize], transport: Option<f64>, filter: &str) -> Selector {
-    Selector::new(cluster(sizes, transport, domain), filter.parse().unwrap()).with_gin(means(Gda))
+    Selector::new(cluster(sizes, transport, domain), filter.parse().unwrap()).with_gin(resources(Gda))
 }
 
 fn within_host(domain: Domain, back_end: GinBackEnd) -> Selector {
-    Selector::new(Cluster::of_host(domain), AlgorithmFilter::default()).with_gin(means(back_end))
+    Selector::new(Cluster::of_host(domain), AlgorithmFilter::default()).with_gin(resources(back_end))
 }
 
 fn over_gin(selector: &Selector, call: &Call) -> Option<f64> {
@@ -77,7 +77,7 @@ fn a_back_end_with_a_host_thread_is_never_worth_setting_up() {
         for transport in [TCP, Some(2.5), Some(25.0), RDMA] {
             for cluster in [cluster(&hosts, transport, domain), cluster(&hosts, transport, slow)] {
                 let usual = Selector::new(cluster, AlgorithmFilter::default());
-                let is_chosen = |it| usual.with_gin(means(it)).uses_gin();
+                let is_chosen = |it| usual.with_gin(resources(it)).uses_gin();
                 assert_eq!([Proxy, CopyEngine, Sdma].map(is_chosen), [false; 3], "{hosts:?}, {transport:?}");
             }
         }
@@ -141,8 +141,8 @@ fn what_its_kernel_cannot_do_takes_the_usual_path() {
 
 #[test]
 fn ranks_count_on_the_slowest_nic_and_only_on_one_back_end() {
-    let (fast, slow) = (Some(means(Gda)), Some(GinMeans { back_end: Gda, nic_byte: 1e-9 }));
-    assert_eq!(GinMeans::common([fast, slow, fast]), slow);
-    assert_eq!(GinMeans::common([fast, None, fast]), None);
-    assert_eq!(GinMeans::common([fast, Some(means(Proxy))]), None);
+    let (fast, slow) = (Some(resources(Gda)), Some(GinResources { back_end: Gda, nic_byte: 1e-9 }));
+    assert_eq!(GinResources::common([fast, slow, fast]), slow);
+    assert_eq!(GinResources::common([fast, None, fast]), None);
+    assert_eq!(GinResources::common([fast, Some(resources(Proxy))]), None);
 }
