@@ -266,7 +266,8 @@ class Script(Collectives):
     def all_gather_bytes(self, array: _Array, earlier: Outcome | None = None) -> None:
         """Ends the script by gathering arrays of any lengths. The outcome's value is a `bytearray` from each rank.
 
-        What an `earlier` script has gathered follows the array, each part behind its length in 16 little-endian bytes.
+        Each part of an `earlier` script must open with the length of its head, in 8 little-endian bytes. All those
+        heads follow the array, and then the rest of the first part that has any.
         """
     def start(self) -> None: ...
 

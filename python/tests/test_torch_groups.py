@@ -129,6 +129,35 @@ def test_a_callbacks_call_has_one_place_on_all_ranks(cpu_rank: Rank) -> None:
     assert work.wait() and (inner.tolist(), later.tolist()) == ([3] * 2, [3] * 3)
 
 
+def test_callbacks_keep_their_order_if_the_first_runs_at_once(cpu_rank: Rank) -> None:
+    cpu_rank.join_torch()
+    data, works = torch.ones(1), []
+    first = dist.all_reduce(torch.ones(1), async_op=True).get_future()
+    first.wait()
+    if cpu_rank.number > 0:
+        cpu_rank.await_flag("gave both callbacks")
+    second = dist.all_reduce(torch.ones(1), async_op=True).get_future()
+    first.then(lambda _: works.append(dist.all_reduce(data, async_op=True)))
+    last = second.then(lambda _: works.append(dist.all_reduce(data, dist.ReduceOp.PRODUCT, async_op=True)))
+    cpu_rank.flag("gave both callbacks")
+    last.wait()
+    assert all(work.wait() for work in works) and data.item() == 27
+
+
+def test_a_long_queue_of_calls_on_one_sparse_tensor(cpu_rank: Rank) -> None:
+    cpu_rank.join_torch()
+    entries = torch.ones(2, dtype=torch.int64).to_sparse()
+    if cpu_rank.number > 0:
+        cpu_rank.await_flag("queued them")
+    # Rank 0 awaits all earlier results in each call, rank 1 every other, and rank 2 none.
+    for number in range(30):
+        work = dist.all_reduce(entries, async_op=True)
+        if cpu_rank.number > 1 - number % 2:
+            work.wait()
+    cpu_rank.flag("queued them")
+    assert work.wait() and entries.to_dense().tolist() == [3**30] * 2
+
+
 def test_calls_keep_their_order(rank: Rank) -> None:
     rank.join_torch()
     tensors = [torch.ones(length, device=rank.device) for length in range(1, 40)]

@@ -133,9 +133,14 @@ unsafe fn run(comm: &oxccl_core::Communicator, calls: &[Work], Own { steps, to_g
     let Some((mut bytes, earlier)) = to_gather else { return Ok(Value::Nothing) };
     // If that script has failed, so has the communicator.
     if let Some(Ok(Value::Parts(parts))) = earlier.and_then(|earlier| earlier.result()) {
-        parts.iter().for_each(|part| bytes.extend((part.len() as u128).to_le_bytes().iter().chain(part)));
+        let (heads, tails): (Vec<_>, Vec<_>) = parts.iter().filter_map(|part| split_head(part)).unzip();
+        bytes.extend(heads.into_iter().chain(tails.into_iter().find(|tail| !tail.is_empty())).flatten());
     }
     all_gather_bytes(comm, &mut bytes)
+}
+
+fn split_head(part: &[u8]) -> Option<(&[u8], &[u8])> {
+    part.split_at_checked(u64::from_le_bytes(*part.first_chunk()?) as usize)
 }
 
 fn all_gather_bytes(comm: &oxccl_core::Communicator, bytes: &mut [u8]) -> Result<Value> {

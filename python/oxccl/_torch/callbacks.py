@@ -23,9 +23,11 @@ def watch() -> None:
 def _holding(attach: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
     @functools.wraps(attach)
     def attach_and_hold(future: Any, callback: Any) -> Any:
+        # A callback that runs at once makes its calls ahead of the hold, as it would on the group's thread.
+        result = attach(future, callback)
         if holds and getattr(callback, "__module__", None) not in (_STOCK_HOOKS, f"{__package__}.work"):
             for hold in set(holds.copy().values()):
                 hold()
-        return attach(future, callback)
+        return result
 
     return attach_and_hold

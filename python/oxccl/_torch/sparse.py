@@ -13,8 +13,9 @@ from .._native import Outcome
 from .errors import InvalidArgumentError, InvalidUsageError
 from .script import Script
 
-# A rank's bytes are a line that describes its tensor, its values and its indices, each aligned for any type. If the
-# tensor still awaits the result of an earlier call, all ranks' bytes for that call follow the line instead.
+# A rank's head is its length, a line that describes its tensor, its values and its indices, each aligned for any type.
+# If the tensor still awaits the result of an earlier call, the head has no entries. All ranks' heads of that call
+# follow it then, and those of any calls that they await in turn.
 ALIGNMENT = 16
 
 # By the ids of a group and of a tensor that awaits a result there: the last such call, and whether it takes the mean.
@@ -33,17 +34,17 @@ def all_reduce(script: Script, tensor: Tensor, op: Any, group: object) -> None:
         kind = _Kind(tensor.dtype, tensor.shape, tensor.sparse_dim())
         if key in _unwritten:
             earlier, is_mean = _unwritten[key]
-            script.all_gather_bytes(_line(kind, None, is_mean), earlier)
+            script.all_gather_bytes(_head(kind, None, is_mean), earlier)
         else:
             own = tensor.detach().coalesce().cpu()
-            line = _line(kind, own._nnz(), False)
-            script.all_gather_bytes(torch.cat([line, _padded(own.values()), _padded(own.indices())]))
+            script.all_gather_bytes(_head(kind, own._nnz(), False, own.values(), own.indices()))
         _unwritten[key] = call
 
     def write() -> None:
         try:
             with torch.inference_mode(tensor.is_inference()), torch.no_grad():
-                total = _add_up(script.outcome.take(), kind, call[1]).to(tensor.device)
+                total = _add_up(script.outcome.take(), kind)
+                total = (total / script.size if call[1] else total).to(tensor.device)
                 with _noting:
                     tensor.copy_(total)
                 if tensor.is_cuda:
@@ -65,9 +66,11 @@ class _Kind(NamedTuple):
         return f"{self.dtype}{list(self.shape)} with {self.sparse_dim} sparse dimensions"
 
 
-def _line(kind: _Kind, count: int | None, is_mean: bool) -> Tensor:
-    text = f"{json.dumps([str(kind), count, is_mean])}\n"
-    return _padded(torch.frombuffer(bytearray(text, "ascii"), dtype=torch.uint8))
+def _head(kind: _Kind, count: int | None, is_mean: bool, *entries: Tensor) -> Tensor:
+    line = bytearray(8) + f"{json.dumps([str(kind), count, is_mean])}\n".encode()
+    head = torch.cat([_padded(part) for part in (torch.frombuffer(line, dtype=torch.uint8), *entries)])
+    head[:8] = torch.tensor(list(len(head).to_bytes(8, "little")), device="cpu")
+    return head
 
 
 def _padded(tensor: Tensor) -> Tensor:
@@ -75,27 +78,32 @@ def _padded(tensor: Tensor) -> Tensor:
     return torch.nn.functional.pad(data, (0, -len(data) % ALIGNMENT))
 
 
-def _add_up(parts: Sequence[bytearray], kind: _Kind, is_mean: bool) -> Tensor:
-    entries = [_unpack(part, kind, rank) for rank, part in enumerate(parts)]
-    indices, values = torch.cat([it[0] for it in entries], 1), torch.cat([it[1] for it in entries])
-    total = torch.sparse_coo_tensor(indices, values, kind.shape, device="cpu", check_invariants=False).coalesce()
-    return total / len(parts) if is_mean else total
+def _split_heads(part: bytearray) -> list[bytearray]:
+    heads, end = [], 0
+    while (start := end) < len(part):
+        end += int.from_bytes(part[start : start + 8], "little")
+        heads.append(part[start:end])
+    return heads
 
 
-def _unpack(part: bytearray, kind: _Kind, rank: int) -> tuple[Tensor, Tensor]:
-    """A rank's indices and values."""
-    end = part.index(b"\n") + 1
-    theirs, count, is_mean = json.loads(part[:end])
+def _add_up(parts: Sequence[bytearray], kind: _Kind) -> Tensor:
+    size, split = len(parts), list(map(_split_heads, parts))
+    heads, total = [it[0] for it in split] + max(split, key=len)[1:], None
+    for first in reversed(range(0, len(heads), size)):
+        entries = [_unpack(heads[first + rank], kind, rank, size, total) for rank in range(size)]
+        indices, values = torch.cat([it[0] for it in entries], 1), torch.cat([it[1] for it in entries])
+        total = torch.sparse_coo_tensor(indices, values, kind.shape, device="cpu", check_invariants=False).coalesce()
+    return total
+
+
+def _unpack(part: bytearray, kind: _Kind, rank: int, size: int, earlier: Any) -> tuple[Tensor, Tensor]:
+    """A rank's indices and values. `earlier` is the sum of the call before."""
+    end = part.index(b"\n", 8) + 1
+    theirs, count, is_mean = json.loads(part[8:end])
     if theirs != str(kind):
         raise InvalidUsageError(f"all_reduce: rank {rank} has a sparse {theirs}, but this rank has {kind}", [rank])
     if count is None:
-        end, earlier = end + -end % ALIGNMENT, []
-        while end < len(part):
-            start = end + ALIGNMENT
-            end = start + int.from_bytes(part[end:start], "little")
-            earlier.append(part[start:end])
-        total = _add_up(earlier, kind, is_mean).coalesce()
-        return total.indices(), total.values()
+        return earlier.indices(), earlier.values() / size if is_mean else earlier.values()
     data, tensors = torch.frombuffer(part, dtype=torch.uint8), []
     for dtype, shape in [
         (kind.dtype, (count, *kind.shape[kind.sparse_dim :])),
