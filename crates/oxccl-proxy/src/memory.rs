@@ -113,6 +113,12 @@ impl Memory {
         self.regions.iter().find(holds).map(|(&key, _)| key)
     }
 
+    /// Readies the staging for a source on the GPU that may be any memory. Only that of regions is known.
+    pub fn expect_source(&mut self, source: Span) -> Result<(), Failure> {
+        let is_unknown = self.staging().is_apart() && !self.regions.values().any(|region| region.own.holds(source));
+        if is_unknown { self.staging().move_back() } else { Ok(()) }
+    }
+
     pub fn locate_word(&self, place: u64, lsa_rank: Option<usize>) -> Result<Location, Miss> {
         let word = self.locate(place, 8, lsa_rank)?;
         if word.address.is_multiple_of(8) { Ok(word) } else { Err(Miss::Misaligned { offset: split(place).1 }) }

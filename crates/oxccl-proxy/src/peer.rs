@@ -123,6 +123,9 @@ impl PeerState {
             let is_reached = || source.is_registered && self.connection.as_ref().is_some_and(Link::reaches_gpu);
             // An answer is copied even from host memory, since its window may go before it has left.
             if is_reply || source.on_gpu && !is_reached() {
+                if kind == Descriptor::PUT_FROM_ADDRESS {
+                    memory.expect_source(Span { address: request.local as usize, bytes: request.bytes as usize })?;
+                }
                 let (staging, bytes) = (memory.staging(), message.header.bytes.min(CHUNK_BYTES as u64) as usize);
                 // The last slot is kept for messages that have lost their path, which may be ahead of those with slots.
                 let has_room = self.slots < MOST_SLOTS && staging.outgoing.len() > 1;

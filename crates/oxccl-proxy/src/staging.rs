@@ -82,6 +82,10 @@ impl Staging {
         Ok(true)
     }
 
+    pub fn is_apart(&self) -> bool {
+        self.left.is_some()
+    }
+
     /// Keeps to an ordinary stream for good.
     pub fn move_back(&mut self) -> Result<(), Failure> {
         self.may_move = false;
