@@ -50,7 +50,9 @@ pub fn jobs() -> Vec<Job> {
         job("requirements_are_checked", HOST, 2, requirements_are_checked).with("NCCL_GIN_TYPE", "5"),
         job("needs_peer_access", HOST, 2, needs_peer_access).with("NCCL_P2P_DISABLE", "1"),
     ];
-    let on_cuda = on_hosts("gin_beside_a_free", Target::Cuda, &[0, 1], gin_beside_a_free).with("OXCCL_TIMEOUT", "20");
+    let on_cuda = on_hosts("gin_beside_a_free", Target::Cuda, &[0, 1], gin_beside_a_free)
+        .with("NCCL_GIN_TYPE", "2")
+        .with("OXCCL_TIMEOUT", "20");
     GPUS.into_iter().flat_map(for_target).chain(on_the_test_driver).chain([on_cuda]).collect()
 }
 
@@ -178,6 +180,7 @@ fn gin_back_to_back(setup: &Setup) {
     bench.finish(sizes.len() * BLOCKS).unwrap();
 }
 
+/// Through the proxy alone. The copy engine's puts, such as a large one to the rank itself, still stall there.
 fn gin_beside_a_free(setup: &Setup) {
     let bench = Bench::new(setup.connect(), true);
     for bytes in [5, 1 << 20] {
