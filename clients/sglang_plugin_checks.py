@@ -1,5 +1,6 @@
 """SGLang finds the plugin, applies its hooks, and runs its own DeepEP code on oxccl."""
 
+import os
 import sys
 from functools import partial
 from types import SimpleNamespace
@@ -12,18 +13,22 @@ from sglang.srt.plugins import load_plugins
 
 import mixture
 from rank import check, expect, expect_oxccl_in_log, place
-from torch_world import DEVICE, RANK, SIZE, expect_equal, join, mine, stacked
+from torch_world import DEVICE, RANK, SIZE, data, expect_equal, join
 
 # As in a server, this comes before the imports that look for deep_ep.
 load_plugins()
 
 from sglang.srt.arg_groups import model_hook  # noqa: E402
-from sglang.srt.distributed.parallel_state import GroupCoordinator  # noqa: E402
+from sglang.srt.distributed import parallel_state  # noqa: E402
+from sglang.srt.layers.linear import RowParallelLinear  # noqa: E402
 from sglang.srt.layers.moe.token_dispatcher import deepep  # noqa: E402
 from sglang.srt.layers.moe.utils import DeepEPMode  # noqa: E402
-from sglang.srt.runtime_context import get_context  # noqa: E402
+from sglang.srt.runtime_context import SpawnRanks, get_parallel, publish  # noqa: E402
+from sglang.srt.server_args import ServerArgs  # noqa: E402
 
-get_context().override_server_args().install()
+# That queue would look for this host's address.
+os.environ["SGLANG_USE_MESSAGE_QUEUE_BROADCASTER"] = "0"
+publish(ServerArgs(model_path="dummy", tp_size=SIZE), role="test", ranks=SpawnRanks(world_rank=RANK))
 join()
 if not place.on_gpu:
     mock.patch("torch.cuda.get_device_properties", lambda **_: SimpleNamespace(multi_processor_count=32)).start()
@@ -50,19 +55,23 @@ def the_plugin_is_found() -> None:
 
 
 @check
-def a_group_leaves_all_reduce_to_oxccl() -> None:
-    backend = dist.get_backend()
-    group = GroupCoordinator(
-        [list(range(SIZE))], DEVICE.index or 0, backend, place.on_gpu, False, True, False, False, False
-    )
+def a_tensor_parallel_layer_leaves_all_reduce_to_oxccl() -> None:
+    parallel_state.init_distributed_environment(SIZE, RANK, local_rank=DEVICE.index or 0, backend=dist.get_backend())
+    parallel_state.initialize_model_parallel()
+    group, width = get_parallel().tp_group, 64 * SIZE
     expect(not (group.use_custom_allreduce or group.use_quick_allreduce or group.ca_comm), "SGLang's kernels are on")
-    if place.on_gpu:
-        expect_equal(group.all_reduce(mine(4096)), stacked(4096).sum(0))
-        own, graph = mine(4096), torch.cuda.CUDAGraph()
-        with group.graph_capture() as context, torch.cuda.graph(graph, stream=context.stream):
-            total = group.all_reduce(own)
-        graph.replay()
-        expect_equal(total, stacked(4096).sum(0))
+    if not place.on_gpu:
+        return
+    weight, tokens = (data(0, rows * width).view(rows, width).to(DEVICE) for rows in (256, 5))
+    layer = RowParallelLinear(width, 256, bias=False, input_is_parallel=False, params_dtype=torch.float32).to(DEVICE)
+    layer.weight.weight_loader(layer.weight, weight)
+    expect_equal(layer(tokens)[0], tokens @ weight.T)
+    graph = torch.cuda.CUDAGraph()
+    with group.graph_capture() as context, torch.cuda.graph(graph, stream=context.stream):
+        output = layer(tokens)[0]
+    tokens.neg_()
+    graph.replay()
+    expect_equal(output, tokens @ weight.T)
 
 
 def low_latency_layer(dispatcher: Any) -> torch.Tensor:
