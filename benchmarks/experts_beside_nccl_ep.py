@@ -6,7 +6,6 @@ NCCL_MAX_CTAS=16 oxccl run -n 8 -- python experts_beside_nccl_ep.py --blocks 16
 """
 
 import argparse
-import statistics
 from collections.abc import Callable
 from functools import partial
 
@@ -14,42 +13,12 @@ import nccl.core as nccl
 import nccl.ep as ep
 import torch
 import torch.distributed as dist
+from expert_step import HIDDEN, MOST_DECODE_TOKENS, TOP_K, microseconds
 from torch import Tensor
 
 from oxccl.experts import Experts, communicator_of
 
-HIDDEN, TOP_K, CALLS, ROUNDS = 7168, 8, 10, 7
-MOST_DECODE_TOKENS = 256
-
 Step = Callable[[], Tensor]
-
-
-def microseconds(step: Step, is_captured: bool) -> float:
-    """The median over some batches, on the slowest rank."""
-
-    def batch() -> None:
-        for _ in range(CALLS):
-            step()
-
-    run, times = batch, []
-    if is_captured:
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph):
-            batch()
-        run = graph.replay
-    for _ in range(ROUNDS):
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        dist.barrier()
-        # A first batch lines the GPUs up.
-        run()
-        start.record()
-        run()
-        end.record()
-        end.synchronize()
-        slowest = torch.tensor(1000 * start.elapsed_time(end) / CALLS)
-        dist.all_reduce(slowest, dist.ReduceOp.MAX)
-        times.append(slowest.item())
-    return statistics.median(times)
 
 
 def on_oxccl(experts: Experts, tokens: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
