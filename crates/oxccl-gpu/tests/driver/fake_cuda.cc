@@ -26,6 +26,7 @@ int cuDeviceGetName(char* out, int, int) { return strcpy(out, "Fake"), 0; }
 int cuDeviceGetPCIBusId(char* out, int, int) { return strcpy(out, "0000:3B:00.0"), 0; }
 int cuDeviceGetUuid_v2(char* out, int) { return memset(out, 7, 16), 0; }
 int cuDevicePrimaryCtxRetain(void** out, int) { return Put(out, &capture_mode); }
+int cuCtxCreate_v2(void**, unsigned, int) { return 801; }
 int cuCtxGetCurrent(void** out) { return Put(out, current); }
 int cuCtxPushCurrent_v2(void* context) { return Put(&current, context); }
 int cuCtxPopCurrent_v2(void**) { return Put(&current, nullptr); }
