@@ -139,7 +139,7 @@ impl Domain {
         Load { hops: 2.0, signals, pair_bytes: 2 * plan.segment_bytes.div_ceil(self.ranks), moved_bytes, reduced_bytes }
     }
 
-    #[inline]
+    #[inline(always)]
     fn cheapest_protocol(&self, algorithm: Algorithm, load: Load) -> Choice {
         let staged = self.signalled_seconds(load, self.costs.staged_byte);
         match self.ll_seconds(load) {

@@ -49,7 +49,7 @@ pub struct Plan {
 
 impl Plan {
     /// The plainest plan among `ranks` ranks: staged one-shot on one channel.
-    #[inline]
+    #[inline(always)]
     pub fn of(call: &Call, ranks: usize) -> Self {
         let (shape, all) = (Shape::of(call.collective), RankSet::all(ranks));
         let takers = |only_root| if only_root { RankSet::only(call.root) } else { all };

@@ -33,7 +33,7 @@ impl Shape {
     }
 
     /// The shape of a collective.
-    #[inline]
+    #[inline(always)]
     pub fn of(collective: Collective) -> Self {
         use Collective::*;
         let (only_root_sends, reduces) = (matches!(collective, Broadcast | Scatter), collective.reduces());
