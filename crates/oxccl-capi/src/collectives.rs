@@ -58,6 +58,12 @@ impl Arguments {
 
 #[inline(never)]
 fn submit(comm: Handle, arguments: &Arguments) -> Result<()> {
+    submit_inline(comm, arguments)
+}
+
+/// Most of it drops out for a send or a receive, so those have copies of their own.
+#[inline(always)]
+fn submit_inline(comm: Handle, arguments: &Arguments) -> Result<()> {
     group::call(comm, |comm, batch| {
         let core = comm.idle_core()?;
         let request = arguments.request(comm, core)?;
@@ -154,11 +160,17 @@ collectives! {
     ncclAllToAll: AllToAll(input: Input, output: Output, count: usize, kind: c_int);
     ncclGather / ncclGatherConfig: Gather(input: Input, output: Output, count: usize, kind: c_int, root: c_int);
     ncclScatter / ncclScatterConfig: Scatter(input: Input, output: Output, count: usize, kind: c_int, root: c_int);
-    ncclSend: Send(input: Input, count: usize, kind: c_int, root: c_int);
-    ncclRecv: Recv(output: Output, count: usize, kind: c_int, root: c_int);
 }
 
 export! {
+    fn ncclSend(input: Input, count: usize, kind: c_int, root: c_int, comm: Handle, stream: usize) {
+        submit_inline(comm, &Arguments { collective: Collective::Send, input, count, kind, root, stream, ..UNUSED })
+    }
+
+    fn ncclRecv(output: Output, count: usize, kind: c_int, root: c_int, comm: Handle, stream: usize) {
+        submit_inline(comm, &Arguments { collective: Collective::Recv, output, count, kind, root, stream, ..UNUSED })
+    }
+
     fn ncclBcast(buffer: Output, count: usize, kind: c_int, root: c_int, comm: Handle, stream: usize) {
         let collective = Collective::Broadcast;
         submit(comm, &Arguments { collective, input: buffer, output: buffer, count, kind, root, stream, ..UNUSED })

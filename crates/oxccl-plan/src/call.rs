@@ -169,7 +169,7 @@ impl Call {
     }
 
     /// The call in one word, which is never zero. The count must not exceed [`MAX_COUNT`].
-    #[inline]
+    #[inline(always)]
     pub const fn fingerprint(&self) -> Fingerprint {
         let (op, root) = match self.max_blocks as u64 {
             0 => (self.op as u64, self.root as u64),

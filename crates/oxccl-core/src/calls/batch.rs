@@ -233,9 +233,11 @@ impl Batch {
             });
             outcome = outcome.and(started);
         }
+        let (healths, mut batches): (SmallVec<[_; 2]>, SmallVec<[_; 2]>) =
+            on_host.iter_mut().map(|(shared, state)| (&*shared.health, state.cpu_batch())).unzip();
         // SAFETY: `start` has laid out checked calls, and the caller vouches for their memory.
-        outcome = outcome
-            .and(unsafe { on_cpu::run(on_host.iter_mut().map(|(shared, state)| state.for_cpu(&shared.health))) });
+        outcome = outcome.and(unsafe { on_cpu::run(&healths, &mut batches) });
+        drop((healths, batches));
         // This thread's ranks must not wait for one another.
         on_host.iter().for_each(|(_, state)| state.windows.writers.end());
         for (shared, state) in on_host {
@@ -277,7 +279,7 @@ impl Member {
             if !self.start(shared, &mut state)? {
                 return Ok(());
             }
-            let outcome = on_cpu::run([state.for_cpu(&shared.health)].into_iter());
+            let outcome = on_cpu::run(&[&shared.health], &mut [state.cpu_batch()]);
             outcome.and(on_cpu::finish_sharing(&state.windows, &state.cpu, &shared.health))
         }
     }

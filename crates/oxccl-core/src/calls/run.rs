@@ -1,7 +1,6 @@
 //! The way of a single call.
 
 use oxccl_gpu::driver::Stream;
-use oxccl_plan::Path;
 
 use crate::calls::batch::{Batch, poison};
 use crate::calls::in_call::{InCall, begin_observed};
@@ -56,16 +55,14 @@ unsafe fn enqueue(shared: &Shared, request: Request, stream: Stream) -> Result<(
 
 #[inline(always)]
 unsafe fn run_on_host(shared: &Shared, request: &Request) -> Result<()> {
-    let work = shared.checker(None)?.collective(request)?;
     let mut state = InCall::lock(shared)?;
     let CommState { cpu, windows, observer, .. } = &mut *state;
-    let Path::Kernel(plan) = work.usual_path else { unreachable!("the ranks are on one host") };
     // SAFETY: the caller vouches for the scalar.
-    let work = unsafe { on_cpu::collective(&work, plan, windows) };
+    let work = unsafe { cpu.recent_calls.check(&shared.checker(None)?, request, windows) }?;
     let record = || {
         shared.health.control_block.record_call(work.fingerprint.0);
         if let Some(observer) = observer {
-            begin_observed(observer, shared, std::iter::once(&work).map(Seen::on_host));
+            begin_observed(observer, shared, std::iter::once(work).map(Seen::on_host));
         }
     };
     let shares = work.input.window.is_some() || work.output.window.is_some();
@@ -73,7 +70,7 @@ unsafe fn run_on_host(shared: &Shared, request: &Request) -> Result<()> {
         on_cpu::start_sharing(windows, &shared.health)?;
     }
     // SAFETY: the arguments are checked, and the caller vouches for the memory.
-    let outcome = unsafe { cpu.engine.run(&work, record) }.map_err(|fault| {
+    let outcome = unsafe { cpu.engine.run(work, record) }.map_err(|fault| {
         shared.health.publish(&fault);
         shared.health.error()
     });

@@ -9,7 +9,6 @@ use oxccl_gpu::driver::hip;
 use oxccl_os::SharedMemory;
 use oxccl_plan::cluster::Cluster;
 use oxccl_plan::{AlgorithmFilter, HostLayout, Selector};
-use oxccl_proxy::Proxy;
 use rustix::thread::{CpuSet, sched_getaffinity};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -120,10 +119,10 @@ impl CommState {
         }
     }
 
-    /// What a run of calls on host memory needs.
+    /// The calls on host memory that have been laid out.
     #[inline(always)]
-    pub fn for_cpu<'a>(&'a mut self, health: &'a Health) -> (&'a Health, &'a mut Cpu, Option<&'a Proxy>) {
-        (health, &mut self.cpu, self.access.proxy.as_ref())
+    pub fn cpu_batch(&mut self) -> oxccl_cpu::Batch<'_> {
+        self.cpu.batch(self.access.proxy.as_ref())
     }
 
     /// The `value` of every rank on every host, in rank order.

@@ -87,17 +87,7 @@ impl Checker<'_> {
     #[inline(always)]
     pub fn collective(&self, request: &Request) -> Result<Planned> {
         let Request { call, scale, stream, .. } = *request;
-        self.shape(&call, "root")?;
-        if self.mixes_fp8 && call.collective.reduces() && matches!(call.data_type, DataType::F8E4M3 | DataType::F8E5M2)
-        {
-            return Err(refusal(&call, format_args!("fp8 is FNUZ on some ranks' GPUs and OCP on others")));
-        }
-        let [read, written] = Shape::of(call.collective).segments(self.rank, call.root, self.ranks);
-        let input = self.buffer(&call, "sendbuff", request.input.addr(), read * call.segment_bytes())?;
-        let output = self.buffer(&call, "recvbuff", request.output.addr(), written * call.segment_bytes())?;
-        if let Scale::At(address) = scale {
-            self.buffer(&call, "scalar", address as usize, call.data_type.size())?;
-        }
+        let [input, output] = self.buffers(request, self.buffer_bytes(&call)?)?;
         let usual_path = self.selector.usual_path(&call);
         Ok(Planned {
             call,
@@ -109,6 +99,30 @@ impl Checker<'_> {
             may_use_copy_engines: true,
             most_blocks: usize::MAX,
         })
+    }
+
+    /// Checks a collective without its buffers, and gives the bytes of its input and its output.
+    #[inline(always)]
+    pub fn buffer_bytes(&self, call: &Call) -> Result<[usize; 2]> {
+        self.shape(call, "root")?;
+        if self.mixes_fp8 && call.collective.reduces() && matches!(call.data_type, DataType::F8E4M3 | DataType::F8E5M2)
+        {
+            return Err(refusal(call, format_args!("fp8 is FNUZ on some ranks' GPUs and OCP on others")));
+        }
+        let [read, written] = Shape::of(call.collective).segments(self.rank, call.root, self.ranks);
+        Ok([read * call.segment_bytes(), written * call.segment_bytes()])
+    }
+
+    /// Checks a collective's scalar, and its input and output, which have those bytes.
+    #[inline(always)]
+    pub fn buffers(&self, request: &Request, [read, written]: [usize; 2]) -> Result<[Span; 2]> {
+        let Request { call, scale, .. } = *request;
+        let input = self.buffer(&call, "sendbuff", request.input.addr(), read)?;
+        let output = self.buffer(&call, "recvbuff", request.output.addr(), written)?;
+        if let Scale::At(address) = scale {
+            self.buffer(&call, "scalar", address as usize, call.data_type.size())?;
+        }
+        Ok([input, output])
     }
 
     #[inline(always)]

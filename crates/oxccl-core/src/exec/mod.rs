@@ -8,6 +8,7 @@ pub mod network;
 pub mod on_cpu;
 pub mod on_gpu;
 pub mod plans;
+pub mod recent_calls;
 pub mod signals;
 
 use oxccl_gpu::Scale;

@@ -1,18 +1,18 @@
 //! Hands checked calls on host memory to the CPU's engine.
 
-use std::ops::Range;
 use std::sync::Arc;
 
 use oxccl_cpu::{Batch, Compiled, Group, GroupCall, Work};
 use oxccl_gpu::Scale;
 use oxccl_os::SharedMemory;
-use oxccl_plan::{Call, Collective, DataType, Fingerprint, Path, Plan, Selector};
+use oxccl_plan::{Call, Collective, DataType, Fingerprint, HostLayout, Path, Plan, Selector};
 use oxccl_proxy::Proxy;
 use smallvec::SmallVec;
 
 use crate::Result;
 use crate::exec::check::{Calls, Planned, Span, Transfer};
 use crate::exec::plans::{Hazards, Plans};
+use crate::exec::recent_calls::RecentCalls;
 use crate::health::Health;
 use crate::memory::windows::Windows;
 use crate::memory::writers::Target;
@@ -22,10 +22,10 @@ use crate::port::net_buffer::NetBuffer;
 pub struct Cpu {
     pub engine: oxccl_cpu::Engine,
     pub selector: Arc<Selector>,
+    pub recent_calls: RecentCalls,
+    layout: Arc<HostLayout>,
     collectives: Vec<oxccl_cpu::Collective>,
-    /// The executor's groups, each with its part of `joined`.
-    groups: Vec<(Fingerprint, Arc<Compiled>, Range<usize>)>,
-    joined: Vec<GroupCall>,
+    groups: Vec<Group>,
     /// With peers on this host, and on others.
     transfers: [Vec<oxccl_cpu::Transfer>; 2],
     plans: Plans<Compiled>,
@@ -42,13 +42,14 @@ impl Cpu {
         selector: Selector,
         memory: (Option<SharedMemory>, Option<Arc<NetBuffer>>),
     ) -> Self {
-        let (collectives, groups, joined, transfers, plans, hazards) = Default::default();
+        let (recent_calls, collectives, groups, transfers, plans, hazards) = Default::default();
         Self {
             engine,
+            layout: selector.cluster().layout().clone().into(),
             selector: selector.into(),
+            recent_calls,
             collectives,
             groups,
-            joined,
             transfers,
             plans,
             hazards,
@@ -86,7 +87,6 @@ impl Cpu {
         let is_joinable = |work: &&Planned| work.usual_path == Path::Program || self.selector.joins(&work.carried());
         let are_joined =
             on_host.clone().filter(is_joinable).nth(1).is_some() && !self.hazards.among(on_host.clone(), [].iter());
-        self.joined.clear();
         let mut members = SmallVec::<[&Planned; 4]>::new();
         for work in on_host {
             match work.usual_path {
@@ -98,38 +98,38 @@ impl Cpu {
             }
         }
         for members in members.chunks(if are_joined { members.len() } else { 1 }) {
-            let (selector, start, rank) = (&*self.selector, self.joined.len(), health.rank_table.rank);
-            self.joined.extend(members.iter().map(|work| {
+            let (selector, rank) = (&*self.selector, health.rank_table.rank);
+            let calls = members.iter().map(|work| {
                 let buffer = |span| host_buffer(span, windows, !selector.joins(&work.carried()));
                 GroupCall {
                     call: work.carried(),
                     input: buffer(work.input),
                     output: buffer(work.output),
                     // SAFETY: the caller vouches for the scalar.
-                    scale: unsafe { scale_bits(work) },
+                    scale: unsafe { scale_bits(work.scale, work.call.data_type) },
                 }
-            }));
-            let compile = |calls: &[Call]| {
-                Compiled::new(selector.plan_group(calls, usize::MAX, rank), selector.cluster().layout(), rank)
-            };
+            });
+            let compile =
+                |calls: &[Call]| Compiled::new(selector.plan_group(calls, usize::MAX, rank), self.layout.clone(), rank);
             let (_, compiled) =
                 self.plans.get((selector, health), members.iter().map(|work| work.carried()), usize::MAX, compile);
             let fingerprint = selector.fingerprint(members.iter().map(|work| work.call), usize::MAX);
-            self.groups.push((fingerprint, compiled, start..self.joined.len()));
+            self.groups.push(Group { fingerprint, compiled, calls: calls.collect() });
             // On one host, a step of the hand-written code compares the group with whatever the other ranks call.
             let barrier = Call::new(Collective::Barrier, 0, DataType::U8);
             if let Path::Kernel(plan) = selector.usual_path(&barrier) {
-                let none = host_buffer(Span::default(), windows, false);
-                self.collectives.push(oxccl_cpu::Collective {
-                    call: barrier,
-                    fingerprint,
-                    plan,
-                    input: none,
-                    output: none,
-                    scale: 0,
-                });
+                self.collectives.push(without_buffers(barrier, fingerprint, plan));
             }
         }
+    }
+
+    /// What has been laid out, as the engine runs it.
+    #[inline(always)]
+    pub fn batch<'a>(&'a mut self, proxy: Option<&'a Proxy>) -> Batch<'a> {
+        let Self { engine, collectives, groups, transfers: [transfers, remote], .. } = self;
+        let proxy = proxy.filter(|_| self.layout.hosts() > 1 && !(groups.is_empty() && remote.is_empty()));
+        let work = Work { collectives, groups, transfers, remote };
+        Batch { engine, work, port: proxy.map(Proxy::port), outcome: Ok(()) }
     }
 }
 
@@ -156,69 +156,49 @@ pub fn check_still_shared(windows: &Windows, health: &Health) -> Result<()> {
     if health.control_block.has_failed() && windows.has_private_memory() { Err(health.error()) } else { Ok(()) }
 }
 
-/// Runs what each rank has laid out, all together, and gives the error of the first that failed.
+/// Runs the batches of ranks with these healths, all together, and gives the error of the first that failed.
 ///
 /// # Safety
 /// The calls' buffers must be valid, and used for nothing else meanwhile.
 #[inline(always)]
-pub unsafe fn run<'a>(ranks: impl Iterator<Item = (&'a Health, &'a mut Cpu, Option<&'a Proxy>)>) -> Result<()> {
-    let (mut healths, mut parts) = (SmallVec::<[_; 2]>::new(), SmallVec::<[_; 2]>::new());
-    for (health, Cpu { engine, selector, collectives, groups, joined, transfers, .. }, proxy) in ranks {
-        let (joined, layout) = (&*joined, selector.cluster().layout());
-        let group = |(fingerprint, compiled, range): &'a (Fingerprint, Arc<Compiled>, Range<usize>)| Group {
-            fingerprint: *fingerprint,
-            compiled,
-            calls: &joined[range.clone()],
-            layout,
-        };
-        let proxy = proxy.filter(|_| layout.hosts() > 1 && !(groups.is_empty() && transfers[1].is_empty()));
-        parts.push((engine, &*collectives, groups.iter().map(group).collect::<SmallVec<[_; 1]>>(), &*transfers, proxy));
-        healths.push(health);
-    }
-    let mut batches = SmallVec::<[_; 2]>::new();
-    for (engine, collectives, groups, [transfers, remote], proxy) in &mut parts {
-        let work = Work { collectives, groups, transfers, remote };
-        batches.push(Batch { engine, work, port: proxy.map(Proxy::port), outcome: Ok(()) });
-    }
+pub unsafe fn run(healths: &[&Health], batches: &mut [Batch<'_>]) -> Result<()> {
     // SAFETY: the calls are checked, and the caller vouches for the memory.
-    unsafe { oxccl_cpu::run_batches(&mut batches, &mut |index, fault| healths[index].publish(fault)) };
+    unsafe { oxccl_cpu::run_batches(batches, &mut |index, fault| healths[index].publish(fault)) };
     // The cause must be known before the ports go, so that no put reads a buffer afterwards.
     batches.iter().position(|batch| batch.outcome.is_err()).map_or(Ok(()), |index| Err(healths[index].error()))
 }
 
 #[inline(always)]
-fn host_buffer(span: Span, windows: &Windows, is_shareable: bool) -> oxccl_cpu::Buffer {
+pub fn host_buffer(span: Span, windows: &Windows, is_shareable: bool) -> oxccl_cpu::Buffer {
     let window = if is_shareable && span.bytes > 0 { windows.locate(span.address, span.bytes, false) } else { None };
     oxccl_cpu::Buffer { address: span.address as *mut u8, window }
+}
+
+#[inline(always)]
+pub fn without_buffers(call: Call, fingerprint: Fingerprint, plan: Plan) -> oxccl_cpu::Collective {
+    let none = oxccl_cpu::Buffer { address: std::ptr::null_mut(), window: None };
+    oxccl_cpu::Collective { call, fingerprint, plan, input: none, output: none, scale: 0 }
+}
+
+/// # Safety
+/// A scalar that is given by address must be readable.
+unsafe fn collective(work: &Planned, plan: Plan, windows: &Windows) -> oxccl_cpu::Collective {
+    let [input, output] = [work.input, work.output].map(|span| host_buffer(span, windows, plan.zero_copy));
+    // SAFETY: the caller's promise is the same.
+    let scale = unsafe { scale_bits(work.scale, work.call.data_type) };
+    oxccl_cpu::Collective { input, output, scale, ..without_buffers(work.call, work.call.fingerprint(), plan) }
 }
 
 /// # Safety
 /// A scalar that is given by address must be readable.
 #[inline(always)]
-pub unsafe fn collective(work: &Planned, plan: Plan, windows: &Windows) -> oxccl_cpu::Collective {
-    // SAFETY: the caller's promise is the same.
-    let (call, scale) = (work.call, unsafe { scale_bits(work) });
-    let buffer = |span| host_buffer(span, windows, plan.zero_copy);
-    oxccl_cpu::Collective {
-        call,
-        fingerprint: call.fingerprint(),
-        plan,
-        input: buffer(work.input),
-        output: buffer(work.output),
-        scale,
-    }
-}
-
-/// # Safety
-/// As for [`collective`].
-#[inline(always)]
-unsafe fn scale_bits(work: &Planned) -> u64 {
-    match work.scale {
+pub unsafe fn scale_bits(scale: Scale, data_type: DataType) -> u64 {
+    match scale {
         Scale::Value(bits) => bits,
         Scale::At(address) => {
             let mut bytes = [0; 8];
             // SAFETY: the caller vouches for one element.
-            unsafe { bytes.as_mut_ptr().copy_from(address as *const u8, work.call.data_type.size()) };
+            unsafe { bytes.as_mut_ptr().copy_from(address as *const u8, data_type.size()) };
             u64::from_le_bytes(bytes)
         }
     }

@@ -156,7 +156,7 @@ impl OnCpu {
         // SAFETY: a barrier has no buffers.
         unsafe {
             state.cpu.lay_out(&calls, &state.windows, health);
-            on_cpu::run([state.for_cpu(health)].into_iter())?;
+            on_cpu::run(&[health], &mut [state.cpu_batch()])?;
         }
         if let ExpertWork::Combine(call) = work {
             // SAFETY: the caller's promises are the same, and all ranks have come to the barrier.

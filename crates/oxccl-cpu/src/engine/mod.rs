@@ -34,7 +34,7 @@ pub struct Work<'a> {
     pub collectives: &'a [Collective],
     /// The executor runs these after those, in order. On a single host there is at most one, and the last collective
     /// must have compared its fingerprint.
-    pub groups: &'a [Group<'a>],
+    pub groups: &'a [Group],
     /// These run beside the collectives and one another, in order for each peer and direction. Their peers are on this
     /// host, and numbered there. Sends to the rank itself pair with its receives from itself.
     pub transfers: &'a [Transfer],
@@ -194,7 +194,7 @@ impl Engine {
             // SAFETY: passed on from the caller.
             unsafe { self.collectives.start(next) };
         } else if let Some(group) = self.group(work) {
-            if group.layout.hosts() > 1 {
+            if group.compiled.layout.hosts() > 1 {
                 self.collectives.number += 1;
                 self.watch.monitor.starts_across(self.collectives.number, group.fingerprint);
             }
@@ -204,7 +204,7 @@ impl Engine {
 
     /// The group that the executor is running.
     #[inline]
-    fn group<'a>(&self, work: &Work<'a>) -> Option<&'a Group<'a>> {
+    fn group<'a>(&self, work: &Work<'a>) -> Option<&'a Group> {
         work.groups.get(self.finished.checked_sub(work.collectives.len())?)
     }
 

@@ -84,7 +84,7 @@ impl Channel {
     /// The group must be the one that was started, with valid buffers.
     pub unsafe fn advance(
         &mut self,
-        group: &Group<'_>,
+        group: &Group,
         context: &mut Context,
         mut port: Option<&mut Port<'_>>,
         stepper: &Stepper,
@@ -129,26 +129,30 @@ impl Channel {
         task.piece_bytes[usize::from(self.is_zero_copy)]
     }
 
-    fn open_round(&mut self, group: &Group<'_>, task: &Task, Context { net, call_number, .. }: &Context) {
+    fn open_round(&mut self, group: &Group, task: &Task, Context { net, call_number, .. }: &Context) {
         self.round = self.rounds.open(&net.layout, self.number, task.lead, (group.fingerprint, *call_number));
     }
 
     /// On a single host the ranks have compared their groups already, so most tasks have no use for headers.
-    fn open(&mut self, group: &Group<'_>, task: &Task, context: &Context, stepper: &Stepper) {
+    fn open(&mut self, group: &Group, task: &Task, context: &Context, stepper: &Stepper) {
         let (bucket, memory) = (&group.compiled.plan.buckets[task.bucket], &context.memory);
         let (recipe, own) = (&bucket.plan.recipe, &group.calls[bucket.calls[0].0]);
         (self.begin, self.phase, self.is_zero_copy, self.stage) = (task.range.start, 0, false, Stage::Running);
         self.open_round(group, task, context);
         self.scales.resize(memory.ranks, 0);
         self.scales[memory.rank] = own.scale;
-        if memory.ranks == 1 || !(bucket.may_share || recipe.scales || group.layout.hosts() > 1) {
+        if memory.ranks == 1 || !(bucket.may_share || recipe.scales || group.compiled.layout.hosts() > 1) {
             return;
         }
         self.headers += 1;
         let header = &memory.flags(memory.rank, self.number).headers[self.headers as usize % 2];
         let buffers = [own.input, own.output];
         let can_share = bucket.may_share
-            && recipe.can_share(group.layout, &own.call, buffers.map(|it| (it.address.addr(), it.window.is_some())));
+            && recipe.can_share(
+                &group.compiled.layout,
+                &own.call,
+                buffers.map(|it| (it.address.addr(), it.window.is_some())),
+            );
         header.scale.store(own.scale, Relaxed);
         header.can_share.store(can_share.into(), Relaxed);
         header
@@ -166,7 +170,7 @@ impl Channel {
     }
 
     /// The header of another call never comes, and the control plane finds out why.
-    fn take_headers(&mut self, group: &Group<'_>, Context { memory, .. }: &Context, windows: &Windows) -> bool {
+    fn take_headers(&mut self, group: &Group, Context { memory, .. }: &Context, windows: &Windows) -> bool {
         let (number, count) = (self.number, self.headers);
         let header = |rank| &memory.flags(rank, number).headers[count as usize % 2];
         let tag = group.fingerprint.in_round(count);
@@ -207,7 +211,7 @@ impl Channel {
     /// All of a phase but its waits.
     unsafe fn run(
         &mut self,
-        group: &Group<'_>,
+        group: &Group,
         task: &Task,
         phase: &Phase,
         context: &mut Context,
@@ -260,7 +264,7 @@ impl Channel {
     /// Does a move on bytes `start` to `end` of its bucket, call by call.
     unsafe fn carry_out(
         &self,
-        group: &Group<'_>,
+        group: &Group,
         bucket: &Bucket,
         step: &Move,
         [start, end]: [usize; 2],

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use oxccl_plan::program::{Program, Recipe, Variant};
 use oxccl_plan::{Call, Fingerprint, GroupPlan, HostLayout};
+use smallvec::SmallVec;
 
 use crate::Buffer;
 
@@ -29,24 +30,22 @@ pub(super) struct BucketPrograms {
 pub struct Compiled {
     pub(super) plan: GroupPlan,
     pub(super) buckets: Vec<BucketPrograms>,
+    pub(crate) layout: Arc<HostLayout>,
 }
 
 /// Collectives that run together.
-#[derive(Clone, Copy)]
-pub struct Group<'a> {
+pub struct Group {
     /// What the ranks compare.
     pub fingerprint: Fingerprint,
     /// It must have been made for these calls.
-    pub compiled: &'a Compiled,
+    pub compiled: Arc<Compiled>,
     /// In the order of the plan.
-    pub calls: &'a [GroupCall],
-    /// Where the ranks are.
-    pub layout: &'a HostLayout,
+    pub calls: SmallVec<[GroupCall; 1]>,
 }
 
 impl Compiled {
     /// For `rank`, which is numbered among all.
-    pub fn new(plan: GroupPlan, layout: &HostLayout, rank: usize) -> Self {
+    pub fn new(plan: GroupPlan, layout: Arc<HostLayout>, rank: usize) -> Self {
         let mut made = HashMap::new();
         let compile = |bucket: &oxccl_plan::Bucket| {
             let programs = [false, plan.may_run_ahead()].map(|runs_ahead| {
@@ -54,12 +53,12 @@ impl Compiled {
                     let recipe = Recipe { runs_ahead, ..bucket.plan.recipe };
                     // Only a single call's input is contiguous.
                     let variant = Variant { is_zero_copy, puts_input: bucket.calls.len() == 1 };
-                    let make = || Arc::new(recipe.program(layout, rank, variant));
+                    let make = || Arc::new(recipe.program(&layout, rank, variant));
                     made.entry((recipe, variant)).or_insert_with(make).clone()
                 })
             });
-            BucketPrograms { programs, chunk_pieces: bucket.plan.recipe.footprint(layout).chunk }
+            BucketPrograms { programs, chunk_pieces: bucket.plan.recipe.footprint(&layout).chunk }
         };
-        Self { buckets: plan.buckets.iter().map(compile).collect(), plan }
+        Self { buckets: plan.buckets.iter().map(compile).collect(), plan, layout }
     }
 }

@@ -102,7 +102,7 @@ impl Executor {
         Self { context, channels, remote: RemoteTransfers::default(), running: 0 }
     }
 
-    pub fn start_group(&mut self, group: &Group<'_>, call_number: u64) {
+    pub fn start_group(&mut self, group: &Group, call_number: u64) {
         (self.running, self.context.call_number) = (group.compiled.plan.channels(), call_number);
         self.channels[..self.running].iter_mut().for_each(|channel| channel.start(&group.compiled.plan));
     }
@@ -134,7 +134,7 @@ impl Executor {
     /// The group and the transfers must be those that were started, with valid buffers.
     pub unsafe fn advance(
         &mut self,
-        group: Option<&Group<'_>>,
+        group: Option<&Group>,
         remote: &[Transfer],
         mut port: Option<&mut Port<'_>>,
         (stepper, windows): (&Stepper, &Windows),
@@ -169,7 +169,7 @@ impl Executor {
 
     pub fn remote_waits<'a>(
         &'a self,
-        group: Option<&'a Group<'a>>,
+        group: Option<&'a Group>,
         remote: &'a [Transfer],
     ) -> impl Iterator<Item = RemoteWait> {
         let of_group = move |peer| Some(RemoteWait { message: None, call: group?.fingerprint, peer });

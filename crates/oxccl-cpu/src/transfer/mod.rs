@@ -71,17 +71,16 @@ impl Transfers {
     /// done.
     #[inline]
     pub unsafe fn start(&mut self, transfers: &[Transfer]) {
+        let (mut sending, mut receiving) = (RankSet(0), RankSet(0));
         for (index, transfer) in transfers.iter().enumerate().rev() {
-            let channel = &mut self.channels[transfer.peer()];
-            let (current, active) = match transfer.is_send() {
-                true => (&mut channel.send, &mut self.sending),
-                false => (&mut channel.receive, &mut self.receiving),
-            };
-            *current = index;
-            active.0 |= RankSet::only(transfer.peer()).0;
+            let (channel, peer) = (&mut self.channels[transfer.peer()], RankSet::only(transfer.peer()));
+            match transfer.is_send() {
+                true => (channel.send, sending) = (index, RankSet(sending.0 | peer.0)),
+                false => (channel.receive, receiving) = (index, RankSet(receiving.0 | peer.0)),
+            }
         }
-        if self.awaited().contains(self.rank) {
-            (self.sending, self.receiving) = (self.sending.without(self.rank), self.receiving.without(self.rank));
+        (self.sending, self.receiving) = (sending.without(self.rank), receiving.without(self.rank));
+        if sending.contains(self.rank) {
             // SAFETY: the module's contract.
             unsafe { self.copy_to_self(transfers) };
         }

@@ -49,6 +49,8 @@ fn bad_arguments(setup: &Setup) {
     let refuses =
         |call, input, output, phrase| assert_fails(rank.submit(call, input, output), InvalidArgument, &[phrase]);
     let sum = call(Collective::AllReduce, 4);
+    // A call that has passed once is checked again.
+    rank.run(sum, data, data).unwrap();
     refuses(sum, null_mut(), data, "all_reduce: sendbuff is null");
     refuses(sum, data, null_mut(), "all_reduce: recvbuff is null");
     refuses(sum, data.wrapping_add(2), data, "is not aligned for f32");

@@ -42,6 +42,7 @@ pub fn jobs() -> Vec<Job> {
     for target in [Target::Cpu, HOST] {
         jobs.push(Job::new("random_collectives", target, 64, random_collectives).in_processes_of(32));
     }
+    jobs.push(Job::new("repeated_calls", Target::Cpu, 3, repeated_calls));
     let unmapped = Job::new("windows_may_be_staged", HOST, 2, |setup| setup.join().sum_ranks().unwrap());
     jobs.push(unmapped.with("NCCL_WIN_ENABLE", "0").with("NCCL_DEBUG", "INFO").judged_by(|ending| {
         assert!(ending.statuses.iter().all(|status| status.success()));
@@ -102,13 +103,33 @@ pub fn random_collectives(setup: &Setup) {
     }
 }
 
+/// More calls than a rank remembers come back in any order, with other buffers, data and scalars.
+fn repeated_calls(setup: &Setup) {
+    let (rank, mut random) = (setup.join(), setup.random());
+    let cases: Vec<_> = (0..100).map(|_| Case::random(&mut random, rank.ranks, 128 << 10)).collect();
+    for _ in 0..400 {
+        rank.release_all();
+        let case = Case { data_seed: random.u64(..), placement_seed: random.u64(..), ..cases[random.usize(..100)] };
+        let placed = case.place(&rank);
+        rank.finish(placed.submit(&rank)).unwrap();
+        placed.verify(&rank);
+    }
+}
+
 /// Large and small calls with their buffers at every offset in a pack, which the ranks have in common or not.
 fn every_alignment(setup: &Setup) {
     use Collective::*;
     use DataType::*;
     let (rank, mut random) = (setup.join(), setup.random());
-    let kinds =
-        [(AllGather, U8, Op::Sum), (AllReduce, Bf16, Op::Sum), (ReduceScatter, F32, Op::Sum), (AllReduce, I8, Op::Max)];
+    let kinds = [
+        (AllGather, U8, Op::Sum),
+        (AllReduce, Bf16, Op::Sum),
+        (ReduceScatter, F32, Op::Sum),
+        (AllReduce, I8, Op::Max),
+        (Reduce, F16, Op::Prod),
+        (AllReduce, U32, Op::Avg),
+        (Reduce, F64, Op::Min),
+    ];
     for (collective, data_type, op) in kinds {
         let size = data_type.size();
         let call_of = |bytes: usize| Call { op, ..Call::new(collective, bytes / size, data_type) };
