@@ -122,14 +122,11 @@ class Accumulator {
     bool wants_least = args.op == kOpMin;
     if constexpr (Format::kIsFloat) {
 #ifdef OXCCL_NATIVE_EXTREMES
-      return wants_least ? least_or_nan(a, b) : greatest_or_nan(a, b);
-#else
-      using Bits = typename Format::Bits;
-      // Equal values differ at most in the sign of zero, and -0 counts as less than +0.
-      Bits x = bit_cast<Bits>(a), y = bit_cast<Bits>(b);
-      if (a == b) return bit_cast<Wide>(wants_least ? x | y : x & y);
-      return a != a || (wants_least ? a < b : a > b) ? a : b;
+      if constexpr (sizeof(Wide) == 4) return wants_least ? least_or_nan(a, b) : greatest_or_nan(a, b);
 #endif
+      // Equal values differ at most in the sign of zero, and -0 counts as less than +0. None of this branches.
+      const bool wins_ties = (bit_cast<typename Format::Bits>(b) >> (8 * sizeof(Wide) - 1) != 0) == wants_least;
+      return (b != b) | (wants_least ? b < a : b > a) | ((a == b) & wins_ties) ? b : a;
     } else {
       // With these bits flipped, the wanted value is the lesser as an unsigned one.
       Wide flips = (is_signed(args) ? Format::kSign : 0) ^ (wants_least ? 0 : Format::kMask);
@@ -178,12 +175,14 @@ OXCCL_COLD Fold fold_batch(Arithmetic args, Units units, u32 first, u32 count, F
   return fold;
 }
 
+constexpr bool kServesPlainTypes = is_served(kTypeF32) || is_served(kTypeF16);
+
 // As `with_format`, for the plain sums that training lives on.
 template <class Args, class Visit>
 OXCCL_INLINE void with_plain_format(const Args& args, Visit visit) {
-  if (args.data_type == kTypeF32) return visit(F32{});
-  if (args.data_type == kTypeBf16) return visit(Bf16{});
-  visit(F16{});
+  if (args.data_type == kTypeF32) return visit_if_served<kTypeF32, F32>(visit);
+  if (args.data_type == kTypeBf16) return visit_if_served<kTypeBf16, Bf16>(visit);
+  visit_if_served<kTypeF16, F16>(visit);
 }
 
 // A plain sum over at most `kBatch` ranks.

@@ -15,8 +15,8 @@ OXCCL_INLINE void await_turn_on_link(const CollectiveArgs& args) {
 }
 
 // Without `may_admit`, the block has more to wait for, so the next kernel must not start early. `kIsAlone` is
-// false for a part of a group; otherwise this starts the block.
-template <bool kIsAlone>
+// false for a part of a group; otherwise this starts the block. `kSummed` is that of a reduce-copy.
+template <bool kIsAlone, u32 kSummed = 0>
 OXCCL_INLINE void run_bulk_collective(const CollectiveArgs& args, bool may_admit) {
   __shared__ Step step;
   const KernelComm& comm = args.comm;
@@ -59,7 +59,7 @@ OXCCL_INLINE void run_bulk_collective(const CollectiveArgs& args, bool may_admit
     // Every counterpart is resident by now, so a kernel that starts early cannot keep one out. Its blocks spread evenly
     // only if it starts while all of these are running, or as all of them end.
     if (may_admit && zero_copy) admit_next_kernel();
-    step.run<kIsAlone>(args);
+    step.run<kSummed>(args);
     __syncthreads();
     if (index == last) break;
     channel.signal();

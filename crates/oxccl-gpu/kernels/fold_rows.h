@@ -9,7 +9,7 @@
 
 namespace oxccl {
 
-constexpr u32 kFoldedRows = 4;
+constexpr u32 kFoldedRows = 4, kMostTileRows = kServedBytes == 1 || kServedBytes == 2 ? kServedBytes : kFoldedRows;
 
 // One lane's part of four rows, or of the wide words of a tile.
 struct FoldedRows {
@@ -25,12 +25,18 @@ OXCCL_INLINE FoldedRows load_any_rows(const u64* sources, u32 count, u32 row_shi
   OXCCL_UNROLL for (u32 row = 0; row < kFoldedRows; row++) {
     if (row >> row_shift >= count) break;
     const u64 from = sources[row >> row_shift] + offset;
-    const u32 skip = from % 4, at = start_of(row) + 16 * lane;
+    const u32 skip = kServedBytes >= 4 ? 0 : from % 4, at = start_of(row) + 16 * lane;
     skips |= skip << 2 * row;
     if ((from | bytes) % 16 == 0) {
       if (at >= bytes) continue;
       const Pack pack = load<Pack>(from + at);
       OXCCL_UNROLL for (u32 w = 0; w < 4; w++) words[row][w] = word_of(pack, w);
+    } else if constexpr (kServedBytes == 8) {
+      // Each load of a wave takes as long as it touches lines, so wider ones are quicker.
+      OXCCL_UNROLL for (u32 w = 0; w < 4; w += 2) {
+        const u64 unit = at + 4 * w < bytes ? load<u64>(from + at + 4 * w) : 0;
+        words[row][w] = u32(unit), words[row][w + 1] = u32(unit >> 32);
+      }
     } else {
       OXCCL_UNROLL for (u32 w = 0; w < 4; w++) {
         if (at + 4 * w < bytes + skip) words[row][w] = load<u32>(from - skip + at + 4 * w);
@@ -42,6 +48,7 @@ OXCCL_INLINE FoldedRows load_any_rows(const u64* sources, u32 count, u32 row_shi
     const u32 end = start_of(lane) + kPackRowBytes, skip = lane < kFoldedRows ? skips >> 2 * lane & 3 : 0;
     const u32 overhangs = skip && end < bytes + skip ? load<u32>(sources[lane >> row_shift] + offset - skip + end) : 0;
     OXCCL_UNROLL for (u32 row = 0; row < kFoldedRows; row++) {
+      if (row >> row_shift >= count) break;
       u32* own = words[row];
       const u32 next = read_lane(kAllLanes, own[0], (lane + 1) % kWave), last = read_lane(kAllLanes, overhangs, row);
       OXCCL_UNROLL for (u32 w = 0; w < 4; w++) {
@@ -78,25 +85,34 @@ OXCCL_INLINE void fold_sources(Arithmetic args, FoldedRows rows, u32 first, u32 
     factor.start(headers[source][kScale]);
     OXCCL_UNROLL for (u32 i = 0; i < kUnits; i++) units[i].scale_by(factor);
   };
-  OXCCL_UNROLL for (u32 i = 0; i < kUnits; i++) totals[i].restore(folded.units + i * kWords);
-  if (kWords == 1 && first == 1 && args.op == kOpScaledSum) scale(totals, 0);
-  OXCCL_ROLLED for (u32 source = first; source < first + (kWords == 1 ? count > 0 : count); source++) {
+  auto take = [&](Accumulator<Format>* units) {
+    OXCCL_UNROLL for (u32 i = 0; i < kUnits; i++) units[i].start(rows.units[i]);
+    OXCCL_UNROLL for (u32 i = kUnits; i < 2 * kFoldedRows; i++) rows.units[i - kUnits] = rows.units[i];
+  };
+  u32 source = first;
+  if (kWords > 1 && first == 0) {
+    take(totals), source++;
+  } else {
+    OXCCL_UNROLL for (u32 i = 0; i < kUnits; i++) totals[i].restore(folded.units + i * kWords);
+  }
+  if (source == 1 && args.op == kOpScaledSum) scale(totals, 0);
+  OXCCL_ROLLED for (; source < first + (kWords == 1 ? count > 0 : count); source++) {
     Accumulator<Format> next[kUnits];
-    OXCCL_UNROLL for (u32 i = 0; i < kUnits; i++) next[i].start(rows.units[i]);
-    if (args.op == kOpScaledSum) scale(next, source);
+    take(next);
     auto under = [&](u8 op) {
       OXCCL_UNROLL for (u32 i = 0; i < kUnits; i++) totals[i].combine({args.data_type, op}, next[i]);
     };
-    if (kWords > 1 && source == 0) {
-      OXCCL_UNROLL for (u32 i = 0; i < kUnits; i++) totals[i] = next[i];
-    } else if (args.op == kOpProd) {
+    if (args.op == kOpProd) {
       under(kOpProd);
+    } else if (Format::kIsFloat && args.op == kOpMin) {
+      under(kOpMin);
     } else if (args.op == kOpMin || args.op == kOpMax) {
-      under(args.op == kOpMin ? kOpMin : kOpMax);
+      // Among integers the two differ only in a constant, and share their code.
+      under(!Format::kIsFloat && args.op == kOpMin ? kOpMin : kOpMax);
     } else {
+      if (args.op == kOpScaledSum) scale(next, source);
       under(kOpSum);
     }
-    OXCCL_UNROLL for (u32 i = kUnits; i < 2 * kFoldedRows; i++) rows.units[i - kUnits] = rows.units[i];
   }
   if (first + count < end) {
     OXCCL_UNROLL for (u32 i = 0; i < kUnits; i++) totals[i].save(folded.units + i * kWords);
@@ -121,7 +137,7 @@ struct Alike {
 // By wave `wave` of `kWorkWaves`. `work` is a reduce-copy, most of whose sources are aligned after `head` bytes.
 template <u32 kWorkWaves, class Work>
 OXCCL_COLD void fold_rows(const Work& work, Arithmetic args, Passage passage, u32 head, Alike alike, u32 wave) {
-  const u32 size_shift = kTypeSizeShifts >> 2 * args.data_type & 3, row_shift = least(size_shift, 2u);
+  const u32 size_shift = size_shift_of(args.data_type), row_shift = least(size_shift, 2u);
   const u32 tile_bytes = kPackRowBytes << row_shift, batch = kFoldedRows >> row_shift, end = work.source_count;
   // The first tile is only the head, so that the others have the sources aligned.
   const bool has_lead = head && head % (1 << size_shift) == 0, is_aligned = has_lead || !head;
@@ -145,8 +161,8 @@ OXCCL_COLD void fold_rows(const Work& work, Arithmetic args, Passage passage, u3
                   [&](auto format) { fold_sources<decltype(format)>(args, rows, first, count, end, folded); });
     }
     while ((first += batch) < end);
-    Pack rows[kFoldedRows];
-    OXCCL_UNROLL for (u32 i = 0; i < kFoldedRows; i++) rows[i] = {folded.units[2 * i], folded.units[2 * i + 1]};
+    Pack rows[kMostTileRows];
+    OXCCL_UNROLL for (u32 i = 0; i < kMostTileRows; i++) rows[i] = {folded.units[2 * i], folded.units[2 * i + 1]};
     OXCCL_ROLLED for (u32 d = 0; stores_whole && d < work.destination_count; d++) {
       store_rows(work.destinations[d] + tile + 16 * lane_index(), rows, length, is_passing(passage, d));
     }

@@ -126,30 +126,54 @@ using F16 = SmallFloat<5, 10>;
 using Bf16 = SmallFloat<8, 7>;
 using F32 = FullFloat<float, u32>;
 
+// A program may be compiled for only the data types of one size. Zero stands for all.
+#ifndef OXCCL_ELEMENT_BYTES
+#define OXCCL_ELEMENT_BYTES 0
+#endif
+constexpr u32 kServedBytes = OXCCL_ELEMENT_BYTES;
+
+constexpr bool is_served(u32 data_type) {
+  return !kServedBytes || 1u << (kTypeSizeShifts >> 2 * data_type & 3) == kServedBytes;
+}
+
+OXCCL_INLINE u32 size_shift_of(u32 data_type) {
+  return kServedBytes ? lowest_bit(kServedBytes) : kTypeSizeShifts >> 2 * data_type & 3;
+}
+
+// The host never gives a program a type that it does not serve.
+template <u32 kType, class Format, class Visit>
+OXCCL_INLINE void visit_if_served(Visit& visit) {
+  if constexpr (is_served(kType)) {
+    visit(Format{});
+  } else {
+    __builtin_unreachable();
+  }
+}
+
 // Calls `visit` with a value of the format of a data type.
 template <class Visit>
 OXCCL_INLINE void with_format(u32 data_type, Visit visit) {
   switch (data_type) {
     case kTypeF32:
-      return visit(F32{});
+      return visit_if_served<kTypeF32, F32>(visit);
     case kTypeBf16:
-      return visit(Bf16{});
+      return visit_if_served<kTypeBf16, Bf16>(visit);
     case kTypeF16:
-      return visit(F16{});
+      return visit_if_served<kTypeF16, F16>(visit);
     case kTypeF64:
-      return visit(FullFloat<double, u64>{});
+      return visit_if_served<kTypeF64, FullFloat<double, u64>>(visit);
     case kTypeF8E4M3:
-      return visit(SmallFloat<4, 3, kFp8IsFnuz>{});
+      return visit_if_served<kTypeF8E4M3, SmallFloat<4, 3, kFp8IsFnuz>>(visit);
     case kTypeF8E5M2:
-      return visit(SmallFloat<5, 2, kFp8IsFnuz>{});
+      return visit_if_served<kTypeF8E5M2, SmallFloat<5, 2, kFp8IsFnuz>>(visit);
     case kTypeI8:
     case kTypeU8:
-      return visit(Integer<8, u32>{});
+      return visit_if_served<kTypeI8, Integer<8, u32>>(visit);
     case kTypeI32:
     case kTypeU32:
-      return visit(Integer<32, u32>{});
+      return visit_if_served<kTypeI32, Integer<32, u32>>(visit);
     default:
-      return visit(Integer<64, u64>{});
+      return visit_if_served<kTypeI64, Integer<64, u64>>(visit);
   }
 }
 

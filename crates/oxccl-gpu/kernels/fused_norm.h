@@ -142,4 +142,25 @@ class FusedNorm {
   }
 };
 
+template <bool kIsPair, class Access>
+OXCCL_INLINE void run_fused(const NormArgs& args) {
+  start_block(args.comm);
+  FusedNorm<kIsPair, Access>(args).run();
+  count_finished_block(args.comm);
+}
+
+// Follows an ordinary allreduce, whose result is its input. It waits for nobody, so it may fill the GPU. The NaN of a
+// failed allreduce carries over into both outputs.
+template <class Access>
+OXCCL_INLINE void run_local(const NormArgs& args) {
+  start_block(args.comm);
+  for (u64 row = u64(blockIdx.x) * args.row_bytes; row < args.bytes; row += u64(gridDim.x) * args.row_bytes) {
+    normalize_token<Access>(args, row, true, [&](u32 at, LanePacks& sums) {
+      sums = Access::read_lane(args, args.input + row, at);
+      return true;
+    });
+  }
+  count_finished_block(args.comm);
+}
+
 }  // namespace oxccl

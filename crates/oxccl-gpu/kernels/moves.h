@@ -12,8 +12,7 @@
 
 namespace oxccl {
 
-// A wave's row of units, and the longest tile.
-constexpr u32 kRowBytes = kUnitRowBytes, kLongestTileBytes = 4 * kTileBytes;
+constexpr u32 kLongestTileBytes = 4 * kTileBytes;
 // A move with more sources or destinations goes unit by unit.
 constexpr u32 kMostInRun = 16;
 
@@ -223,17 +222,18 @@ OXCCL_INLINE bool move_tile(const MoveStep& move, u32 at, u32 end) {
     if (has_runs) {
       Cursor cursor(move, at);
       run = cursor.left(end - at);
-      if (run >= 2 * kRowBytes) cursor.move_run(run);
+      if (run >= 2 * kUnitRowBytes) cursor.move_run(run);
     }
-    if (run < 2 * kRowBytes && at + 8 * lane_index() < end) ok = ok && Cursor(move, at + 8 * lane_index()).move_unit();
-    at += run < 2 * kRowBytes ? kRowBytes : (run + 15) / 16 * 16;
+    if (run < 2 * kUnitRowBytes && at + 8 * lane_index() < end)
+      ok = ok && Cursor(move, at + 8 * lane_index()).move_unit();
+    at += run < 2 * kUnitRowBytes ? kUnitRowBytes : (run + 15) / 16 * 16;
   }
   return ok;
 }
 
 // By the whole block. False for a thread whose wait has failed.
 OXCCL_INLINE bool run_moves(const PhaseArgs& phase) {
-  u32 tile = kRowBytes, index = chunk.first_wave + wave_index();
+  u32 tile = kUnitRowBytes, index = chunk.first_wave + wave_index();
   while (!chunk.flag && tile < kLongestTileBytes &&
          u64(2 * tile) * chunk.waves <= u64(phase.pieces) * chunk.piece_bytes)
     tile *= 2;

@@ -423,8 +423,6 @@ OXCCL_INLINE float greatest_or_nan(float a, float b) {
   asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
   return a;
 }
-OXCCL_INLINE double least_or_nan(double a, double b) { return a != a ? a : b != b ? b : fmin(a, b); }
-OXCCL_INLINE double greatest_or_nan(double a, double b) { return a != a ? a : b != b ? b : fmax(a, b); }
 #endif
 #if __CUDA_ARCH__ >= 890
 #define OXCCL_NATIVE_8_BIT_FLOATS

@@ -18,9 +18,9 @@ struct BasicReduceCopy {
   u64 bytes;
   u32 source_count, destination_count;
 
-  // By all threads of its waves. The kernels for groups take longest to compile, so they go without `kSumsMisaligned`,
-  // and leave those sums to the general code.
-  template <bool kSumsMisaligned = false>
+  // By all threads of its waves. Unless `kSummed` is zero, this is a plain sum of at most that many sources. Otherwise
+  // it is anything, and a misaligned sum is left to the general code, which takes less time to compile.
+  template <u32 kSummed = 0>
   OXCCL_INLINE void run(const Reduction& args, Passage passage = kDirect) const {
     if (bytes == 0) return;
     const u32 first = u32(sources[0]);
@@ -29,30 +29,29 @@ struct BasicReduceCopy {
     u32 differences = source_differences;
     for (u32 i = 0; i < destination_count; i++) differences |= u32(destinations[i]) ^ first;
     const u32 address_bits = first | differences;
-    if (!args.reduces) {
+    if (!kSummed && !args.reduces) {
       return copy_tiles(sources[0], destinations, destination_count, own_wave() * kTileBytes, kWorkWaves * kTileBytes,
                         bytes, address_bits, passage);
     }
     const float factor = args.plain_sum_factor;
-    const bool is_plain = factor != 0 && address_bits % (args.arithmetic.data_type == kTypeF32 ? 4 : 2) == 0;
     const bool are_alike = differences % 16 == 0;
     // Whole packs start where most sources are aligned. Among more than two, those in staging are.
     const u32 anchor = source_differences % 16 == 0             ? first
                        : passage != kDirect && source_count > 2 ? 0
                                                                 : u32(destinations[0]);
     const u32 head = u32(least<u64>(bytes, (0 - anchor) % 16));
-    if (!is_plain || !(are_alike || (kSumsMisaligned && source_count <= kLoadsInFlight))) {
+    if (!kSummed && !(kServesPlainTypes && factor != 0 && are_alike)) {
       const Alike alike = {source_differences % 16 == 0, are_alike};
       return fold_rows<kWorkWaves>(*this, args.arithmetic, passage, head, alike, own_wave());
     }
     const u64 end = bytes - (bytes - head) % 16;
-    if constexpr (kSumsMisaligned) {
-      if (!are_alike) sum_misaligned(*this, args.arithmetic, factor, head, passage);
+    if constexpr (kSummed > 0) {
+      if (!are_alike) sum_misaligned<kSummed>(*this, args.arithmetic, factor, head, passage);
     }
     with_plain_format(args.arithmetic, [&](auto format) {
       // The last wave has the fewest packs.
       if ((head || end < bytes) && own_wave() == kWorkWaves - 1) sum_edges<decltype(format)>(head, end, factor);
-      if (are_alike) sum<decltype(format)>(head, end, factor, passage);
+      if (are_alike) sum<decltype(format), kSummed>(head, end, factor, passage);
     });
   }
 
@@ -84,9 +83,11 @@ struct BasicReduceCopy {
   }
 
   // Keeps all loads in flight whatever the number of sources.
-  template <class Format>
+  template <class Format, u32 kSummed>
   OXCCL_INLINE void sum(u32 begin, u64 end, float factor, Passage passage) const {
-    if (source_count <= 2) {
+    if constexpr (kSummed > 0) {
+      sum_packs<Format, kLoadsInFlight / kSummed>(begin, end, factor, passage);
+    } else if (source_count <= 2) {
       sum_packs<Format, kLoadsInFlight / 2>(begin, end, factor, passage);
     } else if (source_count <= 4) {
       sum_packs<Format, kLoadsInFlight / 4>(begin, end, factor, passage);
@@ -138,11 +139,10 @@ struct BasicReduceCopy {
     }
   }
 
+  template <u32 kBatch>
   static OXCCL_COLD void sum_misaligned(const BasicReduceCopy& work, Arithmetic args, float factor, u32 begin,
                                         Passage passage) {
-    if (work.source_count <= 2) return work.sum_realigned<2>(args, factor, begin, passage);
-    if (work.source_count <= 4) return work.sum_realigned<4>(args, factor, begin, passage);
-    work.sum_realigned<8>(args, factor, begin, passage);
+    work.sum_realigned<kBatch>(args, factor, begin, passage);
   }
 
   // As `sum_packs`, for at most `kBatch` sources at any addresses.

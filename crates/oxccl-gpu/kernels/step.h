@@ -20,9 +20,9 @@ struct Step {
   Passage reduce_copy_passage;
 
   // By the whole block. Slots are read before others are filled, so that the cache holds fewer at once.
-  template <bool kIsAlone>
+  template <u32 kSummed>
   OXCCL_INLINE void run(const CollectiveArgs& args) const {
-    reduce_copy.run<kIsAlone>(reduction_of(args), reduce_copy_passage);
+    reduce_copy.run<kSummed>(reduction_of(args), reduce_copy_passage);
     reconverge();
     if (copy_count) run_copies<true>(kWaves - 1 - uniform(wave_index()), 0);
   }

@@ -53,12 +53,31 @@ static HEADERS: LazyLock<Vec<(&str, &str)>> = LazyLock::new(|| {
     written.into_iter().chain([("layout.h", &*layout::header().leak()), ("device/queue.h", &*queue.leak())]).collect()
 });
 
-/// Declares each source file's kernels once: their names there are these with `oxccl_` in front.
-macro_rules! programs {
-    ($($file:literal: $($kernel:ident),*;)*) => {
-        const SOURCES: &[(&str, &[&str])] = &[$((include_str!(concat!("../kernels/", $file)), &[$(concat!("oxccl_", stringify!($kernel))),*])),*];
+/// What one program is made from.
+struct Source {
+    text: &'static str,
+    define: Option<&'static str>,
+    names: &'static [&'static str],
+}
 
-        /// Type, operator and rank count are arguments, so these are all that a communicator ever launches.
+/// The kernels' names in the file are these with `oxccl_` in front.
+macro_rules! source {
+    ($file:literal $($define:literal)?: $($kernel:ident),*) => {
+        Source {
+            text: include_str!(concat!("../kernels/", $file)),
+            define: [$(Some($define),)? None][0],
+            names: &[$(concat!("oxccl_", stringify!($kernel))),*],
+        }
+    };
+}
+
+/// Declares each program's kernels once.
+macro_rules! programs {
+    ($($file:literal $($define:literal)?: $($kernel:ident),*;)*) => {
+        const SOURCES: &[Source] = &[$(source!($file $($define)?: $($kernel),*)),*];
+
+        /// All that a communicator ever launches. They are loaded together, since a later load would wait for running
+        /// kernels.
         #[derive(Clone, Copy, Debug)]
         pub(crate) struct Kernels {
             $($(pub $kernel: Kernel,)*)*
@@ -78,11 +97,20 @@ macro_rules! programs {
 programs! {
     "ll.cu": concatenate_2, concatenate_8, reduce_2, reduce_8, two_shot_8, any_ll;
     "ragged_ll.cu": ragged_concatenate_2, ragged_concatenate_8, ragged_reduce_2, ragged_reduce_8, ragged_two_shot_8;
-    "bulk.cu": bulk;
+    "bulk.cu" "OXCCL_SUMMED=2": bulk_sum_2;
+    "bulk.cu" "OXCCL_SUMMED=4": bulk_sum_4;
+    "bulk.cu" "OXCCL_SUMMED=8": bulk_sum_8;
+    "bulk.cu" "OXCCL_ELEMENT_BYTES=1": bulk_8_bits;
+    "bulk.cu" "OXCCL_ELEMENT_BYTES=2": bulk_16_bits;
+    "bulk.cu" "OXCCL_ELEMENT_BYTES=4": bulk_32_bits;
+    "bulk.cu" "OXCCL_ELEMENT_BYTES=8": bulk_64_bits;
     "executor.cu": group;
     "parts.cu": parts;
     "small_parts.cu": small_parts_2, small_parts_8;
-    "norm.cu": norm_2, norm_8, local_norm, any_norm_2, any_norm_8, any_local_norm, fp8_norm_2, fp8_norm_8, fp8_local_norm, fold_bias;
+    "norm.cu": norm_2, norm_8, local_norm;
+    "any_norm.cu": any_norm_2, any_norm_8, any_local_norm;
+    "fp8_norm.cu": fp8_norm_2, fp8_norm_8, fp8_local_norm;
+    "bias.cu": fold_bias;
     "transfers.cu": few_transfers, many_transfers, put, wait, probe;
 }
 
@@ -92,14 +120,14 @@ pub fn programs(threads: usize) -> Vec<(Program<'static>, &'static [&'static str
 }
 
 /// Only communicators that use the copy engines load it.
-const SLOTS: (&str, &[&str]) = (include_str!("../kernels/slots.cu"), &["oxccl_reduce_slots"]);
+const SLOTS: Source = source!("slots.cu": reduce_slots);
 
 pub(crate) fn slots_program(threads: usize) -> (Program<'static>, &'static [&'static str]) {
     program(&SLOTS, threads)
 }
 
 /// It is compiled when a program makes its first expert buffer.
-const EXPERTS: (&str, &[&str]) = (include_str!("../kernels/experts.cu"), &["oxccl_dispatch", "oxccl_combine"]);
+const EXPERTS: Source = source!("experts.cu": dispatch, combine);
 
 pub(crate) fn experts_program(threads: usize) -> (Program<'static>, &'static [&'static str]) {
     program(&EXPERTS, threads)
@@ -118,12 +146,11 @@ fn threads_of(name: &str, threads: usize) -> usize {
     if name == "oxccl_group" { executor_threads(threads) } else { threads }
 }
 
-fn program(
-    &(source, names): &(&'static str, &'static [&'static str]),
-    threads: usize,
-) -> (Program<'static>, &'static [&'static str]) {
-    let defines = vec![format!("OXCCL_THREADS={}", threads_of(names[0], threads)), "OXCCL_BUILT_IN=1".into()];
-    (Program { source, headers: &HEADERS, defines }, names)
+fn program(&Source { text, define, names }: &Source, threads: usize) -> (Program<'static>, &'static [&'static str]) {
+    let threads = format!("OXCCL_THREADS={}", threads_of(names[0], threads));
+    let mut defines = vec![threads, "OXCCL_BUILT_IN=1".into()];
+    defines.extend(define.into_iter().flat_map(|define| [define.into(), format!("OXCCL_NAME={}", names[0])]));
+    (Program { source: text, headers: &HEADERS, defines }, names)
 }
 
 impl Kernels {
@@ -142,7 +169,7 @@ impl Kernels {
         })?
         .concat();
         let mut resident_blocks = usize::MAX;
-        for (&kernel, name) in loaded.iter().zip(SOURCES.iter().flat_map(|source| source.1)) {
+        for (&kernel, name) in loaded.iter().zip(SOURCES.iter().flat_map(|source| source.names)) {
             resident_blocks = resident_blocks
                 .min(device.resident_blocks(kernel, threads_of(name, info.block_threads))? * info.multiprocessors);
         }

@@ -89,7 +89,7 @@ impl Engine {
         // SAFETY: each kernel gets its own argument; the caller vouches for the rest.
         unsafe {
             if work.plan.protocol == Protocol::Staged {
-                return self.launch(self.kernels.bulk, [blocks, most_threads], stream, argument);
+                return self.launch(self.bulk_kernel(work), [blocks, most_threads], stream, argument);
             }
             // A thread for each unit, and a wave more for the headers.
             let units = arguments.slot_bytes as usize / 8;
@@ -172,6 +172,20 @@ impl Engine {
             first_block: 0,
         };
         (arguments, blocks)
+    }
+
+    #[inline]
+    fn bulk_kernel(&self, Collective { call, plan, .. }: &Collective) -> Kernel {
+        let is_plain_sum = plan.shape.reduces && plain_sum_factor(call, self.geometry.ranks()) != 0.0;
+        match (is_plain_sum, plan.senders.len(), call.data_type.size()) {
+            (true, ..=2, _) => self.kernels.bulk_sum_2,
+            (true, ..=4, _) => self.kernels.bulk_sum_4,
+            (true, ..=8, _) => self.kernels.bulk_sum_8,
+            (.., 1) => self.kernels.bulk_8_bits,
+            (.., 2) => self.kernels.bulk_16_bits,
+            (.., 4) => self.kernels.bulk_32_bits,
+            _ => self.kernels.bulk_64_bits,
+        }
     }
 
     #[inline]

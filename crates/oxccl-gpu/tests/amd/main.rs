@@ -17,18 +17,9 @@ use oxccl_gpu::driver::{CompilerOptions, Program};
 
 use crate::llvm::LLVM;
 
-/// For targets other than gfx942, these are compiled only with `OXCCL_TEST_SLOW`.
-const SLOW_PROGRAMS: [&str; 9] = [
-    "oxccl_concatenate_2",
-    "oxccl_ragged_concatenate_2",
-    "oxccl_bulk",
-    "oxccl_group",
-    "oxccl_parts",
-    "oxccl_small_parts_2",
-    "oxccl_norm_2",
-    "oxccl_dispatch",
-    "oxccl_gin_collective",
-];
+/// For targets other than gfx942, programs whose first kernels have one of these in their names are compiled only with
+/// `OXCCL_TEST_SLOW`.
+const SLOW_PROGRAMS: [&str; 7] = ["concatenate", "bulk", "group", "parts", "norm", "dispatch", "gin_collective"];
 
 /// Machine code for a target id, or the compiler's complaints.
 type Compile = fn(&Program<'_>, &str) -> Result<Vec<u8>, String>;
@@ -89,7 +80,8 @@ fn main() {
         for (compiler, compile, is_there) in compilers {
             let target = code::Target { architecture, compile };
             let mut add = |name: &str, test| {
-                let is_spared = architecture != "gfx942" && SLOW_PROGRAMS.contains(&name) && !runs_slow_tests;
+                let is_slow = SLOW_PROGRAMS.iter().any(|part| name.contains(part));
+                let is_spared = architecture != "gfx942" && is_slow && !runs_slow_tests;
                 add(format!("{compiler}::{architecture}::{name}"), is_there && LLVM.is_some() && !is_spared, test);
             };
             // The programs take long, so each target gets them from one compiler: its own, if that knows it.

@@ -44,7 +44,7 @@ pub fn jobs(others: &[Job]) -> Vec<Job> {
         COVERING.map(find).into()
     };
     let wrong_sum = Job::new("a_wrong_sum_fails_set_up", STAND_IN, 3, a_wrong_sum_fails_set_up);
-    jobs.push(wrong_sum.in_processes_of(2).breaking("oxccl_bulk"));
+    jobs.push(wrong_sum.in_processes_of(2).breaking("oxccl_bulk_sum_4"));
     jobs.push(Job::on_hosts("unlike_fp8_is_not_added", HOST, &[0, 1], unlike_fp8_is_not_added).in_processes());
     let lost_send = Job::new("a_lost_send_fails_set_up", STAND_IN, 4, a_lost_send_fails_set_up);
     jobs.push(lost_send.on(crate::links::bridged_pairs).breaking("oxccl_few_transfers"));

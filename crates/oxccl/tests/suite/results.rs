@@ -20,6 +20,7 @@ pub fn jobs() -> Vec<Job> {
             jobs.push(Job::new("random_transfers", target, ranks, random_transfers).in_processes_of(together));
         }
         jobs.push(Job::new("every_small_float", target, 2, every_small_float));
+        jobs.push(Job::new("extremes_of_special_floats", target, 2, extremes_of_special_floats));
         jobs.push(Job::new("one_rounding", target, 5, one_rounding));
         jobs.push(Job::new("one_thread_drives_four_ranks", target, 1, one_thread_drives_four_ranks));
         let is_asked_for =
@@ -220,6 +221,25 @@ pub fn every_small_float(setup: &Setup) {
                 .zip(&expected)
                 .position(|(found, expected)| found != expected);
             assert_eq!(wrong, None, "{op} of {data_type}");
+        }
+    }
+}
+
+/// A NaN always wins, and -0 is less than +0, whichever rank has them.
+fn extremes_of_special_floats(setup: &Setup) {
+    const RISING: [f64; 8] = [f64::NEG_INFINITY, -1.0, -5e-324, -0.0, 0.0, 5e-324, f64::INFINITY, -f64::NAN];
+    let (rank, place) = (setup.join(), |rank: usize, index: usize| index >> (3 * rank) & 7);
+    for (op, count) in [Op::Min, Op::Max].into_iter().flat_map(|op| [(op, 64), (op, 1 << 17)]) {
+        rank.release_all();
+        let data = rank.buffer(&Vec::from_iter((0..count).map(|index| RISING[place(rank.rank, index)])), false);
+        rank.run(Call { op, ..Call::new(Collective::AllReduce, count, DataType::F64) }, data, data).unwrap();
+        for (index, found) in rank.read::<f64>(data, count).into_iter().enumerate() {
+            let [a, b] = [0, 1].map(|rank| place(rank, index));
+            let expected = match a.max(b) {
+                7 => u64::MAX >> 1,
+                greater => RISING[if op == Op::Max { greater } else { a.min(b) }].to_bits(),
+            };
+            assert_eq!(found.to_bits(), expected, "{op} of {:e} and {:e}", RISING[a], RISING[b]);
         }
     }
 }
