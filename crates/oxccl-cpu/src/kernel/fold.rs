@@ -7,7 +7,7 @@ use super::element::Element;
 use super::number::Number;
 use super::prefetch::{read_ahead, walk};
 
-/// Every kernel handles any multiple of this many bytes.
+/// Every kernel handles this many bytes or more.
 pub(super) const GRAIN: usize = 32;
 
 /// One reduction. A target may be one of the sources.
@@ -22,7 +22,7 @@ pub(super) struct FoldArgs<'a> {
     pub targets: &'a [(*mut u8, Store)],
     /// Streamed if any target is.
     pub store: Store,
-    /// A multiple of [`GRAIN`].
+    /// Whole elements, and at least [`GRAIN`].
     pub bytes: usize,
 }
 
@@ -46,6 +46,10 @@ pub(super) unsafe fn fold<E: Element, const OP: u8, const LARGE: usize, const SM
     const { assert!(size_of::<[E::Bits; LARGE]>().is_multiple_of(STREAM_UNIT)) };
     // SAFETY: every tile lies within the job's bytes, and large ones start at multiples of the streaming unit.
     unsafe {
+        // The last tile overlaps the one before it, whose stores may change a source, so it is folded first.
+        let last_offset = job.bytes - small;
+        let last =
+            if job.bytes.is_multiple_of(small) { None } else { Some(fold_tile::<E, OP, SMALL>(job, last_offset)) };
         for offset in walk::<[E::Bits; LARGE]>(job.bytes, job.store) {
             let tile = fold_tile::<E, OP, LARGE>(job, offset);
             for &(target, store) in job.targets {
@@ -54,14 +58,22 @@ pub(super) unsafe fn fold<E: Element, const OP: u8, const LARGE: usize, const SM
             }
         }
         let mut offset = job.bytes - job.bytes % large;
-        while offset < job.bytes {
-            let tile = fold_tile::<E, OP, SMALL>(job, offset);
-            for &(target, _) in job.targets {
-                keep_rolled();
-                write::<_, HAS_AVX>(target.add(offset), tile, Store::Cached);
-            }
+        while offset <= last_offset {
+            write_cached::<_, HAS_AVX>(job, offset, fold_tile::<E, OP, SMALL>(job, offset));
             offset += small;
         }
+        if let Some(tile) = last {
+            write_cached::<_, HAS_AVX>(job, last_offset, tile);
+        }
+    }
+}
+
+#[inline(always)]
+unsafe fn write_cached<Tile: Copy, const HAS_AVX: bool>(job: &FoldArgs<'_>, offset: usize, tile: Tile) {
+    for &(target, _) in job.targets {
+        keep_rolled();
+        // SAFETY: passed on from the caller.
+        unsafe { write::<_, HAS_AVX>(target.add(offset), tile, Store::Cached) };
     }
 }
 

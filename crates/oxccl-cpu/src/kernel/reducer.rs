@@ -138,14 +138,12 @@ impl Reducer {
 
     #[inline(always)]
     unsafe fn fold(&self, bytes: usize) {
-        let whole = bytes - bytes % GRAIN;
         // SAFETY: passed on from the caller.
         unsafe {
-            if whole > 0 {
-                self.run(&self.sources, &self.targets, whole);
-            }
-            if whole < bytes {
-                self.fold_padded(whole, bytes - whole);
+            match bytes {
+                0 => {}
+                1..GRAIN => self.fold_padded(0, bytes),
+                _ => self.run(&self.sources, &self.targets, bytes),
             }
         }
     }

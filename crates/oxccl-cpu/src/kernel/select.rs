@@ -63,8 +63,8 @@ pub(super) fn kernels() -> Kernels {
                 "x86_64+avx512f" => by_op!(op, Bf16, Bf16, 128, 16),
                 _ => by_op!(op, Bf16, Bf16, 32, 16),
             },
-            DataType::F8E4M3 => by_op!(op, F8E4M3, F8E4M3, 32, 8),
-            DataType::F8E5M2 => by_op!(op, F8E5M2, F8E5M2, 32, 8),
+            DataType::F8E4M3 => by_op!(op, F8E4M3, F8E4M3, 32, 32),
+            DataType::F8E5M2 => by_op!(op, F8E5M2, F8E5M2, 32, 32),
             DataType::F16 => match_target! {
                 "x86_64+avx512f" => by_op!(op, element::F16x16, element::F16x16, 128, 16),
                 "x86_64+f16c" => by_op!(op, element::F16c, element::F16c, 32, 8),
