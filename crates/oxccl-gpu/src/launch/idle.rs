@@ -56,25 +56,30 @@ fn run(log: &Dispatch) {
     };
     while let Some(value) = next() {
         let mut value = Some(value);
+        let mut close = || {
+            let log = log.clone();
+            drop_watched(value.take(), PATIENCE, move || tracing::dispatcher::with_default(&log, warn_of_standstill));
+        };
         // While one GPU cannot answer, another may have kernels that wait.
-        while unless_exiting(|| if_idle(|| drop_watched(value.take(), log))) != Ok(true) {
+        while unless_exiting(|| if_idle(&mut close)) != Ok(true) {
             std::thread::sleep(PAUSE);
         }
     }
 }
 
-/// Another thread names the cause if that takes long, since the whole process stands still meanwhile.
-fn drop_watched<T>(value: T, log: &Dispatch) {
-    let ((_dropping, dropped), log) = (mpsc::channel::<()>(), log.clone());
-    let warn = || {
-        tracing::warn!(
-            "for {PATIENCE:?}, unmapping a buffer that a peer has freed has waited for a kernel that is not oxccl's, and \
-             the driver holds up all launches meanwhile; if that kernel needs a later launch, set NCCL_GRAPH_REGISTER=0"
-        );
-    };
+fn warn_of_standstill() {
+    tracing::warn!(
+        "for {PATIENCE:?}, unmapping a buffer that a peer has freed has waited for a kernel that is not oxccl's, and the \
+         driver holds up all launches meanwhile; if that kernel needs a later launch, set NCCL_GRAPH_REGISTER=0"
+    );
+}
+
+/// Another thread calls `warn` if the drop outlasts `patience`, since the whole process stands still meanwhile.
+fn drop_watched<T>(value: T, patience: Duration, warn: impl FnOnce() + Send + 'static) {
+    let (_dropping, dropped) = mpsc::channel::<()>();
     let _ = oxccl_os::spawn("oxccl-timer", move || {
-        if dropped.recv_timeout(PATIENCE) == Err(RecvTimeoutError::Timeout) {
-            tracing::dispatcher::with_default(&log, warn);
+        if dropped.recv_timeout(patience) == Err(RecvTimeoutError::Timeout) {
+            warn();
         }
     });
     drop(value);
@@ -104,4 +109,30 @@ fn if_idle(work: impl FnOnce()) -> Result<bool> {
     }
     work();
     Ok(true)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const LONG: Duration = Duration::from_secs(60);
+
+    /// Its drop ends only once there has been a warning.
+    struct Stuck(mpsc::Receiver<()>);
+
+    impl Drop for Stuck {
+        fn drop(&mut self) {
+            self.0.recv_timeout(LONG).expect("a warning comes during the drop");
+        }
+    }
+
+    #[test]
+    fn only_a_drop_that_is_stuck_is_warned_of() {
+        let (warn, warnings) = mpsc::channel();
+        drop_watched(Stuck(warnings), Duration::ZERO, move || warn.send(()).unwrap());
+
+        let (warn, warnings) = mpsc::channel();
+        drop_watched((), LONG, move || warn.send(()).unwrap());
+        assert_eq!(warnings.recv(), Err(mpsc::RecvError));
+    }
 }
