@@ -3,6 +3,7 @@
 pub mod background;
 pub mod check;
 pub mod copy_engines;
+pub mod cpu_arguments;
 pub mod gin_collectives;
 pub mod network;
 pub mod on_cpu;

@@ -3,14 +3,14 @@
 use std::sync::Arc;
 
 use oxccl_cpu::{Batch, Compiled, Group, GroupCall, Work};
-use oxccl_gpu::Scale;
 use oxccl_os::SharedMemory;
-use oxccl_plan::{Call, Collective, DataType, Fingerprint, HostLayout, Path, Plan, Selector};
+use oxccl_plan::{Call, Collective, DataType, HostLayout, Path, Selector};
 use oxccl_proxy::Proxy;
 use smallvec::SmallVec;
 
 use crate::Result;
-use crate::exec::check::{Calls, Planned, Span, Transfer};
+use crate::exec::check::{Calls, Planned, Transfer};
+use crate::exec::cpu_arguments::{collective, host_buffer, scale_bits, without_buffers};
 use crate::exec::plans::{Hazards, Plans};
 use crate::exec::recent_calls::RecentCalls;
 use crate::health::Health;
@@ -166,40 +166,4 @@ pub unsafe fn run(healths: &[&Health], batches: &mut [Batch<'_>]) -> Result<()> 
     unsafe { oxccl_cpu::run_batches(batches, &mut |index, fault| healths[index].publish(fault)) };
     // The cause must be known before the ports go, so that no put reads a buffer afterwards.
     batches.iter().position(|batch| batch.outcome.is_err()).map_or(Ok(()), |index| Err(healths[index].error()))
-}
-
-#[inline(always)]
-pub fn host_buffer(span: Span, windows: &Windows, is_shareable: bool) -> oxccl_cpu::Buffer {
-    let window = if is_shareable && span.bytes > 0 { windows.locate(span.address, span.bytes, false) } else { None };
-    oxccl_cpu::Buffer { address: span.address as *mut u8, window }
-}
-
-#[inline(always)]
-pub fn without_buffers(call: Call, fingerprint: Fingerprint, plan: Plan) -> oxccl_cpu::Collective {
-    let none = oxccl_cpu::Buffer { address: std::ptr::null_mut(), window: None };
-    oxccl_cpu::Collective { call, fingerprint, plan, input: none, output: none, scale: 0 }
-}
-
-/// # Safety
-/// A scalar that is given by address must be readable.
-unsafe fn collective(work: &Planned, plan: Plan, windows: &Windows) -> oxccl_cpu::Collective {
-    let [input, output] = [work.input, work.output].map(|span| host_buffer(span, windows, plan.zero_copy));
-    // SAFETY: the caller's promise is the same.
-    let scale = unsafe { scale_bits(work.scale, work.call.data_type) };
-    oxccl_cpu::Collective { input, output, scale, ..without_buffers(work.call, work.call.fingerprint(), plan) }
-}
-
-/// # Safety
-/// A scalar that is given by address must be readable.
-#[inline(always)]
-pub unsafe fn scale_bits(scale: Scale, data_type: DataType) -> u64 {
-    match scale {
-        Scale::Value(bits) => bits,
-        Scale::At(address) => {
-            let mut bytes = [0; 8];
-            // SAFETY: the caller vouches for one element.
-            unsafe { bytes.as_mut_ptr().copy_from(address as *const u8, data_type.size()) };
-            u64::from_le_bytes(bytes)
-        }
-    }
 }

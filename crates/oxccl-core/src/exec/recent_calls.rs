@@ -7,7 +7,7 @@ use oxccl_plan::{Call, Collective as Kind, DataType, Fingerprint, Path, Plan};
 use crate::Result;
 use crate::exec::Request;
 use crate::exec::check::Checker;
-use crate::exec::on_cpu::{host_buffer, scale_bits, without_buffers};
+use crate::exec::cpu_arguments::{host_buffer, scale_bits, without_buffers};
 use crate::memory::windows::Windows;
 
 const INDEX_BITS: u32 = 6;
