@@ -125,8 +125,9 @@ OXCCL_INLINE void fold_sources(Arithmetic args, FoldedRows rows, u32 first, u32 
     OXCCL_UNROLL for (u32 i = 1; i < kUnits; i++) totals[i - 1] = totals[i];
     totals[kUnits - 1] = divided;
   }
-  folded = {};
-  OXCCL_UNROLL for (u32 i = 0; i < kUnits; i++) folded.units[i] = totals[i].narrow();
+  // Both ways out end with the same word. AMD's compiler merges their last stores, and different words would then
+  // have to be in scratch memory.
+  OXCCL_UNROLL for (u32 i = 0; i < 2 * kFoldedRows; i++) folded.units[i] = i < kUnits ? totals[i].narrow() : 0;
 }
 
 // Whether all sources lie alike within their packs, and whether the destinations do so too.
