@@ -79,6 +79,8 @@ OXCCL_INLINE FoldedRows load_whole_rows(const u64* sources, u32 count, u32 row_s
 template <class Format>
 OXCCL_INLINE void fold_sources(Arithmetic args, FoldedRows rows, u32 first, u32 count, u32 end, FoldedRows& folded) {
   constexpr u32 kWords = Accumulator<Format>::kWords, kUnits = 2 * kFoldedRows / kWords;
+  // Among integers, a minimum and a maximum differ only in a constant.
+  constexpr bool kHasOwnMin = Format::kIsFloat && !kOperatorsShareCode;
   Accumulator<Format> totals[kUnits];
   auto scale = [&](Accumulator<Format>* units, u32 source) {
     Accumulator<Format> factor;
@@ -99,18 +101,18 @@ OXCCL_INLINE void fold_sources(Arithmetic args, FoldedRows rows, u32 first, u32 
   OXCCL_ROLLED for (; source < first + (kWords == 1 ? count > 0 : count); source++) {
     Accumulator<Format> next[kUnits];
     take(next);
+    if (kOperatorsShareCode && args.op == kOpScaledSum) scale(next, source);
     auto under = [&](u8 op) {
       OXCCL_UNROLL for (u32 i = 0; i < kUnits; i++) totals[i].combine({args.data_type, op}, next[i]);
     };
     if (args.op == kOpProd) {
       under(kOpProd);
-    } else if (Format::kIsFloat && args.op == kOpMin) {
+    } else if (kHasOwnMin && args.op == kOpMin) {
       under(kOpMin);
     } else if (args.op == kOpMin || args.op == kOpMax) {
-      // Among integers the two differ only in a constant, and share their code.
-      under(!Format::kIsFloat && args.op == kOpMin ? kOpMin : kOpMax);
+      under(!kHasOwnMin && args.op == kOpMin ? kOpMin : kOpMax);
     } else {
-      if (args.op == kOpScaledSum) scale(next, source);
+      if (!kOperatorsShareCode && args.op == kOpScaledSum) scale(next, source);
       under(kOpSum);
     }
   }

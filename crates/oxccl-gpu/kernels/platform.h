@@ -33,8 +33,10 @@ struct alignas(16) Pack {
 constexpr bool kWavesAreInLockstep = true;
 // HIP maps an IPC handle where it likes, so peers' memory need not lie at a stride.
 constexpr bool kPeersMayBeScattered = true;
+// On RDNA the executor spills to scratch memory unless a fold's operators share their code.
+constexpr bool kOperatorsShareCode = true;
 #else
-constexpr bool kWavesAreInLockstep = false, kPeersMayBeScattered = false;
+constexpr bool kWavesAreInLockstep = false, kPeersMayBeScattered = false, kOperatorsShareCode = false;
 #endif
 
 // MI300's fp8 has no infinity and no -0, and an exponent bias that is one more than OCP's.
